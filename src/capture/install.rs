@@ -1,0 +1,99 @@
+//! Puts the rules of both families in place, or of neither.
+
+use super::iptables::{Error, Tables};
+use super::own_addresses;
+use super::rules::{Family, Ruleset};
+use crate::config::{Backend, InitSettings};
+
+const BOTH: [Tables; 2] = [Tables::Nft, Tables::Legacy];
+
+/// Returns a line that says what was done.
+pub fn install(settings: &InitSettings) -> Result<String, Error> {
+    let wanted = |family| Ruleset::wanted(settings, family);
+    let (mut tables, fallback) = choose(settings.backend);
+    let changed = match (apply(tables, wanted), fallback) {
+        (Err(first @ (Error::Missing(_) | Error::Failed { .. })), Some(other)) => {
+            tables = other;
+            apply(other, wanted).map_err(|_| first)?
+        }
+        (applied, _) => applied?,
+    };
+    // Rules left in the other backend would go on capturing with their old settings.
+    for other in BOTH.into_iter().filter(|other| *other != tables && holds_own_rules(*other)) {
+        apply(other, |_| Ruleset::default())?;
+    }
+    let families = if families().len() > 1 { "IPv4 and IPv6" } else { "IPv4; there is no IPv6 here" };
+    let state = if changed { "installed" } else { "already in place" };
+    Ok(format!("rules {state} ({} backend, {families})", tables.name()))
+}
+
+pub fn remove(backend: Backend) -> Result<String, Error> {
+    let candidates = match backend {
+        Backend::Auto if BOTH.into_iter().any(holds_own_rules) => {
+            BOTH.into_iter().filter(|tables| holds_own_rules(*tables)).collect()
+        }
+        // Finding none must not hide that the rules could not be read.
+        _ => vec![choose(backend).0],
+    };
+    let mut changed = false;
+    for tables in candidates {
+        changed |= apply(tables, |_| Ruleset::default())?;
+    }
+    Ok(if changed { "rules removed" } else { "there are no rules to remove" }.to_owned())
+}
+
+/// The input for `iptables-restore`, which needs no privilege to print.
+pub fn dry_run(settings: &InitSettings) -> String {
+    let scripts = families().into_iter().map(|family| {
+        let (mut from, mut to) = (Ruleset::default(), Ruleset::wanted(settings, family));
+        if settings.remove {
+            std::mem::swap(&mut from, &mut to);
+        }
+        let program = if family == Family::V4 { "iptables" } else { "ip6tables" };
+        format!("# {program}-restore --noflush\n{}", to.script_from(&from))
+    });
+    scripts.collect::<String>().trim_end().to_owned()
+}
+
+/// The backend to use, and one to try if the kernel does not take that.
+fn choose(backend: Backend) -> (Tables, Option<Tables>) {
+    let legacy_in_use = || Tables::Legacy.save(Family::V4).is_ok_and(|saved| saved.contains("\n-A "));
+    match backend {
+        Backend::Nft => (Tables::Nft, None),
+        Backend::Legacy => (Tables::Legacy, None),
+        Backend::Auto if holds_own_rules(Tables::Nft) => (Tables::Nft, None),
+        Backend::Auto if legacy_in_use() => (Tables::Legacy, None),
+        Backend::Auto => (Tables::Nft, Some(Tables::Legacy)),
+    }
+}
+
+fn holds_own_rules(tables: Tables) -> bool {
+    tables.save(Family::V4).is_ok_and(|saved| Ruleset::found_in(&saved).exists())
+}
+
+/// IPv6 is skipped only where there is none: an unhandled family would be a plaintext path.
+fn families() -> Vec<Family> {
+    let has_ipv6 = own_addresses().iter().any(|ip| ip.is_ipv6());
+    [Family::V4].into_iter().chain(has_ipv6.then_some(Family::V6)).collect()
+}
+
+/// Returns whether anything had to change.
+fn apply(tables: Tables, wanted: impl Fn(Family) -> Ruleset) -> Result<bool, Error> {
+    let mut changes = Vec::new();
+    for family in families() {
+        let (current, wanted) = (Ruleset::found_in(&tables.save(family)?), wanted(family));
+        if current != wanted {
+            changes.push((family, current, wanted));
+        }
+    }
+    for (done, (family, current, wanted)) in changes.iter().enumerate() {
+        let Err(cause) = tables.restore(*family, &wanted.script_from(current)) else { continue };
+        for (family, previous, applied) in &changes[..done] {
+            if let Err(rollback) = tables.restore(*family, &previous.script_from(applied)) {
+                return Err(Error::HalfMade { cause: cause.into(), rollback: rollback.into() });
+            }
+        }
+        return Err(cause);
+    }
+    Ok(!changes.is_empty())
+}

@@ -1,0 +1,114 @@
+//! Runs the iptables programs, and turns their complaints into causes.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use super::rules::Family;
+
+/// Seconds to wait for another program to release the legacy backend's lock.
+const LOCK_WAIT: &str = "30";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0} is not installed: init needs the iptables package")]
+    Missing(String),
+    #[error("{program} was denied: init needs to run as root with {capabilities}")]
+    Denied { program: String, capabilities: &'static str },
+    #[error("{0} cannot open its lock file: make /run writable, or point XTABLES_LOCKFILE at a writable file")]
+    Lock(String),
+    #[error("{program} failed: {complaint}")]
+    Failed { program: String, complaint: String },
+    #[error("{cause}; the rules that were already changed could not be put back: {rollback}")]
+    HalfMade { cause: Box<Error>, rollback: Box<Error> },
+}
+
+/// Where the kernel keeps the rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tables {
+    Nft,
+    Legacy,
+}
+
+impl Tables {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nft => "nft",
+            Self::Legacy => "legacy",
+        }
+    }
+
+    /// All tables: asking for one by name would make the legacy backend create it.
+    pub fn save(self, family: Family) -> Result<String, Error> {
+        self.run(family, "save", &[], "")
+    }
+
+    pub fn restore(self, family: Family, script: &str) -> Result<(), Error> {
+        self.run(family, "restore", &["--noflush", "--wait", LOCK_WAIT], script).map(drop)
+    }
+
+    fn run(self, family: Family, action: &str, arguments: &[&str], input: &str) -> Result<String, Error> {
+        let prefix = if family == Family::V4 { "iptables" } else { "ip6tables" };
+        let program = format!("{prefix}-{}-{action}", self.name());
+        // Some distributions ship one backend alone, under the plain names.
+        let plain = || find(&format!("{prefix}-{action}")).filter(|path| self.provides(path));
+        let Some(path) = find(&program).or_else(plain) else { return Err(Error::Missing(program)) };
+        let output = Command::new(path)
+            .args(arguments)
+            .env("LC_ALL", "C")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .and_then(|mut child| {
+                // If the program has quit already, its own complaint says more than the broken pipe.
+                _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+                child.wait_with_output()
+            });
+        let complaint = match output {
+            Ok(output) if output.status.success() => return Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+            Ok(output) => String::from_utf8_lossy(&output.stderr).split_whitespace().collect::<Vec<_>>().join(" "),
+            Err(error) => error.to_string(),
+        };
+        let (capabilities, needed) = match self {
+            Self::Nft => ("CAP_NET_ADMIN", NET_ADMIN),
+            Self::Legacy => ("CAP_NET_ADMIN and CAP_NET_RAW", NET_ADMIN | NET_RAW),
+        };
+        Err(
+            if effective_capabilities().is_some_and(|held| held & needed != needed)
+                || complaint.contains("you must be root")
+            {
+                Error::Denied { program, capabilities }
+            } else if complaint.contains("lock file") {
+                Error::Lock(program)
+            } else {
+                Error::Failed { program, complaint }
+            },
+        )
+    }
+
+    fn provides(self, path: &PathBuf) -> bool {
+        let version = Command::new(path).arg("--version").stdin(Stdio::null()).output();
+        version
+            .is_ok_and(|version| String::from_utf8_lossy(&version.stdout).contains("nf_tables") == (self == Self::Nft))
+    }
+}
+
+const NET_ADMIN: u64 = 1 << 12;
+const NET_RAW: u64 = 1 << 13;
+
+/// The legacy programs do not say that a capability is missing, only that the table is.
+fn effective_capabilities() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("CapEff:"))?.trim(), 16).ok()
+}
+
+/// Looks in `sbin` too, which is often missing from PATH.
+fn find(program: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let directories = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
+    directories
+        .map(|directory| directory.join(program))
+        .find(|path| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0))
+}

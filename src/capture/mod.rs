@@ -1,0 +1,66 @@
+//! The rules that hand connections to the sidecar, and where those were going.
+
+mod install;
+mod iptables;
+mod rules;
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+use crate::config::CaptureSettings;
+use crate::listener::canonical;
+pub use install::{dry_run, install, remove};
+
+/// What the sidecar says to a connection that came through the canary rule.
+pub const CANARY_REPLY: &[u8] = b"etcd-sidecar\n";
+const CANARY_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The address that the app dialled, or the socket's own if nothing redirected it.
+pub fn original_destination(socket: &TcpStream) -> io::Result<SocketAddr> {
+    let local = canonical(socket.local_addr()?);
+    let socket = SockRef::from(socket);
+    let original = if local.is_ipv4() { socket.original_dst_v4() } else { socket.original_dst_v6() };
+    Ok(original.ok().and_then(|address| address.as_socket()).map_or(local, canonical))
+}
+
+/// The loopback address of each family that the pod has, which is where REDIRECT delivers.
+pub fn loopbacks() -> Vec<IpAddr> {
+    let has_ipv6 = own_addresses().contains(&Ipv6Addr::LOCALHOST.into());
+    [Ipv4Addr::LOCALHOST.into()].into_iter().chain(has_ipv6.then_some(Ipv6Addr::LOCALHOST.into())).collect()
+}
+
+pub fn own_addresses() -> Vec<IpAddr> {
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    interfaces
+        .filter_map(|interface| {
+            let address = interface.address?;
+            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+            v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))
+        })
+        .collect()
+}
+
+/// Shows, with no privilege, that the rules are in place and lead to a sidecar.
+pub async fn probe_canary(settings: &CaptureSettings) -> Result<(), String> {
+    for ip in loopbacks() {
+        let canary = SocketAddr::new(ip, settings.canary_port());
+        let probe = async {
+            let mut reply = [0; CANARY_REPLY.len()];
+            TcpStream::connect(canary).await?.read_exact(&mut reply).await?;
+            io::Result::Ok(reply == CANARY_REPLY)
+        };
+        let problem = match tokio::time::timeout(CANARY_TIMEOUT, probe).await {
+            Ok(Ok(true)) => continue,
+            Ok(Ok(false)) => "another program answered".to_owned(),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "no answer".to_owned(),
+        };
+        return Err(format!("the canary at {canary} did not reach the sidecar ({problem})"));
+    }
+    Ok(())
+}

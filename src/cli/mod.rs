@@ -1,0 +1,101 @@
+//! Flags and variables in, an exit status out.
+
+mod run;
+
+use std::error::Error;
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
+
+use crate::config::{InitSettings, RunSettings};
+use crate::{capture, relay};
+
+/// A usage error, as distinct from a failure at work.
+const USAGE: u8 = 2;
+
+/// Captures a pod's etcd traffic, originates mTLS and times every call per member
+#[derive(Parser)]
+#[command(name = "etcd-sidecar", version, max_term_width = 110)]
+enum Command {
+    /// Install the iptables rules that hand etcd traffic to the sidecar (needs CAP_NET_ADMIN)
+    Init(InitSettings),
+    /// Run the sidecar (needs no privilege)
+    Run(RunSettings),
+}
+
+/// Runs the command in this process's arguments.
+pub fn main() -> ExitCode {
+    let command = match parse() {
+        Ok(command) => command,
+        Err(problem) => return fail(&problem, USAGE),
+    };
+    let done = match command {
+        Command::Init(settings) => init(&settings),
+        Command::Run(settings) => run::run(settings),
+    };
+    done.unwrap_or_else(|error| fail(&error.to_string(), 1))
+}
+
+fn init(settings: &InitSettings) -> Result<ExitCode, Box<dyn Error>> {
+    let report = if settings.dry_run {
+        capture::dry_run(settings)
+    } else if settings.remove {
+        capture::remove(settings.backend)?
+    } else {
+        relay::load_kernel_tls();
+        capture::install(settings)?
+    };
+    // The work is done, whether or not anyone reads this.
+    _ = writeln!(std::io::stdout(), "{report}");
+    Ok(ExitCode::SUCCESS)
+}
+
+fn parse() -> Result<Command, String> {
+    let parser = Command::command().mut_subcommands(|command| command.mut_args(with_variable));
+    let parsed = parser.try_get_matches().and_then(|matches| Command::from_arg_matches(&matches));
+    let command = parsed.map_err(|error| match error.kind() {
+        clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => error.exit(),
+        _ if error.use_stderr() => one_line(&error.to_string()),
+        _ => error.exit(),
+    })?;
+    match &command {
+        Command::Init(settings) => settings.check()?,
+        Command::Run(settings) => settings.check()?,
+    }
+    Ok(command)
+}
+
+/// Makes `--some-flag` readable from `ETCD_SIDECAR_SOME_FLAG`.
+fn with_variable(mut flag: Arg) -> Arg {
+    let Some(long) = flag.get_long() else { return flag };
+    let variable = format!("ETCD_SIDECAR_{}", long.to_uppercase().replace('-', "_"));
+    // Templates set a variable to nothing when they mean to leave it out.
+    if std::env::var_os(&variable).is_some_and(|value| value.is_empty()) {
+        return flag;
+    }
+    if matches!(flag.get_action(), ArgAction::SetTrue) {
+        flag = flag.value_parser(BoolishValueParser::new());
+    }
+    flag.env(variable).hide_env_values(true)
+}
+
+/// clap's complaint and its tip, without the usage text, and without a URL's credentials.
+fn one_line(complaint: &str) -> String {
+    let paragraphs =
+        complaint.split("\n\n").filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
+    let mut line =
+        paragraphs.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).collect::<Vec<_>>().join("; ");
+    if let (Some(start), Some(end)) = (line.find('\''), line.rfind('@'))
+        && start < end
+    {
+        line.replace_range(start + 1..end, "…");
+    }
+    line.trim_start_matches("error: ").to_owned()
+}
+
+fn fail(problem: &str, status: u8) -> ExitCode {
+    _ = writeln!(std::io::stderr(), "etcd-sidecar: {problem}");
+    ExitCode::from(status)
+}

@@ -1,0 +1,84 @@
+//! Wires the sidecar's parts together, and runs them until a signal.
+
+use std::error::Error;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use tokio::runtime::Builder;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::{Ktls, RunSettings};
+use crate::identity::{self, Identity};
+use crate::listener::Listener;
+use crate::members::{Aliases, Directory};
+use crate::proxy::Proxy;
+use crate::telemetry::{Telemetry, start_log};
+use crate::upstream::Upstream;
+use crate::{admin, relay};
+
+/// For name look-ups, which block. Enough that a hung resolver leaves room for other names.
+const MAX_BLOCKING_THREADS: usize = 128;
+
+pub fn run(settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
+    let mut builder = match settings.threads {
+        1 => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    builder.worker_threads(settings.threads.into()).max_blocking_threads(MAX_BLOCKING_THREADS);
+    let runtime = builder.enable_all().build()?;
+    let served = runtime.block_on(serve(Arc::new(settings)));
+    // Does not wait for a look-up that hangs.
+    runtime.shutdown_background();
+    served.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+
+    // All that can fail comes before the first log line, so that a failure is the only line.
+    let files = Identity::read(&settings.cluster.files)?;
+    let identity = Identity::parse(&files)?;
+    let without_ktls = match settings.ktls {
+        Ktls::Off => Some("--ktls off".to_owned()),
+        Ktls::Auto | Ktls::On => relay::probe_kernel_tls().err(),
+    };
+    if let (Ktls::On, Some(problem)) = (settings.ktls, &without_ktls) {
+        return Err(format!(
+            "--ktls on, but {problem}: run `modprobe tls` on the node (Linux 5.16 or later), or use --ktls auto"
+        )
+        .into());
+    }
+    let admin_listener = Listener::bind(settings.admin, "--admin")?;
+    let listeners = Proxy::bind(&settings)?;
+    start_log(settings.log_format);
+    let (aliases, alias_listeners) = Aliases::restore(settings.state_dir.as_deref())?;
+
+    let ktls = without_ktls.is_none();
+    let telemetry = Telemetry::new(ktls);
+    let identity = identity::keep_loaded(identity, files, settings.cluster.files.clone(), telemetry.clone());
+    let upstream = Arc::new(Upstream::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls));
+    let directory = Directory::new(settings.clone(), upstream.clone(), telemetry.clone(), aliases);
+    tokio::spawn(directory.clone().keep_current());
+    let proxy = Proxy::start(settings.clone(), telemetry, upstream, directory, listeners, alias_listeners);
+    tokio::spawn(admin::serve(admin_listener, proxy.clone()));
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        uid = nix::unistd::geteuid().as_raw(),
+        capture_port = (!settings.no_capture).then_some(settings.capture.capture_port),
+        admin = %settings.admin,
+        ktls,
+        without_ktls,
+        "listening"
+    );
+
+    stop_signal().await;
+    // The listeners stay open: the app may need etcd while it shuts down.
+    tracing::info!(connections = proxy.open_connections(), "draining");
+    tokio::select! {
+        _ = tokio::time::timeout(settings.drain_timeout, proxy.idle()) => {}
+        () = stop_signal() => {}
+    }
+    tracing::info!(connections = proxy.open_connections(), "stopped");
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! Hosts and ports, as flags, member lists and proxy requests spell them.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use http::uri::Authority;
+
+const ETCD_PORT: u16 = 2379;
+
+/// A DNS name in lower case, or an IP address without brackets, and a port.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostPort {
+    pub host: String,
+    pub port: u16,
+}
+
+impl HostPort {
+    /// Reads an `--endpoints` entry. The scheme is ignored: members are always dialled with TLS.
+    pub fn endpoint(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let authority = split_url(text).map_or(text, |(_, authority)| authority);
+        Self::from_authority(authority, ETCD_PORT).ok_or_else(|| "expected HOST:PORT or https://HOST:PORT".to_owned())
+    }
+
+    /// Reads the host and port of an `http` or `https` URL.
+    pub fn from_url(url: &str) -> Option<Self> {
+        let (default_port, authority) = split_url(url)?;
+        Self::from_authority(authority, default_port)
+    }
+
+    pub fn from_authority(text: &str, default_port: u16) -> Option<Self> {
+        let text = text.rsplit('@').next()?;
+        let authority: Authority = text.parse().ok()?;
+        let port = match text.strip_prefix(authority.host())? {
+            "" => default_port,
+            rest => super::port(rest.strip_prefix(':')?).ok()?,
+        };
+        let host = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
+        (!host.is_empty()).then_some(Self { host, port })
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.host.parse().ok().map(|ip: IpAddr| ip.to_canonical())
+    }
+
+    /// Whether the host means "this machine", whoever reads it.
+    pub fn is_local(&self) -> bool {
+        match self.ip() {
+            Some(ip) => ip.is_loopback() || ip.is_unspecified(),
+            None => self.host == "localhost",
+        }
+    }
+}
+
+impl From<SocketAddr> for HostPort {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.host.contains(':') {
+            write!(f, "[{}]:{}", self.host, self.port)
+        } else {
+            write!(f, "{}:{}", self.host, self.port)
+        }
+    }
+}
+
+/// An HTTP proxy. Credentials in its URL are dropped on reading.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProxyAddress(pub HostPort);
+
+impl ProxyAddress {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let rest = match text.split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => rest,
+            Some(_) => return Err("only http:// proxies can be captured".to_owned()),
+            None => text,
+        };
+        // A password may hold any character, so the host starts after the last `@`.
+        let authority = rest.rsplit('@').next().unwrap_or(rest).trim_end_matches('/');
+        HostPort::from_authority(authority, 80).map(Self).ok_or_else(|| "expected http://HOST:PORT".to_owned())
+    }
+
+    /// A proxy given by name may move, so its port alone identifies it.
+    pub fn matches(&self, destination: SocketAddr) -> bool {
+        let host_matches = match self.0.ip() {
+            Some(ip) => ip == destination.ip(),
+            None => !self.0.is_local() || destination.ip().is_loopback(),
+        };
+        host_matches && self.0.port == destination.port()
+    }
+}
+
+/// The scheme's default port, and the authority.
+fn split_url(url: &str) -> Option<(u16, &str)> {
+    let (scheme, rest) = url.split_once("://")?;
+    let default_port = match scheme.to_ascii_lowercase().as_str() {
+        "http" => 80,
+        "https" => 443,
+        _ => return None,
+    };
+    Some((default_port, rest.split(['/', '?', '#']).next()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endpoints_are_read_in_every_form_that_etcdctl_takes() {
+        for (text, expected) in [
+            ("https://Etcd-0.ns.svc:12379/", "etcd-0.ns.svc:12379"),
+            (" http://10.0.0.1:2379", "10.0.0.1:2379"),
+            ("etcd", "etcd:2379"),
+            ("[fd00::1]:4001", "[fd00::1]:4001"),
+        ] {
+            assert_eq!(HostPort::endpoint(text).unwrap().to_string(), expected);
+        }
+        for text in ["", "etcd:0", "etcd:99999", "etcd:x", "unix:///run/etcd", "a b", "fd00::1"] {
+            assert!(HostPort::endpoint(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_proxy_keeps_no_credentials_and_a_named_one_matches_by_port() {
+        let named = ProxyAddress::parse("http://user:p@ss/w@proxy.corp:3128/").unwrap();
+        assert_eq!(named.0.to_string(), "proxy.corp:3128");
+        assert!(named.matches("10.1.1.1:3128".parse().unwrap()));
+        let numeric = ProxyAddress::parse("10.0.0.9:3128").unwrap();
+        assert!(!numeric.matches("10.1.1.1:3128".parse().unwrap()));
+        assert!(ProxyAddress::parse("socks5://proxy:1080").is_err());
+    }
+}

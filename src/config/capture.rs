@@ -1,0 +1,125 @@
+//! Which traffic is captured, and how the rules are installed.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+
+use super::{DEFAULT_PROXY_UID, ProxyAddress, port};
+
+/// Shared by `init`, `run` and `doctor`, which must be given the same values.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Capture")]
+pub struct CaptureSettings {
+    /// Destination ports that are etcd's
+    #[arg(long, value_name = "PORT,…", value_delimiter = ',', default_value = "2379", value_parser = port)]
+    pub etcd_ports: Vec<u16>,
+
+    /// Capture only these destinations [default: all]
+    #[arg(long, value_name = "CIDR,…", value_delimiter = ',', value_parser = CaptureSettings::cidr)]
+    pub include_cidrs: Vec<IpNet>,
+
+    /// Never capture these destinations
+    #[arg(long, value_name = "CIDR,…", value_delimiter = ',', value_parser = CaptureSettings::cidr)]
+    pub exclude_cidrs: Vec<IpNet>,
+
+    /// Loopback port that captured connections arrive on; the port below it is the canary's
+    #[arg(long, value_name = "PORT", default_value_t = 15379, value_parser = clap::value_parser!(u16).range(2..))]
+    pub capture_port: u16,
+
+    /// Also capture loopback and the pod's own addresses, for a pod that holds etcd itself
+    #[arg(long)]
+    pub capture_local: bool,
+
+    /// HTTP proxies that the app uses: requests for etcd are taken out of their traffic
+    #[arg(long, value_name = "URL,…", value_delimiter = ',', value_parser = ProxyAddress::parse)]
+    pub http_proxy: Vec<ProxyAddress>,
+}
+
+impl CaptureSettings {
+    /// Reads a network, or one address.
+    pub fn cidr(text: &str) -> Result<IpNet, String> {
+        let text = text.trim();
+        text.parse::<IpNet>()
+            .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
+            .map(|net| net.trunc())
+            .map_err(|_| "expected a network such as 10.0.0.0/8, or an address".to_owned())
+    }
+
+    /// Refuses flags that contradict each other.
+    pub fn check(&self) -> Result<(), String> {
+        let own = [self.capture_port, self.canary_port()];
+        if let Some(port) = self.etcd_ports.iter().find(|port| own.contains(port)) {
+            return Err(format!(
+                "--etcd-ports holds {port}, which --capture-port {} needs: choose another --capture-port",
+                self.capture_port
+            ));
+        }
+        let clashes = |port| self.etcd_ports.contains(port) || own.contains(port);
+        match self.http_proxy.iter().find(|proxy| clashes(&proxy.0.port)) {
+            Some(ProxyAddress(proxy)) => Err(format!(
+                "--http-proxy {proxy} uses a port of --etcd-ports or --capture-port, so its traffic cannot be told from etcd's"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Nothing listens here: a connection to it succeeds only through the rules.
+    pub fn canary_port(&self) -> u16 {
+        self.capture_port - 1
+    }
+
+    /// Whether the CIDR lists let this address be captured.
+    pub fn covers(&self, ip: IpAddr) -> bool {
+        let holds = |nets: &[IpNet]| nets.iter().any(|net| net.contains(&ip));
+        (self.include_cidrs.is_empty() || holds(&self.include_cidrs)) && !holds(&self.exclude_cidrs)
+    }
+
+    pub fn is_http_proxy(&self, destination: SocketAddr) -> bool {
+        self.http_proxy.iter().any(|proxy| proxy.matches(destination))
+    }
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct InitSettings {
+    /// The uid that `run` has; its connections are not captured
+    #[arg(long, value_name = "UID", default_value_t = DEFAULT_PROXY_UID)]
+    pub proxy_uid: u32,
+
+    /// Capture only these users' connections [default: all others]
+    #[arg(long, value_name = "UID,…", value_delimiter = ',')]
+    pub capture_uids: Vec<u32>,
+
+    /// Which iptables to use; auto takes legacy if that already holds rules, else nft
+    #[arg(long, value_enum, default_value_t = Backend::Auto)]
+    pub backend: Backend,
+
+    /// Print the rules and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+
+    /// Take the rules out
+    #[arg(long)]
+    pub remove: bool,
+
+    #[command(flatten)]
+    pub capture: CaptureSettings,
+}
+
+impl InitSettings {
+    pub fn check(&self) -> Result<(), String> {
+        if self.capture_uids.contains(&self.proxy_uid) {
+            return Err(format!(
+                "--capture-uids holds {}, the --proxy-uid, which is never captured: run the app and the sidecar as different users",
+                self.proxy_uid
+            ));
+        }
+        self.capture.check()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Backend {
+    Auto,
+    Nft,
+    Legacy,
+}

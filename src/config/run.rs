@@ -1,0 +1,139 @@
+//! The settings of the running sidecar.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{CaptureSettings, ClusterSettings, duration, port, timeout};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct RunSettings {
+    /// l7 times every call and rewrites member lists; l4 only relays
+    #[arg(long, value_enum, default_value_t = Mode::L7)]
+    pub mode: Mode,
+
+    /// Let the kernel encrypt, so that payloads can be spliced
+    #[arg(long, value_enum, default_value_t = Ktls::Auto)]
+    pub ktls: Ktls,
+
+    /// Loopback address that leads to a healthy member of --endpoints
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = RunSettings::listen_address)]
+    pub listen: Vec<SocketAddr>,
+
+    /// Run without iptables rules; needs --listen
+    #[arg(long)]
+    pub no_capture: bool,
+
+    /// Leave member lists as etcd sent them
+    #[arg(long)]
+    pub no_rewrite: bool,
+
+    /// Directory that keeps the members' aliases across restarts
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+
+    /// Where /metrics, /healthz, /readyz and /members are served: ADDR:PORT, or a port on all addresses
+    #[arg(long, value_name = "ADDR", default_value = "15380", value_parser = RunSettings::bind_address)]
+    pub admin: SocketAddr,
+
+    /// Threads that relay
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub threads: u16,
+
+    /// Connections past this number are refused
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_connections: u32,
+
+    /// How long a member has to accept a connection, and again to finish the TLS handshake
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = timeout)]
+    pub connect_timeout: Duration,
+
+    /// How long a new connection may stay silent
+    #[arg(long, value_name = "TIME", default_value = "120s", value_parser = timeout)]
+    pub first_byte_timeout: Duration,
+
+    /// How long open connections are served after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = duration)]
+    pub drain_timeout: Duration,
+
+    /// Log unary calls that take longer than this
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = timeout)]
+    pub slow_request: Duration,
+
+    /// Format of the log on standard error
+    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+
+    #[command(flatten)]
+    pub capture: CaptureSettings,
+
+    #[command(flatten)]
+    pub cluster: ClusterSettings,
+}
+
+impl RunSettings {
+    /// Refuses flags that contradict each other.
+    pub fn check(&self) -> Result<(), String> {
+        if self.no_capture && self.listen.is_empty() {
+            return Err("--no-capture needs --listen, or no connection can arrive".to_owned());
+        }
+        if self.no_capture && !self.capture.http_proxy.is_empty() {
+            return Err("--http-proxy needs capture: drop it or --no-capture".to_owned());
+        }
+        if !self.listen.is_empty() && self.cluster.endpoints.is_empty() {
+            return Err("--listen needs --endpoints, the members that it leads to".to_owned());
+        }
+        let is_listener = |endpoint: &&super::HostPort| {
+            self.listen.iter().any(|listen| {
+                listen.port() == endpoint.port && endpoint.ip().map_or(endpoint.is_local(), |ip| ip == listen.ip())
+            })
+        };
+        if let Some(endpoint) = self.cluster.endpoints.iter().find(is_listener) {
+            return Err(format!(
+                "--endpoints holds {endpoint}, the sidecar's own --listen address: name etcd's members there"
+            ));
+        }
+        self.capture.check()
+    }
+
+    /// Reads an address to listen on. A port alone means every address, written `[::]`.
+    pub fn bind_address(text: &str) -> Result<SocketAddr, String> {
+        let text = text.trim();
+        if let Ok(port) = port(text.strip_prefix(':').unwrap_or(text)) {
+            return Ok((Ipv6Addr::UNSPECIFIED, port).into());
+        }
+        if let Some(Ok(port)) = text.strip_prefix("localhost:").map(port) {
+            return Ok((Ipv4Addr::LOCALHOST, port).into());
+        }
+        match text.parse::<SocketAddr>() {
+            Ok(address) if address.port() != 0 => Ok(address),
+            _ => Err("expected an IP address and a port, such as 127.0.0.1:2379".to_owned()),
+        }
+    }
+
+    pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+        match Self::bind_address(text)? {
+            address if address.ip().is_loopback() => Ok(address),
+            _ => Err("expected a loopback address such as 127.0.0.1:2379, since whoever connects acts with the pod's identity".to_owned()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Mode {
+    L7,
+    L4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Ktls {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}

@@ -1,0 +1,108 @@
+//! One identity file: its bytes, and the certificates or the key in them.
+
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use super::{Certificate, pem};
+
+/// Several times the largest public CA bundle.
+const MAX_FILE: u64 = 1024 * 1024;
+
+/// Why a file cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{flag} {path:?}: {cause}; {fix}")]
+pub struct IdentityError {
+    pub flag: &'static str,
+    pub path: PathBuf,
+    pub cause: String,
+    pub fix: &'static str,
+}
+
+/// Not `Debug`, since it may hold a key.
+#[derive(Clone, PartialEq, Eq)]
+pub struct IdentityFile {
+    flag: &'static str,
+    path: PathBuf,
+    bytes: Vec<u8>,
+}
+
+impl IdentityFile {
+    /// `flag` is the option that named the file.
+    pub fn read(flag: &'static str, path: &Path) -> Result<Self, IdentityError> {
+        let mut file = Self { flag, path: path.to_owned(), bytes: Vec::new() };
+        // Non-blocking, so that a pipe with no writer cannot hang the sidecar.
+        let opened = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        match opened.and_then(|opened| opened.take(MAX_FILE + 1).read_to_end(&mut file.bytes)) {
+            Ok(length) if length as u64 <= MAX_FILE => Ok(file),
+            Ok(_) => Err(file.error("the file is larger than 1 MiB", "name a PEM file")),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(file.error("there is no such file", "mount the Secret there, or correct the path"))
+            }
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(file.error(
+                format!("uid {} may not read it", nix::unistd::geteuid()),
+                "let that user read the file and enter its directory",
+            )),
+            Err(error) => Err(file.error(error, "name a regular file that can be read")),
+        }
+    }
+
+    /// At least one.
+    pub fn certificates(&self) -> Result<Vec<(CertificateDer<'static>, Certificate)>, IdentityError> {
+        let blocks = self.blocks()?;
+        let mut certificates = Vec::new();
+        for block in blocks.iter().filter(|block| block.label.ends_with("CERTIFICATE")) {
+            let Some(certificate) = Certificate::parse(&block.der) else {
+                let cause = format!("certificate {} is not valid X.509", certificates.len() + 1);
+                return Err(self.error(cause, "copy the file again, whole"));
+            };
+            certificates.push((block.der[..certificate.length].to_vec().into(), certificate));
+        }
+        match certificates.as_slice() {
+            [_, ..] => Ok(certificates),
+            [] if blocks.iter().any(is_key) => {
+                Err(self.error("it holds a private key and no certificate", "check whether the arguments are swapped"))
+            }
+            [] => Err(self.holds_only(&blocks, "name the file with the signed CERTIFICATE")),
+        }
+    }
+
+    pub fn private_key(&self) -> Result<PrivateKeyDer<'static>, IdentityError> {
+        let blocks = self.blocks()?;
+        let Some(block) = blocks.iter().find(|block| is_key(block)) else {
+            return Err(self.holds_only(
+                &blocks,
+                "name the file with the PRIVATE KEY, and check whether the arguments are swapped",
+            ));
+        };
+        if block.encrypted || block.label == "ENCRYPTED PRIVATE KEY" {
+            return Err(self.error("the key is encrypted", "decrypt it with `openssl pkey -in FILE -out NEW`"));
+        }
+        // Like Go, go by the content: some tools put one format's label on another's bytes.
+        PrivateKeyDer::try_from(block.der.clone())
+            .map_err(|_| self.error("the key is not PKCS#8, PKCS#1 or SEC1", "convert it with `openssl pkey`"))
+    }
+
+    pub fn error(&self, cause: impl ToString, fix: &'static str) -> IdentityError {
+        IdentityError { flag: self.flag, path: self.path.clone(), cause: cause.to_string(), fix }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn blocks(&self) -> Result<Vec<pem::Block>, IdentityError> {
+        pem::parse(&self.bytes).map_err(|error| self.error(&error, error.fix()))
+    }
+
+    fn holds_only(&self, blocks: &[pem::Block], fix: &'static str) -> IdentityError {
+        let label: String = blocks.iter().take(1).flat_map(|block| block.label.chars()).take(40).collect();
+        self.error(format!("it holds a {label:?} instead"), fix)
+    }
+}
+
+fn is_key(block: &pem::Block) -> bool {
+    block.label.ends_with("PRIVATE KEY")
+}

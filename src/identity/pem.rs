@@ -1,0 +1,103 @@
+//! The one reader of PEM, for files as tools, editors and templates leave them.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+
+const BEGIN: &str = "-----BEGIN ";
+const DASHES: &str = "-----";
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Block {
+    pub label: String,
+    /// Set by the `Proc-Type` header of OpenSSL's traditional format.
+    pub encrypted: bool,
+    pub der: Vec<u8>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the file is empty")]
+    Empty,
+    #[error("the file holds no PEM block")]
+    NotPem,
+    #[error("the file is PEM that was base64-encoded once more")]
+    Base64,
+    #[error("the file is binary (DER or PKCS#12), not PEM")]
+    Binary,
+    #[error("the PEM block that begins on line {0} is cut off")]
+    Truncated(usize),
+    #[error("the PEM block that begins on line {0} is not valid base64")]
+    Damaged(usize),
+}
+
+impl Error {
+    pub fn fix(&self) -> &'static str {
+        match self {
+            Self::Empty | Self::NotPem => "check that the Secret has this key, with text that starts at -----BEGIN",
+            Self::Base64 => "decode it with `base64 -d`",
+            Self::Binary => {
+                "convert it with `openssl x509 -inform der`, `openssl pkey -inform der` or `openssl pkcs12 -nodes`"
+            }
+            Self::Truncated(_) | Self::Damaged(_) => "copy the file again, whole",
+        }
+    }
+}
+
+/// Every block of a file. Text around them is ignored, and so is a block that is commented out.
+pub fn parse(bytes: &[u8]) -> Result<Vec<Block>, Error> {
+    let text = decode_text(bytes);
+    let (mut blocks, mut position) = (Vec::new(), 0);
+    while let Some(found) = text[position..].find(BEGIN) {
+        let (before, rest) = (&text[..position + found], &text[position + found + BEGIN.len()..]);
+        position += found + BEGIN.len();
+        let line_start = before[before.len() - found..].rsplit(['\n', '\r']).next().unwrap_or_default();
+        if line_start.trim_start_matches(is_filler).starts_with('#') {
+            continue;
+        }
+        let line = || before.matches('\n').count() + 1;
+        let (label, rest) = rest.split_once(DASHES).ok_or_else(|| Error::Truncated(line()))?;
+        let end = format!("-----END {label}{DASHES}");
+        let body = rest.find(DASHES).filter(|at| rest[*at..].starts_with(&end)).map(|at| &rest[..at]);
+        let body = body.ok_or_else(|| Error::Truncated(line()))?;
+        position += label.len() + DASHES.len() + body.len() + end.len();
+        blocks.push(Block {
+            label: label.to_owned(),
+            encrypted: body.contains("Proc-Type:") && body.contains("ENCRYPTED"),
+            der: decode_base64(body).ok_or_else(|| Error::Damaged(line()))?,
+        });
+    }
+    // A file that is being written may stop inside the next BEGIN line.
+    let last_line = text[position..].rsplit('\n').next().unwrap_or_default().trim();
+    if !last_line.is_empty() && BEGIN.starts_with(last_line) {
+        return Err(Error::Truncated(text.lines().count()));
+    }
+    match blocks.as_slice() {
+        [_, ..] => Ok(blocks),
+        [] if text.chars().all(is_filler) => Err(Error::Empty),
+        [] if text.trim_start().starts_with("LS0tLS1CRUdJTi") => Err(Error::Base64),
+        [] if matches!(bytes, [0x30, 0x80..=0xff, ..] | [0x30, _, 0x02, ..]) => Err(Error::Binary),
+        [] => Err(Error::NotPem),
+    }
+}
+
+/// Windows PowerShell redirects to UTF-16.
+fn decode_text(bytes: &[u8]) -> String {
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        [0xff, 0xfe, ..] | [1..=0xff, 0, 1..=0xff, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=0xff, 0, 1..=0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into_owned(),
+    };
+    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+}
+
+fn decode_base64(body: &str) -> Option<Vec<u8>> {
+    // JSON and environment variables leave line breaks escaped.
+    let body = body.replace("\\n", "\n").replace("\\r", "\n");
+    let lines = body.split(['\n', '\r']).filter(|line| !line.contains(':'));
+    let base64: String = lines.flat_map(str::chars).filter(|symbol| !is_filler(*symbol)).collect();
+    STANDARD_NO_PAD.decode(base64.trim_end_matches('=')).ok()
+}
+
+fn is_filler(symbol: char) -> bool {
+    symbol.is_whitespace() || matches!(symbol, '\u{feff}' | '\u{200b}')
+}

@@ -1,0 +1,30 @@
+//! A per-pod sidecar that captures etcd traffic, originates mTLS and times every call per member.
+//!
+//! The product is the `etcd-sidecar` command; this library has no other interface.
+
+// Each module imports only from those below it.
+mod cli;
+
+mod admin;
+
+mod proxy;
+
+mod members;
+
+mod upstream;
+
+mod relay;
+
+mod identity;
+
+mod capture;
+
+mod telemetry;
+
+mod protocol;
+
+mod config;
+mod listener;
+mod memo;
+
+pub use cli::main;

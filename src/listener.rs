@@ -1,0 +1,111 @@
+//! Listening sockets that stay usable when descriptors run out.
+
+use std::fs::File;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+const RETRY: Duration = Duration::from_millis(50);
+
+pub struct Listener {
+    socket: TcpListener,
+    /// Closed to make room for one more connection when no descriptor is left.
+    spare: Option<File>,
+}
+
+pub struct Accepted {
+    pub socket: TcpStream,
+    pub peer: SocketAddr,
+    /// It took the spare descriptor, so it must be dealt with quickly.
+    pub on_spare: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address} for {flag}: {}", describe(.source))]
+pub struct BindError {
+    address: SocketAddr,
+    flag: &'static str,
+    source: io::Error,
+}
+
+impl Listener {
+    /// `[::]` means every address, also where there is no IPv6.
+    pub fn bind(address: SocketAddr, flag: &'static str) -> Result<Self, BindError> {
+        let everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
+        let socket = match open(address) {
+            Err(error) if everywhere && error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+                open((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            }
+            opened => opened,
+        };
+        let socket = socket.map_err(|source| BindError { address, flag, source })?;
+        Ok(Self { socket, spare: spare() })
+    }
+
+    pub async fn accept(&mut self) -> Accepted {
+        loop {
+            if self.spare.is_none() {
+                self.spare = spare();
+            }
+            let mut accepted = self.socket.accept().await.map(|accepted| (accepted, false));
+            if accepted.as_ref().is_err_and(is_out_of_descriptors) && self.spare.take().is_some() {
+                // The kernel reports EMFILE even when nobody waits, so this may find no one.
+                match futures_util::poll!(std::pin::pin!(self.socket.accept())) {
+                    std::task::Poll::Ready(retried) => accepted = retried.map(|accepted| (accepted, true)),
+                    std::task::Poll::Pending => continue,
+                }
+            }
+            match accepted {
+                Ok(((socket, peer), on_spare)) => return Accepted { socket, peer: canonical(peer), on_spare },
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(_) => tokio::time::sleep(RETRY).await,
+            }
+        }
+    }
+}
+
+/// Makes closing the socket send a reset, which no peer can take for a complete answer.
+pub fn reset_on_close(socket: &TcpStream) {
+    _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+}
+
+pub fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// Unmaps an IPv4 address that a dual-stack socket reported.
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),
+        _ => address,
+    }
+}
+
+fn open(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    // Accepted sockets inherit this.
+    socket.set_tcp_nodelay(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn spare() -> Option<File> {
+    File::open("/").ok()
+}
+
+fn describe(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::AddrInUse => "the port is in use".to_owned(),
+        _ => error.to_string(),
+    }
+}

@@ -1,0 +1,312 @@
+//! Follows HTTP/1 in both directions without taking part in it.
+
+mod body;
+mod head;
+mod held;
+mod proxy;
+
+use std::collections::VecDeque;
+
+use super::call::OpenCall;
+use super::lists::{Encoding, TOO_LARGE};
+use super::route::origin_form;
+use super::{ClientUrls, Code, Event, Flow, Malformed, Report, Side, Tape};
+use body::{Body, Piece};
+use head::{BAD_HEAD, HeadReader, MAX_HEADERS, header};
+use held::Held;
+pub use proxy::{ProxyLeg, ProxyRequest};
+
+/// Further requests wait until some are answered.
+const MAX_PIPELINED: usize = 1024;
+
+pub struct Http1 {
+    heads: [HeadReader; 2],
+    /// `None` between messages.
+    bodies: [Option<Body>; 2],
+    exchanges: VecDeque<Exchange>,
+    held: Option<Box<Held>>,
+    rewrite: bool,
+    leg: Option<ProxyLeg>,
+    member_closed: bool,
+    blind: bool,
+}
+
+/// A request that waits for its reply to end.
+struct Exchange {
+    /// Taken if the app leaves first.
+    call: Option<OpenCall>,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Plain,
+    Head,
+    Upgrade,
+    Connect,
+}
+
+impl Http1 {
+    pub fn new(rewrite: bool, leg: Option<ProxyLeg>) -> Self {
+        Self {
+            heads: Default::default(),
+            bodies: [None; 2],
+            exchanges: VecDeque::new(),
+            held: None,
+            rewrite,
+            leg,
+            member_closed: false,
+            blind: false,
+        }
+    }
+
+    pub fn feed(&mut self, from: Side, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
+        let followed = match from {
+            _ if self.blind => Ok(Flow::Open),
+            Side::App => self.follow_requests(tape, report),
+            Side::Member => self.follow_replies(tape, report),
+        };
+        match followed {
+            Ok(Flow::Open) if self.blind || tape.at_eof() => {}
+            Ok(flow) => return Ok(flow),
+            // On a proxy's connection, what cannot be read might be an etcd request.
+            Err(problem) if self.leg.is_some() => return Err(problem),
+            Err(problem) => {
+                self.blind = true;
+                self.end_calls(Code::UNKNOWN, report);
+                report.events.push(Event::Unparsed(problem));
+            }
+        }
+        if from == Side::Member {
+            self.member_closed = tape.at_eof();
+            tape.insert(&self.held.take().map(|held| held.wire).unwrap_or_default());
+        }
+        if self.blind || from == Side::Member || self.leg.is_none() {
+            self.heads[from as usize].release(tape);
+        }
+        Ok(tape.pass_rest())
+    }
+
+    pub fn has_output(&self, from: Side) -> bool {
+        self.blind && (self.heads[from as usize].holds_bytes() || from == Side::Member && self.held.is_some())
+    }
+
+    pub fn opaque(&self, from: Side) -> usize {
+        let peeking = self.exchanges.front().and_then(|first| first.call.as_ref()).is_some_and(OpenCall::wants_body);
+        match self.bodies[from as usize] {
+            _ if self.blind => usize::MAX,
+            _ if from == Side::Member && (self.held.is_some() || peeking) => 0,
+            body => body.map_or(0, Body::data_ahead),
+        }
+    }
+
+    pub fn skip(&mut self, from: Side, count: usize) {
+        if let Some(body) = &mut self.bodies[from as usize] {
+            body.skip_data(count);
+        }
+        self.count_data(from, count);
+    }
+
+    pub fn rewrite(&mut self, urls: &ClientUrls) {
+        if let Some(held) = &mut self.held {
+            held.rewrite(urls);
+        }
+    }
+
+    pub fn abandon(&mut self, gone: Side, report: &mut Report) {
+        self.end_calls(if gone == Side::App { Code::CANCELED } else { Code::UNAVAILABLE }, report);
+    }
+
+    /// Gives back the start of the request that was [`Flow::Diverted`].
+    pub fn diverted(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.heads[Side::App as usize]).into_held()
+    }
+
+    fn follow_requests(&mut self, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
+        loop {
+            while let Some(body) = self.bodies[Side::App as usize].as_mut().filter(|body| **body != Body::EMPTY) {
+                if tape.rest().is_empty() {
+                    return Ok(Flow::Open);
+                }
+                let (piece, length) = body.step(tape.rest())?;
+                tape.pass(length);
+                if piece == Piece::Data {
+                    self.count_data(Side::App, length);
+                }
+            }
+            self.bodies[Side::App as usize] = None;
+            if let Some(flow) = self.begin_request(tape, report)? {
+                return Ok(flow);
+            }
+        }
+    }
+
+    /// Takes the next request's head, or says why it cannot.
+    fn begin_request(&mut self, tape: &mut Tape<'_>, report: &mut Report) -> Result<Option<Flow>, Malformed> {
+        let reader = &mut self.heads[Side::App as usize];
+        if tape.rest().is_empty() && !reader.holds_bytes() {
+            return Ok(Some(Flow::Open));
+        }
+        // Only its reply tells whether what follows an Upgrade or a CONNECT is still HTTP.
+        let undecided = self.exchanges.back().is_some_and(|last| matches!(last.kind, Kind::Upgrade | Kind::Connect));
+        if (undecided || self.exchanges.len() >= MAX_PIPELINED) && !self.member_closed {
+            return Ok(Some(Flow::Paused));
+        }
+        let Some(head) = reader.peek(tape)? else { return Ok(Some(Flow::Open)) };
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut request = httparse::Request::new(&mut headers);
+        let (Ok(httparse::Status::Complete(length)), Some(verb), Some(target), Some(version)) =
+            (request.parse(head), request.method, request.path, request.version)
+        else {
+            return Err(BAD_HEAD);
+        };
+        let body = Body::stated(request.headers)?.unwrap_or(Body::EMPTY);
+        let mut replacement = None;
+        if let Some(leg) = &self.leg {
+            if !leg.carries(verb, target)? {
+                let answered =
+                    self.exchanges.is_empty() && self.held.is_none() && self.bodies[Side::Member as usize].is_none();
+                return Ok(Some(if answered || self.member_closed { Flow::Diverted } else { Flow::Paused }));
+            }
+            replacement = leg.direct.then(|| proxy::for_member(head, verb, target, version));
+        }
+        let kind = match verb {
+            "HEAD" => Kind::Head,
+            "CONNECT" => Kind::Connect,
+            _ if header(request.headers, "upgrade").is_some() => Kind::Upgrade,
+            _ => Kind::Plain,
+        };
+        let call = OpenCall::start(verb.as_bytes(), origin_form(target).as_bytes(), false, report);
+        if self.member_closed {
+            call.finish(Code::UNAVAILABLE, report);
+        } else {
+            self.exchanges.push_back(Exchange { call: Some(call), kind });
+        }
+        reader.consume(length, replacement.is_none(), tape);
+        tape.insert(&replacement.unwrap_or_default());
+        self.bodies[Side::App as usize] = Some(body);
+        Ok(None)
+    }
+
+    fn follow_replies(&mut self, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
+        while !self.blind {
+            match self.bodies[Side::Member as usize] {
+                None => {
+                    if self.held.as_ref().is_some_and(|held| held.awaits_urls()) {
+                        return Ok(Flow::Paused);
+                    }
+                    tape.insert(&self.held.take().map(|held| held.wire).unwrap_or_default());
+                    if !self.begin_reply(tape, report)? {
+                        break;
+                    }
+                }
+                Some(Body::EMPTY) => self.end_reply(report),
+                Some(Body::UntilClose) if tape.at_eof() => self.end_reply(report),
+                Some(_) if tape.rest().is_empty() => break,
+                Some(mut body) => {
+                    let (piece, length) = body.step(tape.rest())?;
+                    self.bodies[Side::Member as usize] = Some(body);
+                    self.take_reply_piece(piece, length, tape, report);
+                }
+            }
+        }
+        Ok(Flow::Open)
+    }
+
+    /// Takes the next reply's head, if it is complete.
+    fn begin_reply(&mut self, tape: &mut Tape<'_>, report: &mut Report) -> Result<bool, Malformed> {
+        let reader = &mut self.heads[Side::Member as usize];
+        let Some(head) = reader.peek(tape)? else { return Ok(false) };
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut reply = httparse::Response::new(&mut headers);
+        let (Ok(httparse::Status::Complete(length)), Some(status)) = (reply.parse(head), reply.code) else {
+            return Err(BAD_HEAD);
+        };
+        // A server may answer before a request is complete, as with 400 and 408.
+        let (call, kind) =
+            self.exchanges.front_mut().map_or((None, Kind::Plain), |first| (first.call.as_mut(), first.kind));
+        let body = match (status, kind) {
+            (101, Kind::Upgrade) | (200..300, Kind::Connect) => {
+                self.blind = true;
+                None
+            }
+            (101, _) => return Err(Malformed("an HTTP/1 server switched protocols unasked")),
+            (..200, _) => None,
+            (204 | 304, _) | (_, Kind::Head) => Some(Body::EMPTY),
+            _ => Some(Body::stated(reply.headers)?.unwrap_or(Body::UntilClose)),
+        };
+        if let Some(call) = call.filter(|_| body.is_some() || self.blind) {
+            call.answered(status, report);
+            if let (true, Some(format), 200..300, Some(body)) =
+                (self.rewrite, call.route.list, status, body.filter(|body| *body != Body::EMPTY))
+            {
+                let encoding = Encoding::named(header(reply.headers, "content-encoding").unwrap_or_default());
+                self.held = Some(Box::new(Held::new(head, body, format, encoding)));
+            }
+        }
+        reader.consume(length, self.held.is_none(), tape);
+        self.bodies[Side::Member as usize] = body;
+        // An upgraded stream stays open as a call; any other upgraded call ends here.
+        if self.blind && !self.first_call().is_some_and(|call| call.route.long_lived) {
+            self.end_reply(report);
+        }
+        Ok(true)
+    }
+
+    fn take_reply_piece(&mut self, piece: Piece, length: usize, tape: &mut Tape<'_>, report: &mut Report) {
+        if let Some(held) = self.held.take_if(|held| !held.has_room_for(length)) {
+            tape.insert(&held.wire);
+            report.events.push(Event::ListUnchanged(TOO_LARGE));
+        }
+        let bytes = tape.take(length, self.held.is_none());
+        if let Some(held) = &mut self.held {
+            held.push(piece, bytes);
+        }
+        if let (Piece::Data, Some(call)) = (piece, self.first_call()) {
+            call.response_bytes += length as u64;
+            call.peek(bytes, report);
+        }
+    }
+
+    fn end_reply(&mut self, report: &mut Report) {
+        self.bodies[Side::Member as usize] = None;
+        if let Some(held) = &mut self.held {
+            held.complete(report);
+        }
+        if let Some(call) = self.exchanges.pop_front().and_then(|first| first.call) {
+            let code = call.status.map_or(Code::UNKNOWN, Code::Http);
+            call.finish(code, report);
+        }
+        if self.exchanges.is_empty() {
+            self.exchanges.shrink_to(4);
+        }
+    }
+
+    fn end_calls(&mut self, code: Code, report: &mut Report) {
+        for call in self.exchanges.iter_mut().filter_map(|exchange| exchange.call.take()) {
+            match call.status {
+                Some(101) => call.finish(Code::Http(101), report),
+                _ => call.interrupt(code, report),
+            }
+        }
+    }
+
+    fn count_data(&mut self, from: Side, count: usize) {
+        match from {
+            Side::App => {
+                if let Some(call) = self.exchanges.back_mut().and_then(|last| last.call.as_mut()) {
+                    call.request_bytes += count as u64;
+                }
+            }
+            Side::Member => {
+                if let Some(call) = self.first_call() {
+                    call.response_bytes += count as u64;
+                }
+            }
+        }
+    }
+
+    fn first_call(&mut self) -> Option<&mut OpenCall> {
+        self.exchanges.front_mut()?.call.as_mut()
+    }
+}

@@ -1,0 +1,123 @@
+//! The open calls of an HTTP/2 connection, and what header blocks say about them.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::protocol::call::OpenCall;
+use crate::protocol::lists::Encoding;
+use crate::protocol::{Api, Code, Malformed, Report, decimal, recycle};
+
+const MAX_OPEN_CALLS: usize = 65_536;
+
+/// The fields of one header block that matter here.
+#[derive(Default)]
+pub struct Fields {
+    verb: Vec<u8>,
+    path: Vec<u8>,
+    grpc: bool,
+    timeout: Option<Duration>,
+    pub status: Option<u16>,
+    grpc_status: Option<u8>,
+    pub encoding: Encoding,
+}
+
+impl Fields {
+    pub fn reset(&mut self) {
+        let (mut verb, mut path) = (std::mem::take(&mut self.verb), std::mem::take(&mut self.path));
+        recycle(&mut verb);
+        recycle(&mut path);
+        *self = Self { verb, path, ..Self::default() };
+    }
+
+    pub fn note(&mut self, name: &[u8], value: &[u8]) {
+        match name {
+            b":method" => value.clone_into(&mut self.verb),
+            b":path" => value.clone_into(&mut self.path),
+            b":status" => self.status = decimal(value).and_then(|status| status.try_into().ok()),
+            b"content-type" => self.grpc = value.starts_with(b"application/grpc"),
+            b"grpc-timeout" => self.timeout = grpc_timeout(value),
+            b"grpc-status" => self.grpc_status = decimal(value).and_then(|code| code.try_into().ok()),
+            b"grpc-encoding" | b"content-encoding" => self.encoding = Encoding::named(value),
+            _ => {}
+        }
+    }
+}
+
+/// Sorted by stream id, which only grows.
+#[derive(Default)]
+pub struct Calls {
+    open: VecDeque<(u32, OpenCall)>,
+    newest: u32,
+}
+
+impl Calls {
+    /// Starts a call, unless the block was a request's trailers.
+    pub fn start(&mut self, stream: u32, fields: &Fields, report: &mut Report) -> Result<Option<&OpenCall>, Malformed> {
+        if stream <= self.newest {
+            return Ok(None);
+        }
+        if self.open.len() == MAX_OPEN_CALLS {
+            return Err(Malformed("more than 65,536 calls are open on one connection"));
+        }
+        self.newest = stream;
+        let mut call = OpenCall::start(&fields.verb, &fields.path, fields.grpc, report);
+        call.timeout = fields.timeout;
+        self.open.push_back((stream, call));
+        Ok(self.open.back().map(|(_, call)| call))
+    }
+
+    pub fn get(&mut self, stream: u32) -> Option<&mut OpenCall> {
+        let index = self.index(stream)?;
+        Some(&mut self.open[index].1)
+    }
+
+    /// The member has ended the stream, with trailers or without.
+    pub fn finish(&mut self, stream: u32, trailers: Option<&Fields>, report: &mut Report) {
+        let Some(call) = self.remove(stream) else { return };
+        let code = match (call.route.api, trailers.and_then(|fields| fields.grpc_status), call.status) {
+            (Api::Grpc, Some(code), _) => Code::Grpc(code),
+            (Api::Grpc, None, Some(200)) | (_, _, None) => Code::UNKNOWN,
+            (_, _, Some(status)) => Code::Http(status),
+        };
+        call.finish(code, report);
+    }
+
+    pub fn interrupt(&mut self, stream: u32, code: Code, report: &mut Report) {
+        if let Some(call) = self.remove(stream) {
+            call.interrupt(code, report);
+        }
+    }
+
+    pub fn interrupt_above(&mut self, last_stream: u32, code: Code, report: &mut Report) {
+        let first = self.open.partition_point(|(stream, _)| *stream <= last_stream);
+        for (_, call) in self.open.drain(first..) {
+            call.interrupt(code, report);
+        }
+    }
+
+    fn remove(&mut self, stream: u32) -> Option<OpenCall> {
+        let (_, call) = self.open.remove(self.index(stream)?)?;
+        if self.open.capacity() > 64.max(self.open.len() * 8) {
+            self.open.shrink_to(32.max(self.open.len() * 2));
+        }
+        Some(call)
+    }
+
+    fn index(&self, stream: u32) -> Option<usize> {
+        self.open.binary_search_by_key(&stream, |(stream, _)| *stream).ok()
+    }
+}
+
+fn grpc_timeout(value: &[u8]) -> Option<Duration> {
+    let (unit, digits) = value.split_last()?;
+    let unit = match unit {
+        b'H' => Duration::from_secs(3600),
+        b'M' => Duration::from_secs(60),
+        b'S' => Duration::from_secs(1),
+        b'm' => Duration::from_millis(1),
+        b'u' => Duration::from_micros(1),
+        b'n' => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(decimal(digits)?.try_into().ok()?)
+}

@@ -1,0 +1,326 @@
+//! Follows HTTP/2 in both directions without taking part in it.
+
+mod calls;
+pub(super) mod frame;
+pub(super) mod hpack;
+mod rewriter;
+
+use std::time::{Duration, Instant};
+
+use super::call::PEEK;
+use super::{ClientUrls, Code, Event, Flow, MAX_HEAD, Malformed, Report, Side, Tape, recycle};
+use calls::{Calls, Fields};
+use frame::{
+    ACK, CONTINUATION, DATA, END_HEADERS, END_STREAM, Frame, GOAWAY, HEADERS, Head, PING, PUSH_PROMISE, RST_STREAM,
+    Reader, SAFE_PAYLOAD, SETTINGS, WINDOW_UPDATE,
+};
+use rewriter::{Admission, Rewriter};
+
+pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+const BLOCK_TOO_LARGE: Malformed = Malformed("an HTTP/2 header block is larger than 64 KiB");
+const SETTINGS_INITIAL_WINDOW_SIZE: [u8; 2] = [0, 4];
+const REFUSED_STREAM: u32 = 7;
+const CANCEL: u32 = 8;
+/// An app that leaves with a ping unanswered for this long has given the member up.
+const PING_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Http2 {
+    halves: [Half; 2],
+    preface_left: usize,
+    calls: Calls,
+    fields: Fields,
+    rewriter: Rewriter,
+    rewrite: bool,
+    /// Dropping a `content-length` puts the app's HPACK table out of step with the member's, so
+    /// from then on every reply's header block is encoded again without the table.
+    recoding: bool,
+    unanswered_ping: Option<Instant>,
+    app_closed: bool,
+    blind: bool,
+}
+
+#[derive(Default)]
+struct Half {
+    reader: Reader,
+    decoder: hpack::Decoder,
+    /// The HEADERS frame whose block has not ended yet.
+    opening: Option<Head>,
+    block: Vec<u8>,
+    sent_settings: bool,
+}
+
+impl Http2 {
+    pub fn new(rewrite: bool) -> Self {
+        Self {
+            halves: Default::default(),
+            preface_left: PREFACE.len(),
+            calls: Calls::default(),
+            fields: Fields::default(),
+            rewriter: Rewriter::default(),
+            rewrite,
+            recoding: false,
+            unanswered_ping: None,
+            app_closed: false,
+            blind: false,
+        }
+    }
+
+    pub fn feed(&mut self, from: Side, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
+        if !self.blind {
+            match self.follow(from, tape, report) {
+                Ok(Flow::Open) if tape.at_eof() => self.app_closed |= from == Side::App,
+                Ok(flow) => return Ok(flow),
+                Err(problem) => self.go_blind(problem, report)?,
+            }
+        }
+        self.halves[from as usize].reader.release(tape);
+        Ok(tape.pass_rest())
+    }
+
+    pub fn has_output(&self, from: Side) -> bool {
+        if self.blind {
+            return self.halves[from as usize].reader.holds_bytes();
+        }
+        from == Side::App && !self.rewriter.refunds.is_empty() && self.app_is_between_frames()
+    }
+
+    pub fn opaque(&self, from: Side) -> usize {
+        match self.halves[from as usize].reader.frame {
+            _ if self.blind => usize::MAX,
+            Some(Frame { forward: true, wanted: 0, left, .. }) => left,
+            _ => 0,
+        }
+    }
+
+    pub fn skip(&mut self, from: Side, count: usize) {
+        if let Some(frame) = &mut self.halves[from as usize].reader.frame {
+            frame.left = frame.left.saturating_sub(count);
+        }
+    }
+
+    pub fn rewrite(&mut self, urls: &ClientUrls) {
+        self.rewriter.rewrite(urls);
+    }
+
+    pub fn abandon(&mut self, gone: Side, report: &mut Report) {
+        let gave_up = self.unanswered_ping.is_some_and(|sent| report.now >= sent + PING_PATIENCE);
+        let code = if gone == Side::Member || gave_up { Code::UNAVAILABLE } else { Code::CANCELED };
+        self.calls.interrupt_above(0, code, report);
+    }
+
+    fn follow(&mut self, from: Side, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
+        if from == Side::App {
+            self.preface_left -= tape.pass(self.preface_left).len();
+        }
+        loop {
+            if self.halves[from as usize].reader.frame.is_none() {
+                if self.has_output(from) {
+                    tape.insert(&std::mem::take(&mut self.rewriter.refunds));
+                }
+                if from == Side::Member && !self.rewriter.deliver(tape) {
+                    if self.app_closed && self.rewriter.awaits_window() {
+                        return Err(Malformed("the app closed with its window too small for a member list"));
+                    }
+                    return Ok(Flow::Paused);
+                }
+                let Some(head) = self.halves[from as usize].reader.peek(tape) else {
+                    return Ok(Flow::Open);
+                };
+                self.halves[from as usize].check(head)?;
+                let Some((forward, wanted)) = self.plan(from, head, report) else { continue };
+                self.halves[from as usize].reader.begin(head, forward, wanted, tape);
+            }
+            let reader = &mut self.halves[from as usize].reader;
+            let Some(frame) = reader.advance(tape) else { return Ok(Flow::Open) };
+            let mut payload = std::mem::take(&mut reader.payload);
+            self.on_frame(from, frame, &payload, tape, report)?;
+            recycle(&mut payload);
+            self.halves[from as usize].reader.payload = payload;
+        }
+    }
+
+    /// Whether a frame is forwarded and how much of it is read, or `None` if it must wait.
+    fn plan(&mut self, from: Side, head: Head, report: &mut Report) -> Option<(bool, usize)> {
+        if from == Side::Member {
+            match self.rewriter.admit(head, report) {
+                Admission::Later => return None,
+                Admission::Collect => return Some((false, head.length)),
+                Admission::Forward => {}
+            }
+        }
+        Some(match (from, head.kind) {
+            (Side::Member, DATA) if self.calls.get(head.stream).is_some_and(|call| call.wants_body()) => {
+                (true, 1 + PEEK)
+            }
+            (_, DATA) => (true, 0),
+            (Side::Member, HEADERS | CONTINUATION) => {
+                self.recoding |= head.kind == HEADERS && self.rewriter.may_state_length(head.stream);
+                (!self.recoding, head.length)
+            }
+            (Side::App, WINDOW_UPDATE) => (!self.rewriter.is_owed(head.stream), 4),
+            (Side::App, HEADERS | CONTINUATION | SETTINGS) => (true, head.length),
+            _ => (true, 4),
+        })
+    }
+
+    fn on_frame(
+        &mut self,
+        from: Side,
+        Frame { head, forward, .. }: Frame,
+        payload: &[u8],
+        tape: &mut Tape<'_>,
+        report: &mut Report,
+    ) -> Result<(), Malformed> {
+        match (from, head.kind) {
+            (Side::App, DATA) => {
+                if let Some(call) = self.calls.get(head.stream) {
+                    call.request_bytes += head.length as u64;
+                }
+            }
+            (Side::Member, DATA) => self.on_reply_data(head, forward, payload, report)?,
+            (_, HEADERS | CONTINUATION) => {
+                let half = &mut self.halves[from as usize];
+                half.block.extend_from_slice(head.content(payload)?);
+                half.opening.get_or_insert(head);
+                if let Some(opening) = half.opening.take_if(|_| head.has(END_HEADERS)) {
+                    self.read_block(from, opening, forward, tape)?;
+                    self.on_fields(from, opening, report)?;
+                }
+            }
+            (_, RST_STREAM) => {
+                let code = match (from, frame::leading_number(payload)?) {
+                    (Side::App, _) | (_, CANCEL) => Code::CANCELED,
+                    (_, REFUSED_STREAM) => Code::UNAVAILABLE,
+                    _ => Code::INTERNAL,
+                };
+                self.calls.interrupt(head.stream, code, report);
+                self.rewriter.forget(head.stream);
+            }
+            (Side::Member, GOAWAY) => {
+                self.calls.interrupt_above(frame::leading_number(payload)?, Code::UNAVAILABLE, report);
+            }
+            (Side::App, SETTINGS) => {
+                for setting in payload.chunks_exact(6) {
+                    if let Some(size) = setting.strip_prefix(&SETTINGS_INITIAL_WINDOW_SIZE) {
+                        self.rewriter.set_initial_window(frame::leading_number(size)?);
+                    }
+                }
+            }
+            (Side::App, WINDOW_UPDATE) => {
+                self.rewriter.credit(head.stream, frame::leading_number(payload)?, !forward);
+            }
+            (Side::App, PING) if !head.has(ACK) => _ = self.unanswered_ping.get_or_insert(report.now),
+            (Side::Member, PING) if head.has(ACK) => self.unanswered_ping = None,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn on_reply_data(
+        &mut self,
+        head: Head,
+        forward: bool,
+        payload: &[u8],
+        report: &mut Report,
+    ) -> Result<(), Malformed> {
+        let data = if payload.is_empty() { payload } else { head.content(payload)? };
+        if let Some(call) = self.calls.get(head.stream) {
+            call.response_bytes += head.length as u64;
+            call.peek(data, report);
+        }
+        if !forward {
+            self.rewriter.collected(head, data, report);
+        } else if head.has(END_STREAM) {
+            self.rewriter.forget(head.stream);
+        }
+        if head.has(END_STREAM) {
+            self.calls.finish(head.stream, None, report);
+        }
+        Ok(())
+    }
+
+    /// Decodes a complete block into `self.fields`, and encodes it again if it was cut out.
+    fn read_block(&mut self, from: Side, opening: Head, forwarded: bool, tape: &mut Tape<'_>) -> Result<(), Malformed> {
+        let half = &mut self.halves[from as usize];
+        let mut recoded = (!forwarded).then(hpack::stateless_block);
+        let drop_length = !forwarded && self.rewriter.may_state_length(opening.stream);
+        self.fields.reset();
+        half.decoder.decode(&half.block, |name, value| {
+            self.fields.note(name, value);
+            if let Some(block) = &mut recoded
+                && block.len() <= MAX_HEAD
+                && !(drop_length && name == b"content-length")
+            {
+                hpack::encode_literal(name, value, block);
+            }
+        })?;
+        recycle(&mut half.block);
+        let Some(block) = recoded else { return Ok(()) };
+        if block.len() > MAX_HEAD {
+            return Err(BLOCK_TOO_LARGE);
+        }
+        let (mut kind, mut flags) = (HEADERS, opening.flags & END_STREAM);
+        let mut pieces = block.chunks(SAFE_PAYLOAD).peekable();
+        while let Some(piece) = pieces.next() {
+            flags |= if pieces.peek().is_none() { END_HEADERS } else { 0 };
+            tape.insert(&Head { length: piece.len(), kind, flags, stream: opening.stream }.encode());
+            tape.insert(piece);
+            (kind, flags) = (CONTINUATION, 0);
+        }
+        Ok(())
+    }
+
+    fn on_fields(&mut self, from: Side, opening: Head, report: &mut Report) -> Result<(), Malformed> {
+        let stream = opening.stream;
+        if from == Side::App {
+            let list = self.calls.start(stream, &self.fields, report)?.and_then(|call| call.route.list);
+            if let Some(format) = list.filter(|_| self.rewrite) {
+                self.rewriter.expect_list(stream, format);
+            }
+            return Ok(());
+        }
+        if let (Some(status @ 200..), Some(call)) = (self.fields.status, self.calls.get(stream)) {
+            call.answered(status, report);
+            self.rewriter.answered(stream, status, self.fields.encoding);
+        }
+        if opening.has(END_STREAM) {
+            self.calls.finish(stream, Some(&self.fields), report);
+            self.rewriter.forget(stream);
+        }
+        Ok(())
+    }
+
+    fn app_is_between_frames(&self) -> bool {
+        let app = &self.halves[Side::App as usize];
+        app.sent_settings && app.reader.frame.is_none() && app.opening.is_none() && !self.app_closed
+    }
+
+    /// Stops following, unless the two ends have come to depend on the rewriter.
+    fn go_blind(&mut self, problem: Malformed, report: &mut Report) -> Result<(), Malformed> {
+        let cutting = self.halves.iter().any(|half| half.reader.frame.is_some_and(|frame| !frame.forward));
+        if cutting || self.recoding || !self.rewriter.is_settled() {
+            return Err(problem);
+        }
+        self.blind = true;
+        self.calls.interrupt_above(0, Code::UNKNOWN, report);
+        report.events.push(Event::Unparsed(problem));
+        Ok(())
+    }
+}
+
+impl Half {
+    fn check(&mut self, head: Head) -> Result<(), Malformed> {
+        self.sent_settings |= head.kind == SETTINGS;
+        let continued = self.opening.map(|opening| opening.stream);
+        match head.kind {
+            _ if !self.sent_settings => Err(Malformed("HTTP/2 does not start with SETTINGS")),
+            _ if continued != (head.kind == CONTINUATION).then_some(head.stream) => {
+                Err(Malformed("an HTTP/2 header block is interrupted"))
+            }
+            HEADERS | CONTINUATION | SETTINGS if self.block.len() + head.length > MAX_HEAD => Err(BLOCK_TOO_LARGE),
+            PUSH_PROMISE => Err(Malformed("HTTP/2 server push is not followed")),
+            _ => Ok(()),
+        }
+    }
+}

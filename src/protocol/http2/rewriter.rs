@@ -1,0 +1,277 @@
+//! Holds member lists back, and delivers them again within the app's flow-control windows.
+//!
+//! The member is given back the credit for every byte that is held, so it can always finish the
+//! reply. What is delivered in its place is a debt: the member believes the window to be that much
+//! larger than it is. The debt is withheld from the app's next WINDOW_UPDATEs, and until it is
+//! paid, a DATA frame that would overrun the real window is split.
+
+use std::collections::BTreeMap;
+
+use super::frame::{self, DATA, END_STREAM, HEADERS, Head, RST_STREAM, SAFE_PAYLOAD};
+use crate::protocol::lists::{Encoding, Format, List, MAX_LIST, TOO_LARGE};
+use crate::protocol::{ClientUrls, Event, Malformed, Report, Tape};
+
+const DEFAULT_WINDOW: i64 = 65_535;
+/// For all the lists that one connection holds at a time.
+const MAX_HELD: usize = 4 * MAX_LIST;
+
+pub struct Rewriter {
+    connection: Window,
+    initial_stream_window: i64,
+    replies: BTreeMap<u32, Reply>,
+    held_bytes: usize,
+    /// While there is one, the member's later frames wait: header blocks cannot be reordered.
+    delivery: Option<Delivery>,
+    /// WINDOW_UPDATE frames that wait for a gap between the app's own.
+    pub refunds: Vec<u8>,
+}
+
+/// What to do with a frame from the member.
+pub enum Admission {
+    Forward,
+    /// Cut it out, and hand it to [`Rewriter::collected`].
+    Collect,
+    /// Deliver first, then ask again.
+    Later,
+}
+
+#[derive(Clone, Copy)]
+struct Window {
+    /// What the app will really accept.
+    open: i64,
+    debt: usize,
+}
+
+struct Reply {
+    format: Format,
+    encoding: Encoding,
+    window: Window,
+    /// `None` once the reply is known to go through as it is.
+    held: Option<Vec<u8>>,
+}
+
+struct Delivery {
+    stream: u32,
+    /// Set until the new URLs are known.
+    awaiting: Option<List>,
+    body: Vec<u8>,
+    sent: usize,
+    end_stream: bool,
+    /// Whether the member already has the credit for these bytes back.
+    refunded: bool,
+    reset: bool,
+}
+
+impl Default for Rewriter {
+    fn default() -> Self {
+        Self {
+            connection: Window { open: DEFAULT_WINDOW, debt: 0 },
+            initial_stream_window: DEFAULT_WINDOW,
+            replies: BTreeMap::new(),
+            held_bytes: 0,
+            delivery: None,
+            refunds: Vec::new(),
+        }
+    }
+}
+
+impl Rewriter {
+    pub fn expect_list(&mut self, stream: u32, format: Format) {
+        let window = Window { open: self.initial_stream_window, debt: 0 };
+        let reply = Reply { format, encoding: Encoding::Identity, window, held: Some(Vec::new()) };
+        self.replies.insert(stream, reply);
+    }
+
+    pub fn answered(&mut self, stream: u32, status: u16, encoding: Encoding) {
+        let Some(reply) = self.replies.get_mut(&stream) else { return };
+        reply.encoding = encoding;
+        if status >= 300 {
+            reply.held.take_if(|held| held.is_empty());
+        }
+    }
+
+    /// Whether the stream's reply is a list that may state its length in a header.
+    pub fn may_state_length(&self, stream: u32) -> bool {
+        self.replies.get(&stream).is_some_and(|reply| reply.format != Format::Grpc)
+    }
+
+    /// The stream is over, or reset.
+    pub fn forget(&mut self, stream: u32) {
+        if let Some(reply) = self.replies.remove(&stream) {
+            self.held_bytes -= reply.held.map_or(0, |held| held.len());
+        }
+        if let Some(delivery) = self.delivery.as_mut().filter(|delivery| delivery.stream == stream) {
+            delivery.reset = true;
+        }
+    }
+
+    pub fn set_initial_window(&mut self, size: u32) {
+        let change = i64::from(size) - self.initial_stream_window;
+        self.initial_stream_window = size.into();
+        for reply in self.replies.values_mut() {
+            reply.window.open += change;
+        }
+    }
+
+    /// Whether the app's next WINDOW_UPDATE for `stream` must be cut out and issued again.
+    pub fn is_owed(&mut self, stream: u32) -> bool {
+        self.window(stream).is_some_and(|window| window.debt > 0)
+    }
+
+    /// Notes the app's WINDOW_UPDATE. Of one that was `cut`, what exceeds the debt is sent on.
+    pub fn credit(&mut self, stream: u32, increment: u32, cut: bool) {
+        let Some(window) = self.window(stream) else { return };
+        window.open = window.open.saturating_add(increment.into());
+        if cut {
+            let repaid = window.debt.min(increment as usize);
+            window.debt -= repaid;
+            self.refund(stream, increment as usize - repaid);
+        }
+    }
+
+    pub fn admit(&mut self, head: Head, report: &mut Report) -> Admission {
+        let mut reply = self.replies.get_mut(&head.stream);
+        let held = reply.as_ref().and_then(|reply| reply.held.as_ref()).map(Vec::len);
+        match (head.kind, held) {
+            (DATA, Some(held)) if held + head.length > MAX_LIST || self.held_bytes + head.length > MAX_HELD => {
+                self.release(head.stream, false, Some(TOO_LARGE), report);
+                Admission::Later
+            }
+            (DATA, Some(_)) => Admission::Collect,
+            (DATA, None) => {
+                let windows = [Some(self.connection), reply.as_ref().map(|reply| reply.window)];
+                if windows.iter().flatten().any(|window| window.debt > 0 && head.length as i64 > window.open) {
+                    return Admission::Collect;
+                }
+                self.connection.open -= head.length as i64;
+                if let Some(reply) = &mut reply {
+                    reply.window.open -= head.length as i64;
+                }
+                Admission::Forward
+            }
+            (HEADERS | RST_STREAM, Some(1..)) => {
+                self.release(head.stream, false, None, report);
+                Admission::Later
+            }
+            _ => Admission::Forward,
+        }
+    }
+
+    /// Takes the content of a DATA frame that was cut out.
+    pub fn collected(&mut self, head: Head, data: &[u8], report: &mut Report) {
+        let end_stream = head.has(END_STREAM);
+        let refund = match self.replies.get_mut(&head.stream).and_then(|reply| reply.held.as_mut()) {
+            Some(held) => {
+                held.extend_from_slice(data);
+                self.held_bytes += data.len();
+                if end_stream {
+                    self.release(head.stream, true, None, report);
+                }
+                head.length
+            }
+            None => {
+                self.delivery = Some(Delivery::new(head.stream, data.to_vec(), end_stream, false));
+                head.length - data.len()
+            }
+        };
+        self.refund(0, refund);
+        if !end_stream {
+            self.refund(head.stream, refund);
+        }
+    }
+
+    pub fn rewrite(&mut self, urls: &ClientUrls) {
+        if let Some(delivery) = &mut self.delivery
+            && let Some(list) = delivery.awaiting.take()
+        {
+            delivery.body = list.rewritten(urls);
+        }
+    }
+
+    /// Sends as much as the windows allow. True if nothing is left.
+    pub fn deliver(&mut self, tape: &mut Tape<'_>) -> bool {
+        let Some(mut delivery) = self.delivery.take_if(|delivery| delivery.awaiting.is_none()) else {
+            return self.delivery.is_none();
+        };
+        let stream = delivery.stream;
+        if delivery.reset {
+            if !delivery.refunded {
+                self.refund(0, delivery.body.len() - delivery.sent);
+            }
+            return true;
+        }
+        loop {
+            let rest = &delivery.body[delivery.sent..];
+            let stream_window = self.replies.get(&stream).map_or(i64::MAX, |reply| reply.window.open);
+            let room = self.connection.open.min(stream_window).clamp(0, SAFE_PAYLOAD as i64) as usize;
+            let length = rest.len().min(room);
+            let last = length == rest.len();
+            if length == 0 && !last {
+                self.delivery = Some(delivery);
+                return false;
+            }
+            let ends = last && delivery.end_stream;
+            if length > 0 || ends {
+                tape.insert(&Head { length, kind: DATA, flags: if ends { END_STREAM } else { 0 }, stream }.encode());
+                tape.insert(&rest[..length]);
+            }
+            delivery.sent += length;
+            let of_stream = self.replies.get_mut(&stream).map(|reply| &mut reply.window);
+            for window in [&mut self.connection].into_iter().chain(of_stream) {
+                window.open -= length as i64;
+                window.debt += if delivery.refunded { length } else { 0 };
+            }
+            if ends {
+                self.forget(stream);
+            }
+            if last {
+                return true;
+            }
+        }
+    }
+
+    pub fn awaits_window(&self) -> bool {
+        self.delivery.as_ref().is_some_and(|delivery| delivery.awaiting.is_none())
+    }
+
+    /// Whether both ends see the same bytes and windows as they would without the rewriter.
+    pub fn is_settled(&self) -> bool {
+        self.connection.debt == 0
+            && self.held_bytes == 0
+            && self.delivery.is_none()
+            && self.refunds.is_empty()
+            && self.replies.values().all(|reply| reply.window.debt == 0)
+    }
+
+    /// Stops holding a reply: it is rewritten, unless there is a `problem` or it cannot be read.
+    fn release(&mut self, stream: u32, end_stream: bool, problem: Option<Malformed>, report: &mut Report) {
+        let Some(reply) = self.replies.get_mut(&stream) else { return };
+        let mut delivery = Delivery::new(stream, reply.held.take().unwrap_or_default(), end_stream, true);
+        self.held_bytes -= delivery.body.len();
+        match problem.map_or_else(|| List::parse(reply.format, reply.encoding, &delivery.body), Err) {
+            Ok((list, members)) => {
+                delivery.awaiting = Some(list);
+                report.events.push(Event::MemberList(members));
+            }
+            Err(problem) => report.events.push(Event::ListUnchanged(problem)),
+        }
+        self.delivery = Some(delivery);
+    }
+
+    fn refund(&mut self, stream: u32, amount: usize) {
+        self.refunds.extend(frame::window_update(stream, amount));
+    }
+
+    fn window(&mut self, stream: u32) -> Option<&mut Window> {
+        match stream {
+            0 => Some(&mut self.connection),
+            _ => self.replies.get_mut(&stream).map(|reply| &mut reply.window),
+        }
+    }
+}
+
+impl Delivery {
+    fn new(stream: u32, body: Vec<u8>, end_stream: bool, refunded: bool) -> Self {
+        Self { stream, awaiting: None, body, sent: 0, end_stream, refunded, reset: false }
+    }
+}

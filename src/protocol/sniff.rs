@@ -1,0 +1,81 @@
+//! What a connection's first bytes decide.
+
+use super::PREFACE;
+
+/// Longer than any registered HTTP method.
+const MAX_METHOD: usize = 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http2,
+    Http1,
+    Tls,
+    Other,
+}
+
+impl Protocol {
+    /// `None` until there are enough bytes to tell.
+    pub fn sniff(bytes: &[u8]) -> Option<Self> {
+        if bytes.starts_with(PREFACE) {
+            return Some(Self::Http2);
+        }
+        if PREFACE.starts_with(bytes) {
+            return None;
+        }
+        // What passes for TLS leaves the pod as it is, so the whole start of a ClientHello must fit.
+        match bytes {
+            [0x16, 3, 0..=4, 0..=0x40, _, 1, ..] => return Some(Self::Tls),
+            [0x16] | [0x16, 3] | [0x16, 3, 0..=4] | [0x16, 3, 0..=4, 0..=0x40] | [0x16, 3, 0..=4, 0..=0x40, _] => {
+                return None;
+            }
+            _ => {}
+        }
+        let method = bytes.iter().take(MAX_METHOD).take_while(|byte| byte.is_ascii_uppercase()).count();
+        match bytes.get(method) {
+            Some(b' ') if method > 0 => Some(Self::Http1),
+            Some(_) => Some(Self::Other),
+            None => None,
+        }
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Http2 => "http2",
+            Self::Http1 => "http1",
+            Self::Tls => "tls",
+            Self::Other => "other",
+        }
+    }
+
+    /// etcd mishandles a client that offers both, so exactly one is offered.
+    pub fn alpn(self) -> Vec<Vec<u8>> {
+        match self {
+            Self::Http2 => vec![b"h2".to_vec()],
+            Self::Http1 => vec![b"http/1.1".to_vec()],
+            Self::Tls | Self::Other => Vec::new(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_prefix_gives_another_answer_than_the_whole() {
+        for (bytes, expected) in [
+            (PREFACE, Protocol::Http2),
+            (b"PUT /v2/keys/a HTTP/1.1\r\n", Protocol::Http1),
+            (b"\x16\x03\x01\x02\x00\x01\x00", Protocol::Tls),
+            (b"\x16\x03\x01\x02\x00plain", Protocol::Other),
+            (b"\x16plain", Protocol::Other),
+            (b"hello", Protocol::Other),
+            (&[b'A'; 40], Protocol::Other),
+        ] {
+            assert_eq!(Protocol::sniff(bytes), Some(expected));
+            for length in 0..bytes.len() {
+                assert!(Protocol::sniff(&bytes[..length]).is_none_or(|seen| seen == expected));
+            }
+        }
+    }
+}

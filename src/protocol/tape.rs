@@ -1,0 +1,78 @@
+//! A cursor over received bytes that copies nothing until something is edited.
+
+use super::Flow;
+
+pub struct Tape<'a> {
+    input: &'a [u8],
+    position: usize,
+    /// `input[unedited..position]` follows `edited` in the output.
+    unedited: usize,
+    edited: &'a mut Vec<u8>,
+    last: bool,
+}
+
+impl<'a> Tape<'a> {
+    /// `last` says that the sender has closed and nothing follows `input`.
+    pub fn new(input: &'a [u8], last: bool, scratch: &'a mut Vec<u8>) -> Self {
+        scratch.clear();
+        Self { input, position: 0, unedited: 0, edited: scratch, last }
+    }
+
+    /// The bytes to send on, and the input that was not reached.
+    pub fn finish(self) -> (&'a [u8], &'a [u8]) {
+        let (run, rest) = (&self.input[self.unedited..self.position], self.rest());
+        if self.edited.is_empty() {
+            return (run, rest);
+        }
+        self.edited.extend_from_slice(run);
+        (self.edited, rest)
+    }
+
+    pub(super) fn rest(&self) -> &'a [u8] {
+        &self.input[self.position..]
+    }
+
+    pub(super) fn at_eof(&self) -> bool {
+        self.last && self.rest().is_empty()
+    }
+
+    /// Lets up to `count` bytes through.
+    pub(super) fn pass(&mut self, count: usize) -> &'a [u8] {
+        let rest = self.rest();
+        let passed = &rest[..count.min(rest.len())];
+        self.position += passed.len();
+        passed
+    }
+
+    pub(super) fn pass_rest(&mut self) -> Flow {
+        self.pass(usize::MAX);
+        Flow::Open
+    }
+
+    /// Takes up to `count` bytes out of the output.
+    pub(super) fn cut(&mut self, count: usize) -> &'a [u8] {
+        if count == 0 || self.rest().is_empty() {
+            return &[];
+        }
+        self.commit();
+        let cut = self.pass(count);
+        self.unedited = self.position;
+        cut
+    }
+
+    pub(super) fn take(&mut self, count: usize, forward: bool) -> &'a [u8] {
+        if forward { self.pass(count) } else { self.cut(count) }
+    }
+
+    pub(super) fn insert(&mut self, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            self.commit();
+            self.edited.extend_from_slice(bytes);
+        }
+    }
+
+    fn commit(&mut self) {
+        self.edited.extend_from_slice(&self.input[self.unedited..self.position]);
+        self.unedited = self.position;
+    }
+}

@@ -1,0 +1,173 @@
+//! What is left to user space once the kernel encrypts: tickets, alerts and key updates.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSliceMut};
+use std::os::fd::AsRawFd;
+
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, TlsGetRecordType, recvmsg};
+use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
+use rustls::kernel::KernelConnection;
+use rustls::{AlertDescription, InvalidMessage, ProtocolVersion, SupportedCipherSuite};
+use tokio::net::TcpStream;
+
+use super::Fault;
+use super::kernel_keys::{Direction, set_key};
+use super::sys::send_tls_record;
+
+const MAX_RECORD: usize = 16 * 1024;
+/// rustls's own limit.
+const MAX_HANDSHAKE_MESSAGE: usize = 0xffff;
+/// Room for the write that crosses the limit, and for the key update itself.
+const LIMIT_MARGIN: u64 = 4096;
+
+const ALERT: u8 = 21;
+const HANDSHAKE: u8 = 22;
+const WARNING: u8 = 1;
+const CLOSE_NOTIFY: u8 = 0;
+const NEW_SESSION_TICKET: u8 = 4;
+const KEY_UPDATE: u8 = 24;
+
+pub struct KernelTls {
+    connection: KernelConnection<ClientConnectionData>,
+    /// The start of a handshake message that continues in the next record.
+    partial: Vec<u8>,
+    queued: VecDeque<Control>,
+    /// At least as many as the kernel has made with the current key.
+    records_sent: u64,
+    record_limit: u64,
+    pub peer_closed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Control {
+    /// Asked for by the member, or due to the cipher's usage limit.
+    KeyUpdate {
+        at_limit: bool,
+    },
+    CloseNotify,
+}
+
+impl KernelTls {
+    /// No byte past the handshake's last record may have been read from `socket`.
+    pub fn install(socket: &TcpStream, connection: UnbufferedClientConnection) -> Result<Self, Fault> {
+        let (secrets, connection) = connection.dangerous_into_kernel_connection().map_err(Fault::Tls)?;
+        let version = connection.protocol_version().into();
+        set_key(socket, Direction::Send, version, secrets.tx)?;
+        set_key(socket, Direction::Receive, version, secrets.rx)?;
+        let limit = match connection.negotiated_cipher_suite() {
+            SupportedCipherSuite::Tls12(suite) => suite.common.confidentiality_limit,
+            SupportedCipherSuite::Tls13(suite) => suite.common.confidentiality_limit,
+        };
+        Ok(Self {
+            connection,
+            partial: Vec::new(),
+            queued: VecDeque::new(),
+            records_sent: 0,
+            record_limit: limit.saturating_sub(LIMIT_MARGIN),
+            peer_closed: false,
+        })
+    }
+
+    /// Notes one write of `length` bytes, since the kernel does not watch the usage limit.
+    pub fn count_write(&mut self, length: usize) {
+        self.records_sent += (length / MAX_RECORD) as u64 + 1;
+        if self.records_sent >= self.record_limit {
+            self.queue(Control::KeyUpdate { at_limit: true });
+        }
+    }
+
+    pub fn close_notify(&mut self) {
+        self.queue(Control::CloseNotify);
+    }
+
+    pub fn has_control(&self) -> bool {
+        !self.queued.is_empty()
+    }
+
+    /// Sends the first queued record. The outer error is the socket's, and may be `WouldBlock`.
+    pub fn send_control(&mut self, socket: &TcpStream) -> io::Result<Result<(), Fault>> {
+        match self.queued.front() {
+            Some(Control::KeyUpdate { .. }) if !self.is_tls13() => return Ok(Err(Fault::KeyUsageLimit)),
+            Some(Control::KeyUpdate { .. }) => send_tls_record(socket, HANDSHAKE, &[KEY_UPDATE, 0, 0, 1, 0])?,
+            Some(Control::CloseNotify) => send_tls_record(socket, ALERT, &[WARNING, CLOSE_NOTIFY])?,
+            None => {}
+        }
+        let Some(Control::KeyUpdate { at_limit }) = self.queued.pop_front() else { return Ok(Ok(())) };
+        self.records_sent = 0;
+        Ok(self.rekey(socket, Direction::Send).map_err(|fault| if at_limit { Fault::KeyUsageLimit } else { fault }))
+    }
+
+    /// Takes the record that made `read` fail with EIO.
+    pub fn receive_control(&mut self, socket: &TcpStream) -> Result<(), Fault> {
+        let mut record = vec![0; MAX_RECORD];
+        let mut space = nix::cmsg_space!(u8);
+        let mut buffers = [IoSliceMut::new(&mut record)];
+        let message = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::MSG_DONTWAIT)
+            .map_err(io::Error::from)?;
+        let (length, kind) = (message.bytes, message.cmsgs().map_err(io::Error::from)?.next());
+        match (kind, &record[..length]) {
+            (Some(ControlMessageOwned::TlsGetRecordType(TlsGetRecordType::Alert)), &[level, description]) => {
+                self.on_alert(level, description)
+            }
+            (Some(ControlMessageOwned::TlsGetRecordType(TlsGetRecordType::Handshake)), messages) => {
+                self.on_handshake(socket, messages)
+            }
+            _ => Err(Fault::Tls(InvalidMessage::InvalidContentType.into())),
+        }
+    }
+
+    fn on_alert(&mut self, level: u8, description: u8) -> Result<(), Fault> {
+        match AlertDescription::from(description) {
+            AlertDescription::CloseNotify => self.peer_closed = true,
+            AlertDescription::UserCanceled => {}
+            _ if level == WARNING && !self.is_tls13() => {}
+            alert => return Err(Fault::Tls(rustls::Error::AlertReceived(alert))),
+        }
+        Ok(())
+    }
+
+    /// One record may hold several messages, and one message may span records.
+    fn on_handshake(&mut self, socket: &TcpStream, record: &[u8]) -> Result<(), Fault> {
+        let input = [&std::mem::take(&mut self.partial), record].concat();
+        let mut rest = input.as_slice();
+        while let &[kind, a, b, c, ref after_header @ ..] = rest {
+            let length = u32::from_be_bytes([0, a, b, c]) as usize;
+            if length > MAX_HANDSHAKE_MESSAGE {
+                return Err(Fault::Tls(InvalidMessage::HandshakePayloadTooLarge.into()));
+            }
+            let Some((body, after_message)) = after_header.split_at_checked(length) else { break };
+            rest = after_message;
+            match (kind, body) {
+                (NEW_SESSION_TICKET, _) => self.connection.handle_new_session_ticket(body).map_err(Fault::Tls)?,
+                (KEY_UPDATE, &[requested @ 0..=1]) if rest.is_empty() => {
+                    self.rekey(socket, Direction::Receive)?;
+                    if requested == 1 {
+                        self.queue(Control::KeyUpdate { at_limit: false });
+                    }
+                }
+                _ => return Err(Fault::Tls(InvalidMessage::UnexpectedMessage("after the handshake").into())),
+            }
+        }
+        self.partial = rest.to_vec();
+        Ok(())
+    }
+
+    fn rekey(&mut self, socket: &TcpStream, direction: Direction) -> Result<(), Fault> {
+        let secrets = match direction {
+            Direction::Send => self.connection.update_tx_secret(),
+            Direction::Receive => self.connection.update_rx_secret(),
+        };
+        set_key(socket, direction, libc::TLS_1_3_VERSION, secrets.map_err(Fault::Tls)?)
+            .map_err(|_| Fault::KeyUpdateUnsupported)
+    }
+
+    fn queue(&mut self, control: Control) {
+        if !self.queued.contains(&control) {
+            self.queued.push_back(control);
+        }
+    }
+
+    fn is_tls13(&self) -> bool {
+        self.connection.protocol_version() == ProtocolVersion::TLSv1_3
+    }
+}

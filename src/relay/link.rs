@@ -1,0 +1,255 @@
+//! One socket, and the cheapest way that it has of reading and writing.
+
+use std::io;
+use std::net::Shutdown;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use rustls::client::UnbufferedClientConnection;
+use socket2::SockRef;
+use tokio::io::{AsyncRead, Interest, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::Fault;
+use super::kernel_tls::KernelTls;
+use super::pipe::Pipe;
+use super::user_tls::UserTls;
+
+pub struct Link {
+    socket: TcpStream,
+    cipher: Cipher,
+    /// What the socket would not take yet, from `sent` on. Nothing more is read until it has.
+    unsent: Vec<u8>,
+    sent: usize,
+    /// The same, for spliced bytes.
+    pipe: Option<Pipe>,
+    closing: bool,
+}
+
+enum Cipher {
+    None,
+    User(Box<UserTls>),
+    Kernel(Box<KernelTls>),
+}
+
+impl Link {
+    pub fn plain(socket: TcpStream) -> Self {
+        Self::new(socket, Cipher::None)
+    }
+
+    pub fn user_tls(socket: TcpStream, connection: UnbufferedClientConnection) -> Self {
+        Self::new(socket, Cipher::User(Box::new(UserTls::new(connection))))
+    }
+
+    pub fn kernel_tls(socket: TcpStream, connection: UnbufferedClientConnection) -> Result<Self, Fault> {
+        let tls = KernelTls::install(&socket, connection)?;
+        Ok(Self::new(socket, Cipher::Kernel(Box::new(tls))))
+    }
+
+    pub fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+
+    /// Writes a few bytes of the sidecar's own to a plain link, after whatever waits there.
+    pub async fn write_plain(&mut self, bytes: &[u8]) -> Result<(), Fault> {
+        self.flush().await?;
+        self.unsent = bytes.to_vec();
+        self.flush().await
+    }
+
+    pub async fn flush(&mut self) -> Result<(), Fault> {
+        std::future::poll_fn(|cx| self.poll_flush(cx)).await
+    }
+
+    pub(super) fn is_encrypted(&self) -> bool {
+        !matches!(self.cipher, Cipher::None)
+    }
+
+    /// Whether TLS has records of its own to send.
+    pub(super) fn has_control(&self) -> bool {
+        match &self.cipher {
+            Cipher::None => false,
+            Cipher::User(tls) => !tls.control.is_empty(),
+            Cipher::Kernel(tls) => tls.has_control(),
+        }
+    }
+
+    pub(super) fn can_splice(&self) -> bool {
+        match &self.cipher {
+            Cipher::None => true,
+            Cipher::User(_) => false,
+            Cipher::Kernel(tls) => !tls.peer_closed,
+        }
+    }
+
+    /// The next plaintext, which is empty at the end of the stream.
+    pub(super) fn poll_read<'b>(
+        &mut self,
+        cx: &mut Context<'_>,
+        wire: &'b mut [u8],
+        plain: &'b mut Vec<u8>,
+    ) -> Poll<Result<&'b [u8], Fault>> {
+        let socket = &mut self.socket;
+        let length = match &mut self.cipher {
+            Cipher::None => ready!(poll_receive(socket, cx, wire))?,
+            Cipher::Kernel(tls) => loop {
+                if tls.peer_closed {
+                    break 0;
+                }
+                // Here a short read does not mean that the socket is empty, so go on until EAGAIN.
+                match ready!(poll_io(socket, cx, Interest::READABLE, || Ok(nix::unistd::read(&*socket, wire)?))) {
+                    Err(error) if error.raw_os_error() == Some(libc::EIO) => tls.receive_control(socket)?,
+                    read => break read?,
+                }
+            },
+            Cipher::User(tls) => {
+                plain.clear();
+                while plain.is_empty() && !tls.peer_closed {
+                    tls.failure.take().map_or(Ok(()), Err)?;
+                    ready!(socket.poll_read_ready(cx))?;
+                    let start = tls.prefill(wire);
+                    match ready!(poll_receive(socket, cx, &mut wire[start..]))? {
+                        0 if tls.is_inside_record() => {
+                            return Poll::Ready(Err(Fault::Io(io::ErrorKind::UnexpectedEof.into())));
+                        }
+                        // Go's clients, too, take a FIN between records for the end.
+                        0 => break,
+                        length => tls.open(&mut wire[..start + length], plain),
+                    }
+                }
+                return Poll::Ready(Ok(plain));
+            }
+        };
+        Poll::Ready(Ok(&wire[..length]))
+    }
+
+    /// Sends `data`, and keeps what the socket does not take. Call it only after a flush.
+    /// `more` says that spliced bytes follow, which may share its packet and its TLS record.
+    pub(super) fn send(&mut self, data: &[u8], more: bool, sealed: &mut Vec<u8>) -> Result<(), Fault> {
+        let mut wire = data;
+        if let Cipher::User(tls) = &mut self.cipher {
+            let length = tls.seal(data, sealed)?;
+            wire = &sealed[..length];
+            if !tls.control.is_empty() {
+                self.unsent = [&std::mem::take(&mut tls.control), wire].concat();
+                return Ok(());
+            }
+        }
+        let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
+        let written =
+            match self.socket.try_io(Interest::WRITABLE, || SockRef::from(&self.socket).send_with_flags(wire, flags)) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+                written => written?,
+            };
+        self.count_write(written);
+        self.unsent = wire[written..].to_vec();
+        Ok(())
+    }
+
+    /// Moves up to `limit` bytes towards `sink`, which must be flushed before and after.
+    /// `None` means that a read is needed: for a TLS control record, the end, or want of a pipe.
+    pub(super) fn poll_splice(
+        &mut self,
+        cx: &mut Context<'_>,
+        sink: &mut Self,
+        limit: usize,
+    ) -> Poll<Result<Option<usize>, Fault>> {
+        ready!(self.socket.poll_read_ready(cx))?;
+        let Some(mut pipe) = Pipe::take() else { return Poll::Ready(Ok(None)) };
+        let filled = poll_io(&self.socket, cx, Interest::READABLE, || pipe.fill(&self.socket, limit));
+        if pipe.is_empty() {
+            pipe.give_back();
+        } else {
+            sink.pipe = Some(pipe);
+        }
+        Poll::Ready(match ready!(filled) {
+            Ok(count) => Ok((count > 0).then_some(count)),
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
+            Err(error) => Err(error.into()),
+        })
+    }
+
+    pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        loop {
+            let socket = &self.socket;
+            let written = if !self.unsent.is_empty() {
+                let rest = &self.unsent[self.sent..];
+                let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || {
+                    SockRef::from(socket).send_with_flags(rest, libc::MSG_NOSIGNAL)
+                }))?;
+                self.sent += written;
+                if self.sent == self.unsent.len() {
+                    (self.unsent, self.sent) = (Vec::new(), 0);
+                }
+                written
+            } else if let Some(pipe) = &mut self.pipe {
+                let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || pipe.drain(socket)))?;
+                if let Some(pipe) = self.pipe.take_if(|pipe| pipe.is_empty()) {
+                    pipe.give_back();
+                }
+                written
+            } else {
+                match &mut self.cipher {
+                    Cipher::User(tls) if !tls.control.is_empty() => self.unsent = std::mem::take(&mut tls.control),
+                    Cipher::Kernel(tls) if tls.has_control() => {
+                        ready!(poll_io(socket, cx, Interest::WRITABLE, || tls.send_control(socket)))??;
+                    }
+                    _ => return Poll::Ready(Ok(())),
+                }
+                continue;
+            };
+            self.count_write(written);
+        }
+    }
+
+    /// Tells the peer that nothing more will be sent. Call it only after a flush.
+    pub(super) fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        if !std::mem::replace(&mut self.closing, true) {
+            match &mut self.cipher {
+                Cipher::None => {}
+                Cipher::User(tls) => {
+                    let alert = tls.close_notify()?;
+                    tls.control.extend(alert);
+                }
+                Cipher::Kernel(tls) => tls.close_notify(),
+            }
+        }
+        ready!(self.poll_flush(cx))?;
+        // A FIN could overtake records that the kernel has yet to push, and close_notify says it all.
+        if !matches!(self.cipher, Cipher::Kernel(_)) {
+            SockRef::from(&self.socket).shutdown(Shutdown::Write)?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn new(socket: TcpStream, cipher: Cipher) -> Self {
+        Self { socket, cipher, unsent: Vec::new(), sent: 0, pipe: None, closing: false }
+    }
+
+    fn count_write(&mut self, length: usize) {
+        if let Cipher::Kernel(tls) = &mut self.cipher {
+            tls.count_write(length);
+        }
+    }
+}
+
+/// tokio takes a short read to mean that the socket is empty, which saves the read that says EAGAIN.
+fn poll_receive(socket: &mut TcpStream, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    let mut buffer = ReadBuf::new(buffer);
+    Pin::new(socket).poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len())
+}
+
+fn poll_io<T>(
+    socket: &TcpStream,
+    cx: &mut Context<'_>,
+    interest: Interest,
+    mut operation: impl FnMut() -> io::Result<T>,
+) -> Poll<io::Result<T>> {
+    loop {
+        ready!(if interest.is_readable() { socket.poll_read_ready(cx) } else { socket.poll_write_ready(cx) })?;
+        match socket.try_io(interest, &mut operation) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            result => return Poll::Ready(result),
+        }
+    }
+}

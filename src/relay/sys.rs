@@ -1,0 +1,64 @@
+//! The system calls that no crate here wraps. All of the project's `unsafe` is in this file.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::{size_of, zeroed};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+pub struct TcpInfo {
+    pub rtt: Duration,
+    pub since_last_ack: Duration,
+    pub has_unacknowledged: bool,
+}
+
+pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
+    // SAFETY: `tcp_info` is all integers, so zeroes are a valid value.
+    let mut info: libc::tcp_info = unsafe { zeroed() };
+    let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes to `info`, which is that large.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut length,
+        )
+    };
+    if result != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(TcpInfo {
+        rtt: Duration::from_micros(info.tcpi_rtt.into()),
+        since_last_ack: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+        has_unacknowledged: info.tcpi_unacked > 0,
+    })
+}
+
+/// Sends one record that is not application data on a kTLS socket.
+pub fn send_tls_record(socket: &impl AsFd, content_type: u8, payload: &[u8]) -> io::Result<()> {
+    #[repr(C)]
+    struct Control {
+        header: libc::cmsghdr,
+        content_type: u8,
+    }
+    // SAFETY: both structures are integers and raw pointers, so zeroes are valid values.
+    let (mut control, mut message): (Control, libc::msghdr) = unsafe { (zeroed(), zeroed()) };
+    control.header.cmsg_level = libc::SOL_TLS;
+    control.header.cmsg_type = libc::TLS_SET_RECORD_TYPE;
+    control.header.cmsg_len = (size_of::<libc::cmsghdr>() + 1) as _;
+    control.content_type = content_type;
+    let mut data = libc::iovec { iov_base: payload.as_ptr().cast_mut().cast(), iov_len: payload.len() };
+    message.msg_iov = &raw mut data;
+    message.msg_iovlen = 1;
+    message.msg_control = (&raw mut control).cast();
+    message.msg_controllen = size_of::<Control>() as _;
+    // SAFETY: `message` points only at `data`, `payload` and `control`, which outlive the call and
+    // are only read.
+    match unsafe { libc::sendmsg(socket.as_fd().as_raw_fd(), &message, libc::MSG_NOSIGNAL) } {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,185 @@
+//! Everything that can go wrong, each with its label, its cause and its fix.
+
+/// The words for one kind of trouble, shared by the metrics, the log and `doctor`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cause {
+    pub label: &'static str,
+    pub cause: &'static str,
+    pub fix: &'static str,
+}
+
+/// Why a member could not be used, with the evidence.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}: {detail}", .reason.cause().cause)]
+pub struct Failure {
+    pub reason: Reason,
+    pub detail: String,
+}
+
+impl Failure {
+    pub fn tls(reason: TlsReason, detail: impl ToString) -> Self {
+        Self { reason: Reason::Tls(reason), detail: detail.to_string() }
+    }
+
+    pub fn connect(reason: ConnectReason, detail: impl ToString) -> Self {
+        Self { reason: Reason::Connect(reason), detail: detail.to_string() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Tls(TlsReason),
+    Connect(ConnectReason),
+}
+
+impl Reason {
+    pub fn cause(self) -> Cause {
+        match self {
+            Self::Tls(reason) => reason.cause(),
+            Self::Connect(reason) => reason.cause(),
+        }
+    }
+}
+
+macro_rules! causes {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $label:literal, $cause:literal, $fix:literal;)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($variant),* }
+
+        impl $name {
+            #[allow(dead_code, reason = "only some of the lists are walked outside the tests")]
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn cause(self) -> Cause {
+                match self { $(Self::$variant => Cause { label: $label, cause: $cause, fix: $fix }),* }
+            }
+        }
+    };
+}
+
+causes! {
+    /// The `reason` of `tls_errors_total`.
+    TlsReason {
+        ServerUntrusted = "server_untrusted",
+            "the member's certificate does not lead to --cacert",
+            "put the CA that signed etcd's server certificates in --cacert";
+        ServerNameMismatch = "server_name_mismatch",
+            "the member's certificate is not valid for any name that belongs to its address",
+            "add the address or its DNS name to the certificate, or give one of its names in --server-name";
+        ServerExpired = "server_expired",
+            "the member's certificate has expired or is not valid yet",
+            "renew the member's certificate, and check both clocks";
+        ServerCertInvalid = "server_cert_invalid",
+            "the member's certificate cannot serve as a TLS server's",
+            "issue it again as X.509 v3 with serverAuth, SHA-256 and a key of at least RSA-2048";
+        ServerNotTls = "server_not_tls",
+            "the member does not speak TLS on this port",
+            "give etcd https:// in --listen-client-urls, or leave this address out with --exclude-cidrs";
+        ClientCertRejected = "client_cert_rejected",
+            "the member refused the client certificate",
+            "check that etcd's --trusted-ca-file signed it, that it has clientAuth, and --client-cert-allowed-hostname";
+        ClientCertUntrusted = "client_cert_untrusted",
+            "the member does not trust the CA of the client certificate",
+            "use a certificate that etcd's --trusted-ca-file signed, and put any intermediates after it in --cert";
+        ClientCertExpired = "client_cert_expired",
+            "the client certificate has expired or is not valid yet",
+            "renew the certificate in --cert, and check both clocks";
+        ClosedAfterHandshake = "closed_after_handshake",
+            "the member closed the connection right after the handshake",
+            "check whether etcd's --client-crl-file revokes the client certificate, and read the member's log";
+        HandshakeTimeout = "handshake_timeout",
+            "the member accepted the connection but did not finish the TLS handshake",
+            "check whether the member is stopped, overloaded or still waiting for a quorum, and the path's MTU";
+        Incompatible = "incompatible",
+            "the member shares no TLS version, cipher suite or ALPN protocol with the sidecar",
+            "let etcd use TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM or ChaCha20, in --cipher-suites";
+        KeyUpdateUnsupported = "key_update_unsupported",
+            "the member changed its TLS keys, and this kernel cannot follow",
+            "use Linux 6.14 or later, or --ktls off";
+        KeyUsageLimit = "key_usage_limit",
+            "a connection reached its cipher's usage limit and could not change keys",
+            "nothing, if the client reconnects; TLS 1.3 with Linux 6.14 or --ktls off avoids it";
+        ProtocolError = "protocol_error",
+            "the TLS connection broke",
+            "look for something between the pod and the member that alters traffic";
+    }
+}
+
+causes! {
+    /// The `reason` of `connect_errors_total`.
+    ConnectReason {
+        Refused = "refused",
+            "nothing listens at the member's address",
+            "start the member, or correct the endpoint";
+        Timeout = "timeout",
+            "the member's address does not answer",
+            "check the member's host, and the firewalls and NetworkPolicies on the way";
+        Unreachable = "unreachable",
+            "there is no route to the member's address",
+            "correct the endpoint, or check the member's host and the pod's routes";
+        Dns = "dns",
+            "the member's name does not resolve",
+            "correct the name, or create its DNS entry";
+        MemberNotFound = "member_not_found",
+            "none of the addresses known for a member answers as that member",
+            "correct its --advertise-client-urls, or add its own address to --endpoints";
+        Loop = "loop",
+            "the sidecar's own connection came back to it",
+            "run the sidecar as the uid that init was given in --proxy-uid, and keep its own listeners out of --endpoints";
+        Local = "local",
+            "the sidecar could not open a socket",
+            "raise the limit on open files, or widen net.ipv4.ip_local_port_range";
+    }
+}
+
+causes! {
+    /// The `reason` of `connections_refused_total`.
+    Refusal {
+        MaxConnections = "max_connections",
+            "--max-connections are open",
+            "find the client that leaks connections, or raise --max-connections";
+        FileDescriptors = "file_descriptors",
+            "the sidecar is out of file descriptors",
+            "raise the limit on open files to twice --max-connections and 500 more";
+        Loop = "loop",
+            "the sidecar's own connection came back to it",
+            "run the sidecar as the uid that init was given in --proxy-uid, and keep its own listeners out of --endpoints";
+        NotRedirected = "not_redirected",
+            "a client dialled the capture port itself, so there is no destination",
+            "point the client at etcd's own address, or use --listen";
+        FirstByteTimeout = "first_byte_timeout",
+            "a client connected and sent nothing for --first-byte-timeout",
+            "nothing, if it is a TCP health check; otherwise raise --first-byte-timeout";
+    }
+}
+
+causes! {
+    /// The `kind` of `findings_total`: a diagnosed mistake in the set-up.
+    Finding {
+        UnresolvableMember = "unresolvable_member",
+            "a member advertises a client URL that does not lead to it from this pod, so apps are given an alias",
+            "set its --advertise-client-urls to a name that resolves here, or create that DNS entry";
+        EtcdViaHttpProxy = "etcd_via_http_proxy",
+            "the app sends etcd requests to its HTTP proxy; the sidecar takes them straight to the member",
+            "add etcd's hosts to NO_PROXY and no_proxy";
+        AppUsesOwnTls = "app_uses_own_tls",
+            "the app dials https://, so the mounted identity is not used and its calls are not timed",
+            "if etcd says \"bad certificate\", change the app's endpoints to http:// and drop its TLS flags";
+        V2KeyInV3 = "v2_key_in_v3",
+            "a v2 client was told \"Key not found\" for a key or prefix that the v3 store holds; the two stores are separate",
+            r#"use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key or prefix, and run: curl -s $ENDPOINT/v3/kv/range -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s0 "$KEY" | base64 -w0)'"}'"#;
+        V2Disabled = "v2_disabled",
+            "a client uses the v2 API, which this member does not serve",
+            "use a v3 client (ETCDCTL_API=3), or start etcd 3.4 or 3.5 with --enable-v2";
+        GatewayCommonName = "gateway_common_name",
+            "with auth on, etcd's JSON gateway refuses every client certificate that has a CN",
+            "use gRPC, or mount a certificate with no CN and send a token from /v3/auth/authenticate";
+        UnparsedTraffic = "unparsed_traffic",
+            "traffic could not be parsed: on the way to etcd it is relayed untimed inside mTLS, on the way to an HTTP proxy it is reset",
+            "check that only etcd clients use --etcd-ports, and only HTTP/1 clients the --http-proxy ports";
+        MemberListUnchanged = "member_list_unchanged",
+            "a member list went through as it was, so a client that uses its URLs will bypass the identity",
+            "give the client fixed http:// endpoints and turn its discovery off";
+    }
+}

@@ -1,0 +1,144 @@
+//! One connection's series, looked up once so that a call costs only its increments.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus::{Histogram, IntCounter, IntGauge};
+
+use super::{MemberLabel, Telemetry};
+use crate::protocol::{Call, Code, Protocol, Route, Side};
+
+/// More than any real client mixes on one connection.
+const MAX_CACHED_CALLS: usize = 32;
+
+/// How bytes crossed the sidecar.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Copy,
+    Splice,
+}
+
+/// What a finished TLS handshake showed.
+#[derive(Clone, Copy, Debug)]
+pub struct Handshake {
+    pub duration: Duration,
+    pub server_expiry: i64,
+}
+
+/// Counts as an active connection until it is dropped.
+pub struct ConnectionSeries {
+    telemetry: Arc<Telemetry>,
+    member: Arc<str>,
+    protocol: Protocol,
+    active: IntGauge,
+    /// By sender, then by path.
+    bytes: [[IntCounter; 2]; 2],
+    calls: Vec<CallSeries>,
+    /// How many streams of each method are open.
+    streams: Vec<(&'static str, i64)>,
+}
+
+struct CallSeries {
+    route: Route,
+    code: Code,
+    count: IntCounter,
+    duration: Option<Histogram>,
+}
+
+impl ConnectionSeries {
+    pub fn open(
+        telemetry: &Arc<Telemetry>,
+        member: &MemberLabel,
+        protocol: Protocol,
+        handshake: Option<Handshake>,
+    ) -> Self {
+        let series = Self::attach(telemetry.clone(), member, protocol);
+        let (families, member) = (&telemetry.families, &*series.member);
+        families.connections.with_label_values(&[member, protocol.label()]).inc();
+        if let Some(handshake) = handshake {
+            families.handshake_duration.with_label_values(&[member]).observe(handshake.duration.as_secs_f64());
+            families.certificate_expiry.with_label_values(&["server", member]).set(handshake.server_expiry);
+        }
+        series
+    }
+
+    /// Moves the connection, with its open streams, to the member that it turned out to lead to.
+    pub fn relabel(&mut self, member: &MemberLabel) {
+        if *self.member != *member.as_str() {
+            let mut moved = Self::attach(self.telemetry.clone(), member, self.protocol);
+            for &(method, open) in &self.streams {
+                moved.count_streams(method, open);
+            }
+            *self = moved;
+        }
+    }
+
+    pub fn member(&self) -> &str {
+        &self.member
+    }
+
+    pub fn moved(&self, from: Side, path: Path, count: u64) {
+        self.bytes[from as usize][path as usize].inc_by(count);
+    }
+
+    pub fn set_rtt(&self, rtt: Duration) {
+        self.telemetry.families.member_rtt.with_label_values(&[&*self.member]).set(rtt.as_secs_f64());
+    }
+
+    pub fn stream_opened(&mut self, route: Route) {
+        self.count_streams(route.method, 1);
+    }
+
+    pub fn finished(&mut self, call: &Call) {
+        if call.route.long_lived {
+            self.count_streams(call.route.method, -1);
+        }
+        let cached = self.calls.iter().position(|series| series.code == call.code && series.route == call.route);
+        let index = cached.unwrap_or_else(|| self.cache(call.route, call.code));
+        let series = &self.calls[index];
+        series.count.inc();
+        if let Some(histogram) = &series.duration {
+            histogram.observe(call.duration.as_secs_f64());
+        }
+    }
+
+    fn attach(telemetry: Arc<Telemetry>, member: &MemberLabel, protocol: Protocol) -> Self {
+        let member = telemetry.member_value(member);
+        let families = &telemetry.families;
+        let active = families.connections_active.with_label_values(&[&member, protocol.label()]);
+        active.inc();
+        let bytes = ["sent", "received"].map(|direction| {
+            ["copy", "splice"].map(|path| families.bytes.with_label_values(&[&member, direction, path]))
+        });
+        Self { telemetry, member, protocol, active, bytes, calls: Vec::new(), streams: Vec::new() }
+    }
+
+    fn cache(&mut self, route: Route, code: Code) -> usize {
+        if self.calls.len() == MAX_CACHED_CALLS {
+            self.calls.clear();
+        }
+        let families = &self.telemetry.families;
+        let labels = [&self.member, route.api.label(), route.method, &code.to_string()];
+        let count = families.requests.with_label_values(&labels);
+        let duration = (!route.long_lived).then(|| families.request_duration.with_label_values(&labels[..3]));
+        self.calls.push(CallSeries { route, code, count, duration });
+        self.calls.len() - 1
+    }
+
+    fn count_streams(&mut self, method: &'static str, change: i64) {
+        self.telemetry.families.streams_active.with_label_values(&[&self.member, method]).add(change);
+        match self.streams.iter_mut().find(|(known, _)| *known == method) {
+            Some((_, open)) => *open += change,
+            None => self.streams.push((method, change)),
+        }
+    }
+}
+
+impl Drop for ConnectionSeries {
+    fn drop(&mut self) {
+        self.active.dec();
+        for (method, open) in std::mem::take(&mut self.streams) {
+            self.count_streams(method, -open);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The metrics' names, labels and help. They are a public contract: see docs/metrics.md.
+
+use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
+use prometheus::process_collector::ProcessCollector;
+use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+
+/// 0.15 is where etcd's own alert on slow calls fires.
+const BUCKETS: [f64; 17] =
+    [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
+
+pub struct Families {
+    pub registry: Registry,
+    pub request_duration: HistogramVec,
+    pub requests: IntCounterVec,
+    pub streams_active: IntGaugeVec,
+    pub tls_errors: IntCounterVec,
+    pub connect_errors: IntCounterVec,
+    pub handshake_duration: HistogramVec,
+    pub member_rtt: GaugeVec,
+    pub connections: IntCounterVec,
+    pub connections_active: IntGaugeVec,
+    pub connections_refused: IntCounterVec,
+    pub bytes: IntCounterVec,
+    pub member_info: IntGaugeVec,
+    pub certificate_expiry: IntGaugeVec,
+    pub identity_reloads: IntCounterVec,
+    pub findings: IntCounterVec,
+    pub ktls_enabled: IntGauge,
+    pub tasks: IntGauge,
+}
+
+impl Families {
+    pub fn new() -> Self {
+        let registry = Registry::new();
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("etcd_sidecar");
+        let counter = |name, help, labels: &[&str]| add(&registry, IntCounterVec::new(opts(name, help), labels));
+        let gauge = |name, help, labels: &[&str]| add(&registry, IntGaugeVec::new(opts(name, help), labels));
+        let histogram = |name, help, labels: &[&str]| {
+            add(&registry, HistogramVec::new(HistogramOpts::from(opts(name, help)).buckets(BUCKETS.into()), labels))
+        };
+        _ = registry.register(Box::new(ProcessCollector::for_self()));
+        gauge("build_info", "Always 1, with the sidecar's version.", &["version"])
+            .with_label_values(&[env!("CARGO_PKG_VERSION")])
+            .set(1);
+        let failure = &["member", "address", "reason"];
+        Self {
+            request_duration: histogram(
+                "request_duration_seconds",
+                "Time from a request's head to the end of its reply, without streams and calls that block by design.",
+                &["member", "api", "method"],
+            ),
+            requests: counter("requests_total", "Finished calls.", &["member", "api", "method", "code"]),
+            streams_active: gauge(
+                "streams_active",
+                "Open streams and calls that block by design.",
+                &["member", "method"],
+            ),
+            tls_errors: counter("tls_errors_total", "TLS failures towards members.", failure),
+            connect_errors: counter("connect_errors_total", "Failures to open a TCP connection.", failure),
+            handshake_duration: histogram(
+                "tls_handshake_duration_seconds",
+                "Time that TLS handshakes took.",
+                &["member"],
+            ),
+            member_rtt: add(
+                &registry,
+                GaugeVec::new(opts("member_rtt_seconds", "The kernel's smoothed TCP round-trip time."), &["member"]),
+            ),
+            connections: counter("connections_total", "Connections that reached a member.", &["member", "protocol"]),
+            connections_active: gauge("connections_active", "Open connections.", &["member", "protocol"]),
+            connections_refused: counter(
+                "connections_refused_total",
+                "Connections that the sidecar turned away.",
+                &["reason"],
+            ),
+            bytes: counter(
+                "bytes_total",
+                "Bytes sent to and received from members, without the sidecar's TLS overhead.",
+                &["member", "direction", "path"],
+            ),
+            member_info: gauge(
+                "member_info",
+                "Always 1, for each known member.",
+                &["member", "id", "cluster_id", "address"],
+            ),
+            certificate_expiry: gauge(
+                "certificate_expiry_timestamp_seconds",
+                "When a certificate expires, in Unix time.",
+                &["role", "member"],
+            ),
+            identity_reloads: counter("identity_reloads_total", "Changes to the identity's files.", &["result"]),
+            findings: counter("findings_total", "Diagnosed mistakes in the set-up.", &["kind"]),
+            ktls_enabled: add(
+                &registry,
+                IntGauge::with_opts(opts("ktls_enabled", "1 if the kernel does the encryption.")),
+            ),
+            tasks: add(&registry, IntGauge::with_opts(opts("tasks", "Live asynchronous tasks."))),
+            registry,
+        }
+    }
+
+    /// Removes every series whose `member` or `address` is `value`.
+    pub fn forget(&self, value: &str) {
+        for family in [&self.request_duration, &self.handshake_duration] {
+            forget(family, value);
+        }
+        for family in [&self.requests, &self.tls_errors, &self.connect_errors, &self.connections, &self.bytes] {
+            forget(family, value);
+        }
+        for family in [&self.streams_active, &self.connections_active, &self.certificate_expiry] {
+            forget(family, value);
+        }
+        forget(&self.member_rtt, value);
+    }
+}
+
+fn add<C: Collector + Clone + 'static>(registry: &Registry, family: prometheus::Result<C>) -> C {
+    let family = family.expect("the names are valid");
+    registry.register(Box::new(family.clone())).expect("the names are distinct");
+    family
+}
+
+fn forget<B: MetricVecBuilder>(family: &MetricVec<B>, value: &str) {
+    for series in family.collect().iter().flat_map(|family| family.get_metric()) {
+        let labels = series.get_label();
+        if labels.iter().any(|label| matches!(label.name(), "member" | "address") && label.value() == value) {
+            _ = family.remove(
+                &labels.iter().map(|label| (label.name(), label.value())).collect::<std::collections::HashMap<_, _>>(),
+            );
+        }
+    }
+}

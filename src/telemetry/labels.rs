@@ -1,0 +1,56 @@
+//! Keeps a label's values to a bounded set, and lets unused ones go.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Further values become `other`.
+const MAX_VALUES: usize = 64;
+
+/// What the `member` label says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MemberLabel {
+    Name(String),
+    /// The dialled `ip:port`, where the name cannot be known.
+    Address(String),
+    /// Traffic that is not etcd's, on its way to the app's HTTP proxy.
+    HttpProxy,
+}
+
+impl MemberLabel {
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Name(text) | Self::Address(text) => text,
+            Self::HttpProxy => "http-proxy",
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct LabelSet {
+    last_used: HashMap<Arc<str>, Instant>,
+}
+
+impl LabelSet {
+    /// The value to use. It does not expire while the result is held.
+    pub fn admit(&mut self, value: &str, now: Instant) -> Arc<str> {
+        let value = match self.last_used.get_key_value(value) {
+            Some((known, _)) => known.clone(),
+            None if self.last_used.len() >= MAX_VALUES => return "other".into(),
+            None => value.into(),
+        };
+        self.last_used.insert(value.clone(), now);
+        value
+    }
+
+    /// Removes the values that have been neither held nor `current` for `patience`.
+    pub fn expire(&mut self, now: Instant, patience: Duration, current: &[String]) -> Vec<Arc<str>> {
+        let expired = self.last_used.extract_if(|value, last_used| {
+            if Arc::strong_count(value) > 1 || current.iter().any(|name| **name == **value) {
+                *last_used = now;
+            }
+            now >= *last_used + patience
+        });
+        expired.map(|(value, _)| value).collect()
+    }
+}

@@ -1,0 +1,119 @@
+//! Which name a server must prove, when all that the app gave is an address.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use rustls::client::verify_server_name;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::server::ParsedCertificate;
+
+use super::{Age, Dns};
+use crate::config::ClusterSettings;
+use crate::identity::Certificate;
+use crate::telemetry::{Failure, TlsReason};
+
+/// So that one certificate cannot set off an unbounded number of look-ups.
+const MAX_SAN_LOOKUPS: usize = 64;
+
+/// "Whoever is at `host` may prove any of `names`", from a member list or a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claim {
+    pub host: String,
+    pub names: Vec<String>,
+}
+
+impl Claim {
+    /// A host may prove its own name.
+    pub fn own(host: &str) -> Self {
+        Self { host: host.to_owned(), names: vec![host.to_owned()] }
+    }
+}
+
+pub struct NameCheck<'a> {
+    pub settings: &'a ClusterSettings,
+    pub dns: &'a Dns,
+    pub ip: IpAddr,
+    pub der: &'a CertificateDer<'a>,
+    pub certificate: &'a Certificate,
+}
+
+impl NameCheck<'_> {
+    pub async fn run(&self, claims: &[Claim], timeout: Duration) -> Result<(), Failure> {
+        let required = &self.settings.server_name;
+        if !required.is_empty() {
+            let tried: Vec<_> = required.iter().map(|name| name.to_str().into_owned()).collect();
+            return if tried.iter().any(|name| self.is_valid_for(name)) {
+                Ok(())
+            } else {
+                Err(self.mismatch(&tried, ""))
+            };
+        }
+        if self.is_valid_for(&self.ip.to_string()) {
+            return Ok(());
+        }
+        let mut claims = claims.to_vec();
+        claims.extend(self.settings.endpoints.iter().map(|endpoint| Claim::own(&endpoint.host)));
+        if !self.settings.no_dns_names {
+            let exact = self.certificate.dns_names.iter().filter(|name| !name.starts_with('*'));
+            claims.extend(exact.take(MAX_SAN_LOOKUPS).map(|name| Claim::own(name)));
+        }
+        claims.retain(|claim| claim.names.iter().any(|name| self.is_valid_for(name)));
+
+        let mut tried = vec![self.ip.to_string()];
+        let proof = async {
+            let checks: FuturesUnordered<_> = claims.iter().map(|claim| self.leads_here(&claim.host).boxed()).collect();
+            if !self.settings.no_dns_names {
+                checks.push(self.reverse_name_fits(&mut tried).boxed());
+            }
+            checks.any(std::future::ready).await
+        };
+        let note = match tokio::time::timeout(timeout, proof).await {
+            Ok(true) => return Ok(()),
+            Ok(false) if self.settings.no_dns_names => "; --no-dns-names is set",
+            Ok(false) => "; none of them resolves to the address",
+            Err(_) => "; DNS did not answer in time",
+        };
+        Err(self.mismatch(&tried, note))
+    }
+
+    async fn leads_here(&self, host: &str) -> bool {
+        if self.dns.resolve(host, Age::Recent).await.contains(&self.ip) {
+            return true;
+        }
+        // Lets a remembered answer for another name win before anything is asked again.
+        tokio::task::yield_now().await;
+        self.dns.resolve(host, Age::Fresh).await.contains(&self.ip)
+    }
+
+    async fn reverse_name_fits(&self, tried: &mut Vec<String>) -> bool {
+        for age in [Age::Recent, Age::Fresh] {
+            let Some(name) = self.dns.name_of(self.ip, age).await else { continue };
+            // Certificates in Kubernetes usually leave out the cluster's suffix.
+            let short = name.rfind(".svc.").map(|at| &name[..at + ".svc".len()]);
+            let forms = || [name.as_str()].into_iter().chain(short);
+            tried.truncate(1);
+            tried.extend(forms().map(str::to_owned));
+            if forms().any(|form| self.is_valid_for(form)) {
+                return self.leads_here(&name).await;
+            }
+        }
+        false
+    }
+
+    fn is_valid_for(&self, name: &str) -> bool {
+        match (ParsedCertificate::try_from(self.der), ServerName::try_from(name)) {
+            (Ok(parsed), Ok(name)) => verify_server_name(&parsed, &name).is_ok(),
+            _ => false,
+        }
+    }
+
+    fn mismatch(&self, tried: &[String], note: &str) -> Failure {
+        let presented = match self.certificate.names().join(", ") {
+            names if names.is_empty() => "no subject alternative name".to_owned(),
+            names => names + note,
+        };
+        Failure::tls(TlsReason::ServerNameMismatch, format!("tried {}; presented {presented}", tried.join(", ")))
+    }
+}

@@ -18,6 +18,7 @@ const USAGE: u8 = 2;
 /// Captures a pod's etcd traffic, originates mTLS and times every call per member
 #[derive(Parser)]
 #[command(name = "etcd-sidecar", version, max_term_width = 110)]
+#[allow(clippy::large_enum_variant, reason = "there is one, once")]
 enum Command {
     /// Install the iptables rules that hand etcd traffic to the sidecar (needs CAP_NET_ADMIN)
     Init(InitSettings),

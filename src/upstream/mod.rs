@@ -37,10 +37,15 @@ pub struct Upstream {
     pub dns: Dns,
     pub settings: ClusterSettings,
     dialer: Dialer,
-    /// The identity, and the configuration that was made from it.
-    tls: Mutex<(watch::Receiver<Arc<Identity>>, Option<Arc<ClientConfig>>)>,
+    tls: Mutex<Tls>,
     timeout: Duration,
     ktls: bool,
+}
+
+/// The identity, and the configuration that was last made from it.
+struct Tls {
+    identity: watch::Receiver<Arc<Identity>>,
+    config: Option<Arc<ClientConfig>>,
 }
 
 impl Upstream {
@@ -54,7 +59,7 @@ impl Upstream {
             dns: Dns::default(),
             settings,
             dialer: Dialer::default(),
-            tls: Mutex::new((identity, None)),
+            tls: Mutex::new(Tls { identity, config: None }),
             timeout,
             ktls,
         }
@@ -123,11 +128,11 @@ impl Upstream {
     }
 
     fn identity(&self) -> Arc<Identity> {
-        self.tls.lock().0.borrow().clone()
+        self.tls.lock().identity.borrow().clone()
     }
 
     fn config(&self) -> Arc<ClientConfig> {
-        let (identity, config) = &mut *self.tls.lock();
+        let Tls { identity, config } = &mut *self.tls.lock();
         let identity = identity.borrow_and_update();
         config.take_if(|_| identity.has_changed());
         config.get_or_insert_with(|| trust::client_config(identity.clone(), self.ktls)).clone()

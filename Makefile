@@ -1,0 +1,42 @@
+# ETCD_BIN: a directory with the etcd and etcdctl to test against; by default the distribution's.
+# TESTS: run only the tests whose names hold this text.
+export ETCD_BIN
+TESTS ?=
+
+SCRIPTS := $(CURDIR)/tests/scripts
+DEMO_PACKAGES := build-essential etcd-server etcd-client iptables iproute2 curl openssl
+TEST_PACKAGES := $(DEMO_PACKAGES) prometheus tcpdump strace dnsmasq-base python3-etcd python3-etcd3 python3-etcd3gw
+SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
+
+# Builds as the user, and runs the tests behind the given script.
+e2e = cargo test --locked --test e2e --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/$(1)"]' --
+
+.PHONY: demo demo-shell test test-e2e test-ktls test-install lint
+
+demo demo-shell:
+	@$(SCRIPTS)/install-packages $(DEMO_PACKAGES)
+	cargo build --locked
+	@cargo run --quiet --locked --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/isolate", "$(CURDIR)/tests/demo/demo", "$@"]'
+
+test:
+	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
+	cargo test --locked --lib -- $(TESTS)
+	@$(MAKE) --no-print-directory test-e2e
+
+# The tests mostly wait, so more of them run at once than there are cores.
+test-e2e:
+	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
+	$(call e2e,isolate) --test-threads 4 --skip ktls:: $(TESTS)
+
+test-ktls:
+	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
+	$(call e2e,with-ktls) --test-threads 1 ktls::$(TESTS)
+
+test-install:
+	$(SCRIPTS)/check-install
+
+lint:
+	@$(SCRIPTS)/install-packages build-essential shellcheck
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	shellcheck $(SHELL_SCRIPTS)

@@ -1,0 +1,183 @@
+//! `init`, and what its rules do and do not capture.
+
+use std::io::{ErrorKind, Read};
+use std::net::TcpListener;
+
+use crate::lab::{Lab, POD_IP, Sidecar, connect, exchange, http_get, sh, write};
+
+/// Both families' rules, without the lines that change by themselves.
+fn saved_rules(backend: &str) -> String {
+    sh(&format!("(iptables-{backend}-save; ip6tables-{backend}-save) | grep -E '^-A|^:ETCD' || true")).ok()
+}
+
+#[test]
+fn both_backends_capture_both_families() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = Sidecar::run_as(2379, "", "");
+    for backend in ["nft", "legacy"] {
+        assert!(sidecar.get("/readyz").contains("capture is not in effect"));
+        sh("curl -fsS $M0/health").fails();
+
+        assert!(sh(&format!("etcd-sidecar init --backend {backend}")).ok().contains(backend));
+        assert!(sidecar.get("/readyz").contains(" 200 "));
+        sh("curl -fsS $M0/health; etcdctl --endpoints http://[fd79::10]:2379 put a b").ok();
+
+        sh("etcd-sidecar init --remove").ok();
+        assert_eq!(saved_rules(backend), "");
+    }
+    sidecar.expect("requests_total member=etcd-0 method=Put code=OK", 2);
+}
+
+#[test]
+fn a_second_run_changes_nothing_and_other_flags_replace_the_rules() {
+    let _lab = Lab::new();
+    let flags = "--etcd-ports 2379,4001 --include-cidrs 10.79.0.7/16,::/0 --exclude-cidrs 10.79.0.11 --capture-uids 0,7 \
+                 --http-proxy http://10.79.0.200:3128,proxy.lab:8080";
+    for backend in ["nft", "legacy"] {
+        sh(&format!("iptables-{backend} -t nat -A OUTPUT -p udp -j RETURN")).ok();
+        sh(&format!("etcd-sidecar init --backend {backend} {flags}")).ok();
+        let first = saved_rules(backend);
+        assert!(sh(&format!("etcd-sidecar init {flags}")).ok().contains("already in place"));
+        assert_eq!(saved_rules(backend), first);
+
+        sh("etcd-sidecar init").ok();
+        let replaced = saved_rules(backend);
+        assert!(first.contains("4001") && !replaced.contains("4001"), "{replaced}");
+        assert_eq!(replaced.matches("-j ETCD_SIDECAR").count(), 2, "{replaced}");
+        sh("etcd-sidecar init --remove; etcd-sidecar init --remove").ok();
+        assert_eq!(saved_rules(backend), "-A OUTPUT -p udp -j RETURN");
+    }
+}
+
+#[test]
+fn auto_takes_legacy_only_where_that_already_holds_rules() {
+    let _lab = Lab::new();
+    assert!(sh("etcd-sidecar init; etcd-sidecar init --remove").ok().contains("nft"));
+    sh("iptables-legacy -A INPUT -p udp -j ACCEPT").ok();
+    assert!(sh("etcd-sidecar init").ok().contains("legacy"));
+}
+
+#[test]
+fn a_dry_run_needs_no_privilege_and_prints_what_init_would_install() {
+    let _lab = Lab::new();
+    let printed = sh("setpriv --reuid 7 etcd-sidecar init --dry-run").ok();
+    assert_eq!(saved_rules("nft"), "");
+    sh("etcd-sidecar init").ok();
+    let chain = |rules: &str| rules.lines().filter(|rule| rule.starts_with("-A ETCD")).collect::<Vec<_>>().join("\n");
+    assert!(printed.contains("--dport 2379"));
+    assert_eq!(chain(&printed), chain(&saved_rules("nft")));
+}
+
+#[test]
+fn a_missing_privilege_or_binary_is_named_and_leaves_no_rules() {
+    let _lab = Lab::new();
+    sh("setpriv --reuid 7 etcd-sidecar init").fails_with_one_line(&["CAP_NET_ADMIN"]);
+    sh("setpriv --reuid 7 etcd-sidecar init --remove").fails_with_one_line(&["CAP_NET_ADMIN"]);
+    sh("setpriv --bounding-set=-net_admin etcd-sidecar init").fails_with_one_line(&["CAP_NET_ADMIN"]);
+    sh("setpriv --bounding-set=-net_raw etcd-sidecar init --backend legacy").fails_with_one_line(&["CAP_NET_RAW"]);
+    sh("XTABLES_LOCKFILE=/proc/lock etcd-sidecar init --backend legacy").fails_with_one_line(&["XTABLES_LOCKFILE"]);
+    sh("unshare --mount sh -c 'mount -t tmpfs none /usr/sbin; etcd-sidecar init'")
+        .fails_with_one_line(&["iptables-nft-save is not installed"]);
+    assert_eq!(saved_rules("nft") + &saved_rules("legacy"), "");
+}
+
+#[test]
+fn if_ipv6_fails_the_ipv4_rules_are_put_back() {
+    let _lab = Lab::new();
+    let break_ipv6 = || {
+        write("bin/ip6tables-nft-restore", "#!/bin/sh\necho no IPv6 NAT >&2; exit 1");
+        sh("chmod +x bin/ip6tables-nft-restore").ok();
+    };
+    break_ipv6();
+    sh("etcd-sidecar init --backend nft").fails_with_one_line(&["no IPv6 NAT"]);
+    assert_eq!(saved_rules("nft"), "");
+
+    sh("rm bin/ip6tables-nft-restore; etcd-sidecar init").ok();
+    let before = saved_rules("nft");
+    break_ipv6();
+    sh("etcd-sidecar init --etcd-ports 4001").fails_with_one_line(&["no IPv6 NAT"]);
+    assert_eq!(saved_rules("nft"), before);
+}
+
+#[test]
+fn a_pod_without_ipv6_is_served() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    sh("echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6").ok();
+    let _sidecar = lab.sidecar("");
+    sh("etcdctl --endpoints $M0 put a b").ok();
+}
+
+#[test]
+fn only_the_chosen_ports_networks_and_users_are_captured() {
+    let _lab = Lab::new();
+    let _sidecar = Sidecar::run_as(2379, "", "--capture-port 16000");
+    sh("etcd-sidecar init --capture-port 16000 --etcd-ports 4001,4002 --include-cidrs 10.79.0.8/30 \
+        --exclude-cidrs 10.79.0.11 --capture-uids 7")
+    .ok();
+    // Nothing listens outside, so only a captured connect succeeds.
+    for (uid, address, captured) in [
+        (7, "10.79.0.10/4001", true),
+        (7, "10.79.0.10/4002", true),
+        (7, "10.79.0.10/2379", false),
+        (7, "10.79.0.11/4001", false),
+        (7, "10.79.0.12/4001", false),
+        (7, "fd79::10/4001", false),
+        (8, "10.79.0.10/4001", false),
+    ] {
+        let dial = sh(&format!("setpriv --reuid {uid} bash -c ': </dev/tcp/{address}'"));
+        assert_eq!(dial.status.success(), captured, "uid {uid} to {address}");
+    }
+}
+
+#[test]
+fn the_pods_own_addresses_are_captured_only_on_request() {
+    let lab = Lab::new();
+    let local = TcpListener::bind("0.0.0.0:2379").unwrap();
+    let first_byte_at = |ip: &str| {
+        let mut app = connect(&format!("{ip}:2379"));
+        std::io::Write::write_all(&mut app, b"plain").unwrap();
+        let mut byte = [0];
+        local.accept().unwrap().0.read_exact(&mut byte).unwrap();
+        byte[0]
+    };
+    let sidecar = lab.sidecar("");
+    assert_eq!(["127.0.0.1", POD_IP].map(first_byte_at), [b'p'; 2]);
+    drop(sidecar);
+    let _sidecar = lab.sidecar("--capture-local");
+    assert_eq!(["127.0.0.1", POD_IP].map(first_byte_at), [0x16; 2], "a TLS handshake");
+}
+
+#[test]
+fn a_sidecar_with_the_wrong_uid_says_so_and_does_not_loop() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    sh("etcd-sidecar init").ok();
+    let sidecar = Sidecar::run_as(1234, "", "--threads 2");
+
+    assert_eq!(http_get("10.79.0.10:2379", "/health").unwrap_err().kind(), ErrorKind::ConnectionReset);
+    sidecar.expect("connect_errors_total reason=loop", 1);
+    sidecar.expect("connections_refused_total reason=loop", 1);
+    sidecar.expect("tls_errors_total", 0);
+    assert!(sidecar.wait_for("uid 1234").contains("--proxy-uid"));
+}
+
+#[test]
+fn dialling_the_capture_port_itself_is_refused() {
+    let lab = Lab::new();
+    let sidecar = lab.sidecar("");
+    exchange("127.0.0.1:15379", b"GET / HTTP/1.0\r\n\r\n").unwrap_err();
+    sidecar.expect("connections_refused_total reason=not_redirected", 1);
+    lab.outside(|| std::net::TcpStream::connect((POD_IP, 15379))).unwrap_err();
+}
+
+#[test]
+fn a_bare_connect_succeeds_and_a_silent_one_is_closed() {
+    let lab = Lab::new();
+    let sidecar = lab.sidecar("--first-byte-timeout=200ms");
+    let mut silent = connect("10.79.0.10:2379");
+    assert_eq!(silent.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    sidecar.expect("connections_refused_total reason=first_byte_timeout", 1);
+    sidecar.expect("connect_errors_total", 0);
+}

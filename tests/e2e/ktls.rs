@@ -1,0 +1,73 @@
+//! The paths on which the kernel encrypts. `--ktls on` makes each fail where it cannot.
+
+use std::io::ErrorKind;
+
+use crate::data_path::{self, MIB};
+use crate::lab::{Lab, TLS13, exchange, sh};
+use crate::tls_errors;
+
+const ON: &str = "--ktls=on";
+
+#[tokio::test]
+async fn in_l4_no_payload_passes_through_user_space() {
+    let (spliced, copied) = data_path::large_values_arrive_exactly("--ktls=on --mode=l4").await;
+    assert!(spliced > 12 * MIB && copied < MIB / 16, "{spliced} spliced, {copied} copied");
+}
+
+#[tokio::test]
+async fn in_l7_only_heads_and_small_frames_pass_through_user_space() {
+    let (spliced, copied) = data_path::large_values_arrive_exactly("--ktls=on --mode=l7").await;
+    assert!(spliced > 11 * MIB && copied < spliced / 10, "{spliced} spliced, {copied} copied");
+}
+
+#[test]
+fn every_cipher_carries_exact_bytes() {
+    data_path::every_cipher_carries_exact_bytes(ON);
+}
+
+#[test]
+fn tickets_resume_sessions() {
+    data_path::tickets_resume_sessions(ON);
+}
+
+#[test]
+fn close_notify_is_a_half_close_both_ways() {
+    data_path::half_close_works_both_ways(ON);
+}
+
+#[test]
+fn alerts_are_counted() {
+    tls_errors::alerts_are_counted(ON);
+}
+
+#[test]
+fn tampering_is_noticed() {
+    tls_errors::tampering_is_noticed(ON);
+}
+
+#[test]
+fn a_key_update_is_followed_or_where_the_kernel_cannot_is_counted() {
+    let lab = Lab::new();
+    let server = lab.tls_server(TLS13, data_path::echo_with_key_updates);
+    let sidecar = lab.sidecar(ON);
+    if std::fs::read_to_string("/proc/thread-self/net/tls_stat").unwrap().contains("Rekey") {
+        data_path::assert_echoed(&server, b"other", MIB);
+        sh("grep -E 'TlsRxRekeyOk\\s+[1-9]' /proc/net/tls_stat; grep -E 'TlsTxRekeyOk\\s+[1-9]' /proc/net/tls_stat")
+            .ok();
+        sidecar.expect("tls_errors_total", 0);
+    } else {
+        assert_eq!(exchange(&server, b"hello").unwrap_err().kind(), ErrorKind::ConnectionReset);
+        sidecar.expect("tls_errors_total reason=key_update_unsupported", 1);
+    }
+}
+
+#[test]
+fn auto_uses_the_kernel_and_member_lists_are_still_rewritten() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    sidecar.expect("ktls_enabled", 1);
+    for list in ["etcdctl --endpoints $M0 --dial-timeout 60s member list", "curl -fsS $M0/v2/members"] {
+        assert!(sh(list).ok().contains("http://10.79.0.10:2379"));
+    }
+}

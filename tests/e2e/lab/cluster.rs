@@ -1,0 +1,187 @@
+//! Real etcd members that demand client certificates. Member N is `etcd-N`, at `10.79.0.1N`.
+
+use std::net::TcpStream;
+
+use nix::sys::signal::Signal;
+
+use super::process::Output;
+use super::{Lab, Leaf, Process, SERVICE, eventually, path, patience, sh, spawn};
+
+/// In every text here, `#` stands for the member's number.
+#[derive(Clone)]
+pub struct ClusterPlan {
+    pub size: usize,
+    /// The subject alternative names of a member's certificate. None keeps an `etcd-#.crt` that is there.
+    pub names: &'static [&'static str],
+    pub advertise: &'static str,
+    pub peer_host: &'static str,
+    pub flags: &'static str,
+    /// Runs member 0 inside the pod, which takes its address, and has it listen on loopback too.
+    pub first_in_pod: bool,
+}
+
+impl Default for ClusterPlan {
+    fn default() -> Self {
+        Self {
+            size: 3,
+            names: &["10.79.0.1#", "fd79::1#", "10.79.0.100"],
+            advertise: "https://10.79.0.1#:2379",
+            peer_host: "10.79.0.1#",
+            flags: "",
+            first_in_pod: false,
+        }
+    }
+}
+
+pub struct Cluster<'a> {
+    lab: &'a Lab,
+    plan: ClusterPlan,
+    pub members: Vec<Process>,
+}
+
+impl Lab {
+    pub fn cluster(&self, size: usize) -> Cluster<'_> {
+        self.cluster_with(ClusterPlan { size, ..ClusterPlan::default() })
+    }
+
+    pub fn cluster_with(&self, plan: ClusterPlan) -> Cluster<'_> {
+        self.ca.issue("root", Leaf::client("root"));
+        if plan.first_in_pod {
+            self.outside(|| sh("ip address del 10.79.0.10/16 dev hosts; ip address del fd79::10/64 dev hosts").ok());
+            sh("ip address add 10.79.0.10/16 dev eth0; ip address add fd79::10/64 dev eth0").ok();
+        }
+        let mut cluster = Cluster { lab: self, plan, members: Vec::new() };
+        cluster.members = (0..cluster.plan.size).map(|number| cluster.launch(number, "new")).collect();
+        (0..cluster.plan.size).for_each(|number| cluster.wait_until_serving(number));
+        cluster
+    }
+}
+
+impl Cluster<'_> {
+    pub fn address(number: usize) -> String {
+        format!("10.79.0.1{number}:2379")
+    }
+
+    /// Runs etcdctl as the user `root`, straight to a member and from outside the pod.
+    pub fn admin(&self, number: usize, arguments: &str) -> Output {
+        let tls = "--insecure-skip-tls-verify --cert root.crt --key root.key";
+        self.lab.outside(|| sh(&format!("etcdctl --endpoints https://{} {tls} {arguments}", Self::address(number))))
+    }
+
+    pub fn id(&self, number: usize) -> u64 {
+        self.status(number)["header"]["member_id"].as_u64().unwrap()
+    }
+
+    pub fn leader(&self) -> usize {
+        eventually(|| {
+            let leader = self.status(0)["leader"].as_u64();
+            (0..self.plan.size).find(|number| Some(self.id(*number)) == leader).ok_or("there is no leader".into())
+        })
+    }
+
+    /// Turns auth on, with a user `app` that may use the keys under `/app/`.
+    pub fn enable_auth(&self) {
+        for command in [
+            "user add root:secret",
+            "role add root",
+            "user grant-role root root",
+            "user add app:secret",
+            "role add app",
+            "role grant-permission app --prefix readwrite /app/",
+            "user grant-role app app",
+            "auth enable",
+        ] {
+            self.admin(0, command).ok();
+        }
+    }
+
+    /// Makes [`SERVICE`] lead to each member in turn, as kube-proxy would.
+    pub fn add_service(&self) {
+        let ip = SERVICE.split(':').next().unwrap();
+        for number in 0..self.plan.size {
+            let share = format!("-m statistic --mode nth --every {} --packet 0", self.plan.size - number);
+            let rule = format!("-d {ip} -p tcp {share} -j DNAT --to-destination {}", Self::address(number));
+            self.lab.outside(|| sh(&format!("iptables -t nat -A PREROUTING {rule}")).ok());
+        }
+    }
+
+    /// Drops every packet between the pod and a member; its peers still reach it.
+    pub fn black_hole(&self, number: usize) {
+        let ip = format!("10.79.0.1{number}");
+        self.lab.outside(|| {
+            sh(&format!("iptables -A INPUT -i hosts -d {ip} -j DROP; iptables -A OUTPUT -o hosts -s {ip} -j DROP")).ok()
+        });
+    }
+
+    pub fn mend_network(&self) {
+        self.lab.outside(|| sh("iptables -F").ok());
+    }
+
+    /// Stops the process, while its kernel goes on answering.
+    pub fn freeze(&self, number: usize) {
+        self.members[number].signal(Signal::SIGSTOP);
+        // The signal takes effect thread by thread.
+        let threads = format!("/proc/{}/task/*/status", self.members[number].pid());
+        eventually(|| sh(&format!("! grep -h ^State {threads} | grep -v stopped")).result());
+    }
+
+    pub fn thaw(&self, number: usize) {
+        self.members[number].signal(Signal::SIGCONT);
+    }
+
+    pub fn restart(&mut self, number: usize) {
+        self.members[number].kill();
+        self.members[number] = self.launch(number, "existing");
+        self.wait_until_serving(number);
+    }
+
+    /// Adds a member, with `flags` for `etcdctl member add`.
+    pub fn grow(&mut self, flags: &str) {
+        let number = self.plan.size;
+        // etcd takes no new member until the others have been connected for five seconds.
+        eventually(|| {
+            self.admin(0, &format!("member add etcd-{number} --peer-urls {} {flags}", self.peer_url(number))).result()
+        });
+        self.plan.size += 1;
+        self.members.push(self.launch(number, "existing"));
+        self.wait_until_serving(number);
+    }
+
+    fn status(&self, number: usize) -> serde_json::Value {
+        serde_json::from_str::<serde_json::Value>(&self.admin(number, "endpoint status -w json").ok()).unwrap()[0]["Status"].take()
+    }
+
+    fn peer_url(&self, number: usize) -> String {
+        format!("http://{}:2380", self.plan.peer_host).replace('#', &number.to_string())
+    }
+
+    fn launch(&self, number: usize, state: &str) -> Process {
+        let ClusterPlan { size, names, advertise, flags, first_in_pod, .. } = self.plan;
+        let fill = |text: &str| text.replace('#', &number.to_string());
+        if !names.is_empty() {
+            let names: Vec<_> = names.iter().map(|name| fill(name)).collect();
+            self.lab.ca.issue(&fill("etcd-#"), Leaf::server(&names.iter().map(String::as_str).collect::<Vec<_>>()));
+        }
+        let in_pod = first_in_pod && number == 0;
+        let peers: Vec<_> = (0..size).map(|peer| format!("etcd-{peer}={}", self.peer_url(peer))).collect();
+        let command = fill(&format!(
+            "etcd --name etcd-# --data-dir {data} --logger zap --enable-v2 \
+             --listen-client-urls https://10.79.0.1#:2379,https://[fd79::1#]:2379{loopback} --advertise-client-urls {advertise} \
+             --listen-peer-urls http://10.79.0.1#:2380 --initial-advertise-peer-urls {peer} \
+             --initial-cluster {peers} --initial-cluster-state {state} --heartbeat-interval 50 --election-timeout {election} \
+             --client-cert-auth --trusted-ca-file ca.crt --cert-file etcd-#.crt --key-file etcd-#.key {flags}",
+            data = path("data-#"),
+            loopback = if in_pod { ",https://127.0.0.1:2379" } else { "" },
+            peer = self.peer_url(number),
+            peers = peers.join(","),
+            election = patience().as_millis() / 30,
+        ));
+        if in_pod { spawn(&command) } else { self.lab.outside(|| spawn(&command)) }
+    }
+
+    fn wait_until_serving(&self, number: usize) {
+        self.members[number].wait_for("serving client traffic");
+        self.lab
+            .outside(|| eventually(|| TcpStream::connect(Self::address(number)).map_err(|error| error.to_string())));
+    }
+}

@@ -1,0 +1,13 @@
+//! End-to-end tests: the real binary, real iptables and real etcd, each test in namespaces of its
+//! own. Run them with `make test`; the `ktls` module with `make test-ktls`.
+
+mod lab;
+
+mod capture;
+mod clients;
+mod command_line;
+mod data_path;
+mod ktls;
+mod metrics;
+mod server_names;
+mod tls_errors;

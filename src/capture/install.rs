@@ -2,14 +2,15 @@
 
 use super::iptables::{Error, Tables};
 use super::own_addresses;
-use super::rules::{Family, Ruleset};
+use super::rules::{Chain, Family, Ruleset};
 use crate::config::{Backend, InitSettings};
 
+const CHAINS: [Chain; 2] = [Chain::Redirect, Chain::Guard];
 const BOTH: [Tables; 2] = [Tables::Nft, Tables::Legacy];
 
 /// Returns a line that says what was done.
 pub fn install(settings: &InitSettings) -> Result<String, Error> {
-    let wanted = |family| Ruleset::wanted(settings, family);
+    let wanted = |family, chain| Ruleset::wanted(settings, family, chain);
     let (mut tables, fallback) = choose(settings.backend);
     let changed = match (apply(tables, wanted), fallback) {
         (Err(first @ (Error::Missing(_) | Error::Failed { .. })), Some(other)) => {
@@ -20,7 +21,7 @@ pub fn install(settings: &InitSettings) -> Result<String, Error> {
     };
     // Rules left in the other backend would go on capturing with their old settings.
     for other in BOTH.into_iter().filter(|other| *other != tables && holds_own_rules(*other)) {
-        apply(other, |_| Ruleset::default())?;
+        apply(other, |_, chain| Ruleset::absent(chain))?;
     }
     let families = if families().len() > 1 { "IPv4 and IPv6" } else { "IPv4; there is no IPv6 here" };
     let state = if changed { "installed" } else { "already in place" };
@@ -37,22 +38,23 @@ pub fn remove(backend: Backend) -> Result<String, Error> {
     };
     let mut changed = false;
     for tables in candidates {
-        changed |= apply(tables, |_| Ruleset::default())?;
+        changed |= apply(tables, |_, chain| Ruleset::absent(chain))?;
     }
     Ok(if changed { "rules removed" } else { "there are no rules to remove" }.to_owned())
 }
 
 /// The input for `iptables-restore`, which needs no privilege to print.
 pub fn dry_run(settings: &InitSettings) -> String {
-    let scripts = families().into_iter().map(|family| {
-        let (mut from, mut to) = (Ruleset::default(), Ruleset::wanted(settings, family));
-        if settings.remove {
-            std::mem::swap(&mut from, &mut to);
-        }
+    let mut text = String::new();
+    for family in families() {
         let program = if family == Family::V4 { "iptables" } else { "ip6tables" };
-        format!("# {program}-restore --noflush\n{}", to.script_from(&from))
-    });
-    scripts.collect::<String>().trim_end().to_owned()
+        text += &format!("# {program}-restore --noflush\n");
+        for chain in CHAINS {
+            let (absent, wanted) = (Ruleset::absent(chain), Ruleset::wanted(settings, family, chain));
+            text += &if settings.remove { absent.script_from(&wanted) } else { wanted.script_from(&absent) };
+        }
+    }
+    text.trim_end().to_owned()
 }
 
 /// The backend to use, and one to try if the kernel does not take that.
@@ -68,7 +70,7 @@ fn choose(backend: Backend) -> (Tables, Option<Tables>) {
 }
 
 fn holds_own_rules(tables: Tables) -> bool {
-    tables.save(Family::V4).is_ok_and(|saved| Ruleset::found_in(&saved).exists())
+    tables.save(Family::V4).is_ok_and(|saved| CHAINS.iter().any(|chain| Ruleset::found_in(&saved, *chain).exists()))
 }
 
 /// IPv6 is skipped only where there is none: an unhandled family would be a plaintext path.
@@ -78,17 +80,16 @@ fn families() -> Vec<Family> {
 }
 
 /// Returns whether anything had to change.
-fn apply(tables: Tables, wanted: impl Fn(Family) -> Ruleset) -> Result<bool, Error> {
+fn apply(tables: Tables, wanted: impl Fn(Family, Chain) -> Ruleset) -> Result<bool, Error> {
     let mut changes = Vec::new();
     for family in families() {
-        let (current, wanted) = (Ruleset::found_in(&tables.save(family)?), wanted(family));
-        if current != wanted {
-            changes.push((family, current, wanted));
-        }
+        let saved = tables.save(family)?;
+        let pairs = CHAINS.map(|chain| (family, Ruleset::found_in(&saved, chain), wanted(family, chain)));
+        changes.extend(pairs.into_iter().filter(|(_, current, wanted)| current != wanted));
     }
     for (done, (family, current, wanted)) in changes.iter().enumerate() {
         let Err(cause) = tables.restore(*family, &wanted.script_from(current)) else { continue };
-        for (family, previous, applied) in &changes[..done] {
+        for (family, previous, applied) in changes[..done].iter().rev() {
             if let Err(rollback) = tables.restore(*family, &previous.script_from(applied)) {
                 return Err(Error::HalfMade { cause: cause.into(), rollback: rollback.into() });
             }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use x509_parser::extensions::GeneralName;
-use x509_parser::prelude::{FromDer, X509Certificate};
+use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
 use x509_parser::public_key::PublicKey;
 
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Certificate {
     pub server_auth: bool,
     pub dns_names: Vec<String>,
     pub ip_addresses: Vec<IpAddr>,
+    /// As in Go: it has CA:TRUE, or is too old a version to say.
+    pub(super) may_sign: bool,
     pub(super) rsa_bits: Option<usize>,
     pub(super) public_key: Vec<u8>,
     /// How much of the input was the certificate: OpenSSL's `TRUSTED CERTIFICATE` appends more.
@@ -51,6 +53,7 @@ impl Certificate {
             server_auth: usage.is_none_or(|usage| usage.any || usage.server_auth),
             dns_names,
             ip_addresses,
+            may_sign: x509.is_ca() || x509.version() == X509Version::V1,
             rsa_bits: match x509.public_key().parsed() {
                 Ok(PublicKey::RSA(key)) => Some(key.modulus.iter().skip_while(|byte| **byte == 0).count() * 8),
                 _ => None,

@@ -45,11 +45,8 @@ impl Identity {
     pub fn parse([cacert, cert, key]: &[IdentityFile; 3]) -> Result<Self, IdentityError> {
         let bundle = cacert.certificates()?;
         let mut roots = RootCertStore::empty();
-        if let (0, _) = roots.add_parsable_certificates(bundle.iter().map(|(der, _)| der.clone())) {
-            return Err(
-                cacert.error("no certificate in it can serve as a CA", "name the CA that signed etcd's certificates")
-            );
-        }
+        // rustls lets every root sign. Any other certificate here vouches for itself alone.
+        roots.add_parsable_certificates(bundle.iter().filter(|(_, root)| root.may_sign).map(|(der, _)| der.clone()));
         Ok(Self { pair: KeyPair::parse(cert, key)?, roots, bundle })
     }
 
@@ -83,7 +80,10 @@ impl KeyPair {
         let public_key = signer.public_key();
         let Some(position) = chain.iter().position(|(_, link)| Some(&*link.public_key) == public_key.as_deref()) else {
             let cause = format!("the key does not match the certificate in {:?}", cert.path());
-            return Err(key.error(cause, "use the key that the certificate was issued for"));
+            return Err(key.error(
+                cause,
+                "use the key that the certificate was issued for, and check whether any arguments are swapped",
+            ));
         };
         chain[..=position].rotate_right(1);
         let leaf = chain[0].1.clone();

@@ -66,9 +66,9 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Block>, Error> {
             der: decode_base64(body).ok_or_else(|| Error::Damaged(line()))?,
         });
     }
-    // A file that is being written may stop inside the next BEGIN line.
+    // A file that is being written may stop inside the next BEGIN line. Three dashes are YAML's.
     let last_line = text[position..].rsplit('\n').next().unwrap_or_default().trim();
-    if !last_line.is_empty() && BEGIN.starts_with(last_line) {
+    if last_line.len() > "---".len() && BEGIN.starts_with(last_line) {
         return Err(Error::Truncated(text.lines().count()));
     }
     match blocks.as_slice() {
@@ -100,4 +100,68 @@ fn decode_base64(body: &str) -> Option<Vec<u8>> {
 
 fn is_filler(symbol: char) -> bool {
     symbol.is_whitespace() || matches!(symbol, '\u{feff}' | '\u{200b}')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PEM: &str = "-----BEGIN CERTIFICATE-----\nAAEC\nAwQ=\n-----END CERTIFICATE-----\n";
+
+    fn contents(bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+        Ok(parse(bytes)?.into_iter().map(|block| block.der).collect())
+    }
+
+    #[test]
+    fn what_tools_and_editors_do_to_a_file_changes_nothing() {
+        let utf16 =
+            |unit: fn(u16) -> [u8; 2]| format!("\u{feff}{PEM}").encode_utf16().flat_map(unit).collect::<Vec<_>>();
+        let texts = [
+            PEM.replace('\n', "\r\n"),
+            PEM.replace('\n', "\r"),
+            PEM.replace('\n', " \t\n\n    "),
+            PEM.replace('\n', " "),
+            PEM.replace('\n', "\u{a0}\n"),
+            format!("{PEM:?}"),
+            PEM.trim_end().to_owned(),
+            format!("\u{feff}{PEM}\u{1a}"),
+            format!("Bag Attributes\n    friendlyName: caf\u{e9} #1\nsubject=CN = a\n{PEM}---\ntrailing text\n"),
+            format!(
+                "# a comment\n{}\n{PEM}",
+                PEM.replace("AAEC", "BBBB").lines().map(|line| format!("# {line}\n")).collect::<String>()
+            ),
+        ];
+        let latin1 = [b"caf\xe9\n", PEM.as_bytes()].concat();
+        for file in
+            texts.into_iter().map(String::into_bytes).chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1])
+        {
+            assert_eq!(contents(&file), Ok(vec![vec![0, 1, 2, 3, 4]]), "{}", String::from_utf8_lossy(&file));
+        }
+    }
+
+    #[test]
+    fn files_joined_without_a_line_break_are_both_read() {
+        assert_eq!(contents(PEM.trim_end().repeat(2).as_bytes()).unwrap().len(), 2);
+    }
+
+    #[test]
+    fn a_bundle_cut_anywhere_inside_a_block_is_refused() {
+        let bundle = PEM.repeat(2);
+        for end in PEM.len() + "----".len()..bundle.len() - 1 {
+            assert_eq!(contents(&bundle.as_bytes()[..end]), Err(Error::Truncated(5)), "{}", &bundle[..end]);
+        }
+    }
+
+    #[test]
+    fn what_is_not_pem_is_called_what_it_is() {
+        for (file, expected) in [
+            (&b" \n"[..], Error::Empty),
+            (b"LS0tLS1CRUdJTiBDRVJU", Error::Base64),
+            (b"\x30\x82\x01\x0a\x30", Error::Binary),
+            (b"<html>", Error::NotPem),
+            (b"\n-----BEGIN X-----\nA?\n-----END X-----", Error::Damaged(2)),
+        ] {
+            assert_eq!(contents(file), Err(expected));
+        }
+    }
 }

@@ -60,6 +60,11 @@ impl Aliases {
         Ok((aliases, listeners))
     }
 
+    /// Whether an alias is, or once was, or could be at this address.
+    pub fn may_be_at(at: SocketAddr) -> bool {
+        PORTS.contains(&at.port()) && at == address(at.port())
+    }
+
     pub fn address_of(&self, member: u64) -> Option<SocketAddr> {
         self.table.lock().get(&member).filter(|alias| alias.open.is_some()).map(|alias| address(alias.entry.port))
     }

@@ -94,6 +94,15 @@ impl Directory {
         self.name_at(address)
     }
 
+    /// For a connection that got no name at first: the name if it has come, else asks again in time.
+    pub fn name_later(self: &Arc<Self>, address: SocketAddr, responder: Option<Responder>) -> Option<MemberLabel> {
+        let name = responder.map_or_else(|| self.name_at(address), |responder| self.answered(address, responder));
+        if name.is_none() {
+            drop(self.probe(address, None, REFRESH_INTERVAL));
+        }
+        name
+    }
+
     /// The names that the member lists allow at an address.
     pub fn claims(&self, address: SocketAddr, member: Option<&Member>) -> Vec<Claim> {
         let mut claims = self.roster.lock().claims(address);

@@ -11,6 +11,8 @@ use super::{Api, Event, Report, Route, decimal};
 
 /// Enough of a reply to hold its header, or an error that the sidecar knows.
 pub(super) const PEEK: usize = 256;
+/// A longer key is not kept for [`Hint::V2KeyNotFound`].
+const MAX_V2_KEY: usize = 256;
 
 /// A finished call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,7 +102,9 @@ impl OpenCall {
             report.events.push(Event::StreamOpened(route));
         }
         let v2_key = match (route.api, verb) {
-            (Api::V2, b"GET") => split_query(target).0.strip_prefix(b"/v2/keys").map(Box::from),
+            (Api::V2, b"GET") => {
+                split_query(target).0.strip_prefix(b"/v2/keys").filter(|key| key.len() <= MAX_V2_KEY).map(Box::from)
+            }
             _ => None,
         };
         Self {

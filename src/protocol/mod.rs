@@ -7,6 +7,8 @@ mod lists;
 mod route;
 mod sniff;
 mod tape;
+#[cfg(test)]
+mod tests;
 
 use std::time::Instant;
 

@@ -1,14 +1,18 @@
 //! How many connections may be open: `--max-connections`, or fewer if descriptors are short.
 
+use std::time::Duration;
+
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::watch;
 
-use crate::relay::allow_pipes;
+use crate::relay::{allow_pipes, return_free_memory};
 use crate::telemetry::Refusal;
 
 /// Kept back for the admin port, the listeners, DNS and the sidecar's own calls.
 const RESERVED_DESCRIPTORS: u64 = 96;
 const MAX_PIPES: u64 = 128;
+/// Fewer connections than this leave too little memory behind to go after.
+const BURST: usize = 256;
 
 pub struct Capacity {
     in_use: watch::Sender<usize>,
@@ -52,6 +56,23 @@ impl Capacity {
 
     pub fn in_use(&self) -> usize {
         *self.in_use.borrow()
+    }
+
+    /// Gives memory back to the system whenever a burst of connections has passed.
+    pub async fn shrink_after_bursts(&self) {
+        let mut in_use = self.in_use.subscribe();
+        while in_use.wait_for(|in_use| *in_use >= BURST).await.is_ok() {
+            let mut peak = BURST;
+            while peak >= BURST {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                let now = self.in_use();
+                peak = peak.max(now);
+                if now <= peak / 2 {
+                    return_free_memory();
+                    peak = now;
+                }
+            }
+        }
     }
 
     pub async fn idle(&self) {

@@ -9,6 +9,7 @@ use super::connection::{Outcome, exchange, read_until, serve_member};
 use super::meter::Meter;
 use super::route::{Destination, Route};
 use crate::config::{HostPort, Mode};
+use crate::members::Aliases;
 use crate::protocol::{Http1, Observer, Protocol, ProxyLeg, ProxyRequest};
 use crate::relay::Link;
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
@@ -77,6 +78,10 @@ async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Des
     let mut addresses = tokio::time::timeout(proxy.settings.connect_timeout, resolving).await.unwrap_or_default();
     if let Some(own) = addresses.iter().find_map(|address| proxy.own_listener(*address)) {
         return Ok(Some(own));
+    }
+    // An alias that has been withdrawn was handed out for etcd's requests all the same.
+    if addresses.iter().copied().any(Aliases::may_be_at) {
+        return Err(Outcome::Reset);
     }
     if !capture.etcd_ports.contains(&target.port) {
         return Ok(None);

@@ -32,6 +32,9 @@ pub struct Meter {
     /// False where requests are parsed only to be routed.
     counts_calls: bool,
     series: Option<ConnectionSeries>,
+    /// Whether the label is the address, for want of a name.
+    nameless: bool,
+    responder: Option<Responder>,
     pending: Option<Box<Pending>>,
     rewriting: Option<BoxFuture<'static, ClientUrls>>,
 }
@@ -50,7 +53,7 @@ impl Meter {
         let mut meter = Self::new(proxy, member, protocol, proxy.settings.mode == Mode::L7);
         match proxy.directory.name_at(member.address) {
             Some(name) => meter.label(Some(name)),
-            None => meter.look_up(None),
+            None => meter.look_up(),
         }
         meter
     }
@@ -77,13 +80,15 @@ impl Meter {
             handshake: member.handshake,
             counts_calls,
             series: None,
+            nameless: false,
+            responder: None,
             pending: None,
             rewriting: None,
         }
     }
 
-    fn look_up(&mut self, responder: Option<Responder>) {
-        let (directory, address) = (self.proxy.directory.clone(), self.address);
+    fn look_up(&mut self) {
+        let (directory, address, responder) = (self.proxy.directory.clone(), self.address, self.responder);
         let expects_reply =
             responder.is_none() && self.counts_calls && matches!(self.protocol, Protocol::Http1 | Protocol::Http2);
         let name = async move {
@@ -104,6 +109,7 @@ impl Meter {
 
     /// Counts what has waited, and all that follows, under `name` or else the address.
     fn label(&mut self, name: Option<MemberLabel>) {
+        self.nameless = name.is_none();
         let label = name.unwrap_or_else(|| MemberLabel::Address(self.address.to_string()));
         let series = self.series.get_or_insert_with(|| {
             ConnectionSeries::open(&self.proxy.telemetry, &label, self.protocol, self.handshake)
@@ -145,10 +151,13 @@ impl Watcher for Meter {
         match event {
             _ if !self.counts_calls => {}
             Event::StreamOpened(_) | Event::Finished(_) => self.count(event),
-            Event::Identified(responder) => match proxy.directory.answered(address, responder) {
-                Some(name) => self.label(Some(name)),
-                None => self.look_up(Some(responder)),
-            },
+            Event::Identified(responder) => {
+                self.responder = Some(responder);
+                match proxy.directory.answered(address, responder) {
+                    Some(name) => self.label(Some(name)),
+                    None => self.look_up(),
+                }
+            }
             Event::MemberList(list) => {
                 self.rewriting = Some(proxy.directory.clone().client_urls(list, address).boxed())
             }
@@ -169,6 +178,12 @@ impl Watcher for Meter {
     }
 
     fn rtt(&mut self, rtt: Duration) {
+        // This comes once a second at most, which is often enough to look for a missing name.
+        if self.nameless
+            && let Some(name) = self.proxy.directory.name_later(self.address, self.responder)
+        {
+            self.label(Some(name));
+        }
         match (&mut self.pending, &self.series) {
             (Some(pending), _) => pending.rtt = Some(rtt),
             (None, Some(series)) => series.set_rtt(rtt),

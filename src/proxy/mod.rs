@@ -69,6 +69,8 @@ impl Proxy {
             tokio::spawn(proxy.clone().accept(listener, entrance));
         }
         tokio::spawn(proxy.clone().serve_aliases(aliases));
+        let shrinking = proxy.clone();
+        tokio::spawn(async move { shrinking.capacity.shrink_after_bursts().await });
         proxy
     }
 

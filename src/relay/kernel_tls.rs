@@ -12,11 +12,10 @@ use tokio::net::TcpStream;
 
 use super::Fault;
 use super::kernel_keys::{Direction, set_key};
+use super::post_handshake::{KEY_UPDATE, Message, Reader};
 use super::sys::send_tls_record;
 
 const MAX_RECORD: usize = 16 * 1024;
-/// rustls's own limit.
-const MAX_HANDSHAKE_MESSAGE: usize = 0xffff;
 /// Room for the write that crosses the limit, and for the key update itself.
 const LIMIT_MARGIN: u64 = 4096;
 
@@ -24,13 +23,10 @@ const ALERT: u8 = 21;
 const HANDSHAKE: u8 = 22;
 const WARNING: u8 = 1;
 const CLOSE_NOTIFY: u8 = 0;
-const NEW_SESSION_TICKET: u8 = 4;
-const KEY_UPDATE: u8 = 24;
 
 pub struct KernelTls {
     connection: KernelConnection<ClientConnectionData>,
-    /// The start of a handshake message that continues in the next record.
-    partial: Vec<u8>,
+    reader: Reader,
     queued: VecDeque<Control>,
     /// At least as many as the kernel has made with the current key.
     records_sent: u64,
@@ -60,7 +56,7 @@ impl KernelTls {
         };
         Ok(Self {
             connection,
-            partial: Vec::new(),
+            reader: Reader::default(),
             queued: VecDeque::new(),
             records_sent: 0,
             record_limit: limit.saturating_sub(LIMIT_MARGIN),
@@ -126,29 +122,18 @@ impl KernelTls {
         Ok(())
     }
 
-    /// One record may hold several messages, and one message may span records.
     fn on_handshake(&mut self, socket: &TcpStream, record: &[u8]) -> Result<(), Fault> {
-        let input = [&std::mem::take(&mut self.partial), record].concat();
-        let mut rest = input.as_slice();
-        while let &[kind, a, b, c, ref after_header @ ..] = rest {
-            let length = u32::from_be_bytes([0, a, b, c]) as usize;
-            if length > MAX_HANDSHAKE_MESSAGE {
-                return Err(Fault::Tls(InvalidMessage::HandshakePayloadTooLarge.into()));
-            }
-            let Some((body, after_message)) = after_header.split_at_checked(length) else { break };
-            rest = after_message;
-            match (kind, body) {
-                (NEW_SESSION_TICKET, _) => self.connection.handle_new_session_ticket(body).map_err(Fault::Tls)?,
-                (KEY_UPDATE, &[requested @ 0..=1]) if rest.is_empty() => {
+        for message in self.reader.read(record).map_err(|error| Fault::Tls(error.into()))? {
+            match message {
+                Message::Ticket(ticket) => self.connection.handle_new_session_ticket(&ticket).map_err(Fault::Tls)?,
+                Message::KeyUpdate { reply_requested } => {
                     self.rekey(socket, Direction::Receive)?;
-                    if requested == 1 {
+                    if reply_requested {
                         self.queue(Control::KeyUpdate { at_limit: false });
                     }
                 }
-                _ => return Err(Fault::Tls(InvalidMessage::UnexpectedMessage("after the handshake").into())),
             }
         }
-        self.partial = rest.to_vec();
         Ok(())
     }
 

@@ -1,4 +1,8 @@
 //! Notices a dead path within 10 seconds, without an idle timeout and without a timer per call.
+//!
+//! The kernel probes a connection that is idle, and a ticker watches one that has bytes in flight.
+//! TCP_USER_TIMEOUT would not do: it also cuts a live peer that is slow to read, and starts its count
+//! again at every write.
 
 use std::io;
 use std::pin::Pin;
@@ -18,19 +22,15 @@ const TICK: Duration = Duration::from_secs(1);
 
 /// Has the kernel probe a silent peer, and fail the socket if it is gone.
 pub fn probe_when_silent(socket: &TcpStream) -> io::Result<()> {
-    keep_alive(socket)?;
-    SockRef::from(socket).set_tcp_user_timeout(Some(DEAD_AFTER))
-}
-
-/// Probes alone: an app may take as long as it likes to read.
-pub fn keep_alive(socket: &TcpStream) -> io::Result<()> {
-    SockRef::from(socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(FIRST_PROBE).with_interval(TICK))
+    let probes = (DEAD_AFTER - FIRST_PROBE).as_secs() / TICK.as_secs();
+    let keepalive = TcpKeepalive::new().with_time(FIRST_PROBE).with_interval(TICK).with_retries(probes as u32);
+    SockRef::from(socket).set_tcp_keepalive(&keepalive)
 }
 
 /// Ticks only while something is in doubt.
+#[derive(Default)]
 pub struct Liveness {
     ticker: Option<Pin<Box<Sleep>>>,
-    last_heard: Instant,
     last_sampled: Option<Instant>,
 }
 
@@ -43,25 +43,13 @@ pub enum Pulse {
 }
 
 impl Liveness {
-    pub fn new(now: Instant) -> Self {
-        Self { ticker: None, last_heard: now, last_sampled: None }
-    }
-
     /// Notes bytes from the member, and once a second returns the round-trip time.
     pub fn heard(&mut self, member: &TcpStream, now: Instant) -> Option<Duration> {
-        self.last_heard = now;
         if self.last_sampled.is_some_and(|sampled| now < sampled + TICK) {
             return None;
         }
         self.last_sampled = Some(now);
         tcp_info(member).ok().map(|info| info.rtt)
-    }
-
-    /// A write restarts the kernel's own count, which would give a dead path up to 16 seconds.
-    pub fn wrote(&mut self, now: Instant) {
-        if now >= self.last_heard + TICK {
-            self.start_ticking();
-        }
     }
 
     pub fn start_ticking(&mut self) {
@@ -75,9 +63,9 @@ impl Liveness {
 
     pub fn pulse(member: &TcpStream) -> Pulse {
         match tcp_info(member) {
-            Ok(info) if !info.has_unacknowledged => Pulse::Alive,
-            Ok(info) if info.since_last_ack < DEAD_AFTER => Pulse::InDoubt,
-            _ => Pulse::Dead,
+            Ok(info) if info.awaits_ack && info.since_last_ack >= DEAD_AFTER => Pulse::Dead,
+            Ok(info) if info.awaits_ack || info.window_is_shut => Pulse::InDoubt,
+            _ => Pulse::Alive,
         }
     }
 }

@@ -6,6 +6,7 @@ mod kernel_tls;
 mod link;
 mod liveness;
 mod pipe;
+mod post_handshake;
 mod pump;
 mod sys;
 mod user_tls;
@@ -21,6 +22,7 @@ pub use link::Link;
 pub use liveness::probe_when_silent;
 pub use pipe::allow_pipes;
 pub use pump::relay;
+pub use sys::return_free_memory;
 pub use user_tls::encode as encode_tls_record;
 
 /// Is told what a relay sees, and answers its member lists.

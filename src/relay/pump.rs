@@ -5,7 +5,7 @@ use std::io;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::liveness::{Liveness, Pulse, keep_alive};
+use super::liveness::{Liveness, Pulse, probe_when_silent};
 use super::{Ending, Fault, Link, Watcher};
 use crate::protocol::{Flow, Observer, Report, Side, Tape};
 use crate::telemetry::Path;
@@ -23,7 +23,8 @@ const MIN_SPLICE: usize = 2048;
 const ROUNDS_PER_TURN: usize = 16;
 /// A member that closes later than this is not turning the certificate down.
 const DISMISSAL_WINDOW: Duration = Duration::from_secs(2);
-const HALF_CLOSE_GRACE: Duration = Duration::from_secs(1);
+/// How long replies may still come after the app has closed, or a write to the member has failed.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// The buffers of whichever connection is running on this thread.
 #[derive(Default)]
@@ -58,11 +59,12 @@ pub async fn relay(
         observer,
         report: Report::new(now),
         watcher,
-        liveness: Liveness::new(now),
+        liveness: Liveness::default(),
         unanswered_since: Some(now),
         first_closed: None,
         write_fault: None,
     };
+    pump.liveness.start_ticking();
     let ending = std::future::poll_fn(|cx| SCRATCH.with_borrow_mut(|scratch| pump.poll(cx, scratch))).await;
     let gone = if matches!(ending, Ending::Failed(Side::App, _)) { Side::App } else { Side::Member };
     pump.first_closed.get_or_insert((gone, Instant::now()));
@@ -82,7 +84,7 @@ struct Pump<'a, W> {
     unanswered_since: Option<Instant>,
     first_closed: Option<(Side, Instant)>,
     /// A write to the member failed. Reading goes on, because its alert or last reply may wait.
-    write_fault: Option<Fault>,
+    write_fault: Option<(Fault, Instant)>,
 }
 
 #[derive(Default)]
@@ -252,7 +254,7 @@ impl<W: Watcher> Pump<'_, W> {
     fn note_arrival(&mut self, from: Side) {
         self.report.now = Instant::now();
         if from == Side::App {
-            return self.liveness.wrote(self.report.now);
+            return self.liveness.start_ticking();
         }
         self.unanswered_since = None;
         if let Some(rtt) = self.liveness.heard(self.links[Side::Member as usize].socket(), self.report.now) {
@@ -265,7 +267,7 @@ impl<W: Watcher> Pump<'_, W> {
             if self.was_dismissed() {
                 return Err(Ending::Dismissed);
             }
-            if let Some(fault) = self.write_fault.take() {
+            if let Some((fault, _)) = self.write_fault.take() {
                 return Err(Ending::Failed(from, fault));
             }
         }
@@ -289,7 +291,8 @@ impl<W: Watcher> Pump<'_, W> {
             (Side::Member, fault) => Err(Ending::Failed(Side::App, fault)),
             (Side::App, fault @ (Fault::Io(_) | Fault::Tls(_))) => {
                 self.lanes[Side::App as usize].stage = Stage::Done;
-                self.write_fault = Some(fault);
+                self.write_fault = Some((fault, Instant::now()));
+                self.liveness.start_ticking();
                 Ok(())
             }
             (Side::App, fault) => Err(Ending::Failed(Side::Member, fault)),
@@ -303,15 +306,19 @@ impl<W: Watcher> Pump<'_, W> {
     }
 
     fn tick(&mut self) -> Result<(), Ending> {
+        // The member's last words may be stuck behind an app that is itself waiting to be read.
+        if let Some((fault, _)) = self.write_fault.take_if(|(_, at)| at.elapsed() >= GRACE) {
+            return Err(Ending::Failed(Side::Member, fault));
+        }
         let pulse = Liveness::pulse(self.links[Side::Member as usize].socket());
         if pulse == Pulse::Dead {
             return Err(Ending::Failed(Side::Member, Fault::Io(io::ErrorKind::TimedOut.into())));
         }
-        if pulse == Pulse::InDoubt || self.first_closed.is_some() {
+        if pulse == Pulse::InDoubt || self.first_closed.is_some() || self.write_fault.is_some() {
             self.liveness.start_ticking();
         }
         // An app that half-closed has had a moment for its replies; a hung member must not hide its calls.
-        if self.first_closed.is_some_and(|(side, at)| side == Side::App && at.elapsed() >= HALF_CLOSE_GRACE) {
+        if self.first_closed.is_some_and(|(side, at)| side == Side::App && at.elapsed() >= GRACE) {
             self.abandon_calls();
         }
         for (link, lane) in self.links.iter().zip(&self.lanes) {
@@ -320,7 +327,7 @@ impl<W: Watcher> Pump<'_, W> {
                 if !matches!(link.socket().take_error(), Ok(None)) {
                     return Err(Ending::Closed);
                 }
-                _ = keep_alive(link.socket());
+                _ = probe_when_silent(link.socket());
             }
         }
         Ok(())

@@ -10,7 +10,9 @@ use std::time::Duration;
 pub struct TcpInfo {
     pub rtt: Duration,
     pub since_last_ack: Duration,
-    pub has_unacknowledged: bool,
+    /// Data, or a probe before the latest one, has not been acknowledged.
+    pub awaits_ack: bool,
+    pub window_is_shut: bool,
 }
 
 pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
@@ -33,8 +35,18 @@ pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
     Ok(TcpInfo {
         rtt: Duration::from_micros(info.tcpi_rtt.into()),
         since_last_ack: Duration::from_millis(info.tcpi_last_ack_recv.into()),
-        has_unacknowledged: info.tcpi_unacked > 0,
+        awaits_ack: info.tcpi_unacked > 0 || info.tcpi_probes > 1,
+        window_is_shut: info.tcpi_backoff > 0,
     })
+}
+
+/// glibc keeps freed memory for itself unless it is asked.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and may be called from any thread.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// Sends one record that is not application data on a kTLS socket.

@@ -8,7 +8,7 @@ mod proxy;
 use std::collections::VecDeque;
 
 use super::call::OpenCall;
-use super::lists::{Encoding, TOO_LARGE};
+use super::lists::{Encoding, Format, TOO_LARGE};
 use super::route::origin_form;
 use super::{ClientUrls, Code, Event, Flow, Malformed, Report, Side, Tape};
 use body::{Body, Piece};
@@ -36,6 +36,7 @@ struct Exchange {
     /// Taken if the app leaves first.
     call: Option<OpenCall>,
     kind: Kind,
+    list: Option<Format>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -101,10 +102,10 @@ impl Http1 {
     }
 
     pub fn skip(&mut self, from: Side, count: usize) {
-        if let Some(body) = &mut self.bodies[from as usize] {
+        if let (Some(body), false) = (&mut self.bodies[from as usize], self.blind) {
             body.skip_data(count);
+            self.count_data(from, count);
         }
-        self.count_data(from, count);
     }
 
     pub fn rewrite(&mut self, urls: &ClientUrls) {
@@ -147,6 +148,12 @@ impl Http1 {
         if tape.rest().is_empty() && !reader.holds_bytes() {
             return Ok(Some(Flow::Open));
         }
+        // No reply can come, and one from another upstream would be taken for an earlier request's.
+        if self.member_closed && self.leg.is_some() {
+            reader.consume(0, false, tape);
+            tape.cut(usize::MAX);
+            return Ok(Some(Flow::Open));
+        }
         // Only its reply tells whether what follows an Upgrade or a CONNECT is still HTTP.
         let undecided = self.exchanges.back().is_some_and(|last| matches!(last.kind, Kind::Upgrade | Kind::Connect));
         if (undecided || self.exchanges.len() >= MAX_PIPELINED) && !self.member_closed {
@@ -166,7 +173,7 @@ impl Http1 {
             if !leg.carries(verb, target)? {
                 let answered =
                     self.exchanges.is_empty() && self.held.is_none() && self.bodies[Side::Member as usize].is_none();
-                return Ok(Some(if answered || self.member_closed { Flow::Diverted } else { Flow::Paused }));
+                return Ok(Some(if answered { Flow::Diverted } else { Flow::Paused }));
             }
             replacement = leg.direct.then(|| proxy::for_member(head, verb, target, version));
         }
@@ -180,7 +187,8 @@ impl Http1 {
         if self.member_closed {
             call.finish(Code::UNAVAILABLE, report);
         } else {
-            self.exchanges.push_back(Exchange { call: Some(call), kind });
+            let list = call.route.list.filter(|_| self.rewrite);
+            self.exchanges.push_back(Exchange { call: Some(call), kind, list });
         }
         reader.consume(length, replacement.is_none(), tape);
         tape.insert(&replacement.unwrap_or_default());
@@ -223,8 +231,10 @@ impl Http1 {
             return Err(BAD_HEAD);
         };
         // A server may answer before a request is complete, as with 400 and 408.
-        let (call, kind) =
-            self.exchanges.front_mut().map_or((None, Kind::Plain), |first| (first.call.as_mut(), first.kind));
+        let (call, kind, list) = self
+            .exchanges
+            .front_mut()
+            .map_or((None, Kind::Plain, None), |first| (first.call.as_mut(), first.kind, first.list));
         let body = match (status, kind) {
             (101, Kind::Upgrade) | (200..300, Kind::Connect) => {
                 self.blind = true;
@@ -237,12 +247,10 @@ impl Http1 {
         };
         if let Some(call) = call.filter(|_| body.is_some() || self.blind) {
             call.answered(status, report);
-            if let (true, Some(format), 200..300, Some(body)) =
-                (self.rewrite, call.route.list, status, body.filter(|body| *body != Body::EMPTY))
-            {
-                let encoding = Encoding::named(header(reply.headers, "content-encoding").unwrap_or_default());
-                self.held = Some(Box::new(Held::new(head, body, format, encoding)));
-            }
+        }
+        if let (Some(format), 200..300, Some(body)) = (list, status, body.filter(|body| *body != Body::EMPTY)) {
+            let encoding = Encoding::named(header(reply.headers, "content-encoding").unwrap_or_default());
+            self.held = Some(Box::new(Held::new(head, body, format, encoding)));
         }
         reader.consume(length, self.held.is_none(), tape);
         self.bodies[Side::Member as usize] = body;

@@ -76,6 +76,19 @@ pub fn window_update(stream: u32, increment: usize) -> Vec<u8> {
     [&head.encode()[..], &(increment as u32).to_be_bytes()].concat()
 }
 
+/// A header block, as frames that stand for `opening` and its CONTINUATIONs.
+pub fn header_frames(opening: Head, block: &[u8]) -> Vec<u8> {
+    let (mut kind, mut flags, mut frames) = (HEADERS, opening.flags & END_STREAM, Vec::new());
+    let mut pieces = block.chunks(SAFE_PAYLOAD).peekable();
+    while let Some(piece) = pieces.next() {
+        flags |= if pieces.peek().is_none() { END_HEADERS } else { 0 };
+        frames.extend(Head { length: piece.len(), kind, flags, stream: opening.stream }.encode());
+        frames.extend_from_slice(piece);
+        (kind, flags) = (CONTINUATION, 0);
+    }
+    frames
+}
+
 /// A frame whose head has been read.
 #[derive(Clone, Copy)]
 pub struct Frame {

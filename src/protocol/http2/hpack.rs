@@ -7,6 +7,7 @@ use httlib_huffman::DecoderSpeed;
 
 use crate::protocol::{MAX_HEAD, Malformed, recycle};
 
+pub const TOO_LARGE: Malformed = Malformed("an HTTP/2 header block is larger than 64 KiB");
 const BAD: Malformed = Malformed("an HTTP/2 header block is not valid HPACK");
 const ENTRY_OVERHEAD: usize = 32;
 
@@ -32,11 +33,18 @@ impl Default for Decoder {
 
 impl Decoder {
     pub fn decode(&mut self, mut block: &[u8], mut visit: impl FnMut(&[u8], &[u8])) -> Result<(), Malformed> {
+        // One byte can stand for a whole table entry, so the decoded size needs a limit of its own.
+        let mut room = MAX_HEAD;
+        let mut visit = |name: &[u8], value: &[u8]| {
+            room = room.checked_sub(name.len() + value.len()).ok_or(TOO_LARGE)?;
+            visit(name, value);
+            Ok(())
+        };
         while let Some(&first) = block.first() {
             match first {
                 0x80.. => {
                     let (name, value) = lookup(&self.table, integer(&mut block, 7)?)?;
-                    visit(name, value);
+                    visit(name, value)?;
                 }
                 0x20..0x40 => {
                     self.capacity = integer(&mut block, 5)?;
@@ -54,7 +62,7 @@ impl Decoder {
                     let name_length = self.literal.len();
                     string(&mut block, &mut self.literal)?;
                     let (name, value) = self.literal.split_at(name_length);
-                    visit(name, value);
+                    visit(name, value)?;
                     if indexed {
                         self.size += self.literal.len() + ENTRY_OVERHEAD;
                         self.table.push_front(Entry { bytes: self.literal.as_slice().into(), name_length });

@@ -12,13 +12,12 @@ use super::{ClientUrls, Code, Event, Flow, MAX_HEAD, Malformed, Report, Side, Ta
 use calls::{Calls, Fields};
 use frame::{
     ACK, CONTINUATION, DATA, END_HEADERS, END_STREAM, Frame, GOAWAY, HEADERS, Head, PING, PUSH_PROMISE, RST_STREAM,
-    Reader, SAFE_PAYLOAD, SETTINGS, WINDOW_UPDATE,
+    Reader, SETTINGS, WINDOW_UPDATE,
 };
-use rewriter::{Admission, Rewriter};
+use rewriter::{Admission, Backlog, Rewriter};
 
 pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
-const BLOCK_TOO_LARGE: Malformed = Malformed("an HTTP/2 header block is larger than 64 KiB");
 const SETTINGS_INITIAL_WINDOW_SIZE: [u8; 2] = [0, 4];
 const REFUSED_STREAM: u32 = 7;
 const CANCEL: u32 = 8;
@@ -32,8 +31,8 @@ pub struct Http2 {
     fields: Fields,
     rewriter: Rewriter,
     rewrite: bool,
-    /// Dropping a `content-length` puts the app's HPACK table out of step with the member's, so
-    /// from then on every reply's header block is encoded again without the table.
+    /// Dropping a `content-length` or delaying trailers puts the app's HPACK table out of step with
+    /// the member's, so from then on every reply's header block is encoded again without the table.
     recoding: bool,
     unanswered_ping: Option<Instant>,
     app_closed: bool,
@@ -82,7 +81,11 @@ impl Http2 {
         if self.blind {
             return self.halves[from as usize].reader.holds_bytes();
         }
-        from == Side::App && !self.rewriter.refunds.is_empty() && self.app_is_between_frames()
+        let waiting = match from {
+            Side::App => !self.rewriter.refunds.is_empty(),
+            Side::Member => self.rewriter.can_deliver(),
+        };
+        waiting && self.is_between_frames(from)
     }
 
     pub fn opaque(&self, from: Side) -> usize {
@@ -115,14 +118,19 @@ impl Http2 {
         }
         loop {
             if self.halves[from as usize].reader.frame.is_none() {
-                if self.has_output(from) {
-                    tape.insert(&std::mem::take(&mut self.rewriter.refunds));
+                if self.is_between_frames(from) {
+                    match from {
+                        Side::App => tape.insert(&std::mem::take(&mut self.rewriter.refunds)),
+                        Side::Member => self.rewriter.deliver(tape),
+                    }
                 }
-                if from == Side::Member && !self.rewriter.deliver(tape) {
-                    if self.app_closed && self.rewriter.awaits_window() {
+                match self.rewriter.backlog(tape.at_eof()) {
+                    _ if from == Side::App => {}
+                    Backlog::Clear => {}
+                    Backlog::AwaitsWindow if self.app_closed => {
                         return Err(Malformed("the app closed with its window too small for a member list"));
                     }
-                    return Ok(Flow::Paused);
+                    Backlog::AwaitsUrls | Backlog::AwaitsWindow => return Ok(Flow::Paused),
                 }
                 let Some(head) = self.halves[from as usize].reader.peek(tape) else {
                     return Ok(Flow::Open);
@@ -155,7 +163,9 @@ impl Http2 {
             }
             (_, DATA) => (true, 0),
             (Side::Member, HEADERS | CONTINUATION) => {
-                self.recoding |= head.kind == HEADERS && self.rewriter.may_state_length(head.stream);
+                self.recoding |= head.kind == HEADERS
+                    && (self.rewriter.may_state_length(head.stream)
+                        || self.rewriter.trailers_behind(head.stream).is_some());
                 (!self.recoding, head.length)
             }
             (Side::App, WINDOW_UPDATE) => (!self.rewriter.is_owed(head.stream), 4),
@@ -195,7 +205,7 @@ impl Http2 {
                     _ => Code::INTERNAL,
                 };
                 self.calls.interrupt(head.stream, code, report);
-                self.rewriter.forget(head.stream);
+                self.rewriter.reset(head.stream);
             }
             (Side::Member, GOAWAY) => {
                 self.calls.interrupt_above(frame::leading_number(payload)?, Code::UNAVAILABLE, report);
@@ -232,7 +242,7 @@ impl Http2 {
         if !forward {
             self.rewriter.collected(head, data, report);
         } else if head.has(END_STREAM) {
-            self.rewriter.forget(head.stream);
+            self.rewriter.ended(head.stream);
         }
         if head.has(END_STREAM) {
             self.calls.finish(head.stream, None, report);
@@ -249,7 +259,6 @@ impl Http2 {
         half.decoder.decode(&half.block, |name, value| {
             self.fields.note(name, value);
             if let Some(block) = &mut recoded
-                && block.len() <= MAX_HEAD
                 && !(drop_length && name == b"content-length")
             {
                 hpack::encode_literal(name, value, block);
@@ -257,16 +266,10 @@ impl Http2 {
         })?;
         recycle(&mut half.block);
         let Some(block) = recoded else { return Ok(()) };
-        if block.len() > MAX_HEAD {
-            return Err(BLOCK_TOO_LARGE);
-        }
-        let (mut kind, mut flags) = (HEADERS, opening.flags & END_STREAM);
-        let mut pieces = block.chunks(SAFE_PAYLOAD).peekable();
-        while let Some(piece) = pieces.next() {
-            flags |= if pieces.peek().is_none() { END_HEADERS } else { 0 };
-            tape.insert(&Head { length: piece.len(), kind, flags, stream: opening.stream }.encode());
-            tape.insert(piece);
-            (kind, flags) = (CONTINUATION, 0);
+        let frames = frame::header_frames(opening, &block);
+        match self.rewriter.trailers_behind(opening.stream) {
+            Some(waiting) => *waiting = frames,
+            None => tape.insert(&frames),
         }
         Ok(())
     }
@@ -286,14 +289,16 @@ impl Http2 {
         }
         if opening.has(END_STREAM) {
             self.calls.finish(stream, Some(&self.fields), report);
-            self.rewriter.forget(stream);
+            self.rewriter.ended(stream);
         }
         Ok(())
     }
 
-    fn app_is_between_frames(&self) -> bool {
-        let app = &self.halves[Side::App as usize];
-        app.sent_settings && app.reader.frame.is_none() && app.opening.is_none() && !self.app_closed
+    /// Whether a frame of the rewriter's may be put in here.
+    fn is_between_frames(&self, from: Side) -> bool {
+        let half = &self.halves[from as usize];
+        let closed = from == Side::App && self.app_closed;
+        half.sent_settings && half.reader.frame.is_none() && half.opening.is_none() && !closed
     }
 
     /// Stops following, unless the two ends have come to depend on the rewriter.
@@ -318,7 +323,7 @@ impl Half {
             _ if continued != (head.kind == CONTINUATION).then_some(head.stream) => {
                 Err(Malformed("an HTTP/2 header block is interrupted"))
             }
-            HEADERS | CONTINUATION | SETTINGS if self.block.len() + head.length > MAX_HEAD => Err(BLOCK_TOO_LARGE),
+            HEADERS | CONTINUATION | SETTINGS if self.block.len() + head.length > MAX_HEAD => Err(hpack::TOO_LARGE),
             PUSH_PROMISE => Err(Malformed("HTTP/2 server push is not followed")),
             _ => Ok(()),
         }

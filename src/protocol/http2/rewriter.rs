@@ -7,21 +7,21 @@
 
 use std::collections::BTreeMap;
 
-use super::frame::{self, DATA, END_STREAM, HEADERS, Head, RST_STREAM, SAFE_PAYLOAD};
+use super::frame::{self, DATA, END_STREAM, HEADERS, Head, SAFE_PAYLOAD};
 use crate::protocol::lists::{Encoding, Format, List, MAX_LIST, TOO_LARGE};
 use crate::protocol::{ClientUrls, Event, Malformed, Report, Tape};
 
 const DEFAULT_WINDOW: i64 = 65_535;
 /// For all the lists that one connection holds at a time.
 const MAX_HELD: usize = 4 * MAX_LIST;
+const MAX_DELIVERIES: usize = 256;
 
 pub struct Rewriter {
     connection: Window,
     initial_stream_window: i64,
     replies: BTreeMap<u32, Reply>,
     held_bytes: usize,
-    /// While there is one, the member's later frames wait: header blocks cannot be reordered.
-    delivery: Option<Delivery>,
+    deliveries: Vec<Delivery>,
     /// WINDOW_UPDATE frames that wait for a gap between the app's own.
     pub refunds: Vec<u8>,
 }
@@ -33,6 +33,12 @@ pub enum Admission {
     Collect,
     /// Deliver first, then ask again.
     Later,
+}
+
+pub enum Backlog {
+    Clear,
+    AwaitsUrls,
+    AwaitsWindow,
 }
 
 #[derive(Clone, Copy)]
@@ -57,9 +63,20 @@ struct Delivery {
     body: Vec<u8>,
     sent: usize,
     end_stream: bool,
-    /// Whether the member already has the credit for these bytes back.
-    refunded: bool,
+    origin: Origin,
+    /// Header frames that came while the body waited for window, and must follow it.
+    trailers: Vec<u8>,
     reset: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    /// All of a reply's data. Other streams go on while it waits for window.
+    WholeReply,
+    /// The start of a reply that is too large. The member's next frames wait behind it.
+    StartOfReply,
+    /// One frame that overran a window. They wait too, and the member has had no credit back.
+    Overrun,
 }
 
 impl Default for Rewriter {
@@ -69,7 +86,7 @@ impl Default for Rewriter {
             initial_stream_window: DEFAULT_WINDOW,
             replies: BTreeMap::new(),
             held_bytes: 0,
-            delivery: None,
+            deliveries: Vec::new(),
             refunds: Vec::new(),
         }
     }
@@ -95,14 +112,23 @@ impl Rewriter {
         self.replies.get(&stream).is_some_and(|reply| reply.format != Format::Grpc)
     }
 
-    /// The stream is over, or reset.
-    pub fn forget(&mut self, stream: u32) {
-        if let Some(reply) = self.replies.remove(&stream) {
-            self.held_bytes -= reply.held.map_or(0, |held| held.len());
-        }
-        if let Some(delivery) = self.delivery.as_mut().filter(|delivery| delivery.stream == stream) {
+    pub fn reset(&mut self, stream: u32) {
+        self.forget(stream);
+        if let Some(delivery) = self.delivery(stream) {
             delivery.reset = true;
         }
+    }
+
+    /// The member has ended the stream.
+    pub fn ended(&mut self, stream: u32) {
+        if self.delivery(stream).is_none() {
+            self.forget(stream);
+        }
+    }
+
+    /// Where the stream's trailers must wait, if its body is still being delivered.
+    pub fn trailers_behind(&mut self, stream: u32) -> Option<&mut Vec<u8>> {
+        self.delivery(stream).map(|delivery| &mut delivery.trailers)
     }
 
     pub fn set_initial_window(&mut self, size: u32) {
@@ -130,10 +156,11 @@ impl Rewriter {
     }
 
     pub fn admit(&mut self, head: Head, report: &mut Report) -> Admission {
+        let full = self.replies.contains_key(&head.stream) && self.is_full(head.length);
         let mut reply = self.replies.get_mut(&head.stream);
         let held = reply.as_ref().and_then(|reply| reply.held.as_ref()).map(Vec::len);
         match (head.kind, held) {
-            (DATA, Some(held)) if held + head.length > MAX_LIST || self.held_bytes + head.length > MAX_HELD => {
+            (DATA, Some(held)) if held + head.length > MAX_LIST || full => {
                 self.release(head.stream, false, Some(TOO_LARGE), report);
                 Admission::Later
             }
@@ -149,7 +176,7 @@ impl Rewriter {
                 }
                 Admission::Forward
             }
-            (HEADERS | RST_STREAM, Some(1..)) => {
+            (HEADERS, Some(1..)) => {
                 self.release(head.stream, false, None, report);
                 Admission::Later
             }
@@ -170,7 +197,7 @@ impl Rewriter {
                 head.length
             }
             None => {
-                self.delivery = Some(Delivery::new(head.stream, data.to_vec(), end_stream, false));
+                self.deliveries.push(Delivery::new(head.stream, data.to_vec(), end_stream, Origin::Overrun));
                 head.length - data.len()
             }
         };
@@ -181,72 +208,90 @@ impl Rewriter {
     }
 
     pub fn rewrite(&mut self, urls: &ClientUrls) {
-        if let Some(delivery) = &mut self.delivery
+        if let Some(delivery) = self.deliveries.last_mut()
             && let Some(list) = delivery.awaiting.take()
         {
             delivery.body = list.rewritten(urls);
         }
     }
 
-    /// Sends as much as the windows allow. True if nothing is left.
-    pub fn deliver(&mut self, tape: &mut Tape<'_>) -> bool {
-        let Some(mut delivery) = self.delivery.take_if(|delivery| delivery.awaiting.is_none()) else {
-            return self.delivery.is_none();
-        };
-        let stream = delivery.stream;
-        if delivery.reset {
-            if !delivery.refunded {
-                self.refund(0, delivery.body.len() - delivery.sent);
-            }
-            return true;
-        }
-        loop {
-            let rest = &delivery.body[delivery.sent..];
-            let stream_window = self.replies.get(&stream).map_or(i64::MAX, |reply| reply.window.open);
-            let room = self.connection.open.min(stream_window).clamp(0, SAFE_PAYLOAD as i64) as usize;
-            let length = rest.len().min(room);
-            let last = length == rest.len();
-            if length == 0 && !last {
-                self.delivery = Some(delivery);
-                return false;
-            }
-            let ends = last && delivery.end_stream;
-            if length > 0 || ends {
-                tape.insert(&Head { length, kind: DATA, flags: if ends { END_STREAM } else { 0 }, stream }.encode());
-                tape.insert(&rest[..length]);
-            }
-            delivery.sent += length;
-            let of_stream = self.replies.get_mut(&stream).map(|reply| &mut reply.window);
-            for window in [&mut self.connection].into_iter().chain(of_stream) {
-                window.open -= length as i64;
-                window.debt += if delivery.refunded { length } else { 0 };
-            }
-            if ends {
-                self.forget(stream);
-            }
-            if last {
-                return true;
-            }
+    /// Sends as much as the windows allow.
+    pub fn deliver(&mut self, tape: &mut Tape<'_>) {
+        if !self.deliveries.is_empty() {
+            let mut deliveries = std::mem::take(&mut self.deliveries);
+            deliveries.retain_mut(|delivery| delivery.awaiting.is_some() || !self.send(delivery, tape));
+            self.deliveries = deliveries;
         }
     }
 
-    pub fn awaits_window(&self) -> bool {
-        self.delivery.as_ref().is_some_and(|delivery| delivery.awaiting.is_none())
+    pub fn can_deliver(&self) -> bool {
+        self.deliveries.iter().any(|delivery| delivery.awaiting.is_none() && self.room(delivery.stream) > 0)
+    }
+
+    /// Whether the member's next frame must wait, given whether it is the end of the connection.
+    pub fn backlog(&self, at_eof: bool) -> Backlog {
+        match self.deliveries.last() {
+            Some(Delivery { awaiting: Some(_), .. }) => Backlog::AwaitsUrls,
+            Some(last) if at_eof || last.origin != Origin::WholeReply => Backlog::AwaitsWindow,
+            _ => Backlog::Clear,
+        }
     }
 
     /// Whether both ends see the same bytes and windows as they would without the rewriter.
     pub fn is_settled(&self) -> bool {
         self.connection.debt == 0
             && self.held_bytes == 0
-            && self.delivery.is_none()
+            && self.deliveries.is_empty()
             && self.refunds.is_empty()
             && self.replies.values().all(|reply| reply.window.debt == 0)
+    }
+
+    /// True once nothing of the delivery is left.
+    fn send(&mut self, delivery: &mut Delivery, tape: &mut Tape<'_>) -> bool {
+        let (stream, refunded) = (delivery.stream, delivery.origin != Origin::Overrun);
+        if delivery.reset {
+            self.refund(0, if refunded { 0 } else { delivery.body.len() - delivery.sent });
+            return true;
+        }
+        loop {
+            let rest = &delivery.body[delivery.sent..];
+            let length = rest.len().min(self.room(stream));
+            let last = length == rest.len();
+            if length == 0 && !last {
+                return false;
+            }
+            let flags = if last && delivery.end_stream { END_STREAM } else { 0 };
+            if length > 0 || flags != 0 {
+                tape.insert(&Head { length, kind: DATA, flags, stream }.encode());
+                tape.insert(&rest[..length]);
+            }
+            delivery.sent += length;
+            let of_stream = self.replies.get_mut(&stream).map(|reply| &mut reply.window);
+            for window in [&mut self.connection].into_iter().chain(of_stream) {
+                window.open -= length as i64;
+                window.debt += if refunded { length } else { 0 };
+            }
+            if last {
+                tape.insert(&delivery.trailers);
+                if delivery.end_stream || !delivery.trailers.is_empty() {
+                    self.forget(stream);
+                }
+                return true;
+            }
+        }
+    }
+
+    /// How much the next DATA frame of a stream may hold.
+    fn room(&self, stream: u32) -> usize {
+        let of_stream = self.replies.get(&stream).map_or(i64::MAX, |reply| reply.window.open);
+        self.connection.open.min(of_stream).clamp(0, SAFE_PAYLOAD as i64) as usize
     }
 
     /// Stops holding a reply: it is rewritten, unless there is a `problem` or it cannot be read.
     fn release(&mut self, stream: u32, end_stream: bool, problem: Option<Malformed>, report: &mut Report) {
         let Some(reply) = self.replies.get_mut(&stream) else { return };
-        let mut delivery = Delivery::new(stream, reply.held.take().unwrap_or_default(), end_stream, true);
+        let origin = if problem.is_some() { Origin::StartOfReply } else { Origin::WholeReply };
+        let mut delivery = Delivery::new(stream, reply.held.take().unwrap_or_default(), end_stream, origin);
         self.held_bytes -= delivery.body.len();
         match problem.map_or_else(|| List::parse(reply.format, reply.encoding, &delivery.body), Err) {
             Ok((list, members)) => {
@@ -255,7 +300,22 @@ impl Rewriter {
             }
             Err(problem) => report.events.push(Event::ListUnchanged(problem)),
         }
-        self.delivery = Some(delivery);
+        self.deliveries.push(delivery);
+    }
+
+    fn is_full(&self, more: usize) -> bool {
+        let waiting: usize = self.deliveries.iter().map(|delivery| delivery.body.len()).sum();
+        self.held_bytes + waiting + more > MAX_HELD || self.deliveries.len() >= MAX_DELIVERIES
+    }
+
+    fn forget(&mut self, stream: u32) {
+        if let Some(reply) = self.replies.remove(&stream) {
+            self.held_bytes -= reply.held.map_or(0, |held| held.len());
+        }
+    }
+
+    fn delivery(&mut self, stream: u32) -> Option<&mut Delivery> {
+        self.deliveries.iter_mut().find(|delivery| delivery.stream == stream)
     }
 
     fn refund(&mut self, stream: u32, amount: usize) {
@@ -271,7 +331,7 @@ impl Rewriter {
 }
 
 impl Delivery {
-    fn new(stream: u32, body: Vec<u8>, end_stream: bool, refunded: bool) -> Self {
-        Self { stream, awaiting: None, body, sent: 0, end_stream, refunded, reset: false }
+    fn new(stream: u32, body: Vec<u8>, end_stream: bool, origin: Origin) -> Self {
+        Self { stream, awaiting: None, body, sent: 0, end_stream, origin, trailers: Vec::new(), reset: false }
     }
 }

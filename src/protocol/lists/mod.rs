@@ -15,6 +15,8 @@ use super::Malformed;
 /// The largest reply that is rewritten, before and after decompression.
 pub const MAX_LIST: usize = 1024 * 1024;
 pub const TOO_LARGE: Malformed = Malformed("the member list is larger than 1 MiB");
+/// Each may cost a look-up and a connection.
+const MAX_URLS: usize = 256;
 pub const UNREADABLE: Malformed = Malformed("the member list cannot be parsed");
 
 /// A member as a list describes it. `/v2/machines` gives URLs alone, and so an id of 0.
@@ -74,6 +76,9 @@ impl List {
             member.client_urls
         })
         .ok_or(UNREADABLE)?;
+        if members.iter().map(|member| member.client_urls.len().max(1)).sum::<usize>() > MAX_URLS {
+            return Err(Malformed("the member list has more than 256 members or client URLs"));
+        }
         Ok((list, members))
     }
 

@@ -1,0 +1,123 @@
+//! One check for each parser that the project wrote. The parsers are compiled in by path, so that
+//! they need not be public and the fuzzer need not build the TLS stack.
+
+#![allow(dead_code, unused_imports, reason = "the modules serve the whole sidecar, which is not here")]
+
+#[path = "../../src/config/mod.rs"]
+mod config;
+#[path = "../../src/protocol/tests/harness.rs"]
+mod harness;
+#[path = "../../src/identity/pem.rs"]
+mod pem;
+#[path = "../../src/relay/post_handshake.rs"]
+mod post_handshake;
+#[path = "../../src/protocol/mod.rs"]
+mod protocol;
+
+use config::{HostPort, ProxyAddress};
+use harness::{Harness, Script, assert_splits_agree, assert_unchanged};
+use protocol::{Http1, Observer, PREFACE, Protocol, ProxyLeg, ProxyRequest, Side};
+
+/// In an input, this ends one side's turn. The app speaks first.
+const TURN: &[u8] = b"~~";
+const EMPTY_SETTINGS: &[u8] = &[0, 0, 0, 4, 0, 0, 0, 0, 0];
+
+pub fn http1(input: &[u8]) {
+    let Some((sizes, script)) = script(input) else { return };
+    let observed = assert_splits_agree(|| Observer::new(Protocol::Http1, false), &script, &sizes);
+    assert_unchanged(&script, &observed.expect("it goes blind instead of failing"));
+    assert_splits_agree(|| Observer::new(Protocol::Http1, true), &script, &sizes).expect("so it does when it rewrites");
+}
+
+pub fn http2(input: &[u8]) {
+    let Some((sizes, turns)) = script(input) else { return };
+    let script =
+        [vec![(Side::App, [PREFACE, EMPTY_SETTINGS].concat()), (Side::Member, EMPTY_SETTINGS.into())], turns].concat();
+    let observed = assert_splits_agree(|| Observer::new(Protocol::Http2, false), &script, &sizes);
+    assert_unchanged(&script, &observed.expect("it goes blind instead of failing"));
+    // How a rewritten list is cut into frames depends on when credit arrives, so splits may differ.
+    _ = Harness::new(Observer::new(Protocol::Http2, true)).play(&script, &sizes);
+}
+
+pub fn http_proxy(input: &[u8]) {
+    let Some((sizes, script)) = script(input) else { return };
+    for direct in [false, true] {
+        let leg =
+            || ProxyLeg { etcd_ports: vec![2379], target: HostPort::endpoint("etcd").ok().filter(|_| direct), direct };
+        let observer = || Observer::Http1(Box::new(Http1::new(direct, Some(leg()))));
+        // The next leg must be able to start with what this one hands over.
+        if let Some(diverted) =
+            assert_splits_agree(observer, &script, &sizes).ok().and_then(|transcript| transcript.diverted)
+        {
+            assert!(matches!(ProxyRequest::parse(&diverted), Ok(Some(_))));
+        }
+    }
+    _ = ProxyRequest::parse(input);
+}
+
+/// Each format, plain and compressed, by way of the reply that carries it.
+pub fn member_list(input: &[u8]) {
+    let Some((choice, body)) = input.split_first() else { return };
+    let encoding = ["identity", "gzip", "deflate"][usize::from(choice / 3 % 3)];
+    let (protocol, request, reply) = if choice % 3 == 0 {
+        let fields = |fields: &[(&str, &str)]| -> Vec<u8> {
+            let literal = |(name, value): &(&str, &str)| {
+                [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
+            };
+            fields.iter().flat_map(literal).collect()
+        };
+        let frame = |kind, flags, payload: &[u8]| {
+            [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, 1], payload].concat()
+        };
+        let request = fields(&[(":path", "/etcdserverpb.Cluster/MemberList"), ("content-type", "application/grpc")]);
+        let headers = fields(&[(":status", "200"), ("grpc-encoding", encoding)]);
+        let message = protocol::grpc_frame(encoding != "identity", body);
+        let reply = [EMPTY_SETTINGS, &frame(1, 4, &headers), &frame(0, 1, &message)].concat();
+        (Protocol::Http2, [PREFACE, EMPTY_SETTINGS, &frame(1, 4, &request)].concat(), reply)
+    } else {
+        let request = format!("GET /v2/{} HTTP/1.1\r\n\r\n", if choice % 3 == 1 { "members" } else { "machines" });
+        let head = format!("HTTP/1.1 200 OK\r\nContent-Encoding: {encoding}\r\n\r\n");
+        (Protocol::Http1, request.into_bytes(), [head.as_bytes(), body].concat())
+    };
+    let script = vec![(Side::App, request), (Side::Member, reply)];
+    _ = Harness::new(Observer::new(protocol, true)).play(&script, &[]);
+}
+
+pub fn pem(input: &[u8]) {
+    assert!(pem::parse(input).map_or(true, |blocks| !blocks.is_empty()));
+}
+
+/// The sniffer, and the readers of addresses.
+pub fn first_bytes(input: &[u8]) {
+    let whole = Protocol::sniff(input);
+    for length in 0..input.len().min(32) {
+        assert!(Protocol::sniff(&input[..length]).is_none_or(|seen| Some(seen) == whole));
+    }
+    let text = String::from_utf8_lossy(input);
+    _ = (ProxyAddress::parse(&text), HostPort::from_url(&text));
+    if let Ok(endpoint) = HostPort::endpoint(&text) {
+        assert_eq!(HostPort::endpoint(&endpoint.to_string()), Ok(endpoint));
+    }
+}
+
+/// The handshake messages that a kTLS socket hands over, in records of any size.
+pub fn tls_control(input: &[u8]) {
+    let Some((size, bytes)) = input.split_first() else { return };
+    let mut reader = post_handshake::Reader::default();
+    _ = bytes.chunks(usize::from(*size) + 1).try_for_each(|record| reader.read(record).map(drop));
+}
+
+/// The first three bytes say how the rest is split.
+fn script(input: &[u8]) -> Option<(Vec<usize>, Script)> {
+    let (sizes, mut rest) = input.split_first_chunk::<3>()?;
+    let mut script = Script::new();
+    for from in [Side::App, Side::Member].into_iter().cycle() {
+        let Some(end) = memchr::memmem::find(rest, TURN) else {
+            script.push((from, rest.to_vec()));
+            break;
+        };
+        script.push((from, rest[..end].to_vec()));
+        rest = &rest[end + TURN.len()..];
+    }
+    Some((sizes.map(|size| usize::from(size % 32)).into(), script))
+}

@@ -39,4 +39,6 @@ lint:
 	@$(SCRIPTS)/install-packages build-essential shellcheck
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
+	cargo fmt --check --manifest-path tests/fuzz/Cargo.toml
+	cargo clippy --locked --manifest-path tests/fuzz/Cargo.toml --all-targets -- -D warnings
 	shellcheck $(SHELL_SCRIPTS)

@@ -44,7 +44,7 @@ fn a_second_run_changes_nothing_and_other_flags_replace_the_rules() {
         sh("etcd-sidecar init").ok();
         let replaced = saved_rules(backend);
         assert!(first.contains("4001") && !replaced.contains("4001"), "{replaced}");
-        assert_eq!(replaced.matches("-j ETCD_SIDECAR").count(), 2, "{replaced}");
+        assert_eq!(replaced.matches("-j ETCD_SIDECAR").count(), 4, "{replaced}");
         sh("etcd-sidecar init --remove; etcd-sidecar init --remove").ok();
         assert_eq!(saved_rules(backend), "-A OUTPUT -p udp -j RETURN");
     }
@@ -64,7 +64,11 @@ fn a_dry_run_needs_no_privilege_and_prints_what_init_would_install() {
     let printed = sh("setpriv --reuid 7 etcd-sidecar init --dry-run").ok();
     assert_eq!(saved_rules("nft"), "");
     sh("etcd-sidecar init").ok();
-    let chain = |rules: &str| rules.lines().filter(|rule| rule.starts_with("-A ETCD")).collect::<Vec<_>>().join("\n");
+    let chain = |rules: &str| {
+        let mut rules: Vec<_> = rules.lines().filter(|rule| rule.starts_with("-A ETCD")).map(str::to_owned).collect();
+        rules.sort();
+        rules
+    };
     assert!(printed.contains("--dport 2379"));
     assert_eq!(chain(&printed), chain(&saved_rules("nft")));
 }
@@ -180,4 +184,21 @@ fn a_bare_connect_succeeds_and_a_silent_one_is_closed() {
     assert_eq!(silent.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
     sidecar.expect("connections_refused_total reason=first_byte_timeout", 1);
     sidecar.expect("connect_errors_total", 0);
+}
+
+#[test]
+fn an_app_cannot_inherit_the_exemption_of_a_dial_that_went_unanswered() {
+    for backend in ["nft", "legacy"] {
+        let lab = Lab::new();
+        let outside = lab.listen(2379);
+        outside.set_nonblocking(true).unwrap();
+        sh(&format!("etcd-sidecar init --backend {backend}")).ok();
+        let from_one_port = "curl -sS --max-time 0.3 --local-port 40000 http://10.79.0.200:2379/plaintext";
+
+        lab.outside(|| sh("iptables -A INPUT -p tcp -j DROP").ok());
+        sh(&format!("setpriv --reuid 2379 {from_one_port}")).fails();
+        lab.outside(|| sh("iptables -F").ok());
+        sh(from_one_port).fails();
+        assert_eq!(outside.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+    }
 }

@@ -3,11 +3,19 @@
 
 mod lab;
 
+mod aliases;
 mod capture;
 mod clients;
 mod command_line;
 mod data_path;
+mod discovery;
+mod faults;
+mod http_proxy;
+mod identity;
 mod ktls;
+mod limits;
+mod listen;
 mod metrics;
+mod rotation;
 mod server_names;
 mod tls_errors;

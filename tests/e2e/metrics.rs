@@ -12,8 +12,9 @@ async fn counts_equal_the_calls_made_from_the_very_first() {
     let sidecar = lab.sidecar("--threads=2");
     for member in 0..3 {
         let client = Client::connect(&Cluster::address(member)).await.unwrap();
-        let puts = (0..100 * (member + 1)).map(|_| client.put("a", b"value"));
-        futures_util::future::try_join_all(puts).await.unwrap();
+        for _ in 0..5 * (member + 1) {
+            futures_util::future::try_join_all((0..20).map(|_| client.put("a", b"value"))).await.unwrap();
+        }
         client.get("a").await.unwrap();
         client.put("", b"no key").await.unwrap_err();
     }
@@ -145,4 +146,24 @@ fn the_member_table_is_for_loopback_callers_only() {
     assert!(from_outside("/members").contains(" 403 "));
     assert!(from_outside("/healthz").contains(" 200 "));
     assert!(from_outside("/other").contains(" 404 "));
+}
+
+#[tokio::test]
+async fn a_connection_whose_member_could_not_be_named_at_first_gets_the_name_later() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(2);
+    let sidecar = lab.sidecar("");
+    // Member 0 takes the app's connection, and not the one that would read its list.
+    lab.outside(|| sh("iptables -A INPUT -d 10.79.0.10 -p tcp --syn --dport 2379 -m statistic --mode nth --every 1000 --packet 0 -j ACCEPT
+                       iptables -A INPUT -d 10.79.0.10 -p tcp --syn --dport 2379 -j REJECT --reject-with tcp-reset").ok());
+    let client = Client::connect(&Cluster::address(0)).await.unwrap();
+    client.get("a").await.unwrap();
+    sidecar.expect("connections_active member=10.79.0.10:2379", 1);
+
+    sh("etcdctl --endpoints $M1 get a").ok();
+    sidecar.expect("member_info member=etcd-0", 1);
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    client.put("a", b"b").await.unwrap();
+    sidecar.expect("connections_active member=etcd-0", 1);
+    sidecar.expect("requests_total member=etcd-0 method=Put", 1);
 }

@@ -113,6 +113,14 @@ impl Cluster<'_> {
         });
     }
 
+    /// Drops a member's peer traffic in both directions; the pod still reaches it.
+    pub fn cut_off_from_peers(&self, number: usize) {
+        let rule = "iptables -A OUTPUT -o lo -p tcp";
+        let script =
+            format!("{rule} -d 10.79.0.1{number} --dport 2380 -j DROP; {rule} -m owner --gid-owner 10{number} -j DROP");
+        self.lab.outside(|| sh(&script).ok());
+    }
+
     pub fn mend_network(&self) {
         self.lab.outside(|| sh("iptables -F").ok());
     }
@@ -164,8 +172,9 @@ impl Cluster<'_> {
         }
         let in_pod = first_in_pod && number == 0;
         let peers: Vec<_> = (0..size).map(|peer| format!("etcd-{peer}={}", self.peer_url(peer))).collect();
+        // Its own group lets a rule pick out the member's connections.
         let command = fill(&format!(
-            "etcd --name etcd-# --data-dir {data} --logger zap --enable-v2 \
+            "setpriv --regid 10# --clear-groups etcd --name etcd-# --data-dir {data} --logger zap --enable-v2 \
              --listen-client-urls https://10.79.0.1#:2379,https://[fd79::1#]:2379{loopback} --advertise-client-urls {advertise} \
              --listen-peer-urls http://10.79.0.1#:2380 --initial-advertise-peer-urls {peer} \
              --initial-cluster {peers} --initial-cluster-state {state} --heartbeat-interval 50 --election-timeout {election} \

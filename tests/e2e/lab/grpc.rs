@@ -30,7 +30,7 @@ impl Client {
     pub async fn connect_with(address: &str, builder: &h2::client::Builder) -> Result<Self, Error> {
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
-        let (client, connection) = builder.handshake(socket).await?;
+        let (client, connection) = builder.clone().data_frame_budget(1 << 30).handshake(socket).await?;
         tokio::spawn(connection);
         Ok(Self { connection: client, timeout: super::patience() })
     }

@@ -71,7 +71,7 @@ impl Lab {
     }
 
     fn connect_pod(&self) {
-        let quiet = "echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad; ip link set lo up";
+        let quiet = "echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad; echo 1 >/proc/sys/net/ipv4/conf/all/promote_secondaries; ip link set lo up";
         let namespace = format!("/proc/{}/fd/{}", std::process::id(), std::os::fd::AsRawFd::as_raw_fd(&self.outside));
         self.outside(|| sh(quiet).ok());
         sh(&format!(
@@ -138,6 +138,19 @@ pub fn exchange(address: &str, request: &[u8]) -> std::io::Result<String> {
     socket.write_all(request)?;
     socket.read_to_end(&mut reply)?;
     Ok(String::from_utf8_lossy(&reply).into_owned())
+}
+
+/// Asks for `/version` on a connection that stays open, and returns the reply.
+pub fn keep_alive_call(mut socket: &TcpStream) -> std::io::Result<String> {
+    socket.write_all(b"GET /version HTTP/1.1\r\nHost: etcd\r\n\r\n")?;
+    let (mut reply, mut buffer) = (String::new(), [0; 512]);
+    while !reply.ends_with('}') {
+        match socket.read(&mut buffer)? {
+            0 => return Err(std::io::ErrorKind::UnexpectedEof.into()),
+            length => reply += &String::from_utf8_lossy(&buffer[..length]),
+        }
+    }
+    Ok(reply)
 }
 
 /// The whole reply, head included.

@@ -17,7 +17,7 @@ pub type ServerStream = StreamOwned<ServerConnection, TcpStream>;
 
 impl Lab {
     /// Serves mTLS with one cipher suite at port 2379 of a new host, and returns the address.
-    /// `serve` gets each connection that offers no ALPN, which leaves out the sidecar's own calls.
+    /// `serve` gets each connection but HTTP/2 ones, which leaves out the sidecar's own calls.
     pub fn tls_server(&self, suite: CipherSuite, serve: impl Fn(&mut ServerStream) + Send + Sync + 'static) -> String {
         let listener = self.outside(|| (200..250).find_map(|host| listen(&format!("10.79.0.{host}"))).unwrap());
         let address = listener.local_addr().unwrap();
@@ -29,7 +29,7 @@ impl Lab {
                 std::thread::spawn(move || {
                     socket.set_read_timeout(Some(patience())).unwrap();
                     let mut stream = StreamOwned::new(ServerConnection::new(config).unwrap(), socket);
-                    if stream.conn.complete_io(&mut stream.sock).is_ok() && stream.conn.alpn_protocol().is_none() {
+                    if stream.conn.complete_io(&mut stream.sock).is_ok() && stream.conn.alpn_protocol() != Some(b"h2") {
                         serve(&mut stream);
                     }
                     // Closing with unread bytes would send a reset, which can overtake an alert.

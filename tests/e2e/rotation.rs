@@ -1,0 +1,101 @@
+//! New certificates, keys and bundles, with no restart.
+
+use std::time::Duration;
+
+use crate::lab::{Ca, Lab, Leaf, Sidecar, connect, http_get, keep_alive_call, sh, within};
+
+const MEMBER: &str = "10.79.0.10:2379";
+const PROMISED: Duration = Duration::from_secs(5);
+
+/// Publishes `next.crt` and `next.key` as the kubelet does: a new directory, then one rename.
+fn swap_secret(generation: i64) {
+    sh(&format!(
+        "cd tls; mkdir ..{generation}; cp ../ca.crt ..{generation}/; cp ../next.crt ..{generation}/tls.crt; cp ../next.key ..{generation}/tls.key
+         ln -s ..{generation} ..new; mv -T ..new ..data; rm -rf ..{}
+         for file in ca.crt tls.crt tls.key; do [[ -L $file ]] || ln -sf ..data/$file .; done",
+        generation - 1
+    ))
+    .ok();
+}
+
+#[track_caller]
+fn await_reloads(sidecar: &Sidecar, result: &str, count: i64) {
+    within(PROMISED, || match sidecar.metrics().sum(&format!("identity_reloads_total result={result}")) as i64 {
+        seen if seen == count => Ok(()),
+        seen => Err(format!("{seen} reloads were {result}, not {count}")),
+    });
+}
+
+fn assert_expiry_is_that_of(sidecar: &Sidecar, role: &str, file: &str) {
+    let expiry = sh(&format!("date +%s -d \"$(openssl x509 -noout -enddate -in {file} | cut -d= -f2)\"")).ok();
+    sidecar.expect(&format!("certificate_expiry_timestamp_seconds role={role}"), expiry.parse().unwrap());
+}
+
+#[test]
+fn a_secret_swapped_again_and_again_changes_who_the_pod_is() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(1);
+    cluster.enable_auth();
+    lab.ca.issue("next", Leaf::client("app"));
+    swap_secret(0);
+    let sidecar = lab.sidecar("");
+    let open = connect(MEMBER);
+    keep_alive_call(&open).unwrap();
+
+    for (generation, user) in (1..).zip(["root", "app", "root"]) {
+        lab.ca.issue("next", Leaf::client(user).valid_for_days(40 + generation));
+        swap_secret(generation);
+        await_reloads(&sidecar, "ok", generation);
+        // A resumed session would still be the last user's.
+        for _ in 0..2 {
+            assert_eq!(sh("etcdctl --endpoints $M0 put /only-root a").status.success(), user == "root");
+        }
+        assert_expiry_is_that_of(&sidecar, "client", "next.crt");
+    }
+    keep_alive_call(&open).unwrap();
+    sidecar.expect("identity_reloads_total result=error", 0);
+}
+
+#[test]
+fn after_a_new_bundle_only_that_is_trusted() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    let open = connect(MEMBER);
+    keep_alive_call(&open).unwrap();
+
+    let next = Ca::new("next-ca");
+    sh("cat next-ca.crt >tls/ca.crt").ok();
+    await_reloads(&sidecar, "ok", 1);
+    http_get(MEMBER, "/version").unwrap_err();
+    sidecar.expect("tls_errors_total reason=server_untrusted", 1);
+    assert_expiry_is_that_of(&sidecar, "ca", "next-ca.crt");
+
+    next.issue("etcd-0", Leaf::server(&["10.79.0.10"]));
+    http_get(MEMBER, "/version").unwrap();
+    keep_alive_call(&open).unwrap();
+}
+
+#[test]
+fn a_half_written_or_mismatched_set_keeps_the_last_good_one() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    sh("cp tls/tls.crt first.crt").ok();
+    lab.ca.issue("next", Leaf::client("app").valid_for_days(50));
+
+    for (count, (change, logged)) in (1..).zip([
+        ("head -c 300 next.crt >tls/tls.crt", "cut off"),
+        ("cat next.crt >tls/tls.crt", "does not match"),
+        ("rm tls/tls.key", "no such file"),
+    ]) {
+        sh(change).ok();
+        await_reloads(&sidecar, "error", count);
+        assert!(sidecar.wait_for(logged).contains("keeping the last good one"));
+        http_get(MEMBER, "/version").unwrap();
+        assert_expiry_is_that_of(&sidecar, "client", "first.crt");
+    }
+    sh("cat next.key >tls/tls.key").ok();
+    await_reloads(&sidecar, "ok", 1);
+    assert_expiry_is_that_of(&sidecar, "client", "next.crt");
+}

@@ -118,7 +118,7 @@ impl Proxy {
     fn destination(&self, accepted: &Accepted, entrance: Entrance) -> Result<Option<Destination>, Refusal> {
         let capture = &self.settings.capture;
         let dialled = original_destination(&accepted.socket).map_err(|_| Refusal::NotRedirected)?;
-        if self.upstream.came_back(accepted.peer, dialled) {
+        if self.upstream.came_back(&accepted.socket, accepted.peer, dialled) {
             return Err(Refusal::Loop);
         }
         let on_loopback = |port| dialled.ip().is_loopback() && dialled.port() == port;

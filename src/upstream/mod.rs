@@ -70,8 +70,8 @@ impl Upstream {
     }
 
     /// Whether an accepted connection is one of the sidecar's own.
-    pub fn came_back(&self, source: SocketAddr, destination: SocketAddr) -> bool {
-        self.dialer.came_back(source, destination)
+    pub fn came_back(&self, accepted: &TcpStream, source: SocketAddr, destination: SocketAddr) -> bool {
+        self.dialer.came_back(accepted, source, destination)
     }
 
     /// mTLS for the data path. The link exists only once the server's chain and name hold.

@@ -165,6 +165,26 @@ fn a_sidecar_with_the_wrong_uid_says_so_and_does_not_loop() {
     sidecar.expect("connections_refused_total reason=loop", 1);
     sidecar.expect("tls_errors_total", 0);
     assert!(sidecar.wait_for("uid 1234").contains("--proxy-uid"));
+    http_get("[fd79::10]:2379", "/health").unwrap_err();
+    sidecar.expect("connections_refused_total reason=loop", 2);
+}
+
+#[test]
+fn an_app_whose_source_port_was_changed_to_one_of_the_sidecars_is_no_loop() {
+    let lab = Lab::new();
+    let outside = lab.listen(2379);
+    let sidecar = lab.sidecar("");
+    let hello = || {
+        let mut app = connect("10.79.0.200:2379");
+        std::io::Write::write_all(&mut app, b"\x16\x03\x01\x02\x00\x01").unwrap();
+        app
+    };
+    let _first = hello();
+    let (_upstream, sidecars_end) = outside.accept().unwrap();
+    // REDIRECT does the same by chance, when two of the app's connections share a source port.
+    sh(&format!("iptables-nft -t nat -A POSTROUTING -p tcp --dport 15379 -j SNAT --to-source {sidecars_end}")).ok();
+    let _second = hello();
+    sidecar.expect("connections_active protocol=tls", 2);
 }
 
 #[test]
@@ -201,4 +221,16 @@ fn an_app_cannot_inherit_the_exemption_of_a_dial_that_went_unanswered() {
         sh(from_one_port).fails();
         assert_eq!(outside.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
     }
+}
+
+#[test]
+fn the_app_and_the_sidecar_never_meet_in_each_others_reset_connections() {
+    let lab = Lab::new();
+    // So few ports that they are drawn again while the kernel remembers them.
+    sh("echo 40000 40099 >/proc/sys/net/ipv4/ip_local_port_range").ok();
+    let sidecar = lab.sidecar("");
+    for _ in 0..300 {
+        assert_eq!(http_get("10.79.0.200:2379", "/").unwrap_err().kind(), ErrorKind::ConnectionReset);
+    }
+    sidecar.expect("connect_errors_total reason=refused", 300);
 }

@@ -123,6 +123,8 @@ fn ten_thousand_open_and_a_hundred_thousand_short_connections_leave_nothing_behi
         }
     });
     let sidecar = lab.sidecar("");
+    // A reset leaves no TIME_WAIT, which would use up the ports.
+    let reset = |socket: TcpStream| socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO)).unwrap();
     // One in ten is mTLS to etcd; the others bring their own TLS, which is quicker to set up.
     let short = |number: u64| {
         let mut socket = connect(if number.is_multiple_of(10) { MEMBER } else { "10.79.0.200:2379" });
@@ -131,8 +133,7 @@ fn ten_thousand_open_and_a_hundred_thousand_short_connections_leave_nothing_behi
         } else {
             socket.write_all(b"\x16\x03\x01\x02\x00\x01").and_then(|()| socket.read_exact(&mut [0])).unwrap();
         }
-        // A reset leaves no TIME_WAIT, which would use up the ports.
-        socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO)).unwrap();
+        reset(socket);
     };
     (0..100).for_each(short);
     sidecar.expect("connections_total", 100);
@@ -148,7 +149,7 @@ fn ten_thousand_open_and_a_hundred_thousand_short_connections_leave_nothing_behi
     };
     let open = in_parallel(at_once, &|_| Some(connect(MEMBER)).filter(|socket| keep_alive_call(socket).is_ok()));
     sidecar.expect("connections_active", at_once);
-    drop(open);
+    open.into_iter().for_each(reset);
     sidecar.expect("connections_active", 0);
     in_parallel(100_000, &|number| {
         short(number);

@@ -10,7 +10,8 @@ use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
 use crate::config::{InitSettings, RunSettings};
-use crate::{capture, relay};
+use crate::inject::{InjectSettings, WebhookSettings};
+use crate::{capture, inject, relay};
 
 /// A usage error, as distinct from a failure at work.
 const USAGE: u8 = 2;
@@ -24,6 +25,10 @@ enum Command {
     Init(InitSettings),
     /// Run the sidecar (needs no privilege)
     Run(RunSettings),
+    /// Add the sidecar to Kubernetes manifests
+    Inject(InjectSettings),
+    /// Add the sidecar to pods at admission
+    Webhook(WebhookSettings),
 }
 
 /// Runs the command in this process's arguments.
@@ -35,6 +40,8 @@ pub fn main() -> ExitCode {
     let done = match command {
         Command::Init(settings) => init(&settings),
         Command::Run(settings) => run::run(settings),
+        Command::Inject(settings) => inject::manifests(&settings).map(|()| ExitCode::SUCCESS),
+        Command::Webhook(settings) => inject::webhook(settings).map(|()| ExitCode::SUCCESS),
     };
     done.unwrap_or_else(|error| fail(&error.to_string(), 1))
 }
@@ -64,6 +71,7 @@ fn parse() -> Result<Command, String> {
     match &command {
         Command::Init(settings) => settings.check()?,
         Command::Run(settings) => settings.check()?,
+        Command::Inject(_) | Command::Webhook(_) => {}
     }
     Ok(command)
 }

@@ -14,7 +14,7 @@ use rustls::sign::CertifiedKey;
 use crate::config::IdentityFiles;
 pub use certificate::{Certificate, format_time};
 pub use file::{IdentityError, IdentityFile};
-pub use reload::keep_loaded;
+pub use reload::{keep_loaded, on_change};
 
 const MIN_RSA_BITS: usize = 2048;
 

@@ -1,0 +1,85 @@
+//! Answers one AdmissionReview. The webhook's selectors have already chosen the pods.
+
+use base64::Engine;
+use serde_json::{Value, json};
+
+use super::pod;
+use super::settings::SidecarSettings;
+
+const VERSION: &str = "admission.k8s.io/v1";
+
+/// An error means that this was no review. A refused pod is an answer like any other.
+pub fn review(body: &[u8], settings: &SidecarSettings) -> Result<Value, String> {
+    let review: Value = serde_json::from_slice(body).map_err(|error| format!("the body is not JSON: {error}"))?;
+    let request = &review["request"];
+    if review["apiVersion"] != VERSION || review["kind"] != "AdmissionReview" || !request["uid"].is_string() {
+        return Err(format!("expected an AdmissionReview of {VERSION}, with a request.uid"));
+    }
+    let (namespace, metadata) = (request["namespace"].as_str(), &request["object"]["metadata"]);
+    let pod = metadata["name"].as_str().or(metadata["generateName"].as_str());
+
+    let mut response = json!({"uid": request["uid"], "allowed": true});
+    match admit(request, settings) {
+        Ok(Admitted { patch, warnings }) => {
+            if !patch.is_empty() {
+                tracing::info!(namespace, pod, dry_run = request["dryRun"].as_bool(), "injected");
+                response["patchType"] = json!("JSONPatch");
+                response["patch"] = json!(base64::engine::general_purpose::STANDARD.encode(json!(patch).to_string()));
+            }
+            // Logged too, since a controller shows its warnings to nobody.
+            for warning in &warnings {
+                tracing::warn!(namespace, pod, warning, "admitted");
+            }
+            if !warnings.is_empty() {
+                response["warnings"] = warnings.iter().map(|warning| format!("etcd-sidecar: {warning}")).collect();
+            }
+        }
+        Err(reason) => {
+            tracing::warn!(namespace, pod, reason, "refused");
+            response["allowed"] = json!(false);
+            response["status"] = json!({"code": 400, "message": reason});
+        }
+    }
+    Ok(json!({"apiVersion": VERSION, "kind": "AdmissionReview", "response": response}))
+}
+
+#[derive(Default)]
+struct Admitted {
+    patch: Vec<Value>,
+    warnings: Vec<String>,
+}
+
+fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, String> {
+    let original = &request["object"];
+    if request["operation"] != "CREATE" || request["kind"]["kind"] != "Pod" || request["kind"]["group"] != "" {
+        return Ok(Admitted::default());
+    }
+    match (pod::opted_in(original)?, pod::obstacle(original)) {
+        (Some(false), _) => return Ok(Admitted::default()),
+        // A namespace's label must not keep a node's agents from starting.
+        (None, Some(obstacle)) => {
+            return Ok(Admitted { patch: Vec::new(), warnings: vec![format!("not injected: {obstacle}")] });
+        }
+        // Whoever ran `inject` may have chosen another Secret or uid.
+        (_, None) if pod::is_injected(original) => return Ok(Admitted::default()),
+        _ => {}
+    }
+    let mut injected = original.clone();
+    let warnings = pod::inject(&mut injected, settings)?;
+    let mut patch = Vec::new();
+    diff("", original, &injected, &mut patch);
+    Ok(Admitted { patch, warnings })
+}
+
+/// Injection removes nothing, and an `add` replaces what is there, so no other operation is needed.
+fn diff(path: &str, old: &Value, new: &Value, patch: &mut Vec<Value>) {
+    match new.as_object() {
+        _ if old == new => {}
+        Some(entries) if old.is_object() => {
+            for (key, value) in entries {
+                diff(&format!("{path}/{}", key.replace('~', "~0").replace('/', "~1")), &old[key], value, patch);
+            }
+        }
+        _ => patch.push(json!({"op": "add", "path": path, "value": new})),
+    }
+}

@@ -1,0 +1,173 @@
+//! Adds the sidecar to one pod or pod template, or says why not.
+
+use serde_json::{Value, json};
+
+use super::annotations::{Annotations, PREFIX};
+use super::containers::{self, INIT, SIDECAR, STATE_VOLUME, TLS_VOLUME};
+use super::settings::SidecarSettings;
+use super::{items, proxies};
+use crate::config::RunSettings;
+
+pub const INJECT_LABEL: &str = "etcd-sidecar/inject";
+/// Lets a PodMonitor find the pods, however they opted in.
+const INJECTED_LABEL: &str = "etcd-sidecar/injected";
+
+/// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
+pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, String> {
+    check_shape(pod)?;
+    if let Some(obstacle) = obstacle(pod) {
+        return Err(format!("{obstacle}; label the pod {INJECT_LABEL}: \"false\" to leave it alone"));
+    }
+    let mut annotations = Annotations::read(&pod["metadata"]["annotations"])?;
+    let app = App::of(pod);
+    let mut warnings = Vec::new();
+    let proxies = match annotations.http_proxies.take() {
+        Some(proxies) => proxies,
+        None if annotations.no_capture => Vec::new(),
+        None => proxies::find(&app.all_containers(), &mut warnings),
+    };
+    annotations.capture_proxies(&proxies);
+    let run = annotations.run_settings()?;
+    app.check_names()?;
+    app.check_ports(&run)?;
+
+    let mut init_containers = Vec::new();
+    if !run.no_capture {
+        app.check_uid(settings.proxy_uid)?;
+        init_containers.push(containers::init(settings, &annotations));
+    }
+    init_containers.push(containers::sidecar(settings, &annotations, run.admin.port()));
+    init_containers.extend(app.init_containers.into_iter().cloned());
+    let volumes = app.volumes.into_iter().cloned().chain(containers::volumes(settings, &annotations)).collect();
+    pod["spec"]["initContainers"] = Value::Array(init_containers);
+    pod["spec"]["volumes"] = Value::Array(volumes);
+    pod["metadata"]["labels"][INJECTED_LABEL] = json!("true");
+    Ok(warnings)
+}
+
+/// What the pod's own label says, if it has one.
+pub fn opted_in(pod: &Value) -> Result<Option<bool>, String> {
+    match &pod["metadata"]["labels"][INJECT_LABEL] {
+        Value::Null => Ok(None),
+        label => match label.as_str().map(str::parse) {
+            Some(Ok(wanted)) => Ok(Some(wanted)),
+            _ => Err(format!("label {INJECT_LABEL} is {label}: expected \"true\" or \"false\", in quotes")),
+        },
+    }
+}
+
+/// Why this pod can have no sidecar, whatever its annotations say.
+pub fn obstacle(pod: &Value) -> Option<&'static str> {
+    if pod["spec"]["hostNetwork"] == true {
+        Some("the pod has hostNetwork, so the sidecar would lend its identity to the whole node")
+    } else if pod["spec"]["os"]["name"] == "windows" {
+        Some("the pod runs on Windows, and the sidecar needs Linux")
+    } else if !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null() {
+        Some("the pod mirrors a static pod, which cannot mount a Secret")
+    } else {
+        None
+    }
+}
+
+pub fn is_injected(pod: &Value) -> bool {
+    let is_sidecar = |container: &Value| container["name"] == SIDECAR && container["args"] == json!(["run"]);
+    items(&pod["spec"]["initContainers"]).iter().any(is_sidecar)
+}
+
+/// Covers the fields that are written to. The others are the API server's to judge.
+fn check_shape(pod: &Value) -> Result<(), String> {
+    if items(&pod["spec"]["containers"]).is_empty() {
+        return Err("the pod has no list of spec.containers".to_owned());
+    }
+    let has = |pointer: &str, shape: &str, holds: fn(&Value) -> bool| match pod.pointer(pointer) {
+        Some(value) if !value.is_null() && !holds(value) => {
+            Err(format!("the pod's {} is not a {shape}", pointer[1..].replace('/', ".")))
+        }
+        _ => Ok(()),
+    };
+    for pointer in ["/metadata", "/metadata/labels", "/metadata/annotations"] {
+        has(pointer, "mapping", Value::is_object)?;
+    }
+    has("/spec/initContainers", "list", Value::is_array)?;
+    has("/spec/volumes", "list", Value::is_array)
+}
+
+/// The pod, without what an earlier injection added.
+struct App<'a> {
+    spec: &'a Value,
+    init_containers: Vec<&'a Value>,
+    volumes: Vec<&'a Value>,
+}
+
+impl<'a> App<'a> {
+    fn of(pod: &'a Value) -> Self {
+        let (spec, injected) = (&pod["spec"], is_injected(pod));
+        let without =
+            |list: &str, added| items(&spec[list]).iter().filter(|item| !injected || !is_named(item, added)).collect();
+        Self {
+            spec,
+            init_containers: without("initContainers", &[INIT, SIDECAR]),
+            volumes: without("volumes", &[TLS_VOLUME, STATE_VOLUME]),
+        }
+    }
+
+    fn all_containers(&self) -> Vec<&'a Value> {
+        self.init_containers.iter().copied().chain(items(&self.spec["containers"])).collect()
+    }
+
+    fn check_names(&self) -> Result<(), String> {
+        let containers = self.all_containers();
+        let within = |list: &str| containers.iter().flat_map(|container| items(&container[list])).collect::<Vec<_>>();
+        let uses: [(_, _, &[&str]); 4] = [
+            ("container", containers.clone(), &[INIT, SIDECAR]),
+            ("port", within("ports"), &[SIDECAR]),
+            ("volume", self.volumes.clone(), &[TLS_VOLUME, STATE_VOLUME]),
+            ("volume mount", within("volumeMounts"), &[TLS_VOLUME, STATE_VOLUME]),
+        ];
+        for (kind, used, reserved) in uses {
+            if let Some(item) = used.iter().find(|item| is_named(item, reserved)) {
+                return Err(format!("the app has a {kind} named {}, which is for the sidecar alone", item["name"]));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_ports(&self, run: &RunSettings) -> Result<(), String> {
+        let mut needed = vec![(run.admin.port(), "its admin port".to_owned())];
+        if !run.no_capture {
+            needed.extend([run.capture.capture_port, run.capture.canary_port()].map(|port| (port, "capture".into())));
+        }
+        let listens_on = |port| run.listen.iter().any(|address| address.port() == port);
+        if let Some((port, purpose)) = needed.iter().find(|(port, _)| listens_on(*port)) {
+            return Err(format!("{PREFIX}listen has port {port}, which the sidecar needs for {purpose}"));
+        }
+        needed.extend(run.listen.iter().map(|address| (address.port(), format!("{PREFIX}listen"))));
+        for container in self.all_containers() {
+            let tcp =
+                items(&container["ports"]).iter().filter(|port| port["protocol"].as_str().unwrap_or("TCP") == "TCP");
+            for declared in tcp {
+                if let Some((port, purpose)) = needed.iter().find(|(port, _)| declared["containerPort"] == *port) {
+                    let name = &container["name"];
+                    return Err(format!("container {name} has port {port}, which the sidecar needs for {purpose}"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_uid(&self, uid: u32) -> Result<(), String> {
+        let user = |holder: &Value| holder["securityContext"]["runAsUser"].as_u64();
+        let clashes = |container: &&Value| user(container).or(user(self.spec)) == Some(uid.into());
+        match self.all_containers().into_iter().find(clashes) {
+            Some(container) => Err(format!(
+                "container {} runs as uid {uid}, the sidecar's, so it would escape capture: change its runAsUser, or --proxy-uid",
+                container["name"]
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+fn is_named(item: &Value, names: &[&str]) -> bool {
+    item["name"].as_str().is_some_and(|name| names.contains(&name))
+}

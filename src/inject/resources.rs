@@ -1,0 +1,72 @@
+//! The added containers' requests and limits.
+
+use serde_json::{Value, json};
+
+use super::annotations::PREFIX;
+
+#[derive(Default)]
+pub struct Resources {
+    pub cpu: Bounds,
+    pub memory: Bounds,
+}
+
+#[derive(Default)]
+pub struct Bounds {
+    pub request: Option<Quantity>,
+    pub limit: Option<Quantity>,
+}
+
+pub struct Quantity {
+    text: String,
+    amount: f64,
+}
+
+impl Resources {
+    pub fn check(&self) -> Result<(), String> {
+        for (name, bounds, _) in self.each() {
+            if let (Some(request), Some(limit)) = (&bounds.request, &bounds.limit)
+                && request.amount > limit.amount
+            {
+                return Err(format!("{PREFIX}{name}-request {} is above the limit, {}", request.text, limit.text));
+            }
+        }
+        Ok(())
+    }
+
+    /// There is no default limit: a throttled sidecar would slow every call, and memory follows the connections.
+    pub fn to_json(&self) -> Value {
+        let mut resources = json!({});
+        for (name, Bounds { request, limit }, default) in self.each() {
+            let lower_limit = limit.as_ref().filter(|limit| limit.amount < default.amount);
+            resources["requests"][name] = json!(request.as_ref().or(lower_limit).unwrap_or(&default).text);
+            if let Some(limit) = limit {
+                resources["limits"][name] = json!(limit.text);
+            }
+        }
+        resources
+    }
+
+    /// Each with its default request.
+    fn each(&self) -> [(&'static str, &Bounds, Quantity); 2] {
+        let default = |text| Quantity::parse(text).expect("the defaults are valid");
+        [("cpu", &self.cpu, default("50m")), ("memory", &self.memory, default("32Mi"))]
+    }
+}
+
+impl Quantity {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (number, suffix) =
+            text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+        let power = |suffixes: [&str; 7]| suffixes.iter().position(|known| *known == suffix).map(|power| power as i32);
+        let decimal = power(["", "k", "M", "G", "T", "P", "E"]).map(|power| 1000_f64.powi(power));
+        let binary = power(["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]).map(|power| 1024_f64.powi(power));
+        let exponent = suffix.strip_prefix(['e', 'E']).and_then(|digits| digits.parse::<i8>().ok());
+        let (number, scale) = (number.parse::<f64>(), decimal.or(binary).or(exponent.map(|n| 10_f64.powi(n.into()))));
+        let amount = match (number, scale) {
+            (Ok(number), Some(scale)) => number * scale,
+            (Ok(number), None) if suffix == "m" => number / 1000.0,
+            _ => return Err("expected a quantity such as 100m, 0.5 or 64Mi".to_owned()),
+        };
+        Ok(Self { text: text.to_owned(), amount })
+    }
+}

@@ -1,0 +1,157 @@
+//! The `webhook` command: HTTPS for the API server, with a certificate that follows its files.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use rustls::ServerConfig;
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use tokio::net::TcpStream;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
+use tokio_rustls::TlsAcceptor;
+
+use super::admission;
+use super::settings::{SidecarSettings, WebhookSettings};
+use crate::identity::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
+use crate::listener::Listener;
+use crate::telemetry::start_log;
+
+/// The API server takes objects of up to 3 MiB.
+const MAX_BODY: usize = 4 * 1024 * 1024;
+/// Past this the oldest is closed, so that idle connections cannot lock the API server out.
+const MAX_CONNECTIONS: usize = 512;
+/// The longest that the API server can be set to wait.
+const LIFETIME: Duration = Duration::from_secs(30);
+/// Reviews go on arriving after SIGTERM, until the Service has dropped this pod.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub fn webhook(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(settings))
+}
+
+async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+
+    let certificate = ServingCertificate::follow(settings.clone())?;
+    let listener = Listener::bind(settings.bind, "--bind")?;
+    let tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(certificate);
+    start_log(settings.log_format);
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), bind = %settings.bind, image = settings.sidecar.image, "listening");
+    tokio::spawn(accept(listener, Arc::new(tls).into(), Arc::new(settings.sidecar)));
+
+    stop_signal().await;
+    tracing::info!("draining");
+    _ = tokio::time::timeout(LINGER, stop_signal()).await;
+    Ok(())
+}
+
+async fn accept(mut listener: Listener, tls: TlsAcceptor, settings: Arc<SidecarSettings>) {
+    let mut open = VecDeque::<JoinHandle<_>>::new();
+    loop {
+        let socket = listener.accept().await.socket;
+        open.retain(|connection| !connection.is_finished());
+        if open.len() == MAX_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
+        }
+        let served = serve_connection(socket, tls.clone(), settings.clone());
+        open.push_back(tokio::spawn(tokio::time::timeout(LIFETIME, served)));
+        tokio::task::yield_now().await;
+    }
+}
+
+/// One request each: a kept connection could be closed just as the API server reuses it, and fail a pod.
+async fn serve_connection(socket: TcpStream, tls: TlsAcceptor, settings: Arc<SidecarSettings>) {
+    // The API server reports a failed handshake to whoever creates the pod.
+    let Ok(stream) = tls.accept(socket).await else { return };
+    let service = hyper::service::service_fn(|request| async {
+        let (status, content_type, body) = match respond(request, &settings).await {
+            Ok((content_type, body)) => (StatusCode::OK, content_type, body),
+            Err((status, problem)) => (status, "text/plain", problem),
+        };
+        let mut response = Response::new(body + "\n");
+        *response.status_mut() = status;
+        response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
+        Ok::<_, Infallible>(response)
+    });
+    _ = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service).await;
+}
+
+/// A content type and a body, or a status and the problem.
+async fn respond(
+    request: Request<Incoming>,
+    settings: &SidecarSettings,
+) -> Result<(&'static str, String), (StatusCode, String)> {
+    match (request.method(), request.uri().path()) {
+        (&Method::POST, "/inject") => {
+            let body = read_body(request.into_body()).await?;
+            let review = admission::review(&body, settings).map_err(|problem| (StatusCode::BAD_REQUEST, problem))?;
+            Ok(("application/json", review.to_string()))
+        }
+        (_, "/inject") => Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".to_owned())),
+        (_, "/healthz") => Ok(("text/plain", "ok".to_owned())),
+        _ => Err((StatusCode::NOT_FOUND, "try /inject or /healthz".to_owned())),
+    }
+}
+
+async fn read_body(body: Incoming) -> Result<bytes::Bytes, (StatusCode, String)> {
+    let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than 4 MiB".to_owned());
+    if body.size_hint().lower() > MAX_BODY as u64 {
+        return Err(too_large());
+    }
+    match Limited::new(body, MAX_BODY).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
+        Err(error) => Err((StatusCode::BAD_REQUEST, error.to_string())),
+    }
+}
+
+/// The last good certificate.
+#[derive(Debug)]
+struct ServingCertificate(Mutex<Arc<CertifiedKey>>);
+
+impl ServingCertificate {
+    fn follow(settings: WebhookSettings) -> Result<Arc<Self>, IdentityError> {
+        let read = move || {
+            let cert = IdentityFile::read("--serving-cert", &settings.serving_cert)?;
+            Ok((cert, IdentityFile::read("--serving-key", &settings.serving_key)?))
+        };
+        let parse =
+            |files: &Result<_, IdentityError>| files.clone().and_then(|(cert, key)| KeyPair::parse(&cert, &key));
+        let files = read();
+        let current = Arc::new(Self(Mutex::new(parse(&files)?.certified)));
+        let shared = current.clone();
+        on_change(files, read, move |files| match parse(files) {
+            Ok(pair) => {
+                *shared.0.lock() = pair.certified;
+                tracing::info!(expires = format_time(pair.leaf.not_after), "serving certificate reloaded");
+            }
+            Err(error) => tracing::error!(
+                error = error.to_string(),
+                "the changed serving certificate cannot be used; keeping the last good one"
+            ),
+        });
+        Ok(current)
+    }
+}
+
+impl ResolvesServerCert for ServingCertificate {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.lock().clone())
+    }
+}

@@ -1,0 +1,62 @@
+//! What whoever injects decides. A pod's annotations cannot change the image or the uid.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use super::annotations::secret_name;
+use crate::config::{DEFAULT_PROXY_UID, LogFormat, RunSettings};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct SidecarSettings {
+    /// The sidecar's image, built from deploy/Containerfile
+    #[arg(long, value_name = "IMAGE", value_parser = image)]
+    pub image: String,
+
+    /// Secret that holds the identity, for pods whose annotations name none
+    #[arg(long, value_name = "NAME", default_value = "etcd-client-tls", value_parser = secret_name)]
+    pub secret: String,
+
+    /// The uid that the sidecar runs as; no container of the app may have it
+    #[arg(long, value_name = "UID", default_value_t = DEFAULT_PROXY_UID, value_parser = clap::value_parser!(u32).range(1..=i32::MAX.into()))]
+    pub proxy_uid: u32,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct InjectSettings {
+    /// Manifests in YAML or JSON; `-` is standard input
+    #[arg(value_name = "FILE", default_value = "-")]
+    pub files: Vec<PathBuf>,
+
+    #[command(flatten)]
+    pub sidecar: SidecarSettings,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct WebhookSettings {
+    #[command(flatten)]
+    pub sidecar: SidecarSettings,
+
+    /// Where /inject and /healthz are served: ADDR:PORT, or a port on all addresses
+    #[arg(long, value_name = "ADDR", default_value = "8443", value_parser = RunSettings::bind_address)]
+    pub bind: SocketAddr,
+
+    /// The webhook's own certificate, followed by any intermediates; reloaded when it changes
+    #[arg(long, value_name = "FILE", default_value = "/etc/etcd-sidecar/serving/tls.crt")]
+    pub serving_cert: PathBuf,
+
+    /// Private key of that certificate
+    #[arg(long, value_name = "FILE", default_value = "/etc/etcd-sidecar/serving/tls.key")]
+    pub serving_key: PathBuf,
+
+    /// Format of the log on standard error
+    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+}
+
+fn image(text: &str) -> Result<String, String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
+    if text.is_empty() || !text.chars().all(allowed) {
+        return Err("expected an image such as registry.example/etcd-sidecar:0.1.0".to_owned());
+    }
+    Ok(text.to_owned())
+}

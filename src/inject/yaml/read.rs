@@ -1,0 +1,150 @@
+//! Builds the JSON value that Kubernetes would make of a document.
+
+use std::collections::HashMap;
+
+use libyaml_safer::{EventData, Parser, ScalarStyle};
+use serde_json::{Map, Value};
+
+use super::{Document, scalar};
+
+const MAX_DEPTH: usize = 128;
+/// Of memory, roughly, for all the copies that one file's anchors and aliases make.
+const MAX_COPIED: usize = 64 * 1024 * 1024;
+
+/// Reads the documents of one file.
+#[derive(Default)]
+pub struct Reader {
+    copied: usize,
+}
+
+impl Reader {
+    /// An empty document is null.
+    pub fn read(&mut self, document: &Document) -> Result<Value, String> {
+        // Kubernetes ends the last line too, which a block scalar shows.
+        let text = format!("{}\n", document.text.strip_suffix('\n').unwrap_or(document.text));
+        let mut parser = Parser::new();
+        parser.set_input(text.as_bytes());
+        let mut builder = Builder { parser, anchors: HashMap::new(), copied: &mut self.copied, line: 0 };
+        builder.document().map_err(|problem| format!("line {}: {problem}", document.first_line + builder.line))
+    }
+}
+
+struct Builder<'a> {
+    parser: Parser<&'a [u8]>,
+    anchors: HashMap<String, Value>,
+    copied: &'a mut usize,
+    /// Of the last event, from 0.
+    line: usize,
+}
+
+impl Builder<'_> {
+    fn document(&mut self) -> Result<Value, String> {
+        let mut root = None;
+        loop {
+            match self.next()? {
+                EventData::StreamEnd => return Ok(root.unwrap_or_default()),
+                EventData::DocumentStart { .. } if root.is_some() => {
+                    return Err("documents must be separated by a line that holds `---`".to_owned());
+                }
+                EventData::StreamStart { .. } | EventData::DocumentStart { .. } | EventData::DocumentEnd { .. } => {}
+                event => root = Some(self.node(event, 0)?),
+            }
+        }
+    }
+
+    fn node(&mut self, event: EventData, depth: usize) -> Result<Value, String> {
+        check_depth(depth)?;
+        let (anchor, value) = match event {
+            EventData::Scalar { anchor, tag, value, style, .. } => {
+                (anchor, scalar::resolve(value, tag.as_deref(), style == ScalarStyle::Plain)?)
+            }
+            EventData::SequenceStart { anchor, .. } => (anchor, self.sequence(depth + 1)?),
+            EventData::MappingStart { anchor, .. } => (anchor, self.mapping(depth + 1)?),
+            EventData::Alias { anchor } => {
+                let value =
+                    self.anchors.get(&anchor).ok_or_else(|| format!("no anchor {anchor:?} ends before its alias"))?;
+                charge(self.copied, value, depth)?;
+                return Ok(value.clone());
+            }
+            _ => return Err("expected a value".to_owned()),
+        };
+        if let Some(anchor) = anchor {
+            charge(self.copied, &value, depth)?;
+            self.anchors.insert(anchor, value.clone());
+        }
+        Ok(value)
+    }
+
+    fn sequence(&mut self, depth: usize) -> Result<Value, String> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                EventData::SequenceEnd => return Ok(Value::Array(items)),
+                event => items.push(self.node(event, depth)?),
+            }
+        }
+    }
+
+    /// A later entry replaces an earlier one. So does a later merge, unlike in the specification.
+    fn mapping(&mut self, depth: usize) -> Result<Value, String> {
+        let mut entries = Map::new();
+        loop {
+            let key = match self.next()? {
+                EventData::MappingEnd => return Ok(Value::Object(entries)),
+                event if is_merge(&event) => None,
+                event => Some(scalar::key(self.node(event, depth)?)?),
+            };
+            let event = self.next()?;
+            match (key, self.node(event, depth)?) {
+                (Some(key), value) => _ = entries.insert(key, value),
+                (None, Value::Array(sources)) => {
+                    sources.into_iter().rev().try_for_each(|source| merge(&mut entries, source))?
+                }
+                (None, source) => merge(&mut entries, source)?,
+            }
+        }
+    }
+
+    fn next(&mut self) -> Result<EventData, String> {
+        let event = self.parser.parse().map_err(|error| {
+            self.line = error.problem_mark().map_or(self.line, |mark| mark.line as usize);
+            format!("not valid YAML or JSON: {} {}", error.problem(), error.context().unwrap_or_default())
+                .trim_end()
+                .to_owned()
+        })?;
+        self.line = event.start_mark.line as usize;
+        Ok(event.data)
+    }
+}
+
+fn is_merge(event: &EventData) -> bool {
+    matches!(event, EventData::Scalar { value, plain_implicit, tag, .. }
+        if value == "<<" && (*plain_implicit || tag.as_deref() == Some("tag:yaml.org,2002:merge")))
+}
+
+fn merge(entries: &mut Map<String, Value>, source: Value) -> Result<(), String> {
+    let Value::Object(source) = source else { return Err("`<<` takes a mapping, or a list of them".to_owned()) };
+    entries.extend(source);
+    Ok(())
+}
+
+/// Counts a copy of `value` against the limits, before it is made.
+fn charge(copied: &mut usize, value: &Value, depth: usize) -> Result<(), String> {
+    check_depth(depth)?;
+    *copied += size_of::<Value>() + value.as_str().map_or(0, str::len);
+    if *copied > MAX_COPIED {
+        return Err("anchors and aliases expand to more than 64 MiB".to_owned());
+    }
+    match value {
+        Value::Array(items) => items.iter().try_for_each(|item| charge(copied, item, depth + 1)),
+        Value::Object(entries) => entries.iter().try_for_each(|(key, value)| {
+            *copied += key.len();
+            charge(copied, value, depth + 1)
+        }),
+        _ => Ok(()),
+    }
+}
+
+fn check_depth(depth: usize) -> Result<(), String> {
+    if depth > MAX_DEPTH { Err(format!("values are nested more than {MAX_DEPTH} deep")) } else { Ok(()) }
+}

@@ -1,0 +1,45 @@
+//! `inject` and `webhook`, as far as they can be shown with no cluster. See also tests/kubernetes.
+
+mod manifests;
+mod pods;
+mod webhook;
+
+use serde_json::{Value, json};
+
+use crate::lab::{sh, write};
+
+const INJECT: &str = "etcd-sidecar inject --image registry.example/sidecar:1";
+
+fn pod() -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": "web"},
+        "spec": {"containers": [{"name": "app", "image": "app"}]},
+    })
+}
+
+/// The keys are written without their prefix.
+fn annotated(annotations: &[(&str, &str)]) -> Value {
+    let mut pod = pod();
+    for (key, value) in annotations {
+        pod["metadata"]["annotations"][format!("etcd-sidecar/{key}")] = json!(value);
+    }
+    pod
+}
+
+#[track_caller]
+fn inject(object: &Value) -> Value {
+    write("in.json", object.to_string());
+    serde_json::from_str(&sh(&format!("{INJECT} in.json")).ok()).unwrap()
+}
+
+#[track_caller]
+fn assert_refused(object: &Value, words: &[&str]) {
+    write("in.json", object.to_string());
+    sh(&format!("{INJECT} in.json")).fails_with_one_line(words);
+}
+
+fn names(list: &Value) -> Vec<&str> {
+    list.as_array().into_iter().flatten().map(|item| item["name"].as_str().unwrap()).collect()
+}

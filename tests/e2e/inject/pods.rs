@@ -1,0 +1,190 @@
+//! What a pod is given, and which pods are refused.
+
+use serde_json::{Value, json};
+
+use super::{INJECT, annotated, assert_refused, inject, names, pod};
+use crate::lab::{Lab, Sidecar, sh, write};
+
+/// The variables of an added container, as `NAME=value` with no prefix.
+fn variables(pod: &Value, container: usize) -> Vec<String> {
+    let env = pod["spec"]["initContainers"][container]["env"].as_array().unwrap().iter();
+    env.filter_map(|entry| {
+        Some(format!("{}={}", entry["name"].as_str()?.strip_prefix("ETCD_SIDECAR_")?, entry["value"].as_str()?))
+    })
+    .collect()
+}
+
+#[test]
+fn the_added_containers_go_first_and_the_sidecar_alone_mounts_the_secret() {
+    let _lab = Lab::new();
+    let mut pod = annotated(&[("secret", "bitnami"), ("secret-cert", "cert.pem"), ("secret-key", "key.pem")]);
+    pod["spec"]["initContainers"] = json!([{"name": "migrate"}]);
+    let spec = &inject(&pod)["spec"];
+    assert_eq!(names(&spec["initContainers"]), ["etcd-sidecar-init", "etcd-sidecar", "migrate"]);
+    assert_eq!(spec["containers"], pod["spec"]["containers"]);
+
+    let (init, sidecar, secret) =
+        (&spec["initContainers"][0], &spec["initContainers"][1], &spec["volumes"][0]["secret"]);
+    assert_eq!(names(&init["volumeMounts"]), ["etcd-sidecar-state"]);
+    assert_eq!(names(&sidecar["volumeMounts"]), names(&spec["volumes"]));
+    assert_eq!(sidecar["restartPolicy"], "Always");
+    assert_eq!(sidecar["startupProbe"]["httpGet"], json!({"path": "/readyz", "port": 15380}));
+    assert_eq!(sidecar["resources"], json!({"requests": {"cpu": "50m", "memory": "32Mi"}}));
+    assert_eq!(secret["secretName"], "bitnami");
+    let files = [("ca.crt", "ca.crt"), ("cert.pem", "tls.crt"), ("key.pem", "tls.key")];
+    assert_eq!(secret["items"], json!(files.map(|(key, path)| json!({"key": key, "path": path}))));
+}
+
+#[test]
+fn init_and_run_work_with_the_variables_that_annotations_become() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let pod = inject(&annotated(&[
+        ("etcd-ports", "2379,\n 4001"),
+        ("include-cidrs", "10.79.0.0/16"),
+        ("exclude-cidrs", "10.79.0.200"),
+        ("capture-local", "true"),
+        ("http-proxy", "http://10.79.0.200:3128"),
+        ("endpoints", "https://10.79.0.10:2379"),
+        ("server-name", "10.79.0.100"),
+        ("listen", "127.0.0.1:12379"),
+        ("mode", "l4"),
+        ("ktls", "off"),
+    ]));
+    let env = |container| format!("env ETCD_SIDECAR_{}", variables(&pod, container).join(" ETCD_SIDECAR_"));
+    let rules = sh(&format!("{} etcd-sidecar init; iptables-save", env(0))).ok();
+    for rule in ["-d 10.79.0.0/16 -p tcp -m tcp --dport 4001", "-d 10.79.0.200/32 -j RETURN", "--dport 3128"] {
+        assert!(rules.contains(rule), "{rule} is not in {rules}");
+    }
+    assert!(!rules.contains("LOCAL"), "{rules}");
+
+    sh("install -d -o 2379 state").ok();
+    let sidecar = Sidecar::run_as(2379, &env(1), "--state-dir state");
+    sh("etcdctl --endpoints $M0 put a b; etcdctl --endpoints http://127.0.0.1:12379 get a").ok();
+    sidecar.expect("connections_total", 2);
+    sidecar.expect("requests_total", 0);
+    sidecar.wait_for("--ktls off");
+}
+
+#[test]
+fn with_no_capture_there_is_a_listener_and_no_init_container() {
+    let _lab = Lab::new();
+    let mut pod = annotated(&[("capture", "false"), ("endpoints", "etcd")]);
+    pod["spec"]["containers"][0]["env"] = json!([{"name": "HTTP_PROXY", "value": "http://proxy:3128"}]);
+    pod["spec"]["securityContext"] = json!({"runAsUser": 2379});
+    let pod = inject(&pod);
+    assert_eq!(names(&pod["spec"]["initContainers"]), ["etcd-sidecar"]);
+    assert_eq!(variables(&pod, 0)[1..], ["ENDPOINTS=etcd", "LISTEN=127.0.0.1:2379", "NO_CAPTURE=true"]);
+}
+
+#[test]
+fn injecting_again_follows_the_annotations() {
+    let _lab = Lab::new();
+    let changed = annotated(&[("capture", "false"), ("endpoints", "etcd")]);
+    let mut injected = inject(&pod());
+    injected["metadata"]["annotations"] = changed["metadata"]["annotations"].clone();
+    assert_eq!(inject(&injected), inject(&changed));
+}
+
+#[test]
+fn literal_proxy_variables_are_captured_and_the_others_warned_of() {
+    let _lab = Lab::new();
+    let mut pod = pod();
+    pod["spec"]["initContainers"] =
+        json!([{"name": "migrate", "env": [{"name": "https_proxy", "value": "10.0.0.9:8080"}]}]);
+    pod["spec"]["containers"][0]["env"] = json!([
+        {"name": "HTTP_PROXY", "value": "http://$(USER):hunter2@proxy.corp:3128/"},
+        {"name": "HTTPS_PROXY", "value": "http://proxy.corp:3128"},
+        {"name": "NO_PROXY", "value": "localhost"},
+        {"name": "all_proxy", "value": ""},
+        {"name": "http_proxy", "value": "http://$(NODE):3128"},
+        {"name": "https_proxy", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}},
+        {"name": "ALL_PROXY", "value": "socks5://user:hunter2@proxy:1080"},
+    ]);
+    let injected = inject(&pod);
+    for container in [0, 1] {
+        assert_eq!(variables(&injected, container)[1..], ["HTTP_PROXY=http://10.0.0.9:8080,http://proxy.corp:3128"]);
+    }
+    let warnings = sh(&format!("{INJECT} in.json")).stderr;
+    let warned: Vec<_> = warnings.split("the proxy in ").skip(1).filter_map(|rest| rest.split(' ').next()).collect();
+    assert_eq!(warned, ["http_proxy", "https_proxy", "ALL_PROXY"]);
+    assert!(!warnings.contains("hunter2"));
+
+    pod["metadata"]["annotations"] = json!({"etcd-sidecar/http-proxy": ""});
+    assert_eq!(variables(&inject(&pod), 0), ["PROXY_UID=2379"]);
+}
+
+#[test]
+fn annotation_text_stays_one_value_and_is_not_expanded() {
+    let _lab = Lab::new();
+    let injected = inject(&annotated(&[("endpoints", "$(HOME):2379")]));
+    assert_eq!(variables(&injected, 1)[1..], ["ENDPOINTS=$$(HOME):2379"]);
+    assert_refused(&annotated(&[("endpoints", "etcd --admin=1")]), &["etcd-sidecar/endpoints"]);
+    assert_refused(&annotated(&[("secret", "a\n  hostPath: /")]), &["etcd-sidecar/secret"]);
+}
+
+#[test]
+fn a_low_limit_lowers_the_default_request() {
+    let _lab = Lab::new();
+    let pod = inject(&annotated(&[("cpu-limit", "0.02"), ("memory-request", "1000M"), ("memory-limit", "1Gi")]));
+    let expected = json!({"requests": {"cpu": "0.02", "memory": "1000M"}, "limits": {"cpu": "0.02", "memory": "1Gi"}});
+    assert_eq!(pod["spec"]["initContainers"][1]["resources"], expected);
+}
+
+#[test]
+fn bad_and_unknown_annotations_are_refused() {
+    let _lab = Lab::new();
+    for (annotations, words) in [
+        (&[("image", "mine")][..], &["Pod \"web\"", "etcd-sidecar/image", "unknown", "server-name"][..]),
+        (&[("proxy-uid", "1")], &["unknown"]),
+        (&[("inject", "true")], &["label"]),
+        (&[("capture", "no")], &["\"true\" or \"false\""]),
+        (&[("capture", "false")], &["etcd-sidecar/endpoints"]),
+        (&[("etcd-ports", "2379,70000")], &["70000", "1 to 65535"]),
+        (&[("etcd-ports", "15379")], &["15379", "would not start"]),
+        (&[("exclude-cidrs", "10.0.0.0/33")], &["10.0.0.0/33"]),
+        (&[("listen", "0.0.0.0:2379"), ("endpoints", "etcd")], &["loopback"]),
+        (&[("listen", "127.0.0.1:15380"), ("endpoints", "etcd")], &["15380", "admin"]),
+        (&[("mode", "l5")], &["l7, l4"]),
+        (&[("secret-key", "../key")], &["secret-key"]),
+        (&[("memory-limit", "64MB")], &["64MB", "quantity"]),
+        (&[("cpu-request", "2"), ("cpu-limit", "1500m")], &["above the limit"]),
+    ] {
+        assert_refused(&annotated(annotations), words);
+    }
+}
+
+#[test]
+fn pods_that_cannot_hold_the_sidecar_are_refused() {
+    let _lab = Lab::new();
+    for (section, field, value, words) in [
+        ("spec", "hostNetwork", json!(true), &["hostNetwork", "etcd-sidecar/inject"][..]),
+        ("spec", "os", json!({"name": "windows"}), &["Linux"]),
+        ("spec", "securityContext", json!({"runAsUser": 2379}), &["\"app\"", "uid 2379"]),
+        ("spec", "initContainers", json!([{"name": "a", "securityContext": {"runAsUser": 2379}}]), &["\"a\"", "uid"]),
+        ("spec", "containers", json!([{"name": "a", "ports": [{"containerPort": 15380}]}]), &["\"a\"", "port 15380"]),
+        ("spec", "containers", json!([{"name": "a", "ports": [{"containerPort": 15378}]}]), &["port 15378"]),
+        ("spec", "containers", json!([{"name": "etcd-sidecar"}]), &["container named"]),
+        ("spec", "containers", json!([{"volumeMounts": [{"name": "etcd-sidecar-tls"}]}]), &["sidecar alone"]),
+        ("spec", "volumes", json!({"name": "a"}), &["spec.volumes", "list"]),
+        ("metadata", "labels", json!(["a"]), &["metadata.labels", "mapping"]),
+        ("metadata", "labels", json!({"etcd-sidecar/inject": false}), &["in quotes"]),
+        ("metadata", "annotations", json!({"etcd-sidecar/etcd-ports": 2379}), &["in quotes"]),
+    ] {
+        let mut pod = pod();
+        pod[section][field] = value;
+        assert_refused(&pod, words);
+    }
+}
+
+#[test]
+fn another_proxy_uid_ends_a_clash() {
+    let _lab = Lab::new();
+    let mut pod = pod();
+    pod["spec"]["securityContext"] = json!({"runAsUser": 2379});
+    write("in.json", pod.to_string());
+    let pod: Value = serde_json::from_str(&sh(&format!("{INJECT} --proxy-uid 7 --secret mine in.json")).ok()).unwrap();
+    assert_eq!(variables(&pod, 0), ["PROXY_UID=7"]);
+    assert_eq!(pod["spec"]["initContainers"][1]["securityContext"]["runAsUser"], 7);
+    assert_eq!(pod["spec"]["volumes"][0]["secret"]["secretName"], "mine");
+}

@@ -1,0 +1,129 @@
+//! The admission server, called as the API server calls it.
+
+use base64::Engine;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use super::{annotated, inject, pod};
+use crate::lab::{Ca, Lab, Leaf, Process, connect, eventually, sh, spawn, write};
+
+const WEBHOOK: &str =
+    "etcd-sidecar webhook --image registry.example/sidecar:1 --serving-cert serving.crt --serving-key serving.key";
+const URL: &str = "https://127.0.0.1:8443";
+
+fn start(lab: &Lab) -> Process {
+    lab.ca.issue("serving", Leaf::server(&["127.0.0.1"]));
+    let webhook = spawn(WEBHOOK);
+    webhook.wait_for("listening");
+    webhook
+}
+
+fn review(operation: &str, pod: &Value) -> Value {
+    let kind = json!({"group": "", "version": "v1", "kind": "Pod"});
+    let request = json!({"uid": "7", "kind": kind, "operation": operation, "namespace": "apps", "object": pod});
+    write(
+        "review",
+        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request}).to_string(),
+    );
+    let reply = sh(&format!("curl -fsS --cacert ca.crt --json @review '{URL}/inject?timeout=10s'")).ok();
+    let mut reply: Value = serde_json::from_str(&reply).unwrap();
+    assert_eq!(reply["apiVersion"], "admission.k8s.io/v1");
+    reply["response"].take()
+}
+
+#[test]
+fn the_patch_gives_what_inject_gives() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    let mut labelled = annotated(&[("mode", "l4")]);
+    labelled["metadata"]["labels"] = json!({"etcd-sidecar/inject": "true"});
+    labelled["spec"]["initContainers"] = json!([{"name": "migrate", "fromTheFuture": 1}]);
+    for mut pod in [pod(), labelled] {
+        let (response, expected) = (review("CREATE", &pod), inject(&pod));
+        assert_eq!([&response["uid"], &response["allowed"]], [&json!("7"), &json!(true)]);
+        let patch = base64::engine::general_purpose::STANDARD.decode(response["patch"].as_str().unwrap()).unwrap();
+        for operation in serde_json::from_slice::<Vec<Value>>(&patch).unwrap() {
+            assert_eq!(operation["op"], "add");
+            let (parent, key) = operation["path"].as_str().unwrap().rsplit_once('/').unwrap();
+            pod.pointer_mut(parent).unwrap()[key.replace("~1", "/")] = operation["value"].clone();
+        }
+        assert_eq!(pod, expected);
+    }
+}
+
+#[test]
+fn updates_and_pods_that_opted_out_or_have_the_sidecar_are_left_alone() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    let (mut opted_out, mut injected) = (annotated(&[("unknown", "")]), inject(&pod()));
+    opted_out["metadata"]["labels"] = json!({"etcd-sidecar/inject": "false"});
+    injected["spec"]["volumes"][0]["secret"]["secretName"] = json!("another");
+    for (operation, pod) in [("UPDATE", pod()), ("CREATE", opted_out), ("CREATE", injected)] {
+        assert_eq!(review(operation, &pod), json!({"uid": "7", "allowed": true}));
+    }
+}
+
+#[test]
+fn a_host_network_pod_is_refused_only_if_it_opted_in_itself() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    let mut pod = pod();
+    pod["spec"]["hostNetwork"] = json!(true);
+    let response = review("CREATE", &pod);
+    assert!(response["allowed"] == true && response["patch"].is_null(), "{response}");
+    assert!(response["warnings"][0].as_str().unwrap().contains("hostNetwork"));
+
+    pod["metadata"]["labels"] = json!({"etcd-sidecar/inject": "true"});
+    let response = review("CREATE", &pod);
+    assert_eq!(response["allowed"], false);
+    assert!(response["status"]["message"].as_str().unwrap().contains("hostNetwork"));
+}
+
+#[test]
+fn bad_requests_and_idle_connections_do_not_stop_it() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    write("large", vec![b' '; 5 << 20]);
+    write("deep", "[".repeat(100_000));
+    for (options, expected) in [
+        ("-d nonsense", "400"),
+        ("-d {}", "400"),
+        ("-d @deep", "400"),
+        ("--data-binary @large", "413"),
+        ("-X GET", "405"),
+    ] {
+        let status =
+            sh(&format!("curl -sS --cacert ca.crt -o /dev/null -w '%{{http_code}}' {options} {URL}/inject")).ok();
+        assert_eq!(status, expected, "{options}");
+    }
+    for pod in [json!(null), json!([]), json!({"metadata": 1, "spec": {"containers": [1]}})] {
+        assert_eq!(review("CREATE", &pod)["allowed"], false, "{pod}");
+    }
+    let _idle: Vec<_> = (0..530).map(|_| connect("127.0.0.1:8443")).collect();
+    assert_eq!(review("CREATE", &pod())["allowed"], true);
+}
+
+#[test]
+fn the_serving_certificate_is_reloaded_and_a_broken_one_ignored() {
+    let lab = Lab::new();
+    let webhook = start(&lab);
+    let healthy_for = |ca: &str| sh(&format!("curl -fsS --cacert {ca}.crt {URL}/healthz")).result();
+    write("serving.key", "broken");
+    webhook.wait_for("keeping the last good one");
+    healthy_for("ca").unwrap();
+
+    Ca::new("next").issue("serving", Leaf::server(&["127.0.0.1"]));
+    eventually(|| healthy_for("next"));
+    healthy_for("ca").unwrap_err();
+}
+
+#[test]
+fn it_answers_for_a_while_after_sigterm_and_exits_with_zero() {
+    let lab = Lab::new();
+    sh(WEBHOOK).fails_with_one_line(&["--serving-cert", "no such file"]);
+    let mut webhook = start(&lab);
+    webhook.signal(Signal::SIGTERM);
+    webhook.wait_for("draining");
+    assert_eq!(review("CREATE", &pod())["allowed"], true);
+    assert!(webhook.wait().success());
+}

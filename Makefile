@@ -11,7 +11,7 @@ SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 # Builds as the user, and runs the tests behind the given script.
 e2e = cargo test --locked --test e2e --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/$(1)"]' --
 
-.PHONY: demo demo-shell test test-e2e test-ktls test-install lint
+.PHONY: demo demo-shell test test-e2e test-ktls test-install test-kubernetes lint
 
 demo demo-shell:
 	@$(SCRIPTS)/install-packages $(DEMO_PACKAGES)
@@ -34,6 +34,9 @@ test-ktls:
 
 test-install:
 	$(SCRIPTS)/check-install
+
+test-kubernetes:
+	tests/kubernetes/run
 
 lint:
 	@$(SCRIPTS)/install-packages build-essential shellcheck

@@ -1,6 +1,8 @@
 //! Builds the JSON value that Kubernetes would make of a document.
 
 use std::collections::HashMap;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
 
 use libyaml_safer::{EventData, Parser, ScalarStyle};
 use serde_json::{Map, Value};
@@ -106,7 +108,9 @@ impl Builder<'_> {
     }
 
     fn next(&mut self) -> Result<EventData, String> {
-        let event = self.parser.parse().map_err(|error| {
+        let parsed =
+            catch_parser_panic(|| self.parser.parse()).ok_or("not valid YAML: check the tags that start with `!`")?;
+        let event = parsed.map_err(|error| {
             self.line = error.problem_mark().map_or(self.line, |mark| mark.line as usize);
             format!("not valid YAML or JSON: {} {}", error.problem(), error.context().unwrap_or_default())
                 .trim_end()
@@ -115,6 +119,20 @@ impl Builder<'_> {
         self.line = event.start_mark.line as usize;
         Ok(event.data)
     }
+}
+
+/// libyaml-safer panics on a few malformed tags, such as `[!!str, a]`.
+fn catch_parser_panic<T>(parse: impl FnOnce() -> T) -> Option<T> {
+    static SILENCE: Once = Once::new();
+    SILENCE.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !panic.location().is_some_and(|location| location.file().contains("libyaml-safer")) {
+                report(panic);
+            }
+        }));
+    });
+    panic::catch_unwind(AssertUnwindSafe(parse)).ok()
 }
 
 fn is_merge(event: &EventData) -> bool {

@@ -22,12 +22,17 @@ pub fn resolve(text: String, tag: Option<&str>, is_plain: bool) -> Result<Value,
 
 /// The meaning of text with no quotes and no tag. Dates and `1:30` stay text.
 pub fn plain(text: &str) -> Result<Value, String> {
+    let is_digit = |at| text.as_bytes().get(at).is_some_and(u8::is_ascii_digit);
     Ok(match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
         "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => true.into(),
         "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => false.into(),
         _ if matches!(text, ".nan" | ".NaN" | ".NAN") || matches!(unsigned(text), ".inf" | ".Inf" | ".INF") => {
             return Err(format!("Kubernetes cannot hold {text}: put it in quotes"));
+        }
+        // After a leading point, an underscore is allowed only between digits.
+        _ if text.starts_with('.') && !text.match_indices('_').all(|(at, _)| is_digit(at - 1) && is_digit(at + 1)) => {
+            text.into()
         }
         _ if text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c)) => {
             let digits = text.replace('_', "");

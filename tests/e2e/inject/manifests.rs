@@ -91,7 +91,7 @@ fn a_bad_file_gives_one_line_and_no_output() {
         (format!("{POD}---\nname: {{{{ .Values.name }}}}\n").into_bytes(), &["line 7", "not been rendered"]),
         (format!("{POD}---\n- a list\n").into_bytes(), &["line 6", "Kubernetes object"]),
         (b"{\"kind\": \"Pod\",\n".into(), &["not valid YAML or JSON"]),
-        (b"a: !!str, b".into(), &["line 1"]),
+        (b"a: [!!str, b]".into(), &["line 1"]),
         (b"apiVersion: apps/v1\nkind: Deployment\nspec: 3".into(), &["Deployment", "no spec.template"]),
         (b"kind: caf\xe9".into(), &["UTF-8"]),
         (b"\n".into(), &["empty"]),

@@ -1,0 +1,28 @@
+{{- if .Values.podMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+{{ include "etcd-sidecar.metadata" (dict "root" . "labels" .Values.podMonitor.labels) }}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels: {etcd-sidecar/injected: "true"}
+  podMetricsEndpoints:
+    - port: etcd-sidecar
+      interval: {{ .Values.podMonitor.interval | quote }}
+{{- end }}
+{{- if .Values.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+{{ include "etcd-sidecar.metadata" (dict "root" . "labels" .Values.prometheusRule.labels) }}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "etcd-sidecar.metadata" (dict "root" . "suffix" "-dashboard" "labels" .Values.dashboard.labels) }}
+data:
+  etcd-sidecar.json: | {{- .Files.Get "files/dashboard.json" | nindent 4 }}
+{{- end }}

@@ -1,0 +1,125 @@
+# For `promtool test rules`, beside a copy of deploy/chart/files/alerts.yaml. Samples are a minute apart.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: a first error fires and clears, and a later one fires again
+    interval: 1m
+    input_series:
+      - &scraped {series: 'etcd_sidecar_build_info{instance="a"}', values: 1x60}
+      - &long_running {series: 'process_start_time_seconds{instance="a"}', values: -9000x60}
+      - series: etcd_sidecar_tls_errors_total{instance="a", pod="web", member="m", address="x", reason="server_expired"}
+        values: _x10 1x19 2x20
+      - series: etcd_sidecar_connect_errors_total{instance="a", member="m", address="x", reason="refused"}
+        values: _x10 1x19 2x20
+      - {series: 'etcd_sidecar_requests_total{instance="a", member="m", code="Unavailable"}', values: _x10 1x19 2x20}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 9m}
+      - &three_fire {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 10m, exp_samples: [{labels: "{}", value: 3}]}
+      - {expr: ALERTS, eval_time: 20m}
+      - {<<: *three_fire, eval_time: 31m}
+    alert_rule_test:
+      - alertname: EtcdSidecarTLSErrors
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, pod: web, member: m, reason: server_expired}
+            exp_annotations:
+              summary: "TLS to m fails: server_expired"
+              description: >-
+                Read the log of the sidecar in web: the line with this reason has the evidence and the fix. For
+                client_*, mend the pod's certificate. For server_*, mend the member's, or the CA in the pod's Secret.
+
+  - name: an error before the first scrape fires, and so does the same count after a restart
+    interval: 1m
+    input_series:
+      - *scraped
+      - {series: 'process_start_time_seconds{instance="a"}', values: 0x19 1200x20}
+      - {series: 'etcd_sidecar_tls_errors_total{instance="a", member="m"}', values: 1x40}
+      - {series: 'etcd_sidecar_connect_errors_total{instance="a", member="m"}', values: 1x40}
+      - {series: 'etcd_sidecar_requests_total{instance="a", member="m", code="503"}', values: 1x40}
+    promql_expr_test:
+      - {<<: *three_fire, eval_time: 0m}
+      - {expr: ALERTS, eval_time: 15m}
+      - {<<: *three_fire, eval_time: 21m}
+
+  - name: old errors do not fire when scraping starts, or resumes
+    interval: 1m
+    input_series:
+      - *long_running
+      - {series: 'etcd_sidecar_build_info{instance="a"}', values: 1x9 stale _x9 1x20}
+      - {series: 'etcd_sidecar_tls_errors_total{instance="a", member="m"}', values: 4x9 stale _x9 4x20}
+      - {series: 'etcd_sidecar_connect_errors_total{instance="a", member="m"}', values: 4x9 stale _x9 4x20}
+      - {series: 'etcd_sidecar_requests_total{instance="a", member="m", code="Internal"}', values: 4x9 stale _x9 4x20}
+    promql_expr_test:
+      - {expr: "count_over_time(ALERTS[40m])", eval_time: 40m}
+
+  - name: an HTTP proxy is no member
+    interval: 1m
+    input_series:
+      - *scraped
+      - *long_running
+      - {series: 'etcd_sidecar_connect_errors_total{instance="a", member="http-proxy"}', values: 0+1x30}
+      - {series: 'etcd_sidecar_requests_total{instance="a", member="http-proxy", code="502"}', values: 0+1x30}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 20m}
+
+  - name: calls fail above one in a hundred, and the caller's mistakes do not count
+    interval: 1m
+    input_series:
+      - {series: 'etcd_sidecar_requests_total{member="bad", code="OK"}', values: 0+980x20}
+      - {series: 'etcd_sidecar_requests_total{member="bad", code="DeadlineExceeded"}', values: 0+20x20}
+      - {series: 'etcd_sidecar_requests_total{member="good", code="OK"}', values: 0+1000x20}
+      - {series: 'etcd_sidecar_requests_total{member="good", code="Unavailable"}', values: 0+5x20}
+      - {series: 'etcd_sidecar_requests_total{member="good", code="Canceled"}', values: 0+500x20}
+      - {series: 'etcd_sidecar_requests_total{member="good", code="404"}', values: 0+500x20}
+    promql_expr_test:
+      - expr: count by (alertname, member) (ALERTS)
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="EtcdSidecarCallsFailing", member="bad"}', value: 1}]
+
+  - name: only the slow member fires, after ten minutes, and Defragment may be slow
+    interval: 1m
+    input_series:
+      - {series: 'etcd_sidecar_request_duration_seconds_bucket{member="slow", le="0.15"}', values: 0+95x30}
+      - {series: 'etcd_sidecar_request_duration_seconds_bucket{member="slow", le="1"}', values: 0+100x30}
+      - {series: 'etcd_sidecar_request_duration_seconds_bucket{member="slow", le="+Inf"}', values: 0+100x30}
+      - {series: 'etcd_sidecar_request_duration_seconds_bucket{member="fast", le="0.15"}', values: 0+100x30}
+      - {series: 'etcd_sidecar_request_duration_seconds_bucket{member="fast", le="1"}', values: 0+100x30}
+      - {series: 'etcd_sidecar_request_duration_seconds_bucket{member="fast", le="+Inf"}', values: 0+100x30}
+      - {series: 'etcd_sidecar_request_duration_seconds_bucket{member="fast", method="Defragment", le="1"}', values: 0+9x30}
+      - {series: 'etcd_sidecar_request_duration_seconds_bucket{member="fast", method="Defragment", le="+Inf"}', values: 0+9x30}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 9m}
+      - expr: count by (alertname, member) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="EtcdSidecarMemberSlow", member="slow"}', value: 1}]
+
+  - name: certificates fire a week ahead, but not a member's that one pod has seen renewed
+    interval: 1m
+    input_series:
+      - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="a", role="client"}', values: 605400x20}
+      - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="a", role="ca"}', values: 9000000x20}
+      - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="a", role="server", member="old"}', values: 605400x20}
+      - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="a", role="server", member="new"}', values: 605400x20}
+      - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="b", role="server", member="new"}', values: 9000000x20}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 9m}
+      - expr: count by (alertname, role, member) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="EtcdSidecarCertificateExpiring", role="client"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarMemberCertificateExpiring", member="old"}', value: 1}
+
+  - name: a failed reload fires, and goes on while none has worked
+    interval: 1m
+    input_series:
+      - {series: 'etcd_sidecar_identity_reloads_total{pod="mended", result="error"}', values: 0x4 1x60}
+      - {series: 'etcd_sidecar_identity_reloads_total{pod="mended", result="ok"}', values: 3x9 4x60}
+      - {series: 'etcd_sidecar_identity_reloads_total{pod="broken", result="error"}', values: 0x4 1x60}
+      - {series: 'etcd_sidecar_identity_reloads_total{pod="broken", result="ok"}', values: 0x70}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 4m}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 5m, exp_samples: [{labels: "{}", value: 2}]}
+      - expr: count by (alertname, pod) (ALERTS)
+        eval_time: 60m
+        exp_samples: [{labels: '{alertname="EtcdSidecarReloadFailed", pod="broken"}', value: 1}]

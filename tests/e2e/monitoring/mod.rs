@@ -101,6 +101,12 @@ async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {
     let failures = first_row(3);
     assert_eq!((values(&failures, &["member", "reason"]).as_str(), failures[0].1), ("etcd-2 server_not_tls", 1.0));
 
+    // Over many short steps, the bars add up to the one failure.
+    let bars = panels.iter().find(|panel| panel["title"] == "TLS failures, by pod").unwrap();
+    let bars = bars["targets"][0]["expr"].as_str().unwrap().replace("$__interval", "2s");
+    eventually(|| query(&lab, "etcd_sidecar_tls_errors_total offset 6s"));
+    assert_eq!(query(&lab, &format!("sum_over_time(({bars})[10m:2s])")).unwrap()[0].1, 1.0);
+
     let expected = "EtcdSidecarCallsFailing etcd-2, EtcdSidecarCertificateExpiring -, \
         EtcdSidecarMemberCertificateExpiring etcd-0, EtcdSidecarMemberUnreachable etcd-2, \
         EtcdSidecarReloadFailed -, EtcdSidecarTLSErrors etcd-2";

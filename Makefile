@@ -11,7 +11,7 @@ SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 # Builds as the user, and runs the tests behind the given script.
 e2e = cargo test --locked --test e2e --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/$(1)"]' --
 
-.PHONY: demo demo-shell test test-e2e test-ktls test-install test-kubernetes lint
+.PHONY: bench bench-check demo demo-shell test test-e2e test-ktls test-install test-kubernetes lint
 
 demo demo-shell:
 	@$(SCRIPTS)/install-packages $(DEMO_PACKAGES)
@@ -22,6 +22,13 @@ test:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
 	cargo test --locked --lib -- $(TESTS)
 	@$(MAKE) --no-print-directory test-e2e
+
+# BENCH: options for bench/run.
+bench:
+	bench/run $(BENCH)
+
+bench-check:
+	bench/run --check
 
 # The tests mostly wait, so more of them run at once than there are cores.
 test-e2e:

@@ -1,0 +1,120 @@
+//! An etcd host and one pod for each peer, in namespaces with no route out.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
+
+use crate::load;
+use crate::options::Options;
+use crate::process::{Process, output, sh};
+use crate::programs::Programs;
+
+/// On tmpfs: certificates, configurations, logs and etcd's data.
+pub const DIR: &str = "/run/bench";
+pub const ETCD: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 79, 0, 10), 2379);
+/// The rules exempt it.
+pub const PROXY_UID: u32 = 2379;
+
+pub struct Lab {
+    pub programs: Programs,
+    /// Where etcd runs.
+    pub outside: Network,
+}
+
+impl Lab {
+    pub fn new(options: &Options) -> Result<Self> {
+        unshare(CloneFlags::CLONE_NEWNS).context("the benchmark needs root: start it with bench/run")?;
+        let outside = Network::create()?;
+        sh(&format!(
+            "mount --make-rprivate /
+            mount -t tmpfs -o mode=755 bench /run
+            install -d -m 755 {DIR}
+            ip address add {}/32 dev lo",
+            ETCD.ip()
+        ))?;
+        issue_certificates()?;
+        Ok(Self { programs: Programs::mount(options)?, outside })
+    }
+
+    /// Every captured pod gets its rules from `etcd-sidecar init`, whichever proxy it holds.
+    pub fn add_pod(&self, number: usize, captured: bool) -> Result<Network> {
+        let pod = Network::create()?;
+        let (outside, subnet) = (self.outside.path(), format!("10.80.{number}"));
+        sh(&format!(
+            "ip link add eth0 type veth peer name pod{number} netns {outside}
+            ip address add {subnet}.2/24 dev eth0
+            ip link set eth0 up
+            ip route add {} via {subnet}.1
+            echo 16384 65000 >/proc/sys/net/ipv4/ip_local_port_range
+            echo 1 >/proc/sys/net/ipv4/tcp_tw_reuse",
+            ETCD.ip()
+        ))?;
+        if captured {
+            output(&mut self.programs.sidecars[0].command("init"))?;
+        }
+        self.outside.enter()?;
+        sh(&format!("ip address add {subnet}.1/24 dev pod{number}; ip link set pod{number} up"))?;
+        Ok(pod)
+    }
+
+    /// A member that demands client certificates, and holds only the keys that the workloads read.
+    pub fn start_etcd(&self) -> Result<Process> {
+        self.outside.enter()?;
+        _ = fs::remove_dir_all(format!("{DIR}/data"));
+        // The short election makes it ready sooner.
+        let mut command = self.programs.etcd.command(&format!(
+            "--name etcd --data-dir data --logger zap --log-level error --heartbeat-interval 30 --election-timeout 150
+            --listen-client-urls https://{ETCD} --advertise-client-urls https://{ETCD}
+            --cert-file etcd.crt --key-file etcd.key --trusted-ca-file ca.crt --client-cert-auth
+            --quota-backend-bytes 8589934592"
+        ));
+        let mut etcd = Process::spawn(&mut command, format!("{DIR}/etcd.log"))?;
+        etcd.wait_until(load::seed).context("starting etcd")?;
+        Ok(etcd)
+    }
+}
+
+/// A network namespace.
+pub struct Network(File);
+
+impl Network {
+    /// From now on, the sockets and processes that this thread makes are in there.
+    pub fn enter(&self) -> Result<()> {
+        Ok(setns(&self.0, CloneFlags::CLONE_NEWNET)?)
+    }
+
+    /// Enters it too.
+    fn create() -> Result<Self> {
+        unshare(CloneFlags::CLONE_NEWNET)?;
+        sh("ip link set lo up")?;
+        Ok(Self(File::open("/proc/thread-self/ns/net")?))
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+}
+
+/// The app's has no CN, because `etcd grpc-proxy` refuses one.
+fn issue_certificates() -> Result<()> {
+    sh(&format!(
+        r#"cd {DIR}
+        issue() {{
+            name=$1; shift
+            openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 \
+                -keyout $name.key -out $name.crt "$@"
+        }}
+        signed='-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE'
+        issue ca -subj /CN=ca
+        issue etcd -subj /CN=etcd $signed -addext subjectAltName=IP:{},DNS:etcd.bench
+        issue app -subj /O=app $signed
+        cat app.crt app.key >app.pem
+        install -d scratch
+        chown {PROXY_UID} ca.crt app.* scratch"#,
+        ETCD.ip()
+    ))
+    .map(drop)
+}

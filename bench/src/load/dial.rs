@@ -1,0 +1,65 @@
+//! The app's connections. They always dial etcd's own address, and the pod's rules do the rest.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use crate::lab::{DIR, ETCD};
+use crate::workload::Wire;
+
+/// A read that is larger than the buffer goes past it.
+const UNBUFFERED: usize = 1;
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+#[derive(Clone)]
+pub struct Dialer {
+    tls: Option<TlsConnector>,
+    read_buffer: usize,
+}
+
+impl Dialer {
+    pub fn plaintext() -> Self {
+        Self { tls: None, read_buffer: UNBUFFERED }
+    }
+
+    pub fn mtls(wire: Wire) -> Result<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_file(format!("{DIR}/ca.crt"))?)?;
+        let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
+        let mut config =
+            builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_client_auth_cert(
+                vec![CertificateDer::from_pem_file(format!("{DIR}/app.crt"))?],
+                PrivateKeyDer::from_pem_file(format!("{DIR}/app.key"))?,
+            )?;
+        config.alpn_protocols = vec![wire.alpn().into()];
+        Ok(Self { tls: Some(Arc::new(config).into()), read_buffer: UNBUFFERED })
+    }
+
+    /// For large replies, which h2 and rustls would read a few KiB at a time.
+    pub fn with_large_reads(&self) -> Self {
+        Self { read_buffer: 256 * 1024, ..self.clone() }
+    }
+
+    pub fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
+    }
+
+    pub async fn dial(&self) -> Result<Box<dyn Stream>> {
+        let socket = TcpStream::connect(ETCD).await?;
+        socket.set_nodelay(true)?;
+        let socket = BufReader::with_capacity(self.read_buffer, socket);
+        Ok(match &self.tls {
+            Some(tls) => Box::new(tls.connect(ServerName::from(*ETCD.ip()), socket).await?),
+            None => Box::new(socket),
+        })
+    }
+}

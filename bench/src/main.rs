@@ -1,0 +1,50 @@
+//! Runs etcd-sidecar and its peers on the same work. `bench/run` starts it; `docs/performance.md` has the method.
+
+mod host;
+mod lab;
+mod load;
+mod options;
+mod peer;
+mod process;
+mod programs;
+mod proxy;
+mod report;
+mod results;
+mod rounds;
+mod targets;
+mod workload;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use crate::options::Options;
+use crate::results::Results;
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let results: Results = match &options.from {
+        Some(file) => serde_json::from_slice(&fs::read(file).with_context(|| file.display().to_string())?)?,
+        None => rounds::run(&options)?,
+    };
+    println!("\n{}", report::figures(&results));
+
+    let docs = options.repository.join("docs");
+    if !options.check {
+        report::save(&results, &options.output.clone().unwrap_or(options.repository.join("target/bench")))?;
+    }
+    let failures = results.failures();
+    ensure!(failures.is_empty(), "some measurements failed:\n{}", failures.join("\n"));
+    if options.check {
+        // Publishing is tried too, on a copy.
+        let scratch = Path::new(lab::DIR);
+        fs::copy(docs.join(report::PAGE), scratch.join(report::PAGE))?;
+        report::publish(&results, scratch)?;
+        println!("Every workload ran. These figures are too brief to mean anything.");
+    } else if options.publish {
+        report::publish(&results, &docs)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum, value_parser};
+
+use crate::peer::Kind;
+use crate::workload::Workload;
+
+/// Runs etcd-sidecar and its peers on the same work, against real etcd through REDIRECT rules.
+#[derive(Parser)]
+#[command(bin_name = "bench/run")]
+pub struct Options {
+    /// Run only these peers
+    #[arg(long, value_delimiter = ',')]
+    peers: Vec<Kind>,
+    /// Run only these workloads
+    #[arg(long, value_delimiter = ',')]
+    workloads: Vec<Workload>,
+    /// Interleaved rounds; the idle workloads take at most 3 and 1
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Length of one measurement of serial, busy and bulk; the others get half
+    #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
+    time: Duration,
+    /// The sidecar to measure, instead of a release build; repeat it to compare builds
+    #[arg(long = "sidecar", value_name = "[NAME=]FILE", value_parser = Build::parse)]
+    pub sidecars: Vec<Build>,
+    /// Where the JSON and the chart go [default: target/bench]
+    #[arg(long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// Also write them to docs/, and regenerate the figures in docs/performance.md
+    #[arg(long)]
+    pub publish: bool,
+    /// Report an earlier run's JSON, and measure nothing
+    #[arg(long, value_name = "FILE")]
+    pub from: Option<PathBuf>,
+    /// Only show that everything runs: one brief round, and no files
+    #[arg(long, conflicts_with_all = ["publish", "from", "output", "rounds", "time"])]
+    pub check: bool,
+
+    // What `bench/run` found.
+    #[arg(long, hide = true)]
+    pub repository: PathBuf,
+    #[arg(long, hide = true)]
+    pub etcd: Option<PathBuf>,
+    /// Unpacked packages, with the HAProxy and nginx to use unless others are named.
+    #[arg(long, hide = true)]
+    pub debian_tree: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    pub haproxy: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    pub nginx: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    pub envoy: Option<PathBuf>,
+}
+
+impl Options {
+    pub fn peers(&self) -> Vec<Kind> {
+        chosen_or_all(&self.peers)
+    }
+
+    pub fn workloads(&self) -> Vec<Workload> {
+        chosen_or_all(&self.workloads)
+    }
+
+    pub fn rounds(&self) -> u32 {
+        if self.check { 1 } else { self.rounds }
+    }
+
+    pub fn time(&self) -> Duration {
+        if self.check { Duration::from_millis(100) } else { self.time }
+    }
+}
+
+/// A sidecar binary.
+#[derive(Clone)]
+pub struct Build {
+    pub name: Option<String>,
+    pub file: PathBuf,
+}
+
+impl Build {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (name, file) = text.split_once('=').map_or((None, text), |(name, file)| (Some(name.to_owned()), file));
+        let file = PathBuf::from(file);
+        if file.is_file() { Ok(Self { name, file }) } else { Err("no such file".to_owned()) }
+    }
+}
+
+fn chosen_or_all<T: ValueEnum + PartialEq>(chosen: &[T]) -> Vec<T> {
+    T::value_variants().iter().filter(|each| chosen.is_empty() || chosen.contains(each)).cloned().collect()
+}

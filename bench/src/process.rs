@@ -1,0 +1,87 @@
+//! Child processes, and what they cost.
+
+use std::fs::{self, File};
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
+
+/// For anything that must happen, however loaded the machine is.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A server, killed when dropped.
+pub struct Process {
+    child: Child,
+    log: String,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command, log: String) -> Result<Self> {
+        let file = File::create(&log)?;
+        let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
+        Ok(Self { child: child.with_context(|| format!("starting {command:?}"))?, log })
+    }
+
+    /// Retries until `attempt` succeeds, the process exits or patience runs out.
+    pub fn wait_until<T>(&mut self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let complaint = match attempt() {
+                Ok(value) => return Ok(value),
+                Err(complaint) => complaint,
+            };
+            if let Some(status) = self.child.try_wait()? {
+                bail!("it ended with {status}: {}", self.last_words());
+            }
+            ensure!(Instant::now() < deadline, "{complaint:#}: {}", self.last_words());
+            sleep(Duration::from_millis(10));
+        }
+    }
+
+    pub fn last_words(&self) -> String {
+        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        let lines: Vec<_> = log.lines().collect();
+        lines[lines.len().saturating_sub(3)..].join(" ")
+    }
+
+    /// User and kernel time of all its threads, those that have ended too.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        Ok(clock_getcpuclockid(Pid::from_raw(self.child.id().try_into()?))?.now()?.into())
+    }
+
+    pub fn rss_kib(&self) -> Result<f64> {
+        self.status_kib("VmRSS:")
+    }
+
+    pub fn peak_rss_kib(&self) -> Result<f64> {
+        self.status_kib("VmHWM:")
+    }
+
+    fn status_kib(&self, field: &str) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let value = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
+        Ok(value.context("the process has ended")?.parse()?)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+/// Runs a command that must succeed, and returns all that it printed.
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("starting {command:?}"))?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
+    ensure!(output.status.success(), "{command:?} ended with {}: {text}", output.status);
+    Ok(text)
+}
+
+pub fn sh(script: &str) -> Result<String> {
+    output(Command::new("sh").args(["-ec", script]))
+}

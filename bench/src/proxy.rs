@@ -1,0 +1,109 @@
+//! Starts a peer's proxy in the current pod.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::lab::{DIR, ETCD, PROXY_UID};
+use crate::peer::{Kind, Peer};
+use crate::process::{PATIENCE, Process};
+use crate::programs::Programs;
+use crate::workload::Wire;
+
+const CAPTURE: &str = "127.0.0.1:15379";
+const ADMIN: &str = "127.0.0.1:15380";
+const IDENTITY: &str = "--cacert ca.crt --cert app.crt --key app.key";
+
+/// What a proxy is configured for.
+pub struct Setup<'a> {
+    pub programs: &'a Programs,
+    /// The directory of the peers' configurations.
+    pub templates: &'a Path,
+    pub wire: Wire,
+    pub connections: u64,
+}
+
+impl Setup<'_> {
+    /// Returns once it listens. `None` for the app that needs no proxy.
+    pub fn start(&self, peer: &Peer) -> Result<Option<Process>> {
+        let Programs { sidecars, etcd, haproxy, nginx, envoy } = self.programs;
+        let sidecar = |flags| sidecars[peer.build].command(&format!("run {IDENTITY} {flags}"));
+        let haproxy = |file| anyhow::Ok(haproxy.command(&format!("-db -f {}", self.configure(file)?)));
+        let nginx = |file| anyhow::Ok(nginx.command(&format!("-e stderr -p {DIR} -c {}", self.configure(file)?)));
+        let envoy = |file| {
+            let flags = format!("--concurrency 1 --disable-hot-restart -l error -c {}", self.configure(file)?);
+            anyhow::Ok(envoy.as_ref().context("Envoy was not found")?.command(&flags))
+        };
+        let command = match (peer.kind, self.wire) {
+            (Kind::Sidecar, _) => sidecar("--ktls off"),
+            (Kind::SidecarL4, _) => sidecar("--ktls off --mode l4"),
+            (Kind::SidecarKtls, _) => sidecar("--ktls on"),
+            (Kind::SidecarL4Ktls, _) => sidecar("--ktls on --mode l4"),
+            (Kind::HaproxyTcp, Wire::OwnTls) => haproxy("haproxy-plain.cfg")?,
+            (Kind::HaproxyTcp, _) => haproxy("haproxy-tcp.cfg")?,
+            (Kind::HaproxyH2, _) => haproxy("haproxy-http.cfg")?,
+            (Kind::Nginx, Wire::Json) => nginx("nginx-json.conf")?,
+            (Kind::Nginx, _) => nginx("nginx-grpc.conf")?,
+            (Kind::EnvoyTcp, Wire::OwnTls) => envoy("envoy-plain.yaml")?,
+            (Kind::EnvoyTcp, _) => envoy("envoy-tcp.yaml")?,
+            (Kind::EnvoyH2, _) => envoy("envoy-http.yaml")?,
+            (Kind::GrpcProxy, _) => {
+                // It exits unless it advertises its own listening address.
+                let mut command = etcd.command(&format!(
+                    "grpc-proxy start {IDENTITY} --endpoints https://{ETCD} --data-dir scratch
+                    --listen-addr {CAPTURE} --advertise-client-url {CAPTURE}"
+                ));
+                command.env("GOMAXPROCS", "1");
+                command
+            }
+            (Kind::Direct, _) => return Ok(None),
+        };
+        let mut proxy = spawn(command)?;
+        proxy.wait_until(|| Ok(TcpStream::connect(CAPTURE)?))?;
+        Ok(Some(proxy))
+    }
+
+    /// Fills in a template, and returns the file's path.
+    fn configure(&self, name: &str) -> Result<String> {
+        let text = fs::read_to_string(self.templates.join(name))
+            .with_context(|| name.to_owned())?
+            .replace("@ETCD_IP@", &ETCD.ip().to_string())
+            .replace("@ALPN@", self.wire.alpn())
+            .replace("@CONNECTIONS@", &self.connections.to_string())
+            // nginx starts to close connections when fewer than a sixteenth of these are free.
+            .replace("@SOCKETS@", &(self.connections * 9 / 4).to_string());
+        let path = format!("{DIR}/{name}");
+        fs::write(&path, text)?;
+        chown(&path, Some(PROXY_UID), None)?;
+        Ok(path)
+    }
+}
+
+/// Asks the sidecar, which tries it at start.
+pub fn kernel_has_ktls(programs: &Programs) -> Result<bool> {
+    let mut sidecar = spawn(programs.sidecars[0].command(&format!("run {IDENTITY}")))?;
+    Ok(sidecar.wait_until(|| sidecar_metric("ktls_enabled")).context("starting the sidecar")? > 0)
+}
+
+/// Scrapes the current pod's sidecar, and adds up the series of one metric.
+pub fn sidecar_metric(name: &str) -> Result<u64> {
+    let (mut admin, mut reply) = (TcpStream::connect(ADMIN)?, String::new());
+    admin.set_read_timeout(Some(PATIENCE))?;
+    admin.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    admin.read_to_string(&mut reply)?;
+    ensure!(reply.split(' ').nth(1) == Some("200"), "/metrics gave {:?}", reply.lines().next());
+    let name = format!("etcd_sidecar_{name}");
+    let series = reply.lines().filter(|line| line.starts_with(&name));
+    series.map(|line| Ok(line.rsplit(' ').next().unwrap_or(line).parse::<u64>()?)).sum()
+}
+
+fn spawn(mut command: Command) -> Result<Process> {
+    let log = format!("{DIR}/proxy-{}.log", fs::read_link("/proc/thread-self/ns/net")?.display());
+    Process::spawn(command.uid(PROXY_UID).gid(PROXY_UID), log)
+}

@@ -1,0 +1,94 @@
+//! The kinds of work, and how much of each is done.
+
+use std::fmt;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Workload {
+    Serial,
+    Busy,
+    Bulk,
+    Put,
+    Watch,
+    Json,
+    Connect,
+    OwnTls,
+    #[value(name = "idle-1k")]
+    #[serde(rename = "idle-1k")]
+    Idle1k,
+    #[value(name = "idle-10k")]
+    #[serde(rename = "idle-10k")]
+    Idle10k,
+}
+
+/// What the app sends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wire {
+    Grpc,
+    Json,
+    OwnTls,
+}
+
+impl Workload {
+    /// These share one process of each proxy, so that its peak RSS covers all three.
+    pub const CORE: [Self; 3] = [Self::Serial, Self::Busy, Self::Bulk];
+
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Serial => "a Range of 256 B, one at a time",
+            Self::Busy => "a Range of 256 B, on 4 connections × 16 streams",
+            Self::Bulk => "a Range of 1 MiB, on 2 streams",
+            Self::Put => "a Put of 1 MiB, on 2 streams",
+            Self::Watch => "an event of 256 B, to 4 connections × 4 watch streams",
+            Self::Json => "a Range of 256 B as HTTP/1.1 JSON, one at a time",
+            Self::Connect => "a Range of 256 B, each on a new connection",
+            Self::OwnTls => "a Range of 1 MiB, on 2 streams inside the app's own TLS",
+            Self::Idle1k | Self::Idle10k => "idle connections with one watch each",
+        }
+    }
+
+    pub fn wire(self) -> Wire {
+        match self {
+            Self::Json => Wire::Json,
+            Self::OwnTls => Wire::OwnTls,
+            _ => Wire::Grpc,
+        }
+    }
+
+    pub fn idle_connections(self) -> Option<u64> {
+        match self {
+            Self::Idle1k => Some(1_000),
+            Self::Idle10k => Some(10_000),
+            _ => None,
+        }
+    }
+
+    /// Opening thousands of connections is slow, and their memory hardly varies.
+    pub fn max_rounds(self) -> u32 {
+        match self {
+            Self::Idle1k => 3,
+            Self::Idle10k => 1,
+            _ => u32::MAX,
+        }
+    }
+
+    pub fn share_of(self, time: Duration) -> Duration {
+        if Self::CORE.contains(&self) { time } else { time / 2 }
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("no variant is hidden").get_name())
+    }
+}
+
+impl Wire {
+    pub fn alpn(self) -> &'static str {
+        if self == Self::Json { "http/1.1" } else { "h2" }
+    }
+}

@@ -21,7 +21,7 @@ pub struct Options {
     /// Interleaved rounds; the idle workloads take at most 3 and 1
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
-    /// Length of one measurement of serial, busy and bulk; the others get half
+    /// Each peer's time in one round of serial, busy or bulk; the other workloads get half
     #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
     time: Duration,
     /// The sidecar to measure, instead of a release build; repeat it to compare builds

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
@@ -27,24 +27,18 @@ impl Process {
 
     /// Retries until `attempt` succeeds, the process exits or patience runs out.
     pub fn wait_until<T>(&mut self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            let complaint = match attempt() {
-                Ok(value) => return Ok(value),
-                Err(complaint) => complaint,
-            };
-            if let Some(status) = self.child.try_wait()? {
-                bail!("it ended with {status}: {}", self.last_words());
-            }
-            ensure!(Instant::now() < deadline, "{complaint:#}: {}", self.last_words());
-            sleep(Duration::from_millis(10));
-        }
+        let outcome = eventually(|| match self.child.try_wait()? {
+            Some(status) => Ok(Err(anyhow!("it ended with {status}"))),
+            None => attempt().map(Ok),
+        });
+        outcome.flatten().map_err(|error| self.explain(error))
     }
 
-    pub fn last_words(&self) -> String {
+    /// Adds the end of its log.
+    pub fn explain(&self, error: Error) -> Error {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();
-        lines[lines.len().saturating_sub(3)..].join(" ")
+        anyhow!("{error:#}; its log ends: {}", lines[lines.len().saturating_sub(3)..].join(" "))
     }
 
     /// User and kernel time of all its threads, those that have ended too.
@@ -71,6 +65,17 @@ impl Drop for Process {
     fn drop(&mut self) {
         _ = self.child.kill();
         _ = self.child.wait();
+    }
+}
+
+/// Retries, and gives the last complaint when patience runs out.
+pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match attempt() {
+            Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(10)),
+            outcome => return outcome,
+        }
     }
 }
 

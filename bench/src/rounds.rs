@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 
 use crate::host::Host;
 use crate::lab::{Lab, Network};
-use crate::load::App;
+use crate::load::{App, Session};
 use crate::options::Options;
 use crate::peer::{Class, Kind, Peer};
-use crate::process::Process;
+use crate::process::{Process, eventually};
 use crate::proxy::{self, Setup};
 use crate::results::{Cell, Metric, Outcome, Results, Sample};
 use crate::workload::{Wire, Workload};
@@ -86,18 +86,11 @@ impl Bench<'_> {
             // No peer is always the first to meet the new etcd.
             let shift = round as usize * order.len().div_ceil(rounds as usize) % order.len().max(1);
             order.rotate_left(shift);
-            for number in order {
-                let (cell, proxy) = (&mut row[number], &mut proxies[number]);
-                let sample = self.measure(&self.pods[number], proxy.as_mut(), cell);
-                eprint!("{}", if sample.is_ok() { '.' } else { '!' });
-                cell.record(sample.map_err(|error| match &proxy {
-                    Some(proxy) => anyhow::anyhow!("{error:#}; its log ends: {}", proxy.last_words()),
-                    None => error,
-                }));
-                // Closing thousands of connections must not overlap with the next peer's turn.
-                proxy.take_if(|_| cell.workload.idle_connections().is_some());
+            match self.idle_connections(row[0].workload) {
+                Some(connections) => self.measure_idle(row, &order, &mut proxies, connections),
+                None => self.measure_calls(row, &order, &proxies),
             }
-            eprintln!();
+            eprintln!("{}", if order.iter().all(|number| row[*number].is_running()) { "" } else { " failed" });
         }
         Ok(())
     }
@@ -116,36 +109,74 @@ impl Bench<'_> {
         Ok(proxy)
     }
 
-    fn measure(&self, pod: &Network, proxy: Option<&mut Process>, cell: &Cell) -> Result<Sample> {
-        let (workload, time) = (cell.workload, cell.workload.share_of(self.options.time()));
-        let app = App::new(pod, &self.lab.outside, proxy.as_deref(), workload.wire())?;
-        if let Some(connections) = self.idle_connections(workload) {
-            return app.measure_idle(connections, time);
+    fn measure_calls(&self, row: &mut [Cell], order: &[usize], proxies: &[Option<Process>]) {
+        let workload = row[0].workload;
+        let open = |&number: &usize| {
+            let app = App::new(&self.pods[number], &self.lab.outside, proxies[number].as_ref(), workload.wire())?;
+            anyhow::Ok((timed_calls(&row[number])?, Session::open(app, workload)?))
+        };
+        let mut sessions: Vec<_> = order.iter().map(open).collect();
+        let (turns, time) = workload.turns(self.options.time());
+        for _ in 0..turns {
+            for slot in &mut sessions {
+                if let Some(error) = slot.as_mut().ok().and_then(|(_, session)| session.take_turn(time).err()) {
+                    *slot = Err(error);
+                }
+            }
+            eprint!(".");
         }
-        // The sidecar gets no credit for calls that it did not time.
-        let observed = cell.peer.kind.is_l7_sidecar() && workload != Workload::Watch && workload.wire() != Wire::OwnTls;
-        let timed_calls = || proxy::sidecar_metric("request_duration_seconds_count");
-        let timed_before = observed.then(timed_calls).transpose()?;
-
-        let mut sample = app.measure_calls(workload, time)?;
-
-        let Some(proxy) = proxy else { return Ok(sample) };
-        if let Some(before) = timed_before {
-            let made = sample[&Metric::Calls] as u64;
-            proxy.wait_until(|| {
-                let timed = timed_calls()?.saturating_sub(before);
-                ensure!(timed >= made, "the sidecar timed {timed} of {made} calls");
-                Ok(())
-            })?;
+        for (&number, session) in order.iter().zip(sessions) {
+            let (cell, proxy) = (&mut row[number], proxies[number].as_ref());
+            let sample = session.and_then(|(timed_before, session)| {
+                let mut sample = session.finish();
+                self.pods[number].enter()?;
+                ensure_timed(cell, timed_before, sample[&Metric::Calls] as u64)?;
+                if let Some(proxy) = proxy {
+                    sample.insert(Metric::PeakRssMib, proxy.peak_rss_kib()? / 1024.0);
+                }
+                Ok(sample)
+            });
+            record(cell, sample, proxy);
         }
-        sample.insert(Metric::PeakRssMib, proxy.peak_rss_kib()? / 1024.0);
-        Ok(sample)
+    }
+
+    fn measure_idle(&self, row: &mut [Cell], order: &[usize], proxies: &mut [Option<Process>], connections: u64) {
+        for &number in order {
+            // It ends with its turn, so that etcd holds one peer's connections at a time.
+            let proxy = proxies[number].take();
+            let sample = App::new(&self.pods[number], &self.lab.outside, proxy.as_ref(), Wire::Grpc)
+                .and_then(|app| app.measure_idle(connections, self.options.time() / 2));
+            record(&mut row[number], sample, proxy.as_ref());
+            eprint!(".");
+        }
     }
 
     fn idle_connections(&self, workload: Workload) -> Option<u64> {
         let wanted = workload.idle_connections()?.min(self.host.max_connections());
         Some(if self.options.check { wanted.min(CHECK_CONNECTIONS) } else { wanted })
     }
+}
+
+fn record(cell: &mut Cell, sample: Result<Sample>, proxy: Option<&Process>) {
+    cell.record(match proxy {
+        Some(proxy) => sample.map_err(|error| proxy.explain(error)),
+        None => sample,
+    });
+}
+
+/// The count in the current pod's latency histogram, if this cell's calls should show there.
+fn timed_calls(cell: &Cell) -> Result<Option<u64>> {
+    let timed = cell.peer.kind.is_l7_sidecar() && !matches!(cell.workload, Workload::Watch | Workload::OwnTls);
+    timed.then(|| proxy::sidecar_metric("request_duration_seconds_count")).transpose()
+}
+
+/// The sidecar gets no credit for calls that it relayed blind.
+fn ensure_timed(cell: &Cell, before: Option<u64>, made: u64) -> Result<()> {
+    eventually(|| {
+        let Some((before, after)) = before.zip(timed_calls(cell)?) else { return Ok(()) };
+        ensure!(after >= before + made, "the sidecar's count went from {before} to {after} over {made} calls");
+        Ok(())
+    })
 }
 
 /// Each kind of sidecar appears once for every build.

@@ -76,8 +76,12 @@ impl Workload {
         }
     }
 
-    pub fn share_of(self, time: Duration) -> Duration {
-        if Self::CORE.contains(&self) { time } else { time / 2 }
+    /// The number and length of a peer's turns in one round. Short turns expose every peer to the same drift of the
+    /// machine's speed; `busy` needs longer ones, since each starts with all its streams in step.
+    pub fn turns(self, time: Duration) -> (u32, Duration) {
+        let time = if Self::CORE.contains(&self) { time } else { time / 2 };
+        let count = (time.as_millis() / if self == Self::Busy { 200 } else { 100 }).max(1) as u32;
+        (count, time / count)
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 use super::dial::Dialer;
 use super::grpc::{Call, Channel, Watch};
 use super::json::JsonReader;
-use super::{App, LARGE, SMALL, WATCHED};
+use super::{App, LARGE, SMALL};
 use crate::workload::Workload;
 
 /// Makes one call after another.
@@ -36,7 +36,7 @@ impl Caller {
                 for _ in 0..4 {
                     let mut channel = Channel::open(dialer).await?;
                     for _ in 0..4 {
-                        watches.push(channel.watch(dialer, WATCHED).await?);
+                        watches.push(channel.watch(dialer, &app.watched).await?);
                     }
                 }
                 Ok(vec![Self::Watchers(writer, put, watches)])

@@ -18,11 +18,14 @@ pub struct Options {
     /// Run only these workloads
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
-    /// Interleaved rounds; the idle workloads take at most 3 and 1
+    /// Interleaved rounds
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
+    /// How many of them include the idle workloads [default: 3 for idle-1k, 1 for idle-10k]
+    #[arg(long, value_name = "ROUNDS", value_parser = value_parser!(u32).range(1..))]
+    pub idle_rounds: Option<u32>,
     /// Each peer's time in one round of serial, busy or bulk; the other workloads get half
-    #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "600ms", value_parser = humantime::parse_duration)]
     time: Duration,
     /// The sidecar to measure, instead of a release build; repeat it to compare builds
     #[arg(long = "sidecar", value_name = "[NAME=]FILE", value_parser = Build::parse)]

@@ -41,7 +41,7 @@ pub fn run(options: &Options) -> Result<Results> {
     let is_core = |row: &Vec<Cell>| Workload::CORE.contains(&row[0].workload);
     for round in 0..options.rounds() {
         for stage in rows.chunk_by_mut(|one, next| is_core(one) && is_core(next)) {
-            if round < stage[0][0].workload.max_rounds() {
+            if round < stage[0][0].workload.max_rounds(options.idle_rounds) {
                 bench.run_stage(round, stage)?;
             }
         }

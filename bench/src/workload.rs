@@ -68,10 +68,10 @@ impl Workload {
     }
 
     /// Opening thousands of connections is slow, and their memory hardly varies.
-    pub fn max_rounds(self) -> u32 {
+    pub fn max_rounds(self, idle_rounds: Option<u32>) -> u32 {
         match self {
-            Self::Idle1k => 3,
-            Self::Idle10k => 1,
+            Self::Idle1k => idle_rounds.unwrap_or(3),
+            Self::Idle10k => idle_rounds.unwrap_or(1),
             _ => u32::MAX,
         }
     }

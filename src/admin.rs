@@ -1,4 +1,4 @@
-//! The admin port: metrics, probes and the member table.
+//! The admin port: metrics, probes, and what `doctor` asks of a running sidecar.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -13,8 +13,12 @@ use hyper_util::rt::TokioIo;
 use tokio::task::JoinHandle;
 
 use crate::capture::probe_canary;
+use crate::config::Published;
+use crate::doctor::{self, Snapshot};
 use crate::listener::{Accepted, Listener};
+use crate::memo::Memo;
 use crate::proxy::Proxy;
+use crate::telemetry::{Cause, Diagnosis};
 
 /// Past this, the oldest is closed: slow callers must not keep a probe out.
 const MAX_CONNECTIONS: usize = 16;
@@ -24,8 +28,16 @@ const LIFETIME: Duration = Duration::from_secs(10);
 const NOT_READY_LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 const TEXT: &str = "text/plain; charset=utf-8";
+const JSON: &str = "application/json";
+
+struct Admin {
+    proxy: Arc<Proxy>,
+    /// Callers that overlap share one, so that they cannot multiply the load on etcd.
+    checkup: Memo<(), String>,
+}
 
 pub async fn serve(mut listener: Listener, proxy: Arc<Proxy>) {
+    let admin = Arc::new(Admin { proxy, checkup: Memo::default() });
     let mut open = VecDeque::<JoinHandle<()>>::new();
     loop {
         let accepted = listener.accept().await;
@@ -35,16 +47,16 @@ pub async fn serve(mut listener: Listener, proxy: Arc<Proxy>) {
         {
             oldest.abort();
         }
-        open.push_back(tokio::spawn(serve_connection(accepted, proxy.clone())));
+        open.push_back(tokio::spawn(serve_connection(accepted, admin.clone())));
         // Gives the newcomer a chance to be answered before a flood of others can push it out.
         tokio::task::yield_now().await;
     }
 }
 
-async fn serve_connection(Accepted { socket, peer, .. }: Accepted, proxy: Arc<Proxy>) {
+async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Admin>) {
     let service = hyper::service::service_fn(|request| {
-        let proxy = proxy.clone();
-        async move { Ok::<_, Infallible>(respond(&request, peer, &proxy).await) }
+        let admin = admin.clone();
+        async move { Ok::<_, Infallible>(respond(&request, peer, &admin).await) }
     });
     let connection = http1::Builder::new()
         .keep_alive(false)
@@ -54,7 +66,8 @@ async fn serve_connection(Accepted { socket, peer, .. }: Accepted, proxy: Arc<Pr
     _ = tokio::time::timeout(LIFETIME, connection).await;
 }
 
-async fn respond(request: &Request<Incoming>, peer: SocketAddr, proxy: &Proxy) -> Response<String> {
+async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -> Response<String> {
+    let proxy = &admin.proxy;
     let text = |status, body: &str| (status, TEXT, format!("{body}\n"));
     let (status, content_type, body) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
@@ -66,17 +79,33 @@ async fn respond(request: &Request<Incoming>, peer: SocketAddr, proxy: &Proxy) -
             Ok(()) => text(StatusCode::OK, "ok"),
             Err(problem) => text(StatusCode::SERVICE_UNAVAILABLE, &problem),
         },
-        "/members" if peer.ip().is_loopback() => {
-            let members = serde_json::json!({ "members": proxy.directory.listings() });
-            (StatusCode::OK, "application/json", format!("{members:#}\n"))
+        path @ ("/members" | "/settings" | "/checkup") if !peer.ip().is_loopback() => {
+            text(StatusCode::FORBIDDEN, &format!("{path} answers on loopback only"))
         }
-        "/members" => text(StatusCode::FORBIDDEN, "/members answers on loopback only"),
-        _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz or /members"),
+        "/members" => (StatusCode::OK, JSON, members(proxy)),
+        "/settings" => (StatusCode::OK, JSON, pretty(&Published::of(&proxy.settings))),
+        "/checkup" => (StatusCode::OK, JSON, admin.checkup.fresh((), Duration::ZERO, || checkup(proxy.clone())).await),
+        _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz, /members, /settings or /checkup"),
     };
     let mut response = Response::new(body);
     *response.status_mut() = status;
     response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
     response
+}
+
+fn members(proxy: &Proxy) -> String {
+    pretty(&serde_json::json!({ "members": proxy.directory.listings() }))
+}
+
+/// `doctor`'s checks of the identity and the members, for a `doctor` whose own uid is captured.
+/// It takes no parameter, so a caller cannot aim the identity anywhere.
+async fn checkup(proxy: Arc<Proxy>) -> String {
+    let snapshot = Snapshot::new(Published::of(&proxy.settings), &members(&proxy), &proxy.telemetry.render());
+    pretty(&doctor::examine(&proxy.settings.cluster, snapshot.as_ref().ok()).await)
+}
+
+fn pretty(value: &impl serde::Serialize) -> String {
+    serde_json::to_string_pretty(value).unwrap_or_default() + "\n"
 }
 
 /// Listening with an identity is a given by now. etcd's health is no part of it: an outage there
@@ -86,10 +115,10 @@ async fn readiness(proxy: &Proxy) -> Result<(), String> {
         return Ok(());
     }
     probe_canary(&proxy.settings.capture).await.map_err(|problem| {
-        let fix = "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture";
+        let Cause { cause, fix, .. } = Diagnosis::CaptureMissing.cause();
         if proxy.telemetry.may_log("not_ready", "", NOT_READY_LOG_INTERVAL).is_some() {
-            tracing::warn!(detail = problem, fix, "not ready: capture is not in effect");
+            tracing::warn!(detail = problem, fix, "not ready: {cause}");
         }
-        format!("capture is not in effect: {problem}; {fix}")
+        format!("{cause}: {problem}; {fix}")
     })
 }

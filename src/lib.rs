@@ -6,6 +6,7 @@
 mod cli;
 
 mod admin;
+mod doctor;
 mod inject;
 
 mod proxy;

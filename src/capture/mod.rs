@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use socket2::SockRef;
 use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::config::CaptureSettings;
 use crate::listener::canonical;
@@ -63,4 +63,26 @@ pub async fn probe_canary(settings: &CaptureSettings) -> Result<(), String> {
         return Err(format!("the canary at {canary} did not reach the sidecar ({problem})"));
     }
     Ok(())
+}
+
+/// Whether the rules are in place while no sidecar listens. Both that and having no rules make the
+/// canary refuse, so this listens there itself: only a rule can then keep a connection away.
+pub async fn rules_lead_nowhere(settings: &CaptureSettings) -> bool {
+    let canary = (Ipv4Addr::LOCALHOST, settings.canary_port());
+    let Ok(_listener) = TcpListener::bind(canary).await else { return false };
+    let connected = tokio::time::timeout(CANARY_TIMEOUT, TcpStream::connect(canary)).await;
+    matches!(connected, Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+/// Why the rules leave a destination alone, if they do.
+pub fn why_not_captured(settings: &CaptureSettings, address: SocketAddr) -> Option<&'static str> {
+    let ip = address.ip();
+    if !settings.etcd_ports.contains(&address.port()) {
+        return Some("its port is not in --etcd-ports");
+    }
+    if !settings.covers(ip) {
+        return Some("--include-cidrs or --exclude-cidrs leaves it out");
+    }
+    let local = ip.is_loopback() || own_addresses().contains(&ip);
+    (local && !settings.capture_local).then_some("it is the pod's own, and --capture-local is not set")
 }

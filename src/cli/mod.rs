@@ -10,8 +10,9 @@ use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
 use crate::config::{InitSettings, RunSettings};
+use crate::doctor::DoctorSettings;
 use crate::inject::{InjectSettings, WebhookSettings};
-use crate::{capture, inject, relay};
+use crate::{capture, doctor, inject, relay};
 
 /// A usage error, as distinct from a failure at work.
 const USAGE: u8 = 2;
@@ -29,6 +30,8 @@ enum Command {
     Inject(InjectSettings),
     /// Add the sidecar to pods at admission
     Webhook(WebhookSettings),
+    /// Say what is wrong and how to mend it; only reads from etcd
+    Doctor(DoctorSettings),
 }
 
 /// Runs the command in this process's arguments.
@@ -42,6 +45,7 @@ pub fn main() -> ExitCode {
         Command::Run(settings) => run::run(settings),
         Command::Inject(settings) => inject::manifests(&settings).map(|()| ExitCode::SUCCESS),
         Command::Webhook(settings) => inject::webhook(settings).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(settings) => doctor::run(settings),
     };
     done.unwrap_or_else(|error| fail(&error.to_string(), 1))
 }
@@ -72,6 +76,7 @@ fn parse() -> Result<Command, String> {
         Command::Init(settings) => settings.check()?,
         Command::Run(settings) => settings.check()?,
         Command::Inject(_) | Command::Webhook(_) => {}
+        Command::Doctor(settings) => settings.check()?,
     }
     Ok(command)
 }

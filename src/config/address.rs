@@ -8,7 +8,7 @@ use http::uri::Authority;
 const ETCD_PORT: u16 = 2379;
 
 /// A DNS name in lower case, or an IP address without brackets, and a port.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct HostPort {
     pub host: String,
     pub port: u16,

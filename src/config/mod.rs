@@ -3,6 +3,7 @@
 mod address;
 mod capture;
 mod run;
+mod shared;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use rustls::pki_types::ServerName;
 pub use address::{HostPort, ProxyAddress};
 pub use capture::{Backend, CaptureSettings, InitSettings};
 pub use run::{Ktls, LogFormat, Mode, RunSettings};
+pub use shared::{Published, SharedSettings};
 
 /// The uid that the rules exempt unless told otherwise.
 pub const DEFAULT_PROXY_UID: u32 = 2379;

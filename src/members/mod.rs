@@ -4,7 +4,7 @@ mod aliases;
 mod locate;
 mod probe;
 mod rewrite;
-mod roster;
+pub mod roster;
 pub mod state;
 
 use std::net::SocketAddr;

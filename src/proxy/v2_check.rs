@@ -1,5 +1,7 @@
 //! Finds out whether a key that v2 does not have is in the v3 store.
 
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,35 +10,95 @@ use parking_lot::Mutex;
 
 use super::Proxy;
 use crate::telemetry::Finding;
-use crate::upstream::rpc::{Leader, RangeRequest};
+use crate::upstream::rpc::{Leader, RangeRequest, RpcError};
 
 /// Missing keys are everyday business for v2 clients, and counting a prefix costs etcd a scan.
 const INTERVAL: Duration = Duration::from_secs(10);
+/// Lets someone who tries a few keys by hand have an answer at once.
+const BURST: u32 = 3;
+/// A key is not checked again for this long. Otherwise one that a client polls, and that is in
+/// neither store, would take every turn.
+const MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct V2Check {
-    last: Mutex<Option<Instant>>,
+    turns: Mutex<Turns>,
+    hasher: RandomState,
+}
+
+#[derive(Default)]
+struct Turns {
+    /// When the checks so far will have been paid for, at one each [`INTERVAL`].
+    paid_until: Option<Instant>,
+    /// Hashes of the keys that were checked, oldest first. The rate bounds their number.
+    checked: VecDeque<(u64, Instant)>,
 }
 
 impl V2Check {
-    /// Checks in the background, unless a check was made lately.
+    /// Checks in the background, if it is this key's turn.
     pub fn consider(&self, proxy: &Arc<Proxy>, address: SocketAddr, key: Vec<u8>) {
-        let mut last = self.last.lock();
-        if last.is_none_or(|last| last.elapsed() >= INTERVAL) {
-            *last = Some(Instant::now());
+        if self.turns.lock().take(self.hasher.hash_one(&key), Instant::now()) {
             tokio::spawn(check(proxy.clone(), address, key));
         }
     }
 }
 
-async fn check(proxy: Arc<Proxy>, address: SocketAddr, key: Vec<u8>) {
-    let key = key.strip_suffix(b"/").unwrap_or(&key);
-    let claims = proxy.directory.claims(address, None);
-    // The key itself, then everything below it: `0` is the byte after `/`.
-    for (key, range_end) in [(key.to_vec(), Vec::new()), ([key, b"/"].concat(), [key, b"0"].concat())] {
-        let request = RangeRequest { key, range_end, serializable: true, count_only: true };
-        if proxy.upstream.call(address, &claims, &request, Leader::Optional).await.is_ok_and(|reply| reply.count > 0) {
-            return proxy.telemetry.finding(Finding::V2KeyInV3, "");
+impl Turns {
+    fn take(&mut self, key: u64, now: Instant) -> bool {
+        let paid_until = self.paid_until.map_or(now, |until| until.max(now)) + INTERVAL;
+        if paid_until > now + INTERVAL * BURST {
+            return false;
         }
+        self.checked.retain(|(_, at)| now < *at + MEMORY);
+        if self.checked.iter().any(|(checked, _)| *checked == key) {
+            return false;
+        }
+        self.checked.push_back((key, now));
+        self.paid_until = Some(paid_until);
+        true
+    }
+}
+
+async fn check(proxy: Arc<Proxy>, address: SocketAddr, key: Vec<u8>) {
+    let claims = proxy.directory.claims(address, None);
+    for request in ranges(&key) {
+        match proxy.upstream.call(address, &claims, &request, Leader::Optional).await {
+            Ok(reply) if reply.count > 0 => return proxy.telemetry.finding(Finding::V2KeyInV3, ""),
+            // A role may allow one of the ranges and not the others.
+            Ok(_) | Err(RpcError::Status { .. }) => {}
+            Err(_) => return,
+        }
+    }
+}
+
+/// The key and all below it, with and without the first `/`, which only v2 insists on.
+fn ranges(key: &[u8]) -> impl Iterator<Item = RangeRequest> {
+    let key = key.strip_suffix(b"/").unwrap_or(key);
+    let spellings = [Some(key), key.strip_prefix(b"/")].into_iter().flatten().filter(|key| !key.is_empty());
+    // `0` is the byte after `/`.
+    spellings.flat_map(|key| {
+        [RangeRequest::count(key.to_vec(), Vec::new()), RangeRequest::count([key, b"/"].concat(), [key, b"0"].concat())]
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_keys_gets_a_burst_and_then_one_check_each_interval() {
+        let (mut turns, start) = (Turns::default(), Instant::now());
+        let checks = (0..=3600).filter(|second| turns.take(*second, start + Duration::from_secs(*second))).count();
+        assert_eq!(checks, 3 + 360);
+        assert!(turns.checked.len() <= 63);
+    }
+
+    #[test]
+    fn every_key_of_a_polling_client_gets_a_turn() {
+        let (mut turns, start) = (Turns::default(), Instant::now());
+        let polls = (0..10).flat_map(|round| (0..8).map(move |key| (key, start + INTERVAL * round)));
+        let checked: Vec<_> = polls.filter(|(key, now)| turns.take(*key, *now)).map(|(key, _)| key).collect();
+        assert_eq!(checked, [0, 1, 2, 3, 4, 5, 6, 7]);
+        assert!(turns.take(0, start + MEMORY));
     }
 }

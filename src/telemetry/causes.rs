@@ -168,7 +168,7 @@ causes! {
             "if etcd says \"bad certificate\", change the app's endpoints to http:// and drop its TLS flags";
         V2KeyInV3 = "v2_key_in_v3",
             "a v2 client was told \"Key not found\" for a key or prefix that the v3 store holds; the two stores are separate",
-            r#"use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key or prefix, and run: curl -s $ENDPOINT/v3/kv/range -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s0 "$KEY" | base64 -w0)'"}'"#;
+            r#"use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key, or to the prefix with a / at its end, and run: curl -s "$ENDPOINT/v3/kv/range" -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s "$KEY" | sed -n 's,/$,0,p' | base64 -w0)'"}'"#;
         V2Disabled = "v2_disabled",
             "a client uses the v2 API, which this member does not serve",
             "use a v3 client (ETCDCTL_API=3), or start etcd 3.4 or 3.5 with --enable-v2";
@@ -181,5 +181,89 @@ causes! {
         MemberListUnchanged = "member_list_unchanged",
             "a member list went through as it was, so a client that uses its URLs will bypass the identity",
             "give the client fixed http:// endpoints and turn its discovery off";
+    }
+}
+
+causes! {
+    /// What only `doctor` looks for. These are in no metric.
+    Diagnosis {
+        IdentityUnusable = "identity_unusable",
+            "the identity cannot be loaded",
+            "mend the file that is named";
+        ClientCertUsage = "client_cert_usage",
+            "the client certificate lacks the clientAuth key usage",
+            "issue it again with clientAuth";
+        CaExpired = "ca_expired",
+            "no certificate in --cacert is within its dates",
+            "put the current CA in --cacert, and check the clock";
+        ExpiresSoon = "expires_soon",
+            "a certificate is in the last tenth of its life, with under two weeks left",
+            "renew it, or find out why its renewal is stuck";
+        NoEndpoints = "no_endpoints",
+            "no member is known, so etcd was not checked",
+            "give --endpoints, or run doctor beside a running sidecar";
+        MemberNotStarted = "member_not_started",
+            "a member was added to the cluster and has never started",
+            "start it, or take it out with `etcdctl member remove`";
+        NoReply = "no_reply",
+            "the server does not answer a gRPC call as etcd would",
+            "check that this is etcd's gRPC client port, not its peer, metrics or HTTP port, and read the member's log";
+        NoLeader = "no_leader",
+            "the member has no leader, so it serves no write and no consistent read",
+            "bring back a majority of the members, and check the network between their peer URLs";
+        Alarm = "alarm",
+            "the cluster has raised an alarm, and refuses writes",
+            "for NOSPACE, compact and defragment, or raise --quota-backend-bytes; for CORRUPT, replace the member; then run `etcdctl alarm disarm`";
+        SlowMember = "slow_member",
+            "the member took over a second for a call that needs no disk and no quorum",
+            "check the member's CPU and memory, and packet loss on the way";
+        GatewayBroken = "gateway_broken",
+            "the JSON gateway cannot reach its own member, which it dials with the server's certificate",
+            "give the member's certificate clientAuth too, and a name that --client-cert-allowed-hostname allows";
+        SidecarDown = "sidecar_down",
+            "no sidecar is serving here",
+            "start `etcd-sidecar run` and read its log; in a pod, check for the label etcd-sidecar/inject";
+        AdminUnreachable = "admin_unreachable",
+            "the sidecar's admin port gives no usable answer",
+            "give doctor the sidecar's --admin address, and use the same version of both";
+        CaptureMissing = "capture_missing",
+            "capture is not in effect",
+            "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture";
+        NotCaptured = "not_captured",
+            "the rules leave out a member's address, so an app that dials it with http:// sends plaintext and fails",
+            "cover it with --etcd-ports, the CIDR lists or --capture-local, for both init and run";
+        ProxyDivertsEtcd = "proxy_diverts_etcd",
+            "a proxy variable sends etcd requests to a proxy, past the sidecar and in plaintext",
+            "add etcd's hosts to NO_PROXY and no_proxy, or name the proxy in --http-proxy for both init and run";
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_troubleshooting_page_has_exactly_one_row_for_every_cause() {
+        let page = include_str!("../../docs/troubleshooting.md");
+        let sections: [(&str, Vec<Cause>); 5] = [
+            ("TLS errors", TlsReason::ALL.iter().map(|reason| reason.cause()).collect()),
+            ("Connect errors", ConnectReason::ALL.iter().map(|reason| reason.cause()).collect()),
+            ("Refused connections", Refusal::ALL.iter().map(|reason| reason.cause()).collect()),
+            ("Findings", Finding::ALL.iter().map(|kind| kind.cause()).collect()),
+            ("Causes that only doctor reports", Diagnosis::ALL.iter().map(|reason| reason.cause()).collect()),
+        ];
+        for (heading, causes) in sections {
+            let section = page.split("\n## ").find(|section| section.starts_with(heading)).expect(heading);
+            let plain = section.replace('`', "");
+            let rows: Vec<_> = plain.lines().filter(|line| line.starts_with("| ")).skip(1).collect();
+            assert_eq!(rows.len(), causes.len(), "{heading} needs a row for each of {causes:#?}");
+            for Cause { label, cause, fix } in causes {
+                // A command has a block of its own, since a table would break it.
+                let (fix, command) = fix.split_once(": curl ").unwrap_or((fix, ""));
+                let row = format!("| {label} | {cause} | {fix}").replace('`', "");
+                assert!(rows.iter().any(|line| line.starts_with(&row)), "{heading} lacks: {row}");
+                assert!(section.contains(command), "{heading} lacks: curl {command}");
+            }
+        }
     }
 }

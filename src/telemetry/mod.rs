@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::protocol::Call;
-pub use causes::{Cause, ConnectReason, Failure, Finding, Reason, Refusal, TlsReason};
+pub use causes::{Cause, ConnectReason, Diagnosis, Failure, Finding, Reason, Refusal, TlsReason};
 pub use connection::{ConnectionSeries, Handshake, Path};
 use families::Families;
 use labels::LabelSet;

@@ -2,9 +2,10 @@
 
 use std::io;
 
+use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription, CertificateError, Error};
 
-use crate::identity::Certificate;
+use crate::identity::{Certificate, format_time};
 use crate::relay::Fault;
 use crate::telemetry::{Failure, TlsReason};
 
@@ -48,9 +49,11 @@ fn of_tls_error(error: &Error, own: &Certificate) -> Failure {
     use CertificateError as Cert;
     let reason = match error {
         Error::InvalidCertificate(Cert::UnknownIssuer | Cert::BadSignature) => TlsReason::ServerUntrusted,
-        Error::InvalidCertificate(
-            Cert::Expired | Cert::ExpiredContext { .. } | Cert::NotValidYet | Cert::NotValidYetContext { .. },
-        ) => TlsReason::ServerExpired,
+        Error::InvalidCertificate(Cert::ExpiredContext { not_after, .. }) => return outdated("expired on", *not_after),
+        Error::InvalidCertificate(Cert::NotValidYetContext { not_before, .. }) => {
+            return outdated("is not valid before", *not_before);
+        }
+        Error::InvalidCertificate(Cert::Expired | Cert::NotValidYet) => TlsReason::ServerExpired,
         Error::InvalidCertificate(_) | Error::NoCertificatesPresented => TlsReason::ServerCertInvalid,
         Error::AlertReceived(Alert::UnknownCA) => TlsReason::ClientCertUntrusted,
         Error::AlertReceived(Alert::CertificateExpired) => TlsReason::ClientCertExpired,
@@ -78,4 +81,10 @@ fn of_tls_error(error: &Error, own: &Certificate) -> Failure {
         _ => TlsReason::ProtocolError,
     };
     Failure::tls(reason, error)
+}
+
+/// rustls gives the date in seconds.
+fn outdated(problem: &str, date: UnixTime) -> Failure {
+    let date = format_time(date.as_secs().try_into().unwrap_or(i64::MAX));
+    Failure::tls(TlsReason::ServerExpired, format!("it, or an intermediate, {problem} {date}"))
 }

@@ -4,6 +4,7 @@ mod classify;
 mod dial;
 mod dns;
 mod handshake;
+pub mod http;
 mod names;
 pub mod rpc;
 mod trust;
@@ -40,6 +41,13 @@ pub struct Upstream {
     tls: Mutex<Tls>,
     timeout: Duration,
     ktls: bool,
+}
+
+/// A connection whose server has proved its chain and its name.
+pub struct Verified {
+    pub stream: TlsStream<TcpStream>,
+    pub certificate: Certificate,
+    mark: OwnConnection,
 }
 
 /// The identity, and the configuration that was last made from it.
@@ -112,14 +120,25 @@ impl Upstream {
         claims: &[Claim],
         protocol: Protocol,
     ) -> Result<(TlsStream<TcpStream>, OwnConnection), Failure> {
-        let Dialled { socket, mark, .. } = self.dial(address).await?;
+        let Verified { stream, mark, .. } = self.shake_hands(self.dial(address).await?, claims, protocol).await?;
+        Ok((stream, mark))
+    }
+
+    /// The second half of [`Self::open_stream`], for a caller that tells the steps apart.
+    pub async fn shake_hands(
+        &self,
+        dialled: Dialled,
+        claims: &[Claim],
+        protocol: Protocol,
+    ) -> Result<Verified, Failure> {
+        let Dialled { socket, address, mark } = dialled;
         let connector = TlsConnector::from(self.config());
         let connect = connector.with_alpn(protocol.alpn()).connect(self.sni(address), socket);
         let stream = self.in_time(async { connect.await.map_err(classify::unwrap_io) }).await;
         let stream =
             stream.map_err(|fault| mark.explain(classify::in_handshake(&fault, false, &self.identity().pair.leaf)))?;
-        self.verify(stream.get_ref().1, address, claims).await?;
-        Ok((stream, mark))
+        let certificate = self.verify(stream.get_ref().1, address, claims).await?;
+        Ok(Verified { stream, certificate, mark })
     }
 
     /// The TLS failure behind a fault that came after the handshake, if there is one.

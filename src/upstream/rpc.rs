@@ -6,6 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
 
 use super::{Claim, Upstream, classify};
 use crate::protocol::{Member, Protocol, grpc_frame, grpc_unframe};
@@ -62,6 +64,16 @@ pub struct StatusRequest {}
 pub struct StatusReply {
     #[prost(message, required, tag = "1")]
     pub header: ResponseHeader,
+    #[prost(string, tag = "2")]
+    pub version: String,
+    /// 0 if there is none.
+    #[prost(uint64, tag = "4")]
+    pub leader: u64,
+    /// Alarms, and the lack of a leader.
+    #[prost(string, repeated, tag = "8")]
+    pub errors: Vec<String>,
+    #[prost(bool, tag = "10")]
+    pub is_learner: bool,
 }
 
 impl Rpc for StatusRequest {
@@ -87,6 +99,13 @@ pub struct RangeReply {
     pub count: i64,
 }
 
+impl RangeRequest {
+    /// Asks one member how many keys there are, so that no key or value comes back.
+    pub fn count(key: Vec<u8>, range_end: Vec<u8>) -> Self {
+        Self { key, range_end, serializable: true, count_only: true }
+    }
+}
+
 impl Rpc for RangeRequest {
     const PATH: &str = "/etcdserverpb.KV/Range";
     type Reply = RangeReply;
@@ -109,7 +128,18 @@ impl Upstream {
         leader: Leader,
     ) -> Result<R::Reply, RpcError> {
         let (mut stream, _mark) = self.open_stream(address, claims, Protocol::Http2).await?;
-        let exchange = exchange(&mut stream, address, R::PATH, grpc_frame(false, &request.encode_to_vec()), leader);
+        self.call_on(&mut stream, address, request, leader).await
+    }
+
+    /// Makes one call on a new connection, and closes it.
+    pub async fn call_on<R: Rpc>(
+        &self,
+        stream: &mut TlsStream<TcpStream>,
+        address: SocketAddr,
+        request: &R,
+        leader: Leader,
+    ) -> Result<R::Reply, RpcError> {
+        let exchange = exchange(&mut *stream, address, R::PATH, grpc_frame(false, &request.encode_to_vec()), leader);
         let body = match tokio::time::timeout(self.timeout, exchange).await {
             Ok(Ok(outcome)) => outcome?,
             Err(_) => return Err(RpcError::Broken(format!("no reply in {:?}", self.timeout))),

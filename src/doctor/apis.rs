@@ -1,0 +1,129 @@
+//! What each of etcd's APIs makes of this identity.
+
+use std::net::SocketAddr;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use tokio::time::{Instant, timeout_at};
+
+use super::counters::Counters;
+use super::report::{Check, Status};
+use crate::telemetry::{Diagnosis, Finding};
+use crate::upstream::http::Reply;
+use crate::upstream::rpc::{Leader, RangeReply, RangeRequest, RpcError};
+use crate::upstream::{Claim, Upstream};
+
+/// Only ever read, and it need not exist.
+const KEY: &str = "/etcd-sidecar-doctor";
+const NO_USER: &str = "etcdserver: user name is empty";
+const PERMISSION_DENIED: u8 = 7;
+
+/// One member's answers.
+pub struct Apis {
+    pub version: Option<String>,
+    grpc: Result<RangeReply, RpcError>,
+    gateway: Result<Reply, String>,
+    v2: Result<Reply, String>,
+}
+
+/// One line for each API, and more only where the members differ.
+pub fn checks(members: &[(String, &Apis)], counters: Option<&Counters>) -> Vec<Check> {
+    if members.is_empty() {
+        return ["grpc", "gateway", "v2"].map(|api| Check::new(api, "", "no member answered").not_checked()).into();
+    }
+    let counted = |finding| counters.is_some_and(|counters| counters.has(finding));
+    let judges: [&dyn Fn(&Apis) -> Check; 3] =
+        [&Apis::grpc_check, &|apis| apis.gateway_check(counted(Finding::GatewayCommonName)), &|apis| {
+            apis.v2_check(counted(Finding::V2Disabled))
+        }];
+    let mut checks = Vec::new();
+    for judge in judges {
+        let mut each: Vec<_> =
+            members.iter().map(|(name, apis)| Check { subject: name.clone(), ..judge(apis) }).collect();
+        if each.len() > 1 && each.iter().all(|check| check.detail == each[0].detail) {
+            each.truncate(1);
+            each[0].subject = "all reached".to_owned();
+        }
+        checks.extend(each);
+    }
+    checks
+}
+
+impl Apis {
+    pub async fn probe(upstream: &Upstream, address: SocketAddr, claims: &[Claim], deadline: Instant) -> Self {
+        let late = || "doctor's time ran out".to_owned();
+        let request = async |path: &str, body: &str| {
+            timeout_at(deadline, upstream.request(address, claims, path, body)).await.unwrap_or_else(|_| Err(late()))
+        };
+        let count = RangeRequest::count(KEY.into(), Vec::new());
+        let json = format!(r#"{{"key":"{}","serializable":true,"count_only":true}}"#, STANDARD.encode(KEY));
+        let v2_path = format!("/v2/keys{KEY}");
+        let (grpc, gateway, v2, version) = tokio::join!(
+            timeout_at(deadline, upstream.call(address, claims, &count, Leader::Optional)),
+            request("/v3/kv/range", &json),
+            request(&v2_path, ""),
+            request("/version", ""),
+        );
+        let version = version.ok().and_then(|reply| json_text(&reply, "etcdserver"));
+        Self { version, grpc: grpc.unwrap_or_else(|_| Err(RpcError::Broken(late()))), gateway, v2 }
+    }
+
+    fn grpc_check(&self) -> Check {
+        let check = |detail: &str| Check::new("grpc", "", detail);
+        match &self.grpc {
+            Ok(_) => check("takes this identity, and lets it read"),
+            Err(RpcError::Status { code: PERMISSION_DENIED, .. }) => {
+                check("auth is on; what etcd lets this identity do cannot be seen").not_checked()
+            }
+            Err(RpcError::Status { message, .. }) if message == NO_USER => check("auth is on: apps must send a token"),
+            Err(error) => check(&error.to_string()).not_checked(),
+        }
+    }
+
+    /// A refusal is a failure only if the app has been seen to meet it.
+    fn gateway_check(&self, app_was_refused: bool) -> Check {
+        let check = |detail: &str| Check::new("gateway", "", detail);
+        let reply = match &self.gateway {
+            Ok(reply) => reply,
+            Err(problem) => return check(&format!("no HTTP answer on this port: {problem}")).not_checked(),
+        };
+        let message = json_text(reply, "message").unwrap_or_default();
+        match reply.status.as_u16() {
+            200 => check("takes this identity"),
+            400 if reply.body.starts_with("CommonName of client") => match app_was_refused {
+                true => check("refuses this identity, and the app uses it")
+                    .because(Status::Fail, Finding::GatewayCommonName.cause()),
+                false => check("refuses this identity; gRPC clients are not affected")
+                    .warning(Finding::GatewayCommonName.cause()),
+            },
+            _ if message == NO_USER => check("takes this identity, with a token"),
+            403 => check("takes this identity"),
+            404 => check("not served"),
+            // A learner refuses calls with the same status, but in etcd's own words.
+            503 if !message.starts_with("etcdserver:") => {
+                check("HTTP 503 for every call; gRPC clients are not affected")
+                    .warning(Diagnosis::GatewayBroken.cause())
+            }
+            status => check(&format!("HTTP {status} {message}")).not_checked(),
+        }
+    }
+
+    fn v2_check(&self, app_was_refused: bool) -> Check {
+        let check = |detail: &str| Check::new("v2", "", detail);
+        match &self.v2 {
+            Ok(reply) if reply.body.starts_with("404 page not found") => match app_was_refused {
+                true => check("not served, and the app uses it").failing(Finding::V2Disabled.cause()),
+                false => check("not served, as is etcd's default"),
+            },
+            Ok(reply) if reply.status.is_success() || reply.body.starts_with("{\"errorCode\":") => {
+                check("served, from a store that is apart from v3's")
+            }
+            Ok(reply) => check(&format!("HTTP {}", reply.status)).not_checked(),
+            Err(problem) => check(&format!("no HTTP answer on this port: {problem}")).not_checked(),
+        }
+    }
+}
+
+fn json_text(reply: &Reply, field: &str) -> Option<String> {
+    Some(serde_json::from_str::<serde_json::Value>(&reply.body).ok()?.get(field)?.as_str()?.to_owned())
+}

@@ -1,0 +1,123 @@
+//! Where doctor runs: whether there is a sidecar, capture and kernel TLS.
+
+use std::net::SocketAddr;
+
+use super::report::{Check, Status};
+use super::sidecar::{Absence, Sidecar};
+use crate::capture::{probe_canary, rules_lead_nowhere, why_not_captured};
+use crate::config::CaptureSettings;
+use crate::telemetry::Diagnosis;
+
+pub struct Pod<'a> {
+    pub settings: &'a CaptureSettings,
+    pub sidecar: Result<&'a Sidecar, &'a Absence>,
+    pub capture: Capture,
+    in_kubernetes: bool,
+    kernel_tls: Result<(), String>,
+}
+
+pub enum Capture {
+    InEffect,
+    /// By `--no-capture`.
+    Off,
+    /// The rules are there and the sidecar is not.
+    LeadsNowhere,
+    Missing(String),
+}
+
+impl<'a> Pod<'a> {
+    pub async fn survey(
+        settings: &'a CaptureSettings,
+        no_capture: bool,
+        sidecar: Result<&'a Sidecar, &'a Absence>,
+    ) -> Self {
+        let capture = match no_capture || sidecar.is_ok_and(|sidecar| sidecar.snapshot.settings.no_capture) {
+            true => Capture::Off,
+            false => match probe_canary(settings).await {
+                Ok(()) => Capture::InEffect,
+                Err(_) if rules_lead_nowhere(settings).await => Capture::LeadsNowhere,
+                Err(problem) => Capture::Missing(problem),
+            },
+        };
+        let probed = tokio::task::spawn_blocking(crate::relay::probe_kernel_tls).await;
+        let kernel_tls = probed.unwrap_or_else(|error| Err(error.to_string()));
+        let in_kubernetes = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+        Self { settings, sidecar, capture, in_kubernetes, kernel_tls }
+    }
+
+    /// Whether an app here can be expected to rely on a sidecar.
+    pub fn is_pod(&self) -> bool {
+        self.in_kubernetes || self.sidecar.is_ok() || matches!(self.capture, Capture::InEffect | Capture::LeadsNowhere)
+    }
+
+    /// `members` are the addresses at which etcd was looked for.
+    pub fn checks(&self, members: &[SocketAddr]) -> Vec<Check> {
+        let mut checks = vec![self.sidecar_check(), self.capture_check()];
+        if matches!(self.capture, Capture::InEffect) {
+            checks.extend(self.gaps_in_capture(members));
+        }
+        checks.push(self.kernel_tls_check());
+        checks
+    }
+
+    fn sidecar_check(&self) -> Check {
+        let absence = match self.sidecar {
+            Ok(Sidecar { admin, snapshot }) => {
+                let (version, uid) = (&snapshot.settings.version, snapshot.settings.uid);
+                return Check::new("sidecar", "", format!("version {version}, uid {uid}, admin port {admin}"));
+            }
+            Err(absence) => absence,
+        };
+        let check = Check::new("sidecar", "", absence);
+        match (&self.capture, absence) {
+            (Capture::InEffect, _) => check.warning(Diagnosis::AdminUnreachable.cause()),
+            (Capture::LeadsNowhere, _) => check.failing(Diagnosis::SidecarDown.cause()),
+            // It may be there and hang.
+            (_, Absence::Unusable(..)) => check.failing(Diagnosis::AdminUnreachable.cause()),
+            (Capture::Missing(_), _) if self.in_kubernetes => check.failing(Diagnosis::SidecarDown.cause()),
+            _ => Check::new("sidecar", "", format!("none runs here: {absence}")).not_checked(),
+        }
+    }
+
+    fn capture_check(&self) -> Check {
+        let check = |detail: &str| Check::new("capture", "", detail);
+        match &self.capture {
+            Capture::InEffect => {
+                let ports: Vec<_> = self.settings.etcd_ports.iter().map(u16::to_string).collect();
+                check(&format!("the canary reaches the sidecar; etcd's ports: {}", ports.join(", ")))
+            }
+            Capture::Off => check("off, by --no-capture"),
+            Capture::LeadsNowhere => check("the rules are in place, so the app's etcd connections are refused")
+                .failing(Diagnosis::SidecarDown.cause()),
+            Capture::Missing(problem) if self.is_pod() => check(problem).failing(Diagnosis::CaptureMissing.cause()),
+            Capture::Missing(problem) if matches!(self.sidecar, Err(Absence::Unusable(..))) => {
+                check(problem).not_checked()
+            }
+            Capture::Missing(_) => check("no rules here, which is no fault outside a pod").not_checked(),
+        }
+    }
+
+    fn gaps_in_capture(&self, members: &[SocketAddr]) -> Vec<Check> {
+        let gaps: Vec<_> =
+            members.iter().filter_map(|address| Some((address, why_not_captured(self.settings, *address)?))).collect();
+        let listens = self.sidecar.is_ok_and(|sidecar| !sidecar.snapshot.settings.listen.is_empty());
+        // With one way in, an app is given aliases for the other members.
+        let status = if gaps.len() == members.len() && !listens { Status::Fail } else { Status::Warn };
+        let check = |(address, why): (&SocketAddr, _)| Check::new("capture", &address.to_string(), why);
+        gaps.into_iter().map(|gap| check(gap).because(status, Diagnosis::NotCaptured.cause())).collect()
+    }
+
+    /// Being without it costs speed and breaks nothing.
+    fn kernel_tls_check(&self) -> Check {
+        let in_use = self.sidecar.ok().map(|sidecar| sidecar.snapshot.counters.ktls_enabled());
+        let detail = match (in_use, &self.kernel_tls) {
+            (Some(true), _) => "available and in use".to_owned(),
+            (Some(false), Ok(())) => {
+                "available, but not in use: --ktls off, or loaded after the sidecar started".to_owned()
+            }
+            (None, Ok(())) => "available".to_owned(),
+            (_, Err(problem)) => format!("not available, so TLS runs in user space: {problem}"),
+        };
+        Check::new("ktls", "", detail)
+    }
+}

@@ -1,0 +1,180 @@
+//! Checks, and the two forms in which they are printed.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use crate::telemetry::Cause;
+
+/// Longer text is cut: much of it comes from servers and certificates.
+const MAX_TEXT: usize = 500;
+/// A longer subject shifts its own line, not the whole table.
+const MAX_SUBJECT_COLUMN: usize = 32;
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Check {
+    pub status: Status,
+    pub check: String,
+    pub subject: String,
+    /// What was dialled, if anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<SocketAddr>,
+    pub detail: String,
+    #[serde(flatten)]
+    pub problem: Option<Problem>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    NotChecked,
+    Warn,
+    Fail,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Problem {
+    pub reason: String,
+    pub cause: String,
+    pub fix: String,
+}
+
+#[derive(serde::Serialize)]
+pub struct Report {
+    pub ok: bool,
+    checks: Vec<Check>,
+}
+
+impl Check {
+    /// One that passed.
+    pub fn new(check: &str, subject: &str, detail: impl ToString) -> Self {
+        let (check, subject, detail) = (check.to_owned(), subject.to_owned(), detail.to_string());
+        Self { status: Status::Ok, check, subject, address: None, detail, problem: None }
+    }
+
+    pub fn not_checked(self) -> Self {
+        Self { status: Status::NotChecked, ..self }
+    }
+
+    pub fn warning(self, cause: Cause) -> Self {
+        self.because(Status::Warn, cause)
+    }
+
+    pub fn failing(self, cause: Cause) -> Self {
+        self.because(Status::Fail, cause)
+    }
+
+    pub fn because(self, status: Status, Cause { label, cause, fix }: Cause) -> Self {
+        Self { status, problem: Some(Problem { reason: label.into(), cause: cause.into(), fix: fix.into() }), ..self }
+    }
+
+    pub fn is(&self, cause: Cause) -> bool {
+        self.problem.as_ref().is_some_and(|problem| problem.reason == cause.label)
+    }
+
+    fn title(&self) -> String {
+        format!("{} {}", self.check, self.subject).trim_end().to_owned()
+    }
+}
+
+impl Report {
+    pub fn new(mut checks: Vec<Check>) -> Self {
+        for Check { check, subject, detail, problem, .. } in &mut checks {
+            let words = problem.iter_mut().flat_map(|Problem { reason, cause, fix }| [reason, cause, fix]);
+            [check, subject, detail].into_iter().chain(words).for_each(|text| *text = printable(text));
+        }
+        Self { ok: checks.iter().all(|check| check.status != Status::Fail), checks }
+    }
+
+    fn with(&self, status: Status) -> impl Iterator<Item = &Check> {
+        self.checks.iter().filter(move |check| check.status == status)
+    }
+
+    fn write_table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.checks.iter().map(|check| {
+            let reason = check.problem.as_ref().map(|problem| format!("{}: ", problem.reason)).unwrap_or_default();
+            (check.status.word(), check.check.as_str(), check.subject.as_str(), reason + &check.detail)
+        });
+        let rows: Vec<_> = [("STATUS", "CHECK", "SUBJECT", "DETAIL".to_owned())].into_iter().chain(rows).collect();
+        let checks = rows.iter().map(|row| row.1.len()).max().unwrap_or(0);
+        let subjects = rows.iter().map(|row| row.2.chars().count()).max().unwrap_or(0).min(MAX_SUBJECT_COLUMN);
+        for (status, check, subject, detail) in rows {
+            writeln!(f, "{status:11}  {check:checks$}  {subject:subjects$}  {detail}")?;
+        }
+        Ok(())
+    }
+
+    /// Each cause once, however many checks met it, and failures first.
+    fn write_problems(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut problems: Vec<(Status, &Problem, Vec<String>)> = Vec::new();
+        for check in self.with(Status::Fail).chain(self.with(Status::Warn)) {
+            let Some(problem) = &check.problem else { continue };
+            match problems.iter_mut().find(|(_, known, _)| *known == problem) {
+                Some((.., titles)) if titles.contains(&check.title()) => {}
+                Some((.., titles)) => titles.push(check.title()),
+                None => problems.push((check.status, problem, vec![check.title()])),
+            }
+        }
+        for (status, Problem { reason, cause, fix }, titles) in problems {
+            writeln!(f, "\n{} {reason} ({})\n  cause: {cause}\n  fix:   {fix}", status.word(), titles.join(", "))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write_table(f)?;
+        self.write_problems(f)?;
+        let [failed, warned, passed, unchecked] =
+            [Status::Fail, Status::Warn, Status::Ok, Status::NotChecked].map(|status| self.with(status).count());
+        write!(f, "\n{failed} failed, {warned} warned, {passed} passed, {unchecked} not checked")
+    }
+}
+
+impl Status {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::NotChecked => "not checked",
+            Self::Warn => "WARN",
+            Self::Fail => "FAIL",
+        }
+    }
+}
+
+/// Escapes all that could move a terminal's cursor or reorder its text.
+fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for symbol in text.chars().take(MAX_TEXT) {
+        match symbol {
+            '"' | '\'' | '\\' => shown.push(symbol),
+            _ => shown.extend(symbol.escape_debug()),
+        }
+    }
+    shown.extend(text.chars().nth(MAX_TEXT).map(|_| '…'));
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::telemetry::ConnectReason;
+
+    #[test]
+    fn a_servers_text_stays_on_its_line() {
+        let text = Report::new(vec![Check::new("tls", "é\nok\x1b[2J\u{202e}", "x".repeat(9000))]).to_string();
+        assert!(text.contains(r"é\nok\u{1b}[2J\u{202e}"), "{text}");
+        assert!(text.lines().count() == 4 && text.len() < 800, "{text}");
+    }
+
+    #[test]
+    fn only_a_failure_fails_and_a_shared_cause_is_told_once() {
+        let (check, refused) = (|subject| Check::new("tcp", subject, ""), ConnectReason::Refused.cause());
+        assert!(Report::new(vec![check("a").warning(refused), check("b").not_checked()]).ok);
+        let report = Report::new(vec![check("a").warning(refused), check("b").failing(refused)]);
+        assert!(!report.ok);
+        assert!(report.to_string().contains("FAIL refused (tcp b, tcp a)"), "{report}");
+        assert_eq!(report.to_string().matches(refused.fix).count(), 1);
+    }
+}

@@ -1,0 +1,78 @@
+//! `doctor`'s flags.
+
+use std::net::SocketAddr;
+
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Command};
+
+use super::sidecar::{Absence, Sidecar};
+use crate::config::{RunSettings, SharedSettings};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct DoctorSettings {
+    // First, because the other fields take their flags out of the matches.
+    #[command(flatten)]
+    given: Given,
+
+    /// A table, or the same as JSON
+    #[arg(long, value_enum, default_value_t = Output::Text)]
+    pub output: Output,
+
+    /// The running sidecar's admin port, which tells doctor every setting that it is not given
+    #[arg(long, value_name = "ADDR", default_value = "15380", value_parser = RunSettings::bind_address)]
+    pub admin: SocketAddr,
+
+    /// Expect no iptables rules, even in a pod
+    #[arg(long)]
+    pub no_capture: bool,
+
+    #[command(flatten)]
+    pub shared: SharedSettings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Output {
+    Text,
+    Json,
+}
+
+/// The names of the flags that were set, by flag or variable, even if to their defaults.
+#[derive(Clone, Debug)]
+struct Given(Vec<String>);
+
+impl DoctorSettings {
+    /// Refuses flags that contradict each other.
+    pub fn check(&self) -> Result<(), String> {
+        self.shared.capture.check()
+    }
+
+    pub(super) fn was_given(&self, flag: &str) -> bool {
+        self.given.0.iter().any(|name| name == flag)
+    }
+
+    pub(super) fn filled_from(&self, sidecar: &Sidecar) -> Result<SharedSettings, Absence> {
+        let filled = self.shared.filled_from(&sidecar.snapshot.settings, &self.given.0);
+        filled.map_err(|problem| Absence::Unusable(sidecar.admin, format!("/settings: {problem}")))
+    }
+}
+
+impl clap::FromArgMatches for Given {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let set = matches.ids().filter(|id| matches.value_source(id.as_str()) != Some(ValueSource::DefaultValue));
+        Ok(Self(set.map(|id| id.as_str().replace('_', "-")).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|given| *self = given)
+    }
+}
+
+impl clap::Args for Given {
+    fn augment_args(command: Command) -> Command {
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        command
+    }
+}

@@ -1,0 +1,77 @@
+//! Single HTTP/1 requests, for the parts of etcd that are not gRPC.
+
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+
+use http::{Method, Request, StatusCode, header};
+use hyper::body::Body;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::{Claim, Upstream};
+use crate::config::HostPort;
+use crate::protocol::Protocol;
+
+/// A version or an error is all that a member is asked for.
+const MAX_MEMBER_REPLY: usize = 64 * 1024;
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub body: String,
+}
+
+impl Upstream {
+    /// Makes one request on a verified connection of its own: a POST if there is a body, else a GET.
+    pub async fn request(
+        &self,
+        address: SocketAddr,
+        claims: &[Claim],
+        path: &str,
+        body: &str,
+    ) -> Result<Reply, String> {
+        let opened = self.open_stream(address, claims, Protocol::Http1).await;
+        let (stream, _mark) = opened.map_err(|failure| failure.to_string())?;
+        let reply = tokio::time::timeout(self.timeout, fetch(stream, address, path, body, MAX_MEMBER_REPLY)).await;
+        reply.unwrap_or_else(|_| Err(format!("no reply in {:?}", self.timeout)))
+    }
+}
+
+/// Makes one request on `stream`, and refuses a reply of more than `limit` bytes.
+pub async fn fetch(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    address: SocketAddr,
+    path: &str,
+    body: &str,
+    limit: usize,
+) -> Result<Reply, String> {
+    let request = Request::builder()
+        .method(if body.is_empty() { Method::GET } else { Method::POST })
+        .uri(path)
+        .header(header::HOST, HostPort::from(address).to_string())
+        // Without it, etcd's gateway can act as the user that its own certificate names.
+        .header(header::ACCEPT, "*/*")
+        .header(header::USER_AGENT, concat!("etcd-sidecar/", env!("CARGO_PKG_VERSION")))
+        .body(body.to_owned())
+        .map_err(|error| error.to_string())?;
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
+    let (mut client, connection) = handshake.await.map_err(|error| error.to_string())?;
+    let mut reply = pin!(async {
+        let (head, mut incoming) = client.send_request(request).await.map_err(|error| error.to_string())?.into_parts();
+        let mut body = Vec::new();
+        while let Some(frame) = std::future::poll_fn(|cx| Pin::new(&mut incoming).poll_frame(cx)).await {
+            body.extend_from_slice(&frame.map_err(|error| error.to_string())?.into_data().unwrap_or_default());
+            if body.len() > limit {
+                return Err(format!("the reply is larger than {limit} bytes"));
+            }
+        }
+        Ok(Reply { status: head.status, body: String::from_utf8_lossy(&body).into_owned() })
+    });
+    // The connection must be dropped when it ends, which completes or fails the reply.
+    let ended = async move { _ = connection.await };
+    tokio::select! {
+        biased;
+        reply = &mut reply => return reply,
+        () = ended => {}
+    }
+    reply.await
+}

@@ -47,8 +47,8 @@ test-kubernetes:
 
 lint:
 	@$(SCRIPTS)/install-packages build-essential shellcheck
-	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
-	cargo fmt --check --manifest-path tests/fuzz/Cargo.toml
-	cargo clippy --locked --manifest-path tests/fuzz/Cargo.toml --all-targets -- -D warnings
+	set -e; for crate in . bench tests/fuzz; do \
+	  cargo fmt --check --manifest-path $$crate/Cargo.toml; \
+	  cargo clippy --locked --manifest-path $$crate/Cargo.toml --target-dir target --all-targets -- -D warnings; \
+	done
 	shellcheck $(SHELL_SCRIPTS)

@@ -34,6 +34,9 @@ pub use dns::{Age, Dns};
 pub use names::Claim;
 use names::NameCheck;
 
+/// A resumed session shows the certificate that it began with, so sessions must not go on for ever.
+const SESSIONS_LIFETIME: Duration = Duration::from_secs(300);
+
 pub struct Upstream {
     pub dns: Dns,
     pub settings: ClusterSettings,
@@ -50,10 +53,10 @@ pub struct Verified {
     mark: OwnConnection,
 }
 
-/// The identity, and the configuration that was last made from it.
+/// The identity, and the configuration that was last made from it, and when.
 struct Tls {
     identity: watch::Receiver<Arc<Identity>>,
-    config: Option<Arc<ClientConfig>>,
+    config: Option<(Arc<ClientConfig>, Instant)>,
 }
 
 impl Upstream {
@@ -153,8 +156,8 @@ impl Upstream {
     fn config(&self) -> Arc<ClientConfig> {
         let Tls { identity, config } = &mut *self.tls.lock();
         let identity = identity.borrow_and_update();
-        config.take_if(|_| identity.has_changed());
-        config.get_or_insert_with(|| trust::client_config(identity.clone(), self.ktls)).clone()
+        config.take_if(|(_, made)| identity.has_changed() || made.elapsed() > SESSIONS_LIFETIME);
+        config.get_or_insert_with(|| (trust::client_config(identity.clone(), self.ktls), Instant::now())).0.clone()
     }
 
     /// An IP address sends no SNI, and keeps each member's sessions apart.
@@ -168,8 +171,18 @@ impl Upstream {
         })
     }
 
-    /// Checks the dates and the name, on every connection: a resumed session has shown neither.
+    /// After a failure every session is forgotten, so that the next handshake sees a mended certificate.
     async fn verify(
+        &self,
+        connection: &CommonState,
+        address: SocketAddr,
+        claims: &[Claim],
+    ) -> Result<Certificate, Failure> {
+        self.check_dates_and_name(connection, address, claims).await.inspect_err(|_| self.tls.lock().config = None)
+    }
+
+    /// On every connection: a resumed session has shown neither.
+    async fn check_dates_and_name(
         &self,
         connection: &CommonState,
         address: SocketAddr,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::lab::{Ca, Lab, Leaf, Sidecar, connect, http_get, keep_alive_call, sh, within};
+use crate::lab::{Ca, Lab, Leaf, Sidecar, connect, eventually, http_get, keep_alive_call, sh, within};
 
 const MEMBER: &str = "10.79.0.10:2379";
 const PROMISED: Duration = Duration::from_secs(5);
@@ -74,6 +74,21 @@ fn after_a_new_bundle_only_that_is_trusted() {
     next.issue("etcd-0", Leaf::server(&["10.79.0.10"]));
     http_get(MEMBER, "/version").unwrap();
     keep_alive_call(&open).unwrap();
+}
+
+#[test]
+fn a_members_renewed_certificate_is_seen_although_sessions_resume() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    lab.ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]).valid_for_seconds(5));
+    // Each handshake spends one ticket and earns one, so these could resume for ever.
+    http_get(MEMBER, "/version").unwrap();
+    lab.ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]));
+    std::thread::sleep(Duration::from_secs(6));
+    eventually(|| http_get(MEMBER, "/version").map_err(|error| error.to_string()));
+    assert_expiry_is_that_of(&sidecar, "server", "etcd-0.crt");
+    sidecar.expect_that("tls_errors_total", |errors| errors <= 1.0);
 }
 
 #[test]

@@ -47,8 +47,12 @@ impl Leaf {
     }
 
     /// Negative for one that has expired.
-    pub fn valid_for_days(mut self, days: i64) -> Self {
-        self.0.not_after = OffsetDateTime::now_utc() + Duration::days(days);
+    pub fn valid_for_days(self, days: i64) -> Self {
+        self.valid_for_seconds(days * 86_400)
+    }
+
+    pub fn valid_for_seconds(mut self, seconds: i64) -> Self {
+        self.0.not_after = OffsetDateTime::now_utc() + Duration::seconds(seconds);
         self
     }
 

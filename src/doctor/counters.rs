@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use super::exposition::Sample;
 use super::report::Check;
 use crate::config::HostPort;
 use crate::telemetry::{Cause, ConnectReason, Finding, MemberLabel, Refusal, TlsReason};
@@ -88,24 +89,9 @@ impl Counters {
 impl Series {
     /// `None` for a line of any other family.
     fn parse(line: &str) -> Option<Self> {
-        let (series, count) = line.strip_prefix("etcd_sidecar_")?.rsplit_once(' ')?;
-        let (name, mut rest) = series.split_once('{').unwrap_or((series, ""));
+        let Sample { name, labels, value } = Sample::parse(line.strip_prefix("etcd_sidecar_")?)?;
         let families = [TLS_ERRORS, CONNECT_ERRORS, REFUSALS, FINDINGS, KTLS_ENABLED];
-        let family = families.into_iter().find(|family| *family == name)?;
-        let mut labels = BTreeMap::new();
-        while let Some((label, quoted)) = rest.split_once("=\"") {
-            let (mut symbols, mut value) = (quoted.chars(), String::new());
-            loop {
-                value.push(match symbols.next()? {
-                    '"' => break,
-                    '\\' => symbols.next().map(|escaped| if escaped == 'n' { '\n' } else { escaped })?,
-                    symbol => symbol,
-                });
-            }
-            labels.insert(label.trim_start_matches(',').to_owned(), value);
-            rest = symbols.as_str();
-        }
-        Some(Self { family, labels, count: count.parse::<f64>().ok()? as u64 })
+        Some(Self { family: families.into_iter().find(|family| *family == name)?, labels, count: value as u64 })
     }
 
     fn label(&self, name: &str) -> &str {

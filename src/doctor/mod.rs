@@ -3,6 +3,7 @@
 mod apis;
 mod cluster;
 mod counters;
+mod exposition;
 mod identity;
 mod pod;
 mod proxy_variables;

@@ -5,6 +5,8 @@
 
 #[path = "../../src/config/mod.rs"]
 mod config;
+#[path = "../../src/doctor/exposition.rs"]
+mod exposition;
 #[path = "../../src/protocol/tests/harness.rs"]
 mod harness;
 #[path = "../../src/identity/pem.rs"]
@@ -13,6 +15,8 @@ mod pem;
 mod post_handshake;
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;
+#[path = "../../src/inject/yaml/mod.rs"]
+mod yaml;
 
 use config::{HostPort, ProxyAddress};
 use harness::{Harness, Script, assert_splits_agree, assert_unchanged};
@@ -105,6 +109,27 @@ pub fn tls_control(input: &[u8]) {
     let Some((size, bytes)) = input.split_first() else { return };
     let mut reader = post_handshake::Reader::default();
     _ = bytes.chunks(usize::from(*size) + 1).try_for_each(|record| reader.read(record).map(drop));
+}
+
+/// Whatever is read is written so that it reads back the same.
+pub fn manifest(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    for document in yaml::split(&text) {
+        document.heading();
+        let Ok(value) = yaml::Reader::default().read(&document) else { continue };
+        let written = yaml::write(&value).expect("every value can be written");
+        let [again] = &yaml::split(&written)[..] else { panic!("not one document: {written}") };
+        assert_eq!(yaml::Reader::default().read(again), Ok(value), "{written}");
+    }
+}
+
+/// What doctor scrapes. Any text comes back from a label as it went in.
+pub fn metrics(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    exposition::Sample::parse(&text);
+    let escaped = text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+    let line = format!("name{{label=\"{escaped}\"}} 1");
+    assert_eq!(exposition::Sample::parse(&line).expect("it is well formed").labels["label"], text);
 }
 
 /// The first three bytes say how the rest is split.

@@ -65,6 +65,12 @@ impl Observer {
         }
     }
 
+    /// Whether the last feed's output may wait for the next: the app can do nothing with it yet, and
+    /// the member needs nothing from the app to send the rest.
+    pub fn can_wait(&self) -> bool {
+        matches!(self, Self::Http2(observer) if observer.can_wait())
+    }
+
     /// How many of the next bytes need not be seen.
     pub fn opaque(&self, from: Side) -> usize {
         match self {

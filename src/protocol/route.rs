@@ -61,6 +61,11 @@ impl Route {
         Self { api: Api::Http, method: one_of(PATHS, path), long_lived: false, list: None }
     }
 
+    /// A gRPC call that is known to have one reply, which is not rewritten.
+    pub(super) fn is_plain_unary(self) -> bool {
+        self.api == Api::Grpc && !self.long_lived && self.list.is_none() && self.method != OTHER
+    }
+
     fn rpc(api: Api, method: &'static str, format: Format) -> Self {
         let long_lived =
             matches!(method, "Watch" | "LeaseKeepAlive" | "Snapshot" | "RangeStream" | "Observe" | "Lock" | "Campaign");

@@ -124,7 +124,7 @@ impl Link {
     }
 
     /// Sends `data`, and keeps what the socket does not take. Call it only after a flush.
-    /// `more` says that spliced bytes follow, which may share its packet and its TLS record.
+    /// `more` says that bytes follow which may share its packet: the kernel waits up to 200 ms for them.
     pub(super) fn send(&mut self, data: &[u8], more: bool, sealed: &mut Vec<u8>) -> Result<(), Fault> {
         let mut wire = data;
         if let Cipher::User(tls) = &mut self.cipher {

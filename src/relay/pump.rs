@@ -235,9 +235,11 @@ impl<W: Watcher> Pump<'_, W> {
         lane.paused = flow == Ok(Flow::Paused);
         if flow.is_ok() && !bytes.is_empty() {
             let sink = &mut *self.links[1 - from as usize];
-            let more = bytes.len() <= HEADER_READ
+            let splice_follows = bytes.len() <= HEADER_READ
                 && sink.can_splice()
                 && (MIN_SPLICE..usize::MAX).contains(&self.observer.opaque(from));
+            // etcd writes a unary reply in three pieces, and each would wake the app.
+            let more = splice_follows || self.observer.can_wait();
             match sink.send(bytes, more, &mut output.sealed) {
                 Ok(()) => self.watcher.moved(from, Path::Copy, bytes.len()),
                 Err(fault) => self.write_failed(from, fault)?,

@@ -3,10 +3,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::frame::{DATA, END_STREAM, HEADERS, Head};
 use crate::protocol::call::OpenCall;
 use crate::protocol::lists::Encoding;
 use crate::protocol::{Api, Code, Malformed, Report, decimal, recycle};
 
+/// What comes before a gRPC message: a flag and its length.
+pub const MESSAGE_PREFIX: usize = 5;
 const MAX_OPEN_CALLS: usize = 65_536;
 
 /// The fields of one header block that matter here.
@@ -69,6 +72,19 @@ impl Calls {
     pub fn get(&mut self, stream: u32) -> Option<&mut OpenCall> {
         let index = self.index(stream)?;
         Some(&mut self.open[index].1)
+    }
+
+    /// Whether a member's frame, given the start of its payload, opens a unary reply or holds its
+    /// whole message. Part of a message does not count: the rest may wait for the app's window.
+    pub fn awaits_trailers(&mut self, head: Head, payload: &[u8]) -> bool {
+        let Some(call) = self.get(head.stream).filter(|call| call.route.is_plain_unary()) else { return false };
+        match (head.kind, payload) {
+            (HEADERS, _) => !head.has(END_STREAM),
+            (DATA, &[_, l0, l1, l2, l3, ..]) if head.flags == 0 && call.response_bytes == 0 => {
+                u32::from_be_bytes([l0, l1, l2, l3]) as usize == head.length - MESSAGE_PREFIX
+            }
+            _ => false,
+        }
     }
 
     /// The member has ended the stream, with trailers or without.

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use super::call::PEEK;
 use super::{ClientUrls, Code, Event, Flow, MAX_HEAD, Malformed, Report, Side, Tape, recycle};
-use calls::{Calls, Fields};
+use calls::{Calls, Fields, MESSAGE_PREFIX};
 use frame::{
     ACK, CONTINUATION, DATA, END_HEADERS, END_STREAM, Frame, GOAWAY, HEADERS, Head, PING, PUSH_PROMISE, RST_STREAM,
-    Reader, SETTINGS, WINDOW_UPDATE,
+    Reader, SAFE_PAYLOAD, SETTINGS, WINDOW_UPDATE,
 };
 use rewriter::{Admission, Backlog, Rewriter};
 
@@ -35,6 +35,8 @@ pub struct Http2 {
     /// the member's, so from then on every reply's header block is encoded again without the table.
     recoding: bool,
     unanswered_ping: Option<Instant>,
+    /// Whether every frame of the last feed is useless to the app until its call's trailers come.
+    only_unfinished_replies: bool,
     app_closed: bool,
     blind: bool,
 }
@@ -60,12 +62,15 @@ impl Http2 {
             rewrite,
             recoding: false,
             unanswered_ping: None,
+            only_unfinished_replies: false,
             app_closed: false,
             blind: false,
         }
     }
 
     pub fn feed(&mut self, from: Side, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
+        self.only_unfinished_replies =
+            from == Side::Member && self.is_between_frames(from) && self.rewriter.is_settled();
         if !self.blind {
             match self.follow(from, tape, report) {
                 Ok(Flow::Open) if tape.at_eof() => self.app_closed |= from == Side::App,
@@ -86,6 +91,10 @@ impl Http2 {
             Side::Member => self.rewriter.can_deliver(),
         };
         waiting && self.is_between_frames(from)
+    }
+
+    pub fn can_wait(&self) -> bool {
+        self.only_unfinished_replies && !self.blind && self.is_between_frames(Side::Member)
     }
 
     pub fn opaque(&self, from: Side) -> usize {
@@ -161,6 +170,7 @@ impl Http2 {
             (Side::Member, DATA) if self.calls.get(head.stream).is_some_and(|call| call.wants_body()) => {
                 (true, 1 + PEEK)
             }
+            (Side::Member, DATA) if head.length < SAFE_PAYLOAD => (true, MESSAGE_PREFIX),
             (_, DATA) => (true, 0),
             (Side::Member, HEADERS | CONTINUATION) => {
                 self.recoding |= head.kind == HEADERS
@@ -182,6 +192,7 @@ impl Http2 {
         tape: &mut Tape<'_>,
         report: &mut Report,
     ) -> Result<(), Malformed> {
+        self.only_unfinished_replies = self.only_unfinished_replies && self.calls.awaits_trailers(head, payload);
         match (from, head.kind) {
             (Side::App, DATA) => {
                 if let Some(call) = self.calls.get(head.stream) {

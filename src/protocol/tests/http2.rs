@@ -50,6 +50,39 @@ fn opened() -> Harness {
     harness
 }
 
+#[test]
+fn only_a_unary_reply_that_lacks_nothing_but_the_members_next_write_can_wait() {
+    let message = |stream| frame(DATA, 0, stream, &[0, 0, 0, 0, 2, 7, 7]);
+    let part = frame(DATA, 0, 1, &[0, 0, 0, 0, 9, 7, 7]);
+    let ping = frame(PING, 0, 0, &[0; 8]);
+    for (what, reads, expected) in [
+        ("headers", vec![headers(1)], true),
+        ("a whole message", vec![headers(1), message(1)], true),
+        ("two calls' beginnings", vec![[headers(1), message(1), headers(3)].concat()], true),
+        ("trailers", vec![headers(1), message(1), trailers(1, "0")], false),
+        ("another call's end", vec![headers(3), [trailers(3, "0"), headers(1)].concat()], false),
+        ("a ping", vec![[ping.clone(), headers(1)].concat()], false),
+        ("the end of a ping", vec![ping[..12].to_vec(), [&ping[12..], &headers(1)].concat()], false),
+        ("the start of a ping", vec![[&headers(1), &ping[..12]].concat()], false),
+        ("part of a message", vec![headers(1), part.clone()], false),
+        ("a part that looks like a message", vec![headers(1), part, message(1)], false),
+        ("a watch's headers", vec![headers(5)], false),
+        ("a watch's event", vec![headers(5), message(5)], false),
+        ("a method that may stream", vec![headers(7), message(7)], false),
+        ("a member list", vec![headers(9)], false),
+        ("no call's headers", vec![headers(11)], false),
+    ] {
+        let mut harness = opened();
+        let methods = ["KV/Range", "KV/Put", "Watch/Watch", "KV/New", "Cluster/MemberList"];
+        for (stream, method) in (1..).step_by(2).zip(methods) {
+            harness.send(App, &request(stream, method)).unwrap();
+            assert!(!harness.observer.can_wait(), "a request");
+        }
+        reads.iter().for_each(|bytes| harness.send(Member, bytes).unwrap());
+        assert_eq!(harness.observer.can_wait(), expected, "{what}");
+    }
+}
+
 /// Uses every feature of the framing that a peer may.
 fn conversation() -> Script {
     // The table shrinks, `:path` enters it, and the next request refers to it there.

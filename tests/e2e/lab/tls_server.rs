@@ -19,6 +19,18 @@ impl Lab {
     /// Serves mTLS with one cipher suite at port 2379 of a new host, and returns the address.
     /// `serve` gets each connection but HTTP/2 ones, which leaves out the sidecar's own calls.
     pub fn tls_server(&self, suite: CipherSuite, serve: impl Fn(&mut ServerStream) + Send + Sync + 'static) -> String {
+        self.tls_server_with_h2(suite, move |stream| {
+            if stream.conn.alpn_protocol() != Some(b"h2") {
+                serve(stream);
+            }
+        })
+    }
+
+    pub fn tls_server_with_h2(
+        &self,
+        suite: CipherSuite,
+        serve: impl Fn(&mut ServerStream) + Send + Sync + 'static,
+    ) -> String {
         let listener = self.outside(|| (200..250).find_map(|host| listen(&format!("10.79.0.{host}"))).unwrap());
         let address = listener.local_addr().unwrap();
         self.ca.issue("scripted", Leaf::server(&[&address.ip().to_string(), "scripted.lab"]));
@@ -29,7 +41,7 @@ impl Lab {
                 std::thread::spawn(move || {
                     socket.set_read_timeout(Some(patience())).unwrap();
                     let mut stream = StreamOwned::new(ServerConnection::new(config).unwrap(), socket);
-                    if stream.conn.complete_io(&mut stream.sock).is_ok() && stream.conn.alpn_protocol() != Some(b"h2") {
+                    if stream.conn.complete_io(&mut stream.sock).is_ok() {
                         serve(&mut stream);
                     }
                     // Closing with unread bytes would send a reset, which can overtake an alert.

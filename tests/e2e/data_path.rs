@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::net::Shutdown;
 
+use rustls::NamedGroup::{X25519, X25519MLKEM768, secp256r1, secp384r1};
+use rustls::server::Acceptor;
 use rustls::{CipherSuite, HandshakeKind};
 
 use crate::lab::grpc::Client;
@@ -27,6 +29,22 @@ fn every_cipher_carries_exact_bytes_in_user_space() {
 #[test]
 fn tickets_resume_sessions_in_user_space() {
     tickets_resume_sessions("--ktls=off");
+}
+
+#[test]
+fn a_post_quantum_key_exchange_is_offered_first_and_the_dearest_curve_last() {
+    let lab = Lab::new();
+    let (member, _sidecar) = (lab.listen(2379), lab.sidecar(""));
+    let mut app = connect(&member.local_addr().unwrap().to_string());
+    app.write_all(b"hello").unwrap();
+    let (mut socket, mut acceptor) = (member.accept().unwrap().0, Acceptor::default());
+    let accepted = loop {
+        assert_ne!(acceptor.read_tls(&mut socket).unwrap(), 0);
+        if let Some(accepted) = acceptor.accept().unwrap() {
+            break accepted;
+        }
+    };
+    assert_eq!(accepted.client_hello().named_groups().unwrap(), [X25519MLKEM768, X25519, secp256r1, secp384r1]);
 }
 
 #[test]
@@ -65,7 +83,7 @@ fn a_unary_reply_whose_trailers_never_come_still_reaches_the_app() {
         assert_eq!(received, expected);
     }
     drop(app);
-    sidecar.expect(r#"requests_total{method="Range",code="Canceled"}"#, 1);
+    sidecar.expect("requests_total method=Range code=Canceled", 1);
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::{default_provider, kx_group};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
@@ -34,7 +35,8 @@ impl Dialer {
     pub fn mtls(wire: Wire) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(format!("{DIR}/ca.crt"))?)?;
-        let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
+        let provider = CryptoProvider { kx_groups: vec![kx_group::X25519], ..default_provider() };
+        let builder = ClientConfig::builder_with_provider(Arc::new(provider));
         let mut config =
             builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_client_auth_cert(
                 vec![CertificateDer::from_pem_file(format!("{DIR}/app.crt"))?],

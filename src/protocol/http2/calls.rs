@@ -76,8 +76,8 @@ impl Calls {
 
     /// Whether a member's frame, given the start of its payload, opens a unary reply or holds its
     /// whole message. Part of a message does not count: the rest may wait for the app's window.
-    pub fn awaits_trailers(&mut self, head: Head, payload: &[u8]) -> bool {
-        let Some(call) = self.get(head.stream).filter(|call| call.route.is_plain_unary()) else { return false };
+    pub fn awaits_trailers(&self, head: Head, payload: &[u8]) -> bool {
+        let Some(call) = self.lone_unary(head.stream) else { return false };
         match (head.kind, payload) {
             (HEADERS, _) => !head.has(END_STREAM),
             (DATA, &[_, l0, l1, l2, l3, ..]) if head.flags == 0 && call.response_bytes == 0 => {
@@ -109,6 +109,15 @@ impl Calls {
         for (_, call) in self.open.drain(first..) {
             call.interrupt(code, report);
         }
+    }
+
+    /// The newest call, unless it overlaps another: then replies share packets anyway, and waiting
+    /// only makes the reads smaller.
+    fn lone_unary(&self, stream: u32) -> Option<&OpenCall> {
+        let mut newest_first = self.open.iter().rev();
+        let (newest, call) = newest_first.next()?;
+        let alone = newest_first.next().is_none_or(|(_, before)| before.route.long_lived);
+        (*newest == stream && alone && call.route.is_plain_unary()).then_some(call)
     }
 
     fn remove(&mut self, stream: u32) -> Option<OpenCall> {

@@ -51,35 +51,33 @@ fn opened() -> Harness {
 }
 
 #[test]
-fn only_a_unary_reply_that_lacks_nothing_but_the_members_next_write_can_wait() {
-    let message = |stream| frame(DATA, 0, stream, &[0, 0, 0, 0, 2, 7, 7]);
-    let part = frame(DATA, 0, 1, &[0, 0, 0, 0, 9, 7, 7]);
-    let ping = frame(PING, 0, 0, &[0; 8]);
-    for (what, reads, expected) in [
-        ("headers", vec![headers(1)], true),
-        ("a whole message", vec![headers(1), message(1)], true),
-        ("two calls' beginnings", vec![[headers(1), message(1), headers(3)].concat()], true),
-        ("trailers", vec![headers(1), message(1), trailers(1, "0")], false),
-        ("another call's end", vec![headers(3), [trailers(3, "0"), headers(1)].concat()], false),
-        ("a ping", vec![[ping.clone(), headers(1)].concat()], false),
-        ("the end of a ping", vec![ping[..12].to_vec(), [&ping[12..], &headers(1)].concat()], false),
-        ("the start of a ping", vec![[&headers(1), &ping[..12]].concat()], false),
-        ("part of a message", vec![headers(1), part.clone()], false),
-        ("a part that looks like a message", vec![headers(1), part, message(1)], false),
-        ("a watch's headers", vec![headers(5)], false),
-        ("a watch's event", vec![headers(5), message(5)], false),
-        ("a method that may stream", vec![headers(7), message(7)], false),
-        ("a member list", vec![headers(9)], false),
-        ("no call's headers", vec![headers(11)], false),
-    ] {
+fn only_a_lone_unary_reply_that_lacks_nothing_but_the_members_next_write_can_wait() {
+    let can_wait = |methods: &[&str], reads: &[&[u8]]| {
         let mut harness = opened();
-        let methods = ["KV/Range", "KV/Put", "Watch/Watch", "KV/New", "Cluster/MemberList"];
         for (stream, method) in (1..).step_by(2).zip(methods) {
             harness.send(App, &request(stream, method)).unwrap();
             assert!(!harness.observer.can_wait(), "a request");
         }
         reads.iter().for_each(|bytes| harness.send(Member, bytes).unwrap());
-        assert_eq!(harness.observer.can_wait(), expected, "{what}");
+        harness.observer.can_wait()
+    };
+    let (range, start, ping) = (["KV/Range"], headers(1), frame(PING, 0, 0, &[0; 8]));
+    let (message, part) = (frame(DATA, 0, 1, &[0, 0, 0, 0, 2, 7, 7]), frame(DATA, 0, 1, &[0, 0, 0, 0, 9, 7, 7]));
+    assert!(can_wait(&range, &[&start]));
+    assert!(can_wait(&range, &[&start, &message]));
+    assert!(can_wait(&["Watch/Watch", "KV/Put"], &[&headers(3)]));
+
+    assert!(!can_wait(&range, &[&start, &message, &trailers(1, "0")]));
+    assert!(!can_wait(&range, &[&start, &part]));
+    assert!(!can_wait(&range, &[&start, &part, &message]), "a later part that looks like a message");
+    assert!(!can_wait(&range, &[&[&ping[..], &start].concat()]));
+    assert!(!can_wait(&range, &[&ping[..12], &[&ping[12..], &start].concat()]));
+    assert!(!can_wait(&range, &[&[&start, &ping[..12]].concat()]));
+    assert!(!can_wait(&range, &[&headers(3)]));
+    assert!(!can_wait(&["KV/Range", "KV/Put"], &[&headers(3)]));
+    assert!(!can_wait(&["KV/Range", "KV/Put"], &[&[trailers(1, "0"), headers(3)].concat()]));
+    for method in ["Watch/Watch", "KV/New", "Cluster/MemberList"] {
+        assert!(!can_wait(&[method], &[&start]) && !can_wait(&[method], &[&start, &message]), "{method}");
     }
 }
 

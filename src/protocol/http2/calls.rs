@@ -74,6 +74,11 @@ impl Calls {
         Some(&mut self.open[index].1)
     }
 
+    /// Whether [`Self::awaits_trailers`] needs the start of this stream's next DATA frame.
+    pub fn awaits_message(&self, stream: u32) -> bool {
+        self.lone_unary(stream).is_some_and(|call| call.response_bytes == 0)
+    }
+
     /// Whether a member's frame, given the start of its payload, opens a unary reply or holds its
     /// whole message. Part of a message does not count: the rest may wait for the app's window.
     pub fn awaits_trailers(&self, head: Head, payload: &[u8]) -> bool {

@@ -12,7 +12,7 @@ use super::{ClientUrls, Code, Event, Flow, MAX_HEAD, Malformed, Report, Side, Ta
 use calls::{Calls, Fields, MESSAGE_PREFIX};
 use frame::{
     ACK, CONTINUATION, DATA, END_HEADERS, END_STREAM, Frame, GOAWAY, HEADERS, Head, PING, PUSH_PROMISE, RST_STREAM,
-    Reader, SAFE_PAYLOAD, SETTINGS, WINDOW_UPDATE,
+    Reader, SETTINGS, WINDOW_UPDATE,
 };
 use rewriter::{Admission, Backlog, Rewriter};
 
@@ -170,7 +170,7 @@ impl Http2 {
             (Side::Member, DATA) if self.calls.get(head.stream).is_some_and(|call| call.wants_body()) => {
                 (true, 1 + PEEK)
             }
-            (Side::Member, DATA) if head.length < SAFE_PAYLOAD => (true, MESSAGE_PREFIX),
+            (Side::Member, DATA) if self.calls.awaits_message(head.stream) => (true, MESSAGE_PREFIX),
             (_, DATA) => (true, 0),
             (Side::Member, HEADERS | CONTINUATION) => {
                 self.recoding |= head.kind == HEADERS

@@ -81,6 +81,14 @@ fn only_a_lone_unary_reply_that_lacks_nothing_but_the_members_next_write_can_wai
     }
 }
 
+#[test]
+fn a_replys_later_frames_can_be_spliced_whole() {
+    let (mut harness, data) = (opened(), frame(DATA, 0, 1, &[7; 4096]));
+    harness.send(App, &request(1, "KV/Range")).unwrap();
+    harness.send(Member, &[&headers(1), &data, &data[..HEAD]].concat()).unwrap();
+    assert_eq!(harness.observer.opaque(Member), 4096);
+}
+
 /// Uses every feature of the framing that a peer may.
 fn conversation() -> Script {
     // The table shrinks, `:path` enters it, and the next request refers to it there.

@@ -45,6 +45,24 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     Ok(warnings)
 }
 
+/// Takes out what an earlier injection added, if anything.
+pub fn remove(pod: &mut Value) {
+    if !is_injected(pod) {
+        return;
+    }
+    let App { init_containers, volumes, .. } = App::of(pod);
+    let kept = [("initContainers", json!(init_containers)), ("volumes", json!(volumes))];
+    for (list, kept) in kept {
+        match pod["spec"].as_object_mut() {
+            Some(spec) if items(&kept).is_empty() => _ = spec.shift_remove(list),
+            _ => pod["spec"][list] = kept,
+        }
+    }
+    if let Some(Value::Object(labels)) = pod.pointer_mut("/metadata/labels") {
+        labels.shift_remove(INJECTED_LABEL);
+    }
+}
+
 /// What the pod's own label says, if it has one.
 pub fn opted_in(pod: &Value) -> Result<Option<bool>, String> {
     match &pod["metadata"]["labels"][INJECT_LABEL] {

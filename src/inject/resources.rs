@@ -23,6 +23,12 @@ pub struct Quantity {
 
 impl Resources {
     pub fn check(&self) -> Result<(), String> {
+        let mut memory = self.memory.request.iter().chain(&self.memory.limit);
+        if let Some(Quantity { text, .. }) = memory.find(|quantity| quantity.text.ends_with('m')) {
+            return Err(format!(
+                "{PREFIX}memory-request or -limit is {text}, in thousandths of a byte: write Mi for megabytes"
+            ));
+        }
         for (name, bounds, _) in self.each() {
             if let (Some(request), Some(limit)) = (&bounds.request, &bounds.limit)
                 && request.amount > limit.amount

@@ -29,6 +29,11 @@ fn inject_as(object: &mut Value, implied: (&str, &str), settings: &SidecarSettin
         | ("apps", "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet")
         | ("batch", "Job") => "/spec/template",
         ("batch", "CronJob") => "/spec/jobTemplate/spec/template",
+        _ if holds_opted_in_pod(object) => {
+            return Ok(vec![format!(
+                "kind {kind:?} of {version:?} is left unchanged: only the webhook can inject its pods"
+            )]);
+        }
         _ => return Ok(Vec::new()),
     };
     let metadata = &object["metadata"];
@@ -42,12 +47,24 @@ fn inject_at(object: &mut Value, pointer: &str, settings: &SidecarSettings) -> R
     let metadata = object["metadata"].clone();
     let pod = object.pointer_mut(pointer).ok_or_else(|| format!("there is no {path}"))?;
     if pod::opted_in(pod)? == Some(false) {
+        pod::remove(pod);
         return Ok(Vec::new());
     }
     if let Some(key) = misplaced(&metadata, &pod["metadata"]) {
         return Err(format!("{key:?} has no effect on the workload itself: move it to {path}.metadata"));
     }
     pod::inject(pod, settings)
+}
+
+fn holds_opted_in_pod(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(holds_opted_in_pod),
+        Value::Object(fields) => {
+            value["spec"]["containers"].is_array() && pod::opted_in(value) == Ok(Some(true))
+                || fields.values().any(holds_opted_in_pod)
+        }
+        _ => false,
+    }
 }
 
 /// A setting in a workload's metadata that its pods do not have.

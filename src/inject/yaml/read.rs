@@ -89,13 +89,17 @@ impl Builder<'_> {
 
     /// A later entry replaces an earlier one. So does a later merge, unlike in the specification.
     fn mapping(&mut self, depth: usize) -> Result<Value, String> {
-        let mut entries = Map::new();
+        let (mut entries, mut has_kind) = (Map::new(), false);
         loop {
             let key = match self.next()? {
                 EventData::MappingEnd => return Ok(Value::Object(entries)),
                 event if is_merge(&event) => None,
                 event => Some(scalar::key(self.node(event, depth)?)?),
             };
+            // Replacing would lose a whole object.
+            if depth == 1 && key.as_deref() == Some("kind") && std::mem::replace(&mut has_kind, true) {
+                return Err("a second `kind`: documents must be separated by a line that holds `---`".to_owned());
+            }
             let event = self.next()?;
             match (key, self.node(event, depth)?) {
                 (Some(key), value) => _ = entries.insert(key, value),

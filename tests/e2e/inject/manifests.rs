@@ -55,6 +55,19 @@ fn other_documents_are_copied_byte_for_byte() {
 }
 
 #[test]
+fn an_unknown_kind_whose_pods_opted_in_is_warned_of() {
+    let _lab = Lab::new();
+    let mut rollout = workload("argoproj.io/v1alpha1", "Rollout");
+    assert_eq!(inject(&rollout), rollout);
+    assert_eq!(sh(&format!("{INJECT} in.json")).stderr, "");
+    rollout["spec"]["template"]["metadata"]["labels"] = json!({"etcd-sidecar/inject": "true"});
+    assert_eq!(inject(&rollout), rollout);
+    assert!(
+        sh(&format!("{INJECT} in.json")).stderr.contains("\"Rollout\" of \"argoproj.io/v1alpha1\" is left unchanged")
+    );
+}
+
+#[test]
 fn several_files_make_one_stream() {
     let _lab = Lab::new();
     write("a.yaml", "kind: Namespace");
@@ -90,6 +103,7 @@ fn a_bad_file_gives_one_line_and_no_output() {
         (format!("{POD}---\nkind: Pod\n\tspec: {{}}\n").into_bytes(), &["bad.yaml", "line 8", "not valid YAML"][..]),
         (format!("{POD}---\nname: {{{{ .Values.name }}}}\n").into_bytes(), &["line 7", "not been rendered"]),
         (format!("{POD}---\n- a list\n").into_bytes(), &["line 6", "Kubernetes object"]),
+        (POD.repeat(2).into_bytes(), &["second `kind`", "`---`"]),
         (b"{\"kind\": \"Pod\",\n".into(), &["not valid YAML or JSON"]),
         (b"a: [!!str, b]".into(), &["line 1"]),
         (b"apiVersion: apps/v1\nkind: Deployment\nspec: 3".into(), &["Deployment", "no spec.template"]),

@@ -87,6 +87,18 @@ fn injecting_again_follows_the_annotations() {
 }
 
 #[test]
+fn opting_out_takes_an_earlier_injection_out() {
+    let _lab = Lab::new();
+    let mut pod = pod();
+    pod["spec"]["volumes"] = json!([{"name": "own", "emptyDir": {}}]);
+    let mut injected = inject(&pod);
+    for pod in [&mut pod, &mut injected] {
+        pod["metadata"]["labels"]["etcd-sidecar/inject"] = json!("false");
+    }
+    assert_eq!(inject(&injected), pod);
+}
+
+#[test]
 fn literal_proxy_variables_are_captured_and_the_others_warned_of() {
     let _lab = Lab::new();
     let mut pod = pod();
@@ -148,6 +160,7 @@ fn bad_and_unknown_annotations_are_refused() {
         (&[("mode", "l5")], &["l7, l4"]),
         (&[("secret-key", "../key")], &["secret-key"]),
         (&[("memory-limit", "64MB")], &["64MB", "quantity"]),
+        (&[("memory-request", "64m")], &["64m", "thousandths"]),
         (&[("cpu-request", "2"), ("cpu-limit", "1500m")], &["above the limit"]),
     ] {
         assert_refused(&annotated(annotations), words);

@@ -48,21 +48,14 @@ pub fn own_addresses() -> Vec<IpAddr> {
 /// Shows, with no privilege, that the rules are in place and lead to a sidecar.
 pub async fn probe_canary(settings: &CaptureSettings) -> Result<(), String> {
     for ip in loopbacks() {
-        let canary = SocketAddr::new(ip, settings.canary_port());
-        let probe = async {
-            let mut reply = [0; CANARY_REPLY.len()];
-            TcpStream::connect(canary).await?.read_exact(&mut reply).await?;
-            io::Result::Ok(reply == CANARY_REPLY)
-        };
-        let problem = match tokio::time::timeout(CANARY_TIMEOUT, probe).await {
-            Ok(Ok(true)) => continue,
-            Ok(Ok(false)) => "another program answered".to_owned(),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "no answer".to_owned(),
-        };
-        return Err(format!("the canary at {canary} did not reach the sidecar ({problem})"));
+        probe(SocketAddr::new(ip, settings.canary_port())).await?;
     }
     Ok(())
+}
+
+/// Whether the rules that lead to the sidecar were made from these flags.
+pub async fn rules_match(settings: &CaptureSettings) -> bool {
+    probe((settings.fingerprint(), settings.canary_port()).into()).await.is_ok()
 }
 
 /// Whether the rules are in place while no sidecar listens. Both that and having no rules make the
@@ -85,4 +78,19 @@ pub fn why_not_captured(settings: &CaptureSettings, address: SocketAddr) -> Opti
     }
     let local = ip.is_loopback() || own_addresses().contains(&ip);
     (local && !settings.capture_local).then_some("it is the pod's own, and --capture-local is not set")
+}
+
+async fn probe(canary: SocketAddr) -> Result<(), String> {
+    let probe = async {
+        let mut reply = [0; CANARY_REPLY.len()];
+        TcpStream::connect(canary).await?.read_exact(&mut reply).await?;
+        io::Result::Ok(reply == CANARY_REPLY)
+    };
+    let problem = match tokio::time::timeout(CANARY_TIMEOUT, probe).await {
+        Ok(Ok(true)) => return Ok(()),
+        Ok(Ok(false)) => "another program answered".to_owned(),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "no answer".to_owned(),
+    };
+    Err(format!("the canary at {canary} did not reach the sidecar ({problem})"))
 }

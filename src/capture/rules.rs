@@ -91,11 +91,12 @@ impl Ruleset {
         let of_family =
             |nets: &[IpNet]| nets.iter().copied().filter(|net| family.holds(net.addr())).collect::<Vec<_>>();
 
-        let first = match chain {
-            Chain::Redirect => rule(Some(family.loopback()), capture.canary_port(), ""),
-            Chain::Guard => "-m conntrack --ctstate DNAT -j RETURN".to_owned(),
+        let canaries = of_family(&[family.loopback(), IpAddr::from(capture.fingerprint()).into()]);
+        let mut rules = match chain {
+            Chain::Redirect => canaries.into_iter().map(|net| rule(Some(net), capture.canary_port(), "")).collect(),
+            Chain::Guard => vec!["-m conntrack --ctstate DNAT -j RETURN".to_owned()],
         };
-        let mut rules = vec![first, format!("-m owner --uid-owner {} -j RETURN", settings.proxy_uid)];
+        rules.push(format!("-m owner --uid-owner {} -j RETURN", settings.proxy_uid));
         // A proxy that was named by its address is captured even if that is the pod's own.
         let mut proxy_ports = Vec::new();
         for ProxyAddress(proxy) in &capture.http_proxy {

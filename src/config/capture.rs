@@ -1,6 +1,7 @@
 //! Which traffic is captured, and how the rules are installed.
 
-use std::net::{IpAddr, SocketAddr};
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
 
@@ -66,6 +67,21 @@ impl CaptureSettings {
     /// Nothing listens here: a connection to it succeeds only through the rules.
     pub fn canary_port(&self) -> u16 {
         self.capture_port - 1
+    }
+
+    /// A loopback address that stands for these flags, in any order. The rules have a canary there,
+    /// so a process with no privilege can tell whether `init` was given the same.
+    pub fn fingerprint(&self) -> Ipv4Addr {
+        let mut flags = BTreeSet::from([format!("local {}", self.capture_local)]);
+        flags.extend(self.etcd_ports.iter().map(|port| format!("port {port}")));
+        flags.extend(self.include_cidrs.iter().map(|net| format!("include {net}")));
+        flags.extend(self.exclude_cidrs.iter().map(|net| format!("exclude {net}")));
+        flags.extend(self.http_proxy.iter().map(|proxy| format!("proxy {}", proxy.0)));
+        let mut crc = flate2::Crc::new();
+        flags.iter().for_each(|flag| crc.update(flag.as_bytes()));
+        let [_, a, b, c] = crc.sum().to_be_bytes();
+        // Never 127.0.0.1, the other canary's, or the broadcast address.
+        Ipv4Addr::new(127, 1 + a % 254, b, c)
     }
 
     /// Whether the CIDR lists let this address be captured.

@@ -68,7 +68,10 @@ pub async fn examine(settings: &ClusterSettings, sidecar: Option<&Snapshot>) -> 
     let mut checks = identity::checks(&identity, &settings.files, round.verdict());
     if round.patients.is_empty() && search.leads.is_empty() {
         checks.push(match sidecar {
-            Some(_) => Check::new("members", "", "the app has dialled none yet: give --endpoints").not_checked(),
+            Some(_) => {
+                let detail = "the app has dialled none yet, or none that is captured: give --endpoints";
+                Check::new("members", "", detail).not_checked()
+            }
             None => Check::new("members", "", "there are no --endpoints").failing(Diagnosis::NoEndpoints.cause()),
         });
     }

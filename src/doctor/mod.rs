@@ -92,6 +92,11 @@ async fn see_through_capture(checks: &mut Vec<Check>, shared: &SharedSettings, p
     let was_reset = |check: &Check| captured(check) && check.is(TlsReason::ServerNotTls.cause());
     let now = if checks.iter().any(was_reset) { sidecar.counters().await.ok() } else { None };
     let own_uid_is_captured = !sidecar.has_own_uid() && !sidecar.snapshot.settings.uses(&shared.cluster);
+    if own_uid_is_captured && checks.iter().any(captured) {
+        let detail =
+            "with settings of its own under this uid, doctor's connections are captured and count as app_uses_own_tls";
+        checks.push(Check::new("capture", "doctor", detail).not_checked());
+    }
     let mut unproved = Vec::new();
     for check in checks.iter_mut() {
         let counted = now.as_ref().zip(check.address).filter(|_| was_reset(check));

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::report::{Check, Status};
 use super::sidecar::{Absence, Sidecar};
-use crate::capture::{probe_canary, rules_lead_nowhere, why_not_captured};
+use crate::capture::{probe_canary, rules_lead_nowhere, rules_match, why_not_captured};
 use crate::config::CaptureSettings;
 use crate::telemetry::Diagnosis;
 
@@ -12,6 +12,8 @@ pub struct Pod<'a> {
     pub settings: &'a CaptureSettings,
     pub sidecar: Result<&'a Sidecar, &'a Absence>,
     pub capture: Capture,
+    /// Whether `init` was given other capture flags than `settings`.
+    rules_differ: bool,
     in_kubernetes: bool,
     kernel_tls: Result<(), String>,
 }
@@ -39,10 +41,11 @@ impl<'a> Pod<'a> {
                 Err(problem) => Capture::Missing(problem),
             },
         };
+        let rules_differ = matches!(capture, Capture::InEffect) && !rules_match(settings).await;
         let probed = tokio::task::spawn_blocking(crate::relay::probe_kernel_tls).await;
         let kernel_tls = probed.unwrap_or_else(|error| Err(error.to_string()));
         let in_kubernetes = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-        Self { settings, sidecar, capture, in_kubernetes, kernel_tls }
+        Self { settings, sidecar, capture, rules_differ, in_kubernetes, kernel_tls }
     }
 
     /// Whether an app here can be expected to rely on a sidecar.
@@ -53,7 +56,7 @@ impl<'a> Pod<'a> {
     /// `members` are the addresses at which etcd was looked for.
     pub fn checks(&self, members: &[SocketAddr]) -> Vec<Check> {
         let mut checks = vec![self.sidecar_check(), self.capture_check()];
-        if matches!(self.capture, Capture::InEffect) {
+        if matches!(self.capture, Capture::InEffect) && !self.rules_differ {
             checks.extend(self.gaps_in_capture(members));
         }
         checks.push(self.kernel_tls_check());
@@ -82,6 +85,10 @@ impl<'a> Pod<'a> {
     fn capture_check(&self) -> Check {
         let check = |detail: &str| Check::new("capture", "", detail);
         match &self.capture {
+            Capture::InEffect if self.rules_differ => {
+                check("the canary reaches the sidecar, but what is captured is unknown")
+                    .failing(Diagnosis::CaptureFlagsDiffer.cause())
+            }
             Capture::InEffect => {
                 let ports: Vec<_> = self.settings.etcd_ports.iter().map(u16::to_string).collect();
                 check(&format!("the canary reaches the sidecar; etcd's ports: {}", ports.join(", ")))

@@ -229,6 +229,9 @@ causes! {
         CaptureMissing = "capture_missing",
             "capture is not in effect",
             "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture";
+        CaptureFlagsDiffer = "capture_flags_differ",
+            "the rules were made from other capture flags than the sidecar's or doctor's",
+            "give init and run the same --etcd-ports, CIDR lists, --capture-local and --http-proxy, and run init again";
         NotCaptured = "not_captured",
             "the rules leave out a member's address, so an app that dials it with http:// sends plaintext and fails",
             "cover it with --etcd-ports, the CIDR lists or --capture-local, for both init and run";

@@ -96,7 +96,10 @@ fn capture_does_not_hide_from_another_uid_why_a_member_is_down() {
     doctor("").raises(&["fail refused"]).says("fail tcp etcd-0", "");
     // With settings of its own, doctor cannot leave the dialling to the sidecar.
     let report = doctor("--endpoints $M0");
-    report.raises(&["fail refused"]).says("fail tcp", "captured");
+    report
+        .raises(&["fail refused"])
+        .says("fail tcp", "captured")
+        .says("not_checked capture doctor", "app_uses_own_tls");
     assert!(!report.lines().contains("ok tcp"), "{}", report.lines());
 
     cluster.black_hole(0);
@@ -143,6 +146,25 @@ fn rules_that_leave_etcd_out() {
     for (flag, why) in [("--etcd-ports=4001", "--etcd-ports"), ("--exclude-cidrs=10.79.0.0/24", "--exclude-cidrs")] {
         let _sidecar = lab.sidecar(&format!("{flag} --endpoints=$M0"));
         doctor_with(AS_SIDECAR, "").raises(&["fail not_captured"]).says("fail capture 10.79.0.10:2379", why);
+    }
+}
+
+#[test]
+fn rules_made_from_other_flags_than_the_sidecars() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let _sidecar = Sidecar::run_as(2379, "", "--endpoints $M0 --etcd-ports 2379,4001");
+    sh("etcd-sidecar init --etcd-ports 4001,2379 --capture-uids 1000").ok();
+    doctor_with(AS_SIDECAR, "").raises(&[]);
+    for flag in [
+        "--etcd-ports 7",
+        "--include-cidrs 10.0.0.0/8",
+        "--exclude-cidrs 10.79.0.0/24",
+        "--capture-local",
+        "--http-proxy 10.79.0.200:3128",
+    ] {
+        sh(&format!("etcd-sidecar init --etcd-ports 2379,4001 {flag}")).ok();
+        doctor_with(AS_SIDECAR, "").raises(&["fail capture_flags_differ"]);
     }
 }
 

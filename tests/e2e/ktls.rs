@@ -1,9 +1,9 @@
 //! The paths on which the kernel encrypts. `--ktls on` makes each fail where it cannot.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read, Write};
 
 use crate::data_path::{self, MIB};
-use crate::lab::{Lab, TLS13, exchange, sh};
+use crate::lab::{Lab, TLS13, connect, exchange, sh};
 use crate::tls_errors;
 
 const ON: &str = "--ktls=on";
@@ -52,6 +52,12 @@ fn a_key_update_is_followed_or_where_the_kernel_cannot_is_counted() {
     let sidecar = lab.sidecar(ON);
     if std::fs::read_to_string("/proc/thread-self/net/tls_stat").unwrap().contains("Rekey") {
         data_path::assert_echoed(&server, b"other", MIB);
+        // That app may have sent everything before the first update came. This one sends after each.
+        let (mut app, mut echoed) = (connect(&server), [0; 5]);
+        for word in [b"other", b"again", b"still"] {
+            app.write_all(word).and_then(|()| app.read_exact(&mut echoed)).unwrap();
+            assert_eq!(&echoed, word);
+        }
         sh("grep -E 'TlsRxRekeyOk\\s+[1-9]' /proc/net/tls_stat; grep -E 'TlsTxRekeyOk\\s+[1-9]' /proc/net/tls_stat")
             .ok();
         sidecar.expect("tls_errors_total", 0);

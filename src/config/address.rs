@@ -1,7 +1,7 @@
 //! Hosts and ports, as flags, member lists and proxy requests spell them.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use http::uri::Authority;
 
@@ -35,8 +35,10 @@ impl HostPort {
             "" => default_port,
             rest => super::port(rest.strip_prefix(':')?).ok()?,
         };
-        let host = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
-        (!host.is_empty()).then_some(Self { host, port })
+        let is_ipv6 = |host: &&str| host.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
+        let bracketed = authority.host().strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        let host = bracketed.filter(is_ipv6).unwrap_or(authority.host()).to_ascii_lowercase();
+        (!host.is_empty() && !host.contains(['[', ']'])).then_some(Self { host, port })
     }
 
     pub fn ip(&self) -> Option<IpAddr> {
@@ -120,7 +122,9 @@ mod tests {
         ] {
             assert_eq!(HostPort::endpoint(text).unwrap().to_string(), expected);
         }
-        for text in ["", "etcd:0", "etcd:99999", "etcd:x", "unix:///run/etcd", "a b", "fd00::1"] {
+        for text in
+            ["", "etcd:0", "etcd:99999", "etcd:x", "unix:///run/etcd", "a b", "fd00::1", "a[b]", "[etcd]:1", "[::1]]"]
+        {
             assert!(HostPort::endpoint(text).is_err(), "{text}");
         }
     }

@@ -1,6 +1,6 @@
 //! `init`, and what its rules do and do not capture.
 
-use std::io::{ErrorKind, Read};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
 
 use crate::lab::{Lab, POD_IP, Sidecar, connect, exchange, http_get, sh, write};
@@ -47,6 +47,26 @@ fn a_second_run_changes_nothing_and_other_flags_replace_the_rules() {
         assert_eq!(replaced.matches("-j ETCD_SIDECAR").count(), 4, "{replaced}");
         sh("etcd-sidecar init --remove; etcd-sidecar init --remove").ok();
         assert_eq!(saved_rules(backend), "-A OUTPUT -p udp -j RETURN");
+    }
+}
+
+#[test]
+fn a_connection_from_before_init_goes_on_if_it_was_tracked_and_is_otherwise_reset() {
+    let lab = Lab::new();
+    let member = lab.listen(2379);
+    for tracked in [false, true] {
+        if tracked {
+            sh("etcd-sidecar init --remove; iptables -t nat -A OUTPUT -p udp -j REDIRECT").ok();
+        }
+        let mut app = connect(&member.local_addr().unwrap().to_string());
+        let mut accepted = member.accept().unwrap().0;
+        sh("etcd-sidecar init").ok();
+        app.write_all(b"hello").unwrap();
+        if tracked {
+            accepted.read_exact(&mut [0; 5]).unwrap();
+        } else {
+            assert_eq!(app.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        }
     }
 }
 

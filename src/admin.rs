@@ -1,6 +1,5 @@
 //! The admin port: metrics, probes, and what `doctor` asks of a running sidecar.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,7 +9,6 @@ use http::{Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
-use tokio::task::JoinHandle;
 
 use crate::capture::probe_canary;
 use crate::config::Published;
@@ -36,21 +34,9 @@ struct Admin {
     checkup: Memo<(), String>,
 }
 
-pub async fn serve(mut listener: Listener, proxy: Arc<Proxy>) {
+pub async fn serve(listener: Listener, proxy: Arc<Proxy>) {
     let admin = Arc::new(Admin { proxy, checkup: Memo::default() });
-    let mut open = VecDeque::<JoinHandle<()>>::new();
-    loop {
-        let accepted = listener.accept().await;
-        open.retain(|connection| !connection.is_finished());
-        if open.len() == MAX_CONNECTIONS
-            && let Some(oldest) = open.pop_front()
-        {
-            oldest.abort();
-        }
-        open.push_back(tokio::spawn(serve_connection(accepted, admin.clone())));
-        // Gives the newcomer a chance to be answered before a flood of others can push it out.
-        tokio::task::yield_now().await;
-    }
+    listener.serve_newest(MAX_CONNECTIONS, LIFETIME, |accepted| serve_connection(accepted, admin.clone())).await;
 }
 
 async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Admin>) {
@@ -63,7 +49,7 @@ async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Ad
         .half_close(true)
         .max_buf_size(MAX_REQUEST)
         .serve_connection(TokioIo::new(socket), service);
-    _ = tokio::time::timeout(LIFETIME, connection).await;
+    _ = connection.await;
 }
 
 async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -> Response<String> {

@@ -28,5 +28,6 @@ mod protocol;
 mod config;
 mod listener;
 mod memo;
+mod signals;
 
 pub use cli::main;

@@ -1,5 +1,6 @@
 //! Listening sockets that stay usable when descriptors run out.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -65,6 +67,26 @@ impl Listener {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(_) => tokio::time::sleep(RETRY).await,
             }
+        }
+    }
+
+    /// Serves each connection for `lifetime` at most. Past `limit` of them, the oldest is closed.
+    pub async fn serve_newest<F>(mut self, limit: usize, lifetime: Duration, serve: impl Fn(Accepted) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let mut open = VecDeque::<JoinHandle<_>>::new();
+        loop {
+            let accepted = self.accept().await;
+            open.retain(|connection| !connection.is_finished());
+            if open.len() == limit
+                && let Some(oldest) = open.pop_front()
+            {
+                oldest.abort();
+            }
+            open.push_back(tokio::spawn(tokio::time::timeout(lifetime, serve(accepted))));
+            // Gives the newcomer a chance to be answered before a flood of others can push it out.
+            tokio::task::yield_now().await;
         }
     }
 }

@@ -5,13 +5,13 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use tokio::runtime::Builder;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Ktls, RunSettings};
 use crate::identity::{self, Identity};
 use crate::listener::Listener;
 use crate::members::{Aliases, Directory};
 use crate::proxy::Proxy;
+use crate::signals::StopSignals;
 use crate::telemetry::{Telemetry, start_log};
 use crate::upstream::Upstream;
 use crate::{admin, relay};
@@ -33,8 +33,7 @@ pub fn run(settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
 }
 
 async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let mut stop_signals = StopSignals::catch()?;
 
     // All that can fail comes before the first log line, so that a failure is the only line.
     let files = Identity::read(&settings.cluster.files)?;
@@ -72,12 +71,12 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
         "listening"
     );
 
-    stop_signal().await;
+    stop_signals.next().await;
     // The listeners stay open: the app may need etcd while it shuts down.
     tracing::info!(connections = proxy.open_connections(), "draining");
     tokio::select! {
         _ = tokio::time::timeout(settings.drain_timeout, proxy.idle()) => {}
-        () = stop_signal() => {}
+        () = stop_signals.next() => {}
     }
     tracing::info!(connections = proxy.open_connections(), "stopped");
     Ok(())

@@ -1,10 +1,8 @@
 //! Proxy variables that would take etcd's traffic past the sidecar.
 
-use ipnet::IpNet;
-
 use super::pod::{Capture, Pod};
 use super::report::{Check, Status};
-use crate::config::{HostPort, ProxyAddress};
+use crate::config::{CaptureSettings, HostPort, ProxyAddress};
 use crate::telemetry::Diagnosis;
 
 /// gRPC clients follow the HTTPS ones even for an `http://` endpoint.
@@ -58,7 +56,7 @@ fn variable(name: &str) -> Option<String> {
 /// Reads `NO_PROXY` as Go does, since most etcd clients are written in it.
 fn is_exempt(place: &HostPort, exceptions: &str) -> bool {
     let covers = |entry: &str| {
-        if let Ok(network) = entry.parse::<IpNet>().or_else(|_| entry.parse::<std::net::IpAddr>().map(IpNet::from)) {
+        if let Ok(network) = CaptureSettings::cidr(entry) {
             return place.ip().is_some_and(|ip| network.contains(&ip));
         }
         let Some(entry) = HostPort::from_authority(entry.trim_start_matches('*'), place.port) else { return false };

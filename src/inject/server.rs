@@ -1,6 +1,5 @@
 //! The `webhook` command: HTTPS for the API server, with a certificate that follows its files.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::error::Error;
 use std::sync::Arc;
@@ -16,14 +15,13 @@ use rustls::ServerConfig;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::net::TcpStream;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 
 use super::admission;
 use super::settings::{SidecarSettings, WebhookSettings};
 use crate::identity::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
 use crate::listener::Listener;
+use crate::signals::StopSignals;
 use crate::telemetry::start_log;
 
 /// The API server takes objects of up to 3 MiB.
@@ -40,8 +38,7 @@ pub fn webhook(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
 }
 
 async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let mut stop_signals = StopSignals::catch()?;
 
     let certificate = ServingCertificate::follow(settings.clone())?;
     let listener = Listener::bind(settings.bind, "--bind")?;
@@ -51,28 +48,15 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
         .with_cert_resolver(certificate);
     start_log(settings.log_format);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), bind = %settings.bind, image = settings.sidecar.image, "listening");
-    tokio::spawn(accept(listener, Arc::new(tls).into(), Arc::new(settings.sidecar)));
+    let (tls, sidecar) = (TlsAcceptor::from(Arc::new(tls)), Arc::new(settings.sidecar));
+    tokio::spawn(listener.serve_newest(MAX_CONNECTIONS, LIFETIME, move |accepted| {
+        serve_connection(accepted.socket, tls.clone(), sidecar.clone())
+    }));
 
-    stop_signal().await;
+    stop_signals.next().await;
     tracing::info!("draining");
-    _ = tokio::time::timeout(LINGER, stop_signal()).await;
+    _ = tokio::time::timeout(LINGER, stop_signals.next()).await;
     Ok(())
-}
-
-async fn accept(mut listener: Listener, tls: TlsAcceptor, settings: Arc<SidecarSettings>) {
-    let mut open = VecDeque::<JoinHandle<_>>::new();
-    loop {
-        let socket = listener.accept().await.socket;
-        open.retain(|connection| !connection.is_finished());
-        if open.len() == MAX_CONNECTIONS
-            && let Some(oldest) = open.pop_front()
-        {
-            oldest.abort();
-        }
-        let served = serve_connection(socket, tls.clone(), settings.clone());
-        open.push_back(tokio::spawn(tokio::time::timeout(LIFETIME, served)));
-        tokio::task::yield_now().await;
-    }
 }
 
 /// One request each: a kept connection could be closed just as the API server reuses it, and fail a pod.

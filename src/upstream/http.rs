@@ -1,10 +1,10 @@
 //! Single HTTP/1 requests, for the parts of etcd that are not gRPC.
 
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 
 use http::{Method, Request, StatusCode, header};
-use hyper::body::Body;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -56,14 +56,14 @@ pub async fn fetch(
     let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
     let (mut client, connection) = handshake.await.map_err(|error| error.to_string())?;
     let mut reply = pin!(async {
-        let (head, mut incoming) = client.send_request(request).await.map_err(|error| error.to_string())?.into_parts();
-        let mut body = Vec::new();
-        while let Some(frame) = std::future::poll_fn(|cx| Pin::new(&mut incoming).poll_frame(cx)).await {
-            body.extend_from_slice(&frame.map_err(|error| error.to_string())?.into_data().unwrap_or_default());
-            if body.len() > limit {
+        let (head, incoming) = client.send_request(request).await.map_err(|error| error.to_string())?.into_parts();
+        let body = match Limited::new(incoming, limit).collect().await {
+            Ok(collected) => collected.to_bytes(),
+            Err(error) if error.is::<LengthLimitError>() => {
                 return Err(format!("the reply is larger than {limit} bytes"));
             }
-        }
+            Err(error) => return Err(error.to_string()),
+        };
         Ok(Reply { status: head.status, body: String::from_utf8_lossy(&body).into_owned() })
     });
     // The connection must be dropped when it ends, which completes or fails the reply.

@@ -3,8 +3,7 @@
 
 use std::collections::VecDeque;
 
-use httlib_huffman::DecoderSpeed;
-
+use super::huffman;
 use crate::protocol::{MAX_HEAD, Malformed, recycle};
 
 pub const TOO_LARGE: Malformed = Malformed("an HTTP/2 header block is larger than 64 KiB");
@@ -127,11 +126,11 @@ fn integer(block: &mut &[u8], prefix_bits: u32) -> Result<usize, Malformed> {
 }
 
 fn string(block: &mut &[u8], output: &mut Vec<u8>) -> Result<(), Malformed> {
-    let huffman = *block.first().ok_or(BAD)? >= 0x80;
+    let compressed = *block.first().ok_or(BAD)? >= 0x80;
     let length = integer(block, 7)?;
     let bytes = block.split_off(..length).ok_or(BAD)?;
-    if huffman {
-        return httlib_huffman::decode(bytes, output, DecoderSpeed::FiveBits).map_err(|_| BAD);
+    if compressed {
+        return huffman::decode(bytes, output).ok_or(BAD);
     }
     output.extend_from_slice(bytes);
     Ok(())

@@ -3,6 +3,7 @@
 mod calls;
 pub(super) mod frame;
 pub(super) mod hpack;
+mod huffman;
 mod rewriter;
 
 use std::time::{Duration, Instant};

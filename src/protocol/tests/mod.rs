@@ -13,7 +13,7 @@ use proptest::test_runner::{Config, RngSeed};
 use super::{Event, Member, grpc_frame};
 use harness::Script;
 
-fn seeded(cases: u32) -> Config {
+pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(2379), failure_persistence: None, ..Config::default() }
 }
 

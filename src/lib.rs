@@ -2,6 +2,8 @@
 //!
 //! The product is the `etcd-sidecar` command; this library has no other interface.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 // Each module imports only from those below it.
 mod cli;
 
@@ -29,5 +31,6 @@ mod config;
 mod listener;
 mod memo;
 mod signals;
+mod timer;
 
 pub use cli::main;

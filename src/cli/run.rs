@@ -14,7 +14,7 @@ use crate::proxy::Proxy;
 use crate::signals::StopSignals;
 use crate::telemetry::{Telemetry, start_log};
 use crate::upstream::Upstream;
-use crate::{admin, relay};
+use crate::{admin, relay, timer};
 
 /// For name look-ups, which block. Enough that a hung resolver leaves room for other names.
 const MAX_BLOCKING_THREADS: usize = 128;
@@ -25,7 +25,8 @@ pub fn run(settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
         _ => Builder::new_multi_thread(),
     };
     builder.worker_threads(settings.threads.into()).max_blocking_threads(MAX_BLOCKING_THREADS);
-    let runtime = builder.enable_all().build()?;
+    timer::start_thread().map_err(|error| format!("cannot start a thread: {error}"))?;
+    let runtime = builder.enable_io().build()?;
     let served = runtime.block_on(serve(Arc::new(settings)));
     // Does not wait for a look-up that hangs.
     runtime.shutdown_background();
@@ -75,7 +76,7 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     // The listeners stay open: the app may need etcd while it shuts down.
     tracing::info!(connections = proxy.open_connections(), "draining");
     tokio::select! {
-        _ = tokio::time::timeout(settings.drain_timeout, proxy.idle()) => {}
+        _ = timer::timeout(settings.drain_timeout, proxy.idle()) => {}
         () = stop_signals.next() => {}
     }
     tracing::info!(connections = proxy.open_connections(), "stopped");

@@ -11,6 +11,7 @@ use super::report::{Check, Problem, Status};
 use crate::config::IdentityFiles;
 use crate::identity::{Certificate, Identity, IdentityError, format_time};
 use crate::telemetry::{Diagnosis, TlsReason};
+use crate::timer;
 
 const READ_PATIENCE: Duration = Duration::from_secs(2);
 const DAY: i64 = 86_400;
@@ -27,7 +28,7 @@ pub async fn load(files: &IdentityFiles) -> Result<Identity, Box<Check>> {
     let (files, unusable) = (files.clone(), Diagnosis::IdentityUnusable.cause());
     let loading = tokio::task::spawn_blocking(move || Identity::parse(&Identity::read(&files)?));
     let check = |detail| Check::new("identity", "files", detail).failing(unusable);
-    Err(Box::new(match tokio::time::timeout(READ_PATIENCE, loading).await {
+    Err(Box::new(match timer::timeout(READ_PATIENCE, loading).await {
         Ok(Ok(Ok(identity))) => return Ok(identity),
         Ok(Ok(Err(IdentityError { flag, path, cause, fix }))) => {
             let check = check(format!("{flag} {path:?}: {cause}"));

@@ -7,12 +7,12 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use tokio::time::{Instant, timeout_at};
 
 use super::sidecar::{KnownMember, Snapshot};
 use crate::config::HostPort;
 use crate::members::roster::{self, Roster};
 use crate::protocol::Member;
+use crate::timer::{Instant, timeout_at};
 use crate::upstream::rpc::{Leader, MemberListRequest};
 use crate::upstream::{Age, Upstream};
 

@@ -15,6 +15,7 @@ use super::cluster::{self, Examination};
 use super::counters::Counters;
 use crate::config::{Published, RunSettings};
 use crate::protocol::Member;
+use crate::timer;
 use crate::upstream::http::fetch;
 
 const FIRST_PATIENCE: Duration = Duration::from_millis(1500);
@@ -128,7 +129,7 @@ async fn get(admin: SocketAddr, path: &str, patience: Duration) -> Result<String
             reply => Err(unusable(format!("HTTP {}", reply.status))),
         }
     };
-    tokio::time::timeout(patience, request).await.unwrap_or_else(|_| Err(unusable(format!("no reply in {patience:?}"))))
+    timer::timeout(patience, request).await.unwrap_or_else(|_| Err(unusable(format!("no reply in {patience:?}"))))
 }
 
 /// The error leaves out the body, which may be some other program's.

@@ -23,6 +23,7 @@ use crate::identity::{IdentityError, IdentityFile, KeyPair, format_time, on_chan
 use crate::listener::Listener;
 use crate::signals::StopSignals;
 use crate::telemetry::start_log;
+use crate::timer;
 
 /// The API server takes objects of up to 3 MiB.
 const MAX_BODY: usize = 4 * 1024 * 1024;
@@ -55,7 +56,7 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
 
     stop_signals.next().await;
     tracing::info!("draining");
-    _ = tokio::time::timeout(LINGER, stop_signals.next()).await;
+    _ = timer::timeout(LINGER, stop_signals.next()).await;
     Ok(())
 }
 

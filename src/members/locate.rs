@@ -8,13 +8,13 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use tokio::time::timeout;
 
 use super::probe::{BRIEFLY, Probe};
 use super::{Directory, roster};
 use crate::config::HostPort;
 use crate::protocol::Member;
 use crate::telemetry::{ConnectReason, Failure, MemberLabel};
+use crate::timer::{self, timeout};
 use crate::upstream::Age;
 use crate::upstream::rpc::RpcError;
 
@@ -143,7 +143,7 @@ impl Directory {
         delay: Duration,
     ) -> (bool, Result<SocketAddr, Option<(String, Failure)>>) {
         if !delay.is_zero() {
-            tokio::time::sleep(delay).await;
+            timer::sleep(delay).await;
         }
         let mut failure = None;
         for address in self.resolve(place).await {

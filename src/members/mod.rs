@@ -19,6 +19,7 @@ use crate::config::RunSettings;
 use crate::memo::Memo;
 use crate::protocol::{Member, Responder};
 use crate::telemetry::{MemberLabel, Telemetry};
+use crate::timer;
 use crate::upstream::{Age, Claim, Upstream};
 pub use aliases::{Aliases, NewAlias};
 use probe::Probe;
@@ -90,7 +91,7 @@ impl Directory {
             return self.answered(address, responder);
         }
         let survey = self.survey(probed.ok()?.responder.cluster);
-        _ = tokio::time::timeout(SURVEY_PATIENCE, survey).await;
+        _ = timer::timeout(SURVEY_PATIENCE, survey).await;
         self.name_at(address)
     }
 
@@ -121,7 +122,7 @@ impl Directory {
     /// Follows members that join, move and leave, and lets departed ones' series go.
     pub async fn keep_current(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(REFRESH_INTERVAL).await;
+            timer::sleep(REFRESH_INTERVAL).await;
             let clusters = self.roster.lock().cluster_ids();
             join_all(clusters.into_iter().map(|cluster| self.refresh(cluster))).await;
             self.telemetry.expire(Instant::now());

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::{Instant, timeout_at};
 
 use super::probe::BRIEFLY;
 use super::{Directory, roster};
@@ -13,6 +12,7 @@ use crate::capture::own_addresses;
 use crate::config::HostPort;
 use crate::protocol::{ClientUrls, Member};
 use crate::telemetry::Finding;
+use crate::timer::{self, Instant, timeout_at};
 use crate::upstream::Age;
 
 /// How long a reply waits for DNS and for members to say who they are.
@@ -41,7 +41,7 @@ impl Directory {
         let job = Job { list: &list, own_addresses: own_addresses(), deadline };
         let of_member = |member| join_all(Member::urls(member).map(|url| self.client_url(url, member, &job)));
         let urls = join_all(list.iter().map(of_member)).await;
-        _ = tokio::time::timeout(SAVE_PATIENCE, self.aliases.save()).await;
+        _ = timer::timeout(SAVE_PATIENCE, self.aliases.save()).await;
         urls
     }
 

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 
 use crate::relay::{allow_pipes, return_free_memory};
 use crate::telemetry::Refusal;
+use crate::timer;
 
 /// Kept back for the admin port, the listeners, DNS and the sidecar's own calls.
 const RESERVED_DESCRIPTORS: u64 = 96;
@@ -64,7 +65,7 @@ impl Capacity {
         while in_use.wait_for(|in_use| *in_use >= BURST).await.is_ok() {
             let mut peak = BURST;
             while peak >= BURST {
-                tokio::time::sleep(Duration::from_secs(1)).await;
+                timer::sleep(Duration::from_secs(1)).await;
                 let now = self.in_use();
                 peak = peak.max(now);
                 if now <= peak / 2 {

@@ -13,6 +13,7 @@ use crate::members::Aliases;
 use crate::protocol::{Http1, Observer, Protocol, ProxyLeg, ProxyRequest};
 use crate::relay::Link;
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
+use crate::timer;
 use crate::upstream::Age;
 
 const TUNNEL_OPEN: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
@@ -75,7 +76,7 @@ async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Des
             addresses => addresses,
         }
     };
-    let mut addresses = tokio::time::timeout(proxy.settings.connect_timeout, resolving).await.unwrap_or_default();
+    let mut addresses = timer::timeout(proxy.settings.connect_timeout, resolving).await.unwrap_or_default();
     if let Some(own) = addresses.iter().find_map(|address| proxy.own_listener(*address)) {
         return Ok(Some(own));
     }

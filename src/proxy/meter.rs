@@ -17,6 +17,7 @@ use crate::config::Mode;
 use crate::protocol::{ClientUrls, Event, Hint, Protocol, Responder, Side};
 use crate::relay::Watcher;
 use crate::telemetry::{ConnectionSeries, Finding, Handshake, MemberLabel, Path};
+use crate::timer;
 
 /// Past either of these, calls are counted under the address.
 const MAX_WAITING: usize = 4096;
@@ -92,9 +93,9 @@ impl Meter {
         let expects_reply =
             responder.is_none() && self.counts_calls && matches!(self.protocol, Protocol::Http1 | Protocol::Http2);
         let name = async move {
-            let name = tokio::time::timeout(NAME_PATIENCE, directory.discover(address, responder)).await.ok().flatten();
+            let name = timer::timeout(NAME_PATIENCE, directory.discover(address, responder)).await.ok().flatten();
             if name.is_none() && expects_reply {
-                tokio::time::sleep(REPLY_PATIENCE).await;
+                timer::sleep(REPLY_PATIENCE).await;
             }
             name
         };

@@ -27,6 +27,7 @@ use crate::identity::{Certificate, Identity};
 use crate::protocol::Protocol;
 use crate::relay::{Fault, Link, attach_kernel_tls};
 use crate::telemetry::{Failure, Handshake, TlsReason};
+use crate::timer;
 pub use classify::dismissed;
 use dial::Dialer;
 pub use dial::{Dialled, OwnConnection};
@@ -166,7 +167,7 @@ impl Upstream {
     }
 
     async fn in_time<T>(&self, handshake: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        tokio::time::timeout(self.timeout, handshake).await.unwrap_or_else(|_| {
+        timer::timeout(self.timeout, handshake).await.unwrap_or_else(|_| {
             Err(std::io::Error::new(std::io::ErrorKind::TimedOut, format!("not finished in {:?}", self.timeout)).into())
         })
     }

@@ -12,6 +12,7 @@ use tokio_rustls::client::TlsStream;
 use super::{Claim, Upstream, classify};
 use crate::protocol::{Member, Protocol, grpc_frame, grpc_unframe};
 use crate::telemetry::Failure;
+use crate::timer;
 
 const MAX_REPLY: usize = 1024 * 1024;
 /// After a failed call, how long an alert that explains it may take to be read.
@@ -140,12 +141,12 @@ impl Upstream {
         leader: Leader,
     ) -> Result<R::Reply, RpcError> {
         let exchange = exchange(&mut *stream, address, R::PATH, grpc_frame(false, &request.encode_to_vec()), leader);
-        let body = match tokio::time::timeout(self.timeout, exchange).await {
+        let body = match timer::timeout(self.timeout, exchange).await {
             Ok(Ok(outcome)) => outcome?,
             Err(_) => return Err(RpcError::Broken(format!("no reply in {:?}", self.timeout))),
             Ok(Err(error)) => {
                 // h2 keeps only an error's text, so ask TLS itself what went wrong.
-                let read = tokio::time::timeout(ALERT_WAIT, stream.read(&mut [0])).await;
+                let read = timer::timeout(ALERT_WAIT, stream.read(&mut [0])).await;
                 let fault = match (stream.get_mut().1.process_new_packets(), read) {
                     (Err(error), _) => Some(crate::relay::Fault::Tls(error)),
                     (Ok(_), Ok(Err(error))) => Some(classify::unwrap_io(error)),
@@ -158,7 +159,7 @@ impl Upstream {
                 return Err(failure.map_or_else(|| RpcError::Broken(error.to_string()), RpcError::Unreachable));
             }
         };
-        _ = tokio::time::timeout(ALERT_WAIT, stream.shutdown()).await;
+        _ = timer::timeout(ALERT_WAIT, stream.shutdown()).await;
         let reply = grpc_unframe(&body).and_then(|(_, message)| R::Reply::decode(message).ok());
         reply.ok_or_else(|| RpcError::Broken("the reply is not etcd's".to_owned()))
     }

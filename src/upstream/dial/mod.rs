@@ -14,6 +14,7 @@ use tokio::net::TcpStream;
 
 use crate::relay::probe_when_silent;
 use crate::telemetry::{ConnectReason, Failure};
+use crate::timer;
 use source_ports::SourcePorts;
 
 /// After this many taken ports, the kernel picks one.
@@ -50,7 +51,7 @@ impl Dialer {
             socket.take_error()?.map_or(Ok(()), Err)?;
             probe_when_silent(&socket)
         };
-        match tokio::time::timeout(timeout, connected).await {
+        match timer::timeout(timeout, connected).await {
             Ok(Ok(())) => Ok(Dialled { socket, address, mark }),
             Ok(Err(error)) => Err(mark.explain(connect_failure(&error))),
             Err(_) => Err(Failure::connect(ConnectReason::Timeout, format!("no answer in {timeout:?}"))),

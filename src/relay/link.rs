@@ -1,6 +1,6 @@
 //! One socket, and the cheapest way that it has of reading and writing.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::Shutdown;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -15,6 +15,9 @@ use super::kernel_tls::KernelTls;
 use super::pipe::Pipe;
 use super::user_tls::UserTls;
 
+/// Room for a reply's headers and a full frame of the default size.
+const MAX_HELD: usize = 20 * 1024;
+
 pub struct Link {
     socket: TcpStream,
     cipher: Cipher,
@@ -23,6 +26,8 @@ pub struct Link {
     sent: usize,
     /// The same, for spliced bytes.
     pipe: Option<Pipe>,
+    /// Goes out ahead of the next write. While it holds anything, the two above are empty.
+    held: Vec<u8>,
     closing: bool,
 }
 
@@ -123,6 +128,21 @@ impl Link {
         Poll::Ready(Ok(&wire[..length]))
     }
 
+    /// Keeps `data` until the next [`Self::send`] or [`Self::release`], if it can. Call it only after a flush.
+    pub(super) fn hold(&mut self, data: &[u8]) -> bool {
+        let fits = !self.is_encrypted() && self.held.len() + data.len() <= MAX_HELD;
+        if fits {
+            self.held.extend_from_slice(data);
+        }
+        fits
+    }
+
+    /// Leaves what is held to the next flush, and frees its buffer.
+    pub(super) fn release(&mut self) {
+        let held = std::mem::take(&mut self.held);
+        self.unsent.extend(held);
+    }
+
     /// Sends `data`, and keeps what the socket does not take. Call it only after a flush.
     /// `more` says that bytes follow which may share its packet: the kernel waits up to 200 ms for them.
     pub(super) fn send(&mut self, data: &[u8], more: bool, sealed: &mut Vec<u8>) -> Result<(), Fault> {
@@ -136,24 +156,35 @@ impl Link {
             }
         }
         let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
-        let written =
-            match self.socket.try_io(Interest::WRITABLE, || SockRef::from(&self.socket).send_with_flags(wire, flags)) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-                written => written?,
-            };
+        let (socket, held) = (SockRef::from(&self.socket), self.held.as_slice());
+        let write = || match held {
+            [] => socket.send_with_flags(wire, flags),
+            _ => socket.send_vectored_with_flags(&[held, wire].map(IoSlice::new), flags),
+        };
+        let written = match self.socket.try_io(Interest::WRITABLE, write) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            written => written?,
+        };
+        if written < held.len() + wire.len() {
+            let of_held = written.min(held.len());
+            self.unsent = [&held[of_held..], &wire[written - of_held..]].concat();
+        }
+        self.held.clear();
         self.count_write(written);
-        self.unsent = wire[written..].to_vec();
         Ok(())
     }
 
     /// Moves up to `limit` bytes towards `sink`, which must be flushed before and after.
-    /// `None` means that a read is needed: for a TLS control record, the end, or want of a pipe.
+    /// `None` means that a read is needed: for a TLS control record, the end, held bytes, or want of a pipe.
     pub(super) fn poll_splice(
         &mut self,
         cx: &mut Context<'_>,
         sink: &mut Self,
         limit: usize,
     ) -> Poll<Result<Option<usize>, Fault>> {
+        if !sink.held.is_empty() {
+            return Poll::Ready(Ok(None));
+        }
         ready!(self.socket.poll_read_ready(cx))?;
         let Some(mut pipe) = Pipe::take() else { return Poll::Ready(Ok(None)) };
         let filled = poll_io(&self.socket, cx, Interest::READABLE, || pipe.fill(&self.socket, limit));
@@ -205,6 +236,7 @@ impl Link {
     /// Tells the peer that nothing more will be sent. Call it only after a flush.
     pub(super) fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         if !std::mem::replace(&mut self.closing, true) {
+            self.release();
             match &mut self.cipher {
                 Cipher::None => {}
                 Cipher::User(tls) => {
@@ -223,7 +255,7 @@ impl Link {
     }
 
     fn new(socket: TcpStream, cipher: Cipher) -> Self {
-        Self { socket, cipher, unsent: Vec::new(), sent: 0, pipe: None, closing: false }
+        Self { socket, cipher, unsent: Vec::new(), sent: 0, pipe: None, held: Vec::new(), closing: false }
     }
 
     fn count_write(&mut self, length: usize) {

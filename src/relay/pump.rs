@@ -234,13 +234,7 @@ impl<W: Watcher> Pump<'_, W> {
         let (bytes, rest) = tape.finish();
         lane.paused = flow == Ok(Flow::Paused);
         if flow.is_ok() && !bytes.is_empty() {
-            let sink = &mut *self.links[1 - from as usize];
-            let splice_follows = bytes.len() <= HEADER_READ
-                && sink.can_splice()
-                && (MIN_SPLICE..usize::MAX).contains(&self.observer.opaque(from));
-            // etcd writes a unary reply in three pieces, and each would wake the app.
-            let more = splice_follows || self.observer.can_wait();
-            match sink.send(bytes, more, &mut output.sealed) {
+            match self.deliver(from, bytes, &mut output.sealed) {
                 Ok(()) => self.watcher.moved(from, Path::Copy, bytes.len()),
                 Err(fault) => self.write_failed(from, fault)?,
             }
@@ -251,6 +245,19 @@ impl<W: Watcher> Pump<'_, W> {
             (Flow::Diverted, Observer::Http1(observer)) => Err(Ending::Diverted([&observer.diverted(), rest].concat())),
             _ => Ok((input.len() - rest.len(), bytes.len())),
         }
+    }
+
+    fn deliver(&mut self, from: Side, bytes: &[u8], sealed: &mut Vec<u8>) -> Result<(), Fault> {
+        let sink = &mut *self.links[1 - from as usize];
+        // etcd writes a unary reply in three pieces, and each would cost a write and wake the app.
+        if self.observer.can_wait() && sink.hold(bytes) {
+            self.liveness.start_ticking();
+            return Ok(());
+        }
+        let splice_follows = bytes.len() <= HEADER_READ
+            && sink.can_splice()
+            && (MIN_SPLICE..usize::MAX).contains(&self.observer.opaque(from));
+        sink.send(bytes, splice_follows, sealed)
     }
 
     fn note_arrival(&mut self, from: Side) {
@@ -308,6 +315,8 @@ impl<W: Watcher> Pump<'_, W> {
     }
 
     fn tick(&mut self) -> Result<(), Ending> {
+        // The member may have stalled halfway through a reply.
+        self.links[Side::App as usize].release();
         // The member's last words may be stuck behind an app that is itself waiting to be read.
         if let Some((fault, _)) = self.write_fault.take_if(|(_, at)| at.elapsed() >= GRACE) {
             return Err(Ending::Failed(Side::Member, fault));

@@ -88,12 +88,7 @@ impl Link {
     }
 
     /// The next plaintext, which is empty at the end of the stream.
-    pub(super) fn poll_read<'b>(
-        &mut self,
-        cx: &mut Context<'_>,
-        wire: &'b mut [u8],
-        plain: &'b mut Vec<u8>,
-    ) -> Poll<Result<&'b [u8], Fault>> {
+    pub(super) fn poll_read<'b>(&mut self, cx: &mut Context<'_>, wire: &'b mut [u8]) -> Poll<Result<&'b [u8], Fault>> {
         let socket = &mut self.socket;
         let length = match &mut self.cipher {
             Cipher::None => ready!(poll_receive(socket, cx, wire))?,
@@ -108,8 +103,8 @@ impl Link {
                 }
             },
             Cipher::User(tls) => {
-                plain.clear();
-                while plain.is_empty() && !tls.peer_closed {
+                let mut opened = 0;
+                while opened == 0 && !tls.peer_closed {
                     tls.failure.take().map_or(Ok(()), Err)?;
                     ready!(socket.poll_read_ready(cx))?;
                     let start = tls.prefill(wire);
@@ -119,10 +114,10 @@ impl Link {
                         }
                         // Go's clients, too, take a FIN between records for the end.
                         0 => break,
-                        length => tls.open(&mut wire[..start + length], plain),
+                        length => opened = tls.open(&mut wire[..start + length]),
                     }
                 }
-                return Poll::Ready(Ok(plain));
+                opened
             }
         };
         Poll::Ready(Ok(&wire[..length]))

@@ -10,8 +10,8 @@ use super::{Ending, Fault, Link, Watcher};
 use crate::protocol::{Flow, Observer, Report, Side, Tape};
 use crate::telemetry::Path;
 
-/// One read, and so also what a stalled direction can hold. It must exceed the 64 KiB handshake
-/// message that rustls may leave unfinished.
+/// One read, and so also what a stalled direction can hold. It must exceed a TLS record plus the
+/// 64 KiB handshake message that rustls may leave unfinished.
 const READ_SIZE: usize = 256 * 1024;
 /// Where splicing is possible, reads are short so that they stop near the start of a large payload.
 const SHORT_READ: usize = 4096;
@@ -30,7 +30,6 @@ const GRACE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct Scratch {
     wire: Vec<u8>,
-    plain: Vec<u8>,
     output: Output,
 }
 
@@ -184,7 +183,7 @@ impl<W: Watcher> Pump<'_, W> {
             }
             limit = if lane.just_spliced && opaque == 0 { HEADER_READ } else { SHORT_READ };
         }
-        let input = match ready!(source.poll_read(cx, &mut scratch.wire[..limit], &mut scratch.plain)) {
+        let input = match ready!(source.poll_read(cx, &mut scratch.wire[..limit])) {
             Ok([]) => return Poll::Ready(self.sender_closed(from)),
             Ok(input) => input,
             Err(fault) => return Poll::Ready(Err(self.read_failed(from, fault))),

@@ -5,6 +5,9 @@ use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, EncryptErr
 
 use super::Fault;
 
+/// Records are read this far into a buffer, so that their plaintext can gather at its start.
+const HEADROOM: usize = 16 * 1024;
+
 pub struct UserTls {
     connection: UnbufferedClientConnection,
     /// The start of a record, or of a handshake message, whose end has not arrived.
@@ -21,24 +24,32 @@ impl UserTls {
         Self { connection, partial: Vec::new(), control: Vec::new(), peer_closed: false, failure: None }
     }
 
-    /// Puts what was left over at the start of `wire`, and returns its length.
-    pub fn prefill(&self, wire: &mut [u8]) -> usize {
-        wire[..self.partial.len()].copy_from_slice(&self.partial);
-        self.partial.len()
+    /// Puts what was left over into `buffer`, and returns where the next bytes from the socket go.
+    pub fn prefill(&self, buffer: &mut [u8]) -> usize {
+        let end = HEADROOM + self.partial.len();
+        buffer[HEADROOM..end].copy_from_slice(&self.partial);
+        end
     }
 
     pub fn is_inside_record(&self) -> bool {
         !self.partial.is_empty()
     }
 
-    /// Appends the data in `wire` to `plain`.
-    pub fn open(&mut self, mut wire: &mut [u8], plain: &mut Vec<u8>) {
+    /// Decrypts a prefilled `buffer` into its own start, and returns the length of the data there.
+    pub fn open(&mut self, buffer: &mut [u8]) -> usize {
+        let (mut opened, mut next_record) = (0, HEADROOM);
         loop {
+            let (plain, wire) = buffer.split_at_mut(next_record);
             let UnbufferedStatus { discard, state } = self.connection.process_tls_records(wire);
             let more = match state {
                 Ok(ConnectionState::ReadTraffic(mut traffic)) => {
                     while let Some(Ok(record)) = traffic.next_record() {
-                        plain.extend_from_slice(record.payload);
+                        let Some(room) = plain[opened..].get_mut(..record.payload.len()) else {
+                            self.failure = Some(Fault::Tls(rustls::Error::PeerSentOversizedRecord));
+                            return opened;
+                        };
+                        room.copy_from_slice(record.payload);
+                        opened += room.len();
                     }
                     discard < wire.len()
                 }
@@ -60,10 +71,10 @@ impl UserTls {
                     false
                 }
             };
-            wire = &mut wire[discard..];
+            next_record += discard;
             if !more {
-                self.partial = wire.to_vec();
-                return;
+                self.partial = buffer[next_record..].to_vec();
+                return opened;
             }
         }
     }

@@ -61,6 +61,8 @@ impl Http1 {
         }
     }
 
+    // Its frame holds room for 128 headers, which would spread HTTP/2 over another page of stack.
+    #[inline(never)]
     pub fn feed(&mut self, from: Side, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
         let followed = match from {
             _ if self.blind => Ok(Flow::Open),

@@ -160,10 +160,7 @@ impl Link {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
             written => written?,
         };
-        if written < held.len() + wire.len() {
-            let of_held = written.min(held.len());
-            self.unsent = [&held[of_held..], &wire[written - of_held..]].concat();
-        }
+        self.unsent = unwritten(held, wire, written);
         self.held.clear();
         self.count_write(written);
         Ok(())
@@ -260,6 +257,14 @@ impl Link {
     }
 }
 
+/// What a write of `first` and then `second` has left over.
+fn unwritten(first: &[u8], second: &[u8], written: usize) -> Vec<u8> {
+    match written.checked_sub(first.len()) {
+        Some(of_second) => second[of_second..].to_vec(),
+        None => [&first[written..], second].concat(),
+    }
+}
+
 /// tokio takes a short read to mean that the socket is empty, which saves the read that says EAGAIN.
 fn poll_receive(socket: &mut TcpStream, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
     let mut buffer = ReadBuf::new(buffer);
@@ -277,6 +282,16 @@ fn poll_io<T>(
         match socket.try_io(interest, &mut operation) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             result => return Poll::Ready(result),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_write_of_two_parts_may_stop_at_any_byte() {
+        for written in 0..=8 {
+            assert_eq!(super::unwritten(b"held", b"next", written), &b"heldnext"[written..]);
         }
     }
 }

@@ -61,32 +61,6 @@ fn key_updates_are_followed_in_user_space() {
 }
 
 #[test]
-fn a_unary_reply_whose_trailers_never_come_still_reaches_the_app() {
-    const OPENING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-    const SETTINGS: &[u8; 9] = b"\0\0\0\x04\0\0\0\0\0";
-    const REQUEST: &[u8] = b"\0\0\x2b\x01\x05\0\0\0\x01\x04\x16/etcdserverpb.KV/Range\x0f\x10\x10application/grpc";
-    const REPLY: &[u8; 24] = b"\0\0\x01\x01\x04\0\0\0\x01\x88\0\0\x05\0\0\0\0\0\x01\0\0\0\0\0";
-    let lab = Lab::new();
-    let server = lab.tls_server_with_h2(TLS13, |stream| {
-        for (awaited, answer) in [(OPENING, &SETTINGS[..]), (REQUEST, REPLY)] {
-            _ = stream.read_exact(&mut vec![0; awaited.len()]).and_then(|()| stream.write_all(answer));
-        }
-        // Closing would push out whatever waits, so outlast the app's patience.
-        _ = stream.sock.set_read_timeout(None);
-        _ = std::io::copy(stream, &mut std::io::sink());
-    });
-    let sidecar = lab.sidecar("");
-    let mut app = connect(&server);
-    for (sent, expected) in [(OPENING, &SETTINGS[..]), (REQUEST, REPLY)] {
-        let mut received = vec![0; expected.len()];
-        app.write_all(sent).and_then(|()| app.read_exact(&mut received)).unwrap();
-        assert_eq!(received, expected);
-    }
-    drop(app);
-    sidecar.expect("requests_total method=Range code=Canceled", 1);
-}
-
-#[test]
 fn an_apps_own_tls_is_spliced_on_every_kernel() {
     let lab = Lab::new();
     let listener = lab.listen(2379);

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 
 use crate::data_path::{self, MIB};
 use crate::lab::{Lab, TLS13, connect, exchange, sh};
-use crate::tls_errors;
+use crate::{held_replies, tls_errors};
 
 const ON: &str = "--ktls=on";
 
@@ -33,6 +33,11 @@ fn tickets_resume_sessions() {
 #[test]
 fn close_notify_is_a_half_close_both_ways() {
     data_path::half_close_works_both_ways(ON);
+}
+
+#[test]
+fn spliced_bytes_do_not_overtake_held_ones() {
+    held_replies::held_bytes_keep_their_place(ON);
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod discovery;
 mod doctor;
 mod faults;
 mod findings;
+mod held_replies;
 mod http_proxy;
 mod identity;
 mod inject;

@@ -8,7 +8,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+
+use crate::timer::Instant;
 
 /// Past this many keys, the oldest answer is forgotten.
 const CAPACITY: usize = 512;

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::watch;
-use tokio::time::Instant;
 
 use super::identity::{self, Verdict};
 use super::report::{Check, Status};
@@ -18,6 +17,7 @@ use crate::config::{ClusterSettings, HostPort};
 use crate::members::roster;
 use crate::protocol::Member;
 use crate::telemetry::{ConnectReason, Diagnosis, Finding, TlsReason};
+use crate::timer::Instant;
 use crate::upstream::Upstream;
 
 pub const BUDGET: Duration = Duration::from_secs(7);

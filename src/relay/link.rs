@@ -125,6 +125,7 @@ impl Link {
 
     /// Keeps `data` until the next [`Self::send`] or [`Self::release`], if it can. Call it only after a flush.
     pub(super) fn hold(&mut self, data: &[u8]) -> bool {
+        // Held bytes are not sealed.
         let fits = !self.is_encrypted() && self.held.len() + data.len() <= MAX_HELD;
         if fits {
             self.held.extend_from_slice(data);

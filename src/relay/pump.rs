@@ -10,8 +10,8 @@ use super::{Ending, Fault, Link, Watcher};
 use crate::protocol::{Flow, Observer, Report, Side, Tape};
 use crate::telemetry::Path;
 
-/// One read, and so also what a stalled direction can hold. It must exceed a TLS record plus the
-/// 64 KiB handshake message that rustls may leave unfinished.
+/// One read, and so also what a stalled direction can hold. With TLS in user space, it must exceed
+/// 16 KiB of headroom, the 64 KiB handshake message that rustls may leave unfinished, and a record.
 const READ_SIZE: usize = 256 * 1024;
 /// Where splicing is possible, reads are short so that they stop near the start of a large payload.
 const SHORT_READ: usize = 4096;
@@ -314,7 +314,7 @@ impl<W: Watcher> Pump<'_, W> {
     }
 
     fn tick(&mut self) -> Result<(), Ending> {
-        // The member may have stalled halfway through a reply.
+        // The member may have stalled halfway through a reply, and an idle connection keeps no buffer.
         self.links[Side::App as usize].release();
         // The member's last words may be stuck behind an app that is itself waiting to be read.
         if let Some((fault, _)) = self.write_fault.take_if(|(_, at)| at.elapsed() >= GRACE) {

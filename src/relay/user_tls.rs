@@ -5,7 +5,8 @@ use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, EncryptErr
 
 use super::Fault;
 
-/// Records are read this far into a buffer, so that their plaintext can gather at its start.
+/// Records are read this far into a buffer, so that their plaintext can gather at its start. It is the
+/// most that rustls accepts in one record, so the plaintext never catches up with the records.
 const HEADROOM: usize = 16 * 1024;
 
 pub struct UserTls {

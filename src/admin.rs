@@ -13,8 +13,7 @@ use hyper_util::rt::TokioIo;
 use crate::capture::probe_canary;
 use crate::config::Published;
 use crate::doctor::{self, Snapshot};
-use crate::listener::{Accepted, Listener};
-use crate::memo::Memo;
+use crate::net::{Accepted, Cache, Listener};
 use crate::proxy::Proxy;
 use crate::telemetry::{Cause, Diagnosis};
 
@@ -31,11 +30,11 @@ const JSON: &str = "application/json";
 struct Admin {
     proxy: Arc<Proxy>,
     /// Callers that overlap share one, so that they cannot multiply the load on etcd.
-    checkup: Memo<(), String>,
+    checkup: Cache<(), String>,
 }
 
 pub async fn serve(listener: Listener, proxy: Arc<Proxy>) {
-    let admin = Arc::new(Admin { proxy, checkup: Memo::default() });
+    let admin = Arc::new(Admin { proxy, checkup: Cache::default() });
     listener.serve_newest(MAX_CONNECTIONS, LIFETIME, |accepted| serve_connection(accepted, admin.clone())).await;
 }
 

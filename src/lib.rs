@@ -2,14 +2,12 @@
 //!
 //! The product is the `etcd-sidecar` command; this library has no other interface.
 
-#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
-
 // Each module imports only from those below it.
 mod cli;
 
 mod admin;
 mod doctor;
-mod inject;
+mod kubernetes;
 
 mod proxy;
 
@@ -19,7 +17,7 @@ mod upstream;
 
 mod relay;
 
-mod identity;
+mod tls;
 
 mod capture;
 
@@ -28,9 +26,7 @@ mod telemetry;
 mod protocol;
 
 mod config;
-mod listener;
-mod memo;
-mod signals;
-mod timer;
+
+mod net;
 
 pub use cli::main;

@@ -11,10 +11,10 @@ use std::time::Duration;
 use socket2::SockRef;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time;
 
 use crate::config::CaptureSettings;
-use crate::listener::canonical;
-use crate::timer;
+use crate::net::canonical;
 pub use install::{dry_run, install, remove};
 
 /// What the sidecar says to a connection that came through the canary rule.
@@ -64,7 +64,7 @@ pub async fn rules_match(settings: &CaptureSettings) -> bool {
 pub async fn rules_lead_nowhere(settings: &CaptureSettings) -> bool {
     let canary = (Ipv4Addr::LOCALHOST, settings.canary_port());
     let Ok(_listener) = TcpListener::bind(canary).await else { return false };
-    let connected = timer::timeout(CANARY_TIMEOUT, TcpStream::connect(canary)).await;
+    let connected = time::timeout(CANARY_TIMEOUT, TcpStream::connect(canary)).await;
     matches!(connected, Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
@@ -87,7 +87,7 @@ async fn probe(canary: SocketAddr) -> Result<(), String> {
         TcpStream::connect(canary).await?.read_exact(&mut reply).await?;
         io::Result::Ok(reply == CANARY_REPLY)
     };
-    let problem = match timer::timeout(CANARY_TIMEOUT, probe).await {
+    let problem = match time::timeout(CANARY_TIMEOUT, probe).await {
         Ok(Ok(true)) => return Ok(()),
         Ok(Ok(false)) => "another program answered".to_owned(),
         Ok(Err(error)) => error.to_string(),

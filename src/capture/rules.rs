@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use crate::config::{InitSettings, ProxyAddress};
+use crate::config::InitSettings;
+use crate::net::ProxyAddress;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {

@@ -11,8 +11,8 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
 use crate::config::{InitSettings, RunSettings};
 use crate::doctor::DoctorSettings;
-use crate::inject::{InjectSettings, WebhookSettings};
-use crate::{capture, doctor, inject, relay};
+use crate::kubernetes::{InjectSettings, WebhookSettings};
+use crate::{capture, doctor, kubernetes, tls};
 
 /// A usage error, as distinct from a failure at work.
 const USAGE: u8 = 2;
@@ -43,8 +43,8 @@ pub fn main() -> ExitCode {
     let done = match command {
         Command::Init(settings) => init(&settings),
         Command::Run(settings) => run::run(settings),
-        Command::Inject(settings) => inject::manifests(&settings).map(|()| ExitCode::SUCCESS),
-        Command::Webhook(settings) => inject::webhook(settings).map(|()| ExitCode::SUCCESS),
+        Command::Inject(settings) => kubernetes::manifests(&settings).map(|()| ExitCode::SUCCESS),
+        Command::Webhook(settings) => kubernetes::webhook(settings).map(|()| ExitCode::SUCCESS),
         Command::Doctor(settings) => doctor::run(settings),
     };
     done.unwrap_or_else(|error| fail(&error.to_string(), 1))
@@ -56,7 +56,7 @@ fn init(settings: &InitSettings) -> Result<ExitCode, Box<dyn Error>> {
     } else if settings.remove {
         capture::remove(settings.backend)?
     } else {
-        relay::load_kernel_tls();
+        tls::load_kernel_tls();
         capture::install(settings)?
     };
     // The work is done, whether or not anyone reads this.

@@ -5,16 +5,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use tokio::runtime::Builder;
+use tokio::time;
 
+use crate::admin;
 use crate::config::{Ktls, RunSettings};
-use crate::identity::{self, Identity};
-use crate::listener::Listener;
 use crate::members::{Aliases, Directory};
+use crate::net::{Listener, StopSignals};
 use crate::proxy::Proxy;
-use crate::signals::StopSignals;
 use crate::telemetry::{Telemetry, start_log};
+use crate::tls::{self, Identity};
 use crate::upstream::Upstream;
-use crate::{admin, relay, timer};
 
 /// For name look-ups, which block. Enough that a hung resolver leaves room for other names.
 const MAX_BLOCKING_THREADS: usize = 128;
@@ -25,8 +25,7 @@ pub fn run(settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
         _ => Builder::new_multi_thread(),
     };
     builder.worker_threads(settings.threads.into()).max_blocking_threads(MAX_BLOCKING_THREADS);
-    timer::start_thread().map_err(|error| format!("cannot start a thread: {error}"))?;
-    let runtime = builder.enable_io().build()?;
+    let runtime = builder.enable_all().build()?;
     let served = runtime.block_on(serve(Arc::new(settings)));
     // Does not wait for a look-up that hangs.
     runtime.shutdown_background();
@@ -41,7 +40,7 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     let identity = Identity::parse(&files)?;
     let without_ktls = match settings.ktls {
         Ktls::Off => Some("--ktls off".to_owned()),
-        Ktls::Auto | Ktls::On => relay::probe_kernel_tls().err(),
+        Ktls::Auto | Ktls::On => tls::probe_kernel_tls().err(),
     };
     if let (Ktls::On, Some(problem)) = (settings.ktls, &without_ktls) {
         return Err(format!(
@@ -56,7 +55,7 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
 
     let ktls = without_ktls.is_none();
     let telemetry = Telemetry::new(ktls);
-    let identity = identity::keep_loaded(identity, files, settings.cluster.files.clone(), telemetry.clone());
+    let identity = tls::keep_loaded(identity, files, settings.cluster.files.clone(), telemetry.clone());
     let upstream = Arc::new(Upstream::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls));
     let directory = Directory::new(settings.clone(), upstream.clone(), telemetry.clone(), aliases);
     tokio::spawn(directory.clone().keep_current());
@@ -76,7 +75,7 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     // The listeners stay open: the app may need etcd while it shuts down.
     tracing::info!(connections = proxy.open_connections(), "draining");
     tokio::select! {
-        _ = timer::timeout(settings.drain_timeout, proxy.idle()) => {}
+        _ = time::timeout(settings.drain_timeout, proxy.idle()) => {}
         () = stop_signals.next() => {}
     }
     tracing::info!(connections = proxy.open_connections(), "stopped");

@@ -5,7 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::{DEFAULT_PROXY_UID, ProxyAddress, port};
+use crate::net::{ProxyAddress, port};
+
+/// The uid that the rules exempt unless told otherwise.
+pub const DEFAULT_PROXY_UID: u32 = 2379;
 
 /// Shared by `init`, `run` and `doctor`, which must be given the same values.
 #[derive(Clone, Debug, clap::Args)]

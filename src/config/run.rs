@@ -4,7 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{CaptureSettings, ClusterSettings, duration, port, timeout};
+use super::{CaptureSettings, ClusterSettings};
+use crate::net::{HostPort, port};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RunSettings {
@@ -83,7 +84,7 @@ impl RunSettings {
         if !self.listen.is_empty() && self.cluster.endpoints.is_empty() {
             return Err("--listen needs --endpoints, the members that it leads to".to_owned());
         }
-        let is_listener = |endpoint: &&super::HostPort| {
+        let is_listener = |endpoint: &&HostPort| {
             self.listen.iter().any(|listen| {
                 listen.port() == endpoint.port && endpoint.ip().map_or(endpoint.is_local(), |ip| ip == listen.ip())
             })
@@ -136,4 +137,19 @@ pub enum Ktls {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+/// A day at most, so that adding it to a clock cannot overflow.
+fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= Duration::from_secs(86_400) => Ok(duration),
+        _ => Err("expected a duration of at most 24h, such as 500ms or 30s".to_owned()),
+    }
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    match duration(text)? {
+        Duration::ZERO => Err("expected a duration above zero".to_owned()),
+        duration => Ok(duration),
+    }
 }

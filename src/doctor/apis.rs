@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use tokio::time::{Instant, timeout_at};
 
 use super::counters::Counters;
 use super::report::{Check, Status};
 use crate::telemetry::{Diagnosis, Finding};
-use crate::timer::{Instant, timeout_at};
 use crate::upstream::http::Reply;
 use crate::upstream::rpc::{Leader, RangeReply, RangeRequest, RpcError};
 use crate::upstream::{Claim, Upstream};

@@ -7,17 +7,18 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::identity::{self, Verdict};
 use super::report::{Check, Status};
 use super::search::{Lead, Search};
 use super::visit::Visit;
 use super::{Snapshot, apis};
-use crate::config::{ClusterSettings, HostPort};
+use crate::config::ClusterSettings;
 use crate::members::roster;
+use crate::net::HostPort;
 use crate::protocol::Member;
 use crate::telemetry::{ConnectReason, Diagnosis, Finding, TlsReason};
-use crate::timer::Instant;
 use crate::upstream::Upstream;
 
 pub const BUDGET: Duration = Duration::from_secs(7);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::exposition::Sample;
 use super::report::Check;
-use crate::config::HostPort;
+use crate::net::HostPort;
 use crate::telemetry::{Cause, ConnectReason, Finding, MemberLabel, Refusal, TlsReason};
 
 const TLS_ERRORS: &str = "tls_errors_total";

@@ -6,14 +6,14 @@ use std::time::Duration;
 use rustls::pki_types::UnixTime;
 use rustls::server::WebPkiClientVerifier;
 use rustls::{CertificateError, Error};
+use tokio::time;
 
 use super::report::{Check, Problem, Status};
 use crate::config::IdentityFiles;
-use crate::identity::{Certificate, Identity, IdentityError, format_time};
 use crate::telemetry::{Diagnosis, TlsReason};
-use crate::timer;
+use crate::tls::{Certificate, Identity, IdentityError, format_time};
 
-const READ_PATIENCE: Duration = Duration::from_secs(2);
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const DAY: i64 = 86_400;
 
 /// What the members made of the client certificate.
@@ -28,13 +28,13 @@ pub async fn load(files: &IdentityFiles) -> Result<Identity, Box<Check>> {
     let (files, unusable) = (files.clone(), Diagnosis::IdentityUnusable.cause());
     let loading = tokio::task::spawn_blocking(move || Identity::parse(&Identity::read(&files)?));
     let check = |detail| Check::new("identity", "files", detail).failing(unusable);
-    Err(Box::new(match timer::timeout(READ_PATIENCE, loading).await {
+    Err(Box::new(match time::timeout(READ_TIMEOUT, loading).await {
         Ok(Ok(Ok(identity))) => return Ok(identity),
         Ok(Ok(Err(IdentityError { flag, path, cause, fix }))) => {
             let check = check(format!("{flag} {path:?}: {cause}"));
             Check { problem: Some(Problem { reason: unusable.label.into(), cause, fix: fix.into() }), ..check }
         }
-        _ => check(format!("--cacert, --cert and --key could not be read in {READ_PATIENCE:?}")),
+        _ => check(format!("--cacert, --cert and --key could not be read in {READ_TIMEOUT:?}")),
     }))
 }
 

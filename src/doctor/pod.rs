@@ -42,7 +42,7 @@ impl<'a> Pod<'a> {
             },
         };
         let rules_differ = matches!(capture, Capture::InEffect) && !rules_match(settings).await;
-        let probed = tokio::task::spawn_blocking(crate::relay::probe_kernel_tls).await;
+        let probed = tokio::task::spawn_blocking(crate::tls::probe_kernel_tls).await;
         let kernel_tls = probed.unwrap_or_else(|error| Err(error.to_string()));
         let in_kubernetes = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
         Self { settings, sidecar, capture, rules_differ, in_kubernetes, kernel_tls }

@@ -2,7 +2,8 @@
 
 use super::pod::{Capture, Pod};
 use super::report::{Check, Status};
-use crate::config::{CaptureSettings, HostPort, ProxyAddress};
+use crate::config::CaptureSettings;
+use crate::net::{HostPort, ProxyAddress};
 use crate::telemetry::Diagnosis;
 
 /// gRPC clients follow the HTTPS ones even for an `http://` endpoint.

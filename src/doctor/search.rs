@@ -7,19 +7,19 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
+use tokio::time::{Instant, timeout_at};
 
 use super::sidecar::{KnownMember, Snapshot};
-use crate::config::HostPort;
 use crate::members::roster::{self, Roster};
+use crate::net::HostPort;
 use crate::protocol::Member;
-use crate::timer::{Instant, timeout_at};
 use crate::upstream::rpc::{Leader, MemberListRequest};
 use crate::upstream::{Age, Upstream};
 
-const LIST_PATIENCE: Duration = Duration::from_secs(2);
+const LIST_TIMEOUT: Duration = Duration::from_secs(2);
 /// Once one list has come, how long the other leads have to show another cluster.
-const STRAGGLER_PATIENCE: Duration = Duration::from_millis(300);
-const DNS_PATIENCE: Duration = Duration::from_secs(2);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(300);
+const DNS_TIMEOUT: Duration = Duration::from_secs(2);
 /// With these, a strange member list cannot set off an unbounded number of connections.
 const MAX_PLACES: usize = 128;
 const MAX_ADDRESSES_OF_A_NAME: usize = 8;
@@ -116,7 +116,7 @@ impl Search {
     }
 
     async fn read_lists(&mut self, upstream: &Upstream) {
-        let mut deadline = Instant::now() + LIST_PATIENCE;
+        let mut deadline = Instant::now() + LIST_TIMEOUT;
         let is_lead = |place: &HostPort| self.leads.iter().any(|lead| lead.place == *place);
         let mut starts: Vec<_> =
             self.places().into_iter().filter(|place| is_lead(place) || !place.is_local()).collect();
@@ -136,7 +136,7 @@ impl Search {
             .buffer_unordered(MAX_PLACES);
         while let Ok(Some((address, reply))) = timeout_at(deadline, answers.next()).await {
             if let Ok(reply) = reply {
-                deadline = deadline.min(Instant::now() + STRAGGLER_PATIENCE);
+                deadline = deadline.min(Instant::now() + STRAGGLER_TIMEOUT);
                 replies.push((address, reply));
             }
         }
@@ -160,7 +160,7 @@ impl Search {
     }
 
     async fn resolve(&mut self, upstream: &Upstream) {
-        let (places, deadline) = (self.places(), Instant::now() + DNS_PATIENCE);
+        let (places, deadline) = (self.places(), Instant::now() + DNS_TIMEOUT);
         let answers = join_all(places.iter().map(|place| timeout_at(deadline, addresses(upstream, place)))).await;
         self.resolved = places.into_iter().zip(answers.into_iter().map(Result::ok)).collect();
     }

@@ -9,17 +9,17 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use tokio::net::TcpSocket;
+use tokio::time;
 
 use super::DoctorSettings;
 use super::cluster::{self, Examination};
 use super::counters::Counters;
 use crate::config::{Published, RunSettings};
 use crate::protocol::Member;
-use crate::timer;
 use crate::upstream::http::fetch;
 
-const FIRST_PATIENCE: Duration = Duration::from_millis(1500);
-const LATER_PATIENCE: Duration = Duration::from_millis(500);
+const FIRST_TIMEOUT: Duration = Duration::from_millis(1500);
+const LATER_TIMEOUT: Duration = Duration::from_millis(500);
 /// Above a scrape in which every label is at its cap.
 const MAX_REPLY: usize = 64 * 1024 * 1024;
 
@@ -65,7 +65,7 @@ impl Sidecar {
         if admin.ip().is_unspecified() {
             admin.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        let get = |path| get(admin, path, FIRST_PATIENCE);
+        let get = |path| get(admin, path, FIRST_TIMEOUT);
         let (published, members, metrics) = tokio::try_join!(get("/settings"), get("/members"), get("/metrics"))?;
         let snapshot =
             parse("/settings", &published).and_then(|published| Snapshot::new(published, &members, &metrics));
@@ -78,12 +78,12 @@ impl Sidecar {
 
     /// Has the sidecar check the identity and the members, with its own settings.
     pub async fn checkup(&self) -> Result<Examination, String> {
-        let reply = get(self.admin, "/checkup", cluster::BUDGET + LATER_PATIENCE).await;
+        let reply = get(self.admin, "/checkup", cluster::BUDGET + LATER_TIMEOUT).await;
         parse("/checkup", &reply.map_err(|absence| absence.to_string())?)
     }
 
     pub async fn counters(&self) -> Result<Counters, Absence> {
-        Ok(Counters::parse(&get(self.admin, "/metrics", LATER_PATIENCE).await?))
+        Ok(Counters::parse(&get(self.admin, "/metrics", LATER_TIMEOUT).await?))
     }
 }
 
@@ -108,7 +108,7 @@ impl KnownMember {
     }
 }
 
-async fn get(admin: SocketAddr, path: &str, patience: Duration) -> Result<String, Absence> {
+async fn get(admin: SocketAddr, path: &str, timeout: Duration) -> Result<String, Absence> {
     let unusable = |problem: String| Absence::Unusable(admin, format!("{path}: {problem}"));
     let connect = async {
         // From loopback, which some routes demand, even if the port is bound to the pod's address.
@@ -129,7 +129,7 @@ async fn get(admin: SocketAddr, path: &str, patience: Duration) -> Result<String
             reply => Err(unusable(format!("HTTP {}", reply.status))),
         }
     };
-    timer::timeout(patience, request).await.unwrap_or_else(|_| Err(unusable(format!("no reply in {patience:?}"))))
+    time::timeout(timeout, request).await.unwrap_or_else(|_| Err(unusable(format!("no reply in {timeout:?}"))))
 }
 
 /// The error leaves out the body, which may be some other program's.

@@ -3,14 +3,15 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use tokio::time::{Instant, timeout_at};
+
 use super::apis::Apis;
 use super::identity::with_expiry;
 use super::report::Check;
-use crate::identity::Certificate;
 use crate::members::roster::Roster;
 use crate::protocol::Protocol;
 use crate::telemetry::{Diagnosis, Failure, Reason, TlsReason};
-use crate::timer::{Instant, timeout_at};
+use crate::tls::Certificate;
 use crate::upstream::rpc::{Leader, MemberListReply, MemberListRequest, RpcError, StatusReply, StatusRequest};
 use crate::upstream::{Claim, Upstream, Verified};
 

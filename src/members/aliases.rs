@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::state::{Entry, StateError, StateFile};
-use crate::listener::Listener;
+use crate::net::Listener;
 use crate::protocol::Member;
 
 /// Below the ephemeral ports, so that no outgoing connection takes one during a restart.

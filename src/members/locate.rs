@@ -8,13 +8,13 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
+use tokio::time::{self, timeout};
 
 use super::probe::{BRIEFLY, Probe};
 use super::{Directory, roster};
-use crate::config::HostPort;
+use crate::net::HostPort;
 use crate::protocol::Member;
 use crate::telemetry::{ConnectReason, Failure, MemberLabel};
-use crate::timer::{self, timeout};
 use crate::upstream::Age;
 use crate::upstream::rpc::RpcError;
 
@@ -94,9 +94,9 @@ impl Directory {
             let members = cluster.map_or(&[][..], |cluster| roster.members(cluster));
             members.iter().filter(|member| !member.is_learner).flat_map(|member| roster.homes_of(member.id)).collect()
         };
-        let patience = if addresses.is_empty() { self.settings.connect_timeout } else { STAGGER };
+        let wait = if addresses.is_empty() { self.settings.connect_timeout } else { STAGGER };
         let endpoints = &self.settings.cluster.endpoints;
-        let resolve = |endpoint| timeout(patience, self.resolve(endpoint));
+        let resolve = |endpoint| timeout(wait, self.resolve(endpoint));
         addresses.extend(join_all(endpoints.iter().map(resolve)).await.into_iter().flatten().flatten());
         if addresses.is_empty() {
             for endpoint in endpoints.iter().map(HostPort::to_string) {
@@ -143,7 +143,7 @@ impl Directory {
         delay: Duration,
     ) -> (bool, Result<SocketAddr, Option<(String, Failure)>>) {
         if !delay.is_zero() {
-            timer::sleep(delay).await;
+            time::sleep(delay).await;
         }
         let mut failure = None;
         for address in self.resolve(place).await {

@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::time;
 
 use crate::config::RunSettings;
-use crate::memo::Memo;
+use crate::net::Cache;
 use crate::protocol::{Member, Responder};
 use crate::telemetry::{MemberLabel, Telemetry};
-use crate::timer;
 use crate::upstream::{Age, Claim, Upstream};
 pub use aliases::{Aliases, NewAlias};
 use probe::Probe;
@@ -29,7 +29,7 @@ use roster::Roster;
 /// How often a cluster's list is read again when nothing else prompts it.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(60);
 /// How long a label waits for the members' names to resolve.
-const SURVEY_PATIENCE: Duration = Duration::from_secs(1);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Directory {
     pub aliases: Aliases,
@@ -38,9 +38,9 @@ pub struct Directory {
     telemetry: Arc<Telemetry>,
     roster: Mutex<Roster>,
     /// By address, and by the member whose names the server may prove, if any.
-    probes: Memo<(SocketAddr, Option<u64>), Probe>,
+    probes: Cache<(SocketAddr, Option<u64>), Probe>,
     /// Whether an address has led to the same member many times over.
-    steadiness: Memo<(SocketAddr, u64), bool>,
+    steadiness: Cache<(SocketAddr, u64), bool>,
     /// The cluster that `--endpoints` lead to.
     home_cluster: Mutex<Option<u64>>,
     next_pick: OnceLock<AtomicUsize>,
@@ -59,8 +59,8 @@ impl Directory {
             upstream,
             telemetry,
             roster: Mutex::default(),
-            probes: Memo::default(),
-            steadiness: Memo::default(),
+            probes: Cache::default(),
+            steadiness: Cache::default(),
             home_cluster: Mutex::default(),
             next_pick: OnceLock::new(),
         })
@@ -91,7 +91,7 @@ impl Directory {
             return self.answered(address, responder);
         }
         let survey = self.survey(probed.ok()?.responder.cluster);
-        _ = timer::timeout(SURVEY_PATIENCE, survey).await;
+        _ = time::timeout(SURVEY_TIMEOUT, survey).await;
         self.name_at(address)
     }
 
@@ -122,7 +122,7 @@ impl Directory {
     /// Follows members that join, move and leave, and lets departed ones' series go.
     pub async fn keep_current(self: Arc<Self>) {
         loop {
-            timer::sleep(REFRESH_INTERVAL).await;
+            time::sleep(REFRESH_INTERVAL).await;
             let clusters = self.roster.lock().cluster_ids();
             join_all(clusters.into_iter().map(|cluster| self.refresh(cluster))).await;
             self.telemetry.expire(Instant::now());
@@ -147,7 +147,7 @@ impl Directory {
     async fn survey(&self, cluster: u64) {
         let members = self.roster.lock().members(cluster).to_vec();
         let survey_one = async |member: &Member| {
-            let resolve = async |place: crate::config::HostPort| {
+            let resolve = async |place: crate::net::HostPort| {
                 let mut addresses = self.upstream.dns.addresses(&place, Age::Recent).await;
                 let mut roster = self.roster.lock();
                 // Another host's `localhost` is not this pod's.

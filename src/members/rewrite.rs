@@ -5,20 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::time::{self, Instant, timeout_at};
 
 use super::probe::BRIEFLY;
 use super::{Directory, roster};
 use crate::capture::own_addresses;
-use crate::config::HostPort;
+use crate::net::HostPort;
 use crate::protocol::{ClientUrls, Member};
 use crate::telemetry::Finding;
-use crate::timer::{self, Instant, timeout_at};
 use crate::upstream::Age;
 
 /// How long a reply waits for DNS and for members to say who they are.
-const PATIENCE: Duration = Duration::from_millis(700);
+const TIMEOUT: Duration = Duration::from_millis(700);
 /// How much longer it waits for new aliases to reach the disk.
-const SAVE_PATIENCE: Duration = Duration::from_millis(200);
+const SAVE_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// What is the same for every URL of one list.
 struct Job<'a> {
@@ -30,7 +30,7 @@ struct Job<'a> {
 impl Directory {
     /// The URLs to put in a list that an app got from `via`.
     pub async fn client_urls(self: Arc<Self>, mut list: Vec<Member>, via: SocketAddr) -> ClientUrls {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let anonymous = list.iter().any(|member| member.id == 0);
         if anonymous || !self.is_current(&list) {
             let probe = self.probe(via, None, if anonymous { BRIEFLY } else { Duration::ZERO });
@@ -41,7 +41,7 @@ impl Directory {
         let job = Job { list: &list, own_addresses: own_addresses(), deadline };
         let of_member = |member| join_all(Member::urls(member).map(|url| self.client_url(url, member, &job)));
         let urls = join_all(list.iter().map(of_member)).await;
-        _ = timer::timeout(SAVE_PATIENCE, self.aliases.save()).await;
+        _ = time::timeout(SAVE_TIMEOUT, self.aliases.save()).await;
         urls
     }
 

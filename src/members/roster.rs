@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use crate::config::HostPort;
+use crate::net::HostPort;
 use crate::protocol::Member;
 use crate::upstream::Claim;
 

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::watch;
+use tokio::time;
 
-use crate::relay::{allow_pipes, return_free_memory};
+use crate::net::allow_pipes;
+use crate::net::sys::return_free_memory;
 use crate::telemetry::Refusal;
-use crate::timer;
 
 /// Kept back for the admin port, the listeners, DNS and the sidecar's own calls.
 const RESERVED_DESCRIPTORS: u64 = 96;
@@ -65,7 +66,7 @@ impl Capacity {
         while in_use.wait_for(|in_use| *in_use >= BURST).await.is_ok() {
             let mut peak = BURST;
             while peak >= BURST {
-                timer::sleep(Duration::from_secs(1)).await;
+                time::sleep(Duration::from_secs(1)).await;
                 let now = self.in_use();
                 peak = peak.max(now);
                 if now <= peak / 2 {

@@ -4,17 +4,17 @@ use std::io;
 use std::sync::Arc;
 
 use tokio::net::TcpStream;
+use tokio::time;
 
 use super::capacity::Slot;
 use super::meter::Meter;
 use super::route::{Connected, Destination, Route};
 use super::{Proxy, http_proxy};
 use crate::config::Mode;
-use crate::listener::reset_on_close;
+use crate::net::reset_on_close;
 use crate::protocol::{Observer, Protocol, Side};
 use crate::relay::{Ending, Link, relay};
 use crate::telemetry::{Finding, Refusal};
-use crate::timer;
 use crate::upstream::dismissed;
 
 /// Enough for most first requests, and little enough that a large payload is still spliced.
@@ -116,7 +116,7 @@ pub async fn read_until<T>(
             }
         }
     };
-    let read = timer::timeout(proxy.settings.first_byte_timeout, reading).await;
+    let read = time::timeout(proxy.settings.first_byte_timeout, reading).await;
     read.unwrap_or_else(|_| {
         if bytes.is_empty() {
             proxy.telemetry.refused(Refusal::FirstByteTimeout);

@@ -4,16 +4,18 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use tokio::time;
+
 use super::Proxy;
 use super::connection::{Outcome, exchange, read_until, serve_member};
 use super::meter::Meter;
 use super::route::{Destination, Route};
-use crate::config::{HostPort, Mode};
+use crate::config::Mode;
 use crate::members::Aliases;
+use crate::net::HostPort;
 use crate::protocol::{Http1, Observer, Protocol, ProxyLeg, ProxyRequest};
 use crate::relay::Link;
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
-use crate::timer;
 use crate::upstream::Age;
 
 const TUNNEL_OPEN: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
@@ -76,7 +78,7 @@ async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Des
             addresses => addresses,
         }
     };
-    let mut addresses = timer::timeout(proxy.settings.connect_timeout, resolving).await.unwrap_or_default();
+    let mut addresses = time::timeout(proxy.settings.connect_timeout, resolving).await.unwrap_or_default();
     if let Some(own) = addresses.iter().find_map(|address| proxy.own_listener(*address)) {
         return Ok(Some(own));
     }

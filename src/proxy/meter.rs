@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use tokio::time;
 
 use super::Proxy;
 use super::route::Connected;
@@ -17,13 +18,12 @@ use crate::config::Mode;
 use crate::protocol::{ClientUrls, Event, Hint, Protocol, Responder, Side};
 use crate::relay::Watcher;
 use crate::telemetry::{ConnectionSeries, Finding, Handshake, MemberLabel, Path};
-use crate::timer;
 
 /// Past either of these, calls are counted under the address.
 const MAX_WAITING: usize = 4096;
-const NAME_PATIENCE: Duration = Duration::from_secs(3);
+const NAME_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long an address that is no member's own waits for a reply that names one.
-const REPLY_PATIENCE: Duration = Duration::from_secs(1);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Meter {
     proxy: Arc<Proxy>,
@@ -93,9 +93,9 @@ impl Meter {
         let expects_reply =
             responder.is_none() && self.counts_calls && matches!(self.protocol, Protocol::Http1 | Protocol::Http2);
         let name = async move {
-            let name = timer::timeout(NAME_PATIENCE, directory.discover(address, responder)).await.ok().flatten();
+            let name = time::timeout(NAME_TIMEOUT, directory.discover(address, responder)).await.ok().flatten();
             if name.is_none() && expects_reply {
-                timer::sleep(REPLY_PATIENCE).await;
+                time::sleep(REPLY_TIMEOUT).await;
             }
             name
         };

@@ -14,8 +14,8 @@ use tokio::sync::mpsc;
 
 use crate::capture::{CANARY_REPLY, loopbacks, original_destination};
 use crate::config::RunSettings;
-use crate::listener::{Accepted, BindError, Listener, reset_on_close};
 use crate::members::{Directory, NewAlias};
+use crate::net::{Accepted, BindError, Listener, reset_on_close};
 use crate::telemetry::{Refusal, Telemetry};
 use crate::upstream::Upstream;
 use capacity::Capacity;

@@ -10,10 +10,8 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::Fault;
-use super::kernel_tls::KernelTls;
-use super::pipe::Pipe;
-use super::user_tls::UserTls;
+use crate::net::Pipe;
+use crate::tls::{Fault, KernelTls, UserTls};
 
 /// Room for a reply's headers and a full frame of the default size.
 const MAX_HELD: usize = 20 * 1024;

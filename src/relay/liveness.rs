@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
+use tokio::time::{self, Sleep};
 
-use super::sys::tcp_info;
-use crate::timer::{self, Sleep};
+use crate::net::sys::tcp_info;
 
 /// How long a peer's kernel may leave probes or data unacknowledged.
 const DEAD_AFTER: Duration = Duration::from_secs(8);
@@ -53,7 +53,7 @@ impl Liveness {
     }
 
     pub fn start_ticking(&mut self) {
-        self.ticker.get_or_insert_with(|| Box::pin(timer::sleep(TICK)));
+        self.ticker.get_or_insert_with(|| Box::pin(time::sleep(TICK)));
     }
 
     /// After a tick, the ticker stops until it is started again.

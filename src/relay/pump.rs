@@ -6,9 +6,10 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::liveness::{Liveness, Pulse, probe_when_silent};
-use super::{Ending, Fault, Link, Watcher};
+use super::{Ending, Link, Watcher};
 use crate::protocol::{Flow, Observer, Report, Side, Tape};
 use crate::telemetry::Path;
+use crate::tls::Fault;
 
 /// One read, and so also what a stalled direction can hold. With TLS in user space, it must exceed
 /// 16 KiB of headroom, the 64 KiB handshake message that rustls may leave unfinished, and a record.

@@ -43,13 +43,13 @@ impl LabelSet {
         value
     }
 
-    /// Removes the values that have been neither held nor `current` for `patience`.
-    pub fn expire(&mut self, now: Instant, patience: Duration, current: &[String]) -> Vec<Arc<str>> {
+    /// Removes the values that have been neither held nor `current` for `timeout`.
+    pub fn expire(&mut self, now: Instant, timeout: Duration, current: &[String]) -> Vec<Arc<str>> {
         let expired = self.last_used.extract_if(|value, last_used| {
             if Arc::strong_count(value) > 1 || current.iter().any(|name| **name == **value) {
                 *last_used = now;
             }
-            now >= *last_used + patience
+            now >= *last_used + timeout
         });
         expired.map(|(value, _)| value).collect()
     }

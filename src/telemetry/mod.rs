@@ -25,7 +25,7 @@ const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(30);
 const FINDING_LOG_INTERVAL: Duration = Duration::from_secs(86_400);
 const SLOW_LOG_INTERVAL: Duration = Duration::from_secs(5);
 /// Long enough for the last values to be scraped, and for alerts on them to fire.
-const SERIES_PATIENCE: Duration = Duration::from_secs(15 * 60);
+const SERIES_TTL: Duration = Duration::from_secs(15 * 60);
 
 pub struct Telemetry {
     families: Families,
@@ -146,8 +146,8 @@ impl Telemetry {
     /// Removes the series of departed members and of addresses that are no longer dialled.
     pub fn expire(&self, now: Instant) {
         let Labels { names, addresses, current_names, .. } = &mut *self.labels.lock();
-        let departed = names.expire(now, SERIES_PATIENCE, current_names);
-        for value in departed.into_iter().chain(addresses.expire(now, SERIES_PATIENCE, &[])) {
+        let departed = names.expire(now, SERIES_TTL, current_names);
+        for value in departed.into_iter().chain(addresses.expire(now, SERIES_TTL, &[])) {
             self.families.forget(&value);
         }
     }
@@ -177,7 +177,7 @@ mod tests {
 
         telemetry.expire(Instant::now());
         assert!(telemetry.render().contains("departed"));
-        telemetry.expire(Instant::now() + SERIES_PATIENCE);
+        telemetry.expire(Instant::now() + SERIES_TTL);
         let text = telemetry.render();
         assert!(!text.contains("departed"), "{text}");
         for name in ["stays", "connected"] {

@@ -7,11 +7,11 @@ use http::{Method, Request, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time;
 
 use super::{Claim, Upstream};
-use crate::config::HostPort;
+use crate::net::HostPort;
 use crate::protocol::Protocol;
-use crate::timer;
 
 /// A version or an error is all that a member is asked for.
 const MAX_MEMBER_REPLY: usize = 64 * 1024;
@@ -32,7 +32,7 @@ impl Upstream {
     ) -> Result<Reply, String> {
         let opened = self.open_stream(address, claims, Protocol::Http1).await;
         let (stream, _mark) = opened.map_err(|failure| failure.to_string())?;
-        let reply = timer::timeout(self.timeout, fetch(stream, address, path, body, MAX_MEMBER_REPLY)).await;
+        let reply = time::timeout(self.timeout, fetch(stream, address, path, body, MAX_MEMBER_REPLY)).await;
         reply.unwrap_or_else(|_| Err(format!("no reply in {:?}", self.timeout)))
     }
 }

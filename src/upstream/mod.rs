@@ -1,13 +1,8 @@
 //! Dial, handshake, verify. The names that a server may prove come in as data.
 
-mod classify;
 mod dial;
-mod dns;
-mod handshake;
 pub mod http;
-mod names;
 pub mod rpc;
-mod trust;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,21 +14,21 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, CommonState};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
+use tokio::time;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::config::ClusterSettings;
-use crate::identity::{Certificate, Identity};
+pub use crate::net::{Age, Dns};
 use crate::protocol::Protocol;
-use crate::relay::{Fault, Link, attach_kernel_tls};
+use crate::relay::Link;
 use crate::telemetry::{Failure, Handshake, TlsReason};
-use crate::timer;
+pub use crate::tls::Claim;
+use crate::tls::{Certificate, Identity};
+use crate::tls::{Fault, NameCheck, attach_kernel_tls, classify, handshake, trust};
 pub use classify::dismissed;
 use dial::Dialer;
 pub use dial::{Dialled, OwnConnection};
-pub use dns::{Age, Dns};
-pub use names::Claim;
-use names::NameCheck;
 
 /// A resumed session shows the certificate that it began with, so sessions must not go on for ever.
 const SESSIONS_LIFETIME: Duration = Duration::from_secs(300);
@@ -167,7 +162,7 @@ impl Upstream {
     }
 
     async fn in_time<T>(&self, handshake: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        timer::timeout(self.timeout, handshake).await.unwrap_or_else(|_| {
+        time::timeout(self.timeout, handshake).await.unwrap_or_else(|_| {
             Err(std::io::Error::new(std::io::ErrorKind::TimedOut, format!("not finished in {:?}", self.timeout)).into())
         })
     }

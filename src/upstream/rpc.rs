@@ -7,12 +7,12 @@ use bytes::Bytes;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::time;
 use tokio_rustls::client::TlsStream;
 
 use super::{Claim, Upstream, classify};
 use crate::protocol::{Member, Protocol, grpc_frame, grpc_unframe};
 use crate::telemetry::Failure;
-use crate::timer;
 
 const MAX_REPLY: usize = 1024 * 1024;
 /// After a failed call, how long an alert that explains it may take to be read.
@@ -141,14 +141,14 @@ impl Upstream {
         leader: Leader,
     ) -> Result<R::Reply, RpcError> {
         let exchange = exchange(&mut *stream, address, R::PATH, grpc_frame(false, &request.encode_to_vec()), leader);
-        let body = match timer::timeout(self.timeout, exchange).await {
+        let body = match time::timeout(self.timeout, exchange).await {
             Ok(Ok(outcome)) => outcome?,
             Err(_) => return Err(RpcError::Broken(format!("no reply in {:?}", self.timeout))),
             Ok(Err(error)) => {
                 // h2 keeps only an error's text, so ask TLS itself what went wrong.
-                let read = timer::timeout(ALERT_WAIT, stream.read(&mut [0])).await;
+                let read = time::timeout(ALERT_WAIT, stream.read(&mut [0])).await;
                 let fault = match (stream.get_mut().1.process_new_packets(), read) {
-                    (Err(error), _) => Some(crate::relay::Fault::Tls(error)),
+                    (Err(error), _) => Some(crate::tls::Fault::Tls(error)),
                     (Ok(_), Ok(Err(error))) => Some(classify::unwrap_io(error)),
                     (Ok(state), _) if state.peer_has_closed() && error.is_io() => {
                         return Err(classify::dismissed().into());
@@ -159,7 +159,7 @@ impl Upstream {
                 return Err(failure.map_or_else(|| RpcError::Broken(error.to_string()), RpcError::Unreachable));
             }
         };
-        _ = timer::timeout(ALERT_WAIT, stream.shutdown()).await;
+        _ = time::timeout(ALERT_WAIT, stream.shutdown()).await;
         let reply = grpc_unframe(&body).and_then(|(_, message)| R::Reply::decode(message).ok());
         reply.ok_or_else(|| RpcError::Broken("the reply is not etcd's".to_owned()))
     }
@@ -172,7 +172,7 @@ async fn exchange(
     body: Vec<u8>,
     leader: Leader,
 ) -> Result<Result<Vec<u8>, RpcError>, h2::Error> {
-    let mut request = http::Request::post(format!("https://{}{path}", crate::config::HostPort::from(address)))
+    let mut request = http::Request::post(format!("https://{}{path}", crate::net::HostPort::from(address)))
         .header("content-type", "application/grpc")
         .header("te", "trailers")
         .header("user-agent", concat!("etcd-sidecar/", env!("CARGO_PKG_VERSION")));

@@ -3,23 +3,23 @@
 
 #![allow(dead_code, unused_imports, reason = "the modules serve the whole sidecar, which is not here")]
 
-#[path = "../../src/config/mod.rs"]
-mod config;
 #[path = "../../src/doctor/exposition.rs"]
 mod exposition;
 #[path = "../../src/protocol/tests/harness.rs"]
 mod harness;
-#[path = "../../src/identity/pem.rs"]
+#[path = "../../src/net/address.rs"]
+mod net;
+#[path = "../../src/tls/pem.rs"]
 mod pem;
-#[path = "../../src/relay/post_handshake.rs"]
+#[path = "../../src/tls/post_handshake.rs"]
 mod post_handshake;
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;
-#[path = "../../src/inject/yaml/mod.rs"]
+#[path = "../../src/kubernetes/yaml/mod.rs"]
 mod yaml;
 
-use config::{HostPort, ProxyAddress};
 use harness::{Harness, Script, assert_splits_agree, assert_unchanged};
+use net::{HostPort, ProxyAddress};
 use protocol::{Http1, Observer, PREFACE, Protocol, ProxyLeg, ProxyRequest, Side};
 
 /// In an input, this ends one side's turn. The app speaks first.

@@ -1,7 +1,7 @@
 //! Requests that an app addressed to its HTTP proxy.
 
 use super::head::{BAD_HEAD, MAX_HEADERS, head_length, is_header, lines};
-use crate::config::HostPort;
+use crate::net::HostPort;
 use crate::protocol::route::origin_form;
 use crate::protocol::{MAX_HEAD, Malformed};
 

@@ -23,7 +23,7 @@ const SETTINGS_INITIAL_WINDOW_SIZE: [u8; 2] = [0, 4];
 const REFUSED_STREAM: u32 = 7;
 const CANCEL: u32 = 8;
 /// An app that leaves with a ping unanswered for this long has given the member up.
-const PING_PATIENCE: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Http2 {
     halves: [Half; 2],
@@ -117,7 +117,7 @@ impl Http2 {
     }
 
     pub fn abandon(&mut self, gone: Side, report: &mut Report) {
-        let gave_up = self.unanswered_ping.is_some_and(|sent| report.now >= sent + PING_PATIENCE);
+        let gave_up = self.unanswered_ping.is_some_and(|sent| report.now >= sent + PING_TIMEOUT);
         let code = if gone == Side::Member || gave_up { Code::UNAVAILABLE } else { Code::CANCELED };
         self.calls.interrupt_above(0, code, report);
     }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::harness::{Script, Transcript, assert_splits_agree, assert_unchanged};
 use super::{calls, damaged, seeded, splits};
-use crate::config::HostPort;
+use crate::net::HostPort;
 use crate::protocol::Side::{self, App, Member};
 use crate::protocol::{Event, Hint, Http1, Observer, Protocol, ProxyLeg, Responder};
 

@@ -11,10 +11,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::TcpStream;
+use tokio::time;
 
 use crate::relay::probe_when_silent;
 use crate::telemetry::{ConnectReason, Failure};
-use crate::timer;
 use source_ports::SourcePorts;
 
 /// After this many taken ports, the kernel picks one.
@@ -51,7 +51,7 @@ impl Dialer {
             socket.take_error()?.map_or(Ok(()), Err)?;
             probe_when_silent(&socket)
         };
-        match timer::timeout(timeout, connected).await {
+        match time::timeout(timeout, connected).await {
             Ok(Ok(())) => Ok(Dialled { socket, address, mark }),
             Ok(Err(error)) => Err(mark.explain(connect_failure(&error))),
             Err(_) => Err(Failure::connect(ConnectReason::Timeout, format!("no answer in {timeout:?}"))),

@@ -10,7 +10,7 @@ use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::{TcpTlsRx, TcpTlsTx, TcpUlp, TlsCryptoInfo};
 use rustls::ConnectionTrafficSecrets;
 
-use super::pipe::Pipe;
+use crate::net::Pipe;
 
 #[derive(Clone, Copy)]
 pub enum Direction {

@@ -8,15 +8,14 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
-
-use crate::timer::Instant;
+use tokio::time::Instant;
 
 /// Past this many keys, the oldest answer is forgotten.
 const CAPACITY: usize = 512;
 /// An older answer is not even a stand-in.
 const MAX_STALENESS: Duration = Duration::from_secs(300);
 
-pub struct Memo<K, V> {
+pub struct Cache<K, V> {
     entries: Arc<Mutex<HashMap<K, Entry<V>>>>,
 }
 
@@ -25,13 +24,13 @@ struct Entry<V> {
     asking: Option<Shared<BoxFuture<'static, V>>>,
 }
 
-impl<K, V> Default for Memo<K, V> {
+impl<K, V> Default for Cache<K, V> {
     fn default() -> Self {
         Self { entries: Arc::default() }
     }
 }
 
-impl<K, V> Memo<K, V>
+impl<K, V> Cache<K, V>
 where
     K: Clone + Eq + Hash + Send + 'static,
     V: Clone + Send + Sync + 'static,

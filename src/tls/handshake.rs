@@ -7,7 +7,8 @@ use rustls::{Error, InvalidMessage};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::relay::{Fault, encode_tls_record};
+use super::Fault;
+use super::user_records::encode;
 
 const RECORD_HEADER: usize = 5;
 
@@ -18,7 +19,7 @@ pub async fn complete(socket: &mut TcpStream, connection: &mut UnbufferedClientC
         let mut may_write = false;
         let needs_input = match state {
             Ok(ConnectionState::EncodeTlsData(mut record)) => {
-                encode_tls_record(&mut record, &mut outgoing);
+                encode(&mut record, &mut outgoing);
                 false
             }
             Ok(ConnectionState::TransmitTlsData(transmit)) => {
@@ -36,7 +37,7 @@ pub async fn complete(socket: &mut TcpStream, connection: &mut UnbufferedClientC
                 if let Ok(ConnectionState::EncodeTlsData(mut alert)) =
                     connection.process_tls_records(&mut incoming).state
                 {
-                    encode_tls_record(&mut alert, &mut outgoing);
+                    encode(&mut alert, &mut outgoing);
                     _ = socket.try_write(&outgoing);
                 }
                 return Err(Fault::Tls(error));

@@ -12,7 +12,7 @@ use rustls::server::ParsedCertificate;
 use rustls::sign::SingleCertAndKey;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
-use crate::identity::{Certificate, Identity};
+use super::{Certificate, Identity};
 
 /// Each has a session cache of its own, so no session outlives the identity that made it.
 pub fn client_config(identity: Arc<Identity>, extract_secrets: bool) -> Arc<ClientConfig> {

@@ -56,7 +56,7 @@ pub struct WebhookSettings {
 fn image(text: &str) -> Result<String, String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
     if text.is_empty() || !text.chars().all(allowed) {
-        return Err("expected an image such as registry.example/etcd-sidecar:0.1.0".to_owned());
+        return Err("expected an image such as registry.example/etcd-sidecar:0.2.0".to_owned());
     }
     Ok(text.to_owned())
 }

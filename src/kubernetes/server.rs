@@ -15,15 +15,14 @@ use rustls::ServerConfig;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::net::TcpStream;
+use tokio::time;
 use tokio_rustls::TlsAcceptor;
 
 use super::admission;
 use super::settings::{SidecarSettings, WebhookSettings};
-use crate::identity::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
-use crate::listener::Listener;
-use crate::signals::StopSignals;
+use crate::net::{Listener, StopSignals};
 use crate::telemetry::start_log;
-use crate::timer;
+use crate::tls::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
 
 /// The API server takes objects of up to 3 MiB.
 const MAX_BODY: usize = 4 * 1024 * 1024;
@@ -56,7 +55,7 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
 
     stop_signals.next().await;
     tracing::info!("draining");
-    _ = timer::timeout(LINGER, stop_signals.next()).await;
+    _ = time::timeout(LINGER, stop_signals.next()).await;
     Ok(())
 }
 

@@ -33,7 +33,7 @@ impl HostPort {
         let authority: Authority = text.parse().ok()?;
         let port = match text.strip_prefix(authority.host())? {
             "" => default_port,
-            rest => super::port(rest.strip_prefix(':')?).ok()?,
+            rest => port(rest.strip_prefix(':')?).ok()?,
         };
         let is_ipv6 = |host: &&str| host.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
         let bracketed = authority.host().strip_prefix('[').and_then(|host| host.strip_suffix(']'));
@@ -94,6 +94,13 @@ impl ProxyAddress {
             None => !self.0.is_local() || destination.ip().is_loopback(),
         };
         host_matches && self.0.port == destination.port()
+    }
+}
+
+pub fn port(text: &str) -> Result<u16, String> {
+    match text.trim().parse() {
+        Ok(port @ 1..) => Ok(port),
+        _ => Err("expected a port from 1 to 65535".to_owned()),
     }
 }
 

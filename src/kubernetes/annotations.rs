@@ -6,7 +6,8 @@ use clap::{Args, FromArgMatches, ValueEnum};
 use serde_json::Value;
 
 use super::resources::{Quantity, Resources};
-use crate::config::{CaptureSettings, HostPort, Ktls, Mode, ProxyAddress, RunSettings, port, server_name};
+use crate::config::{CaptureSettings, Ktls, Mode, RunSettings, server_name};
+use crate::net::{HostPort, ProxyAddress, port};
 
 pub const PREFIX: &str = "etcd-sidecar/";
 const KNOWN: &str = "secret, secret-cacert, secret-cert, secret-key, capture, endpoints, server-name, etcd-ports, \

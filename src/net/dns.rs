@@ -7,8 +7,7 @@ use std::time::Duration;
 use dns_lookup::LookupErrorKind;
 use futures_util::future::BoxFuture;
 
-use crate::config::HostPort;
-use crate::memo::Memo;
+use super::{Cache, HostPort};
 
 /// How soon a pod's new address is seen.
 const REFRESH_AFTER: Duration = Duration::from_secs(5);
@@ -24,8 +23,8 @@ pub enum Age {
 
 #[derive(Default)]
 pub struct Dns {
-    forward: Memo<String, Arc<[IpAddr]>>,
-    reverse: Memo<IpAddr, Option<String>>,
+    forward: Cache<String, Arc<[IpAddr]>>,
+    reverse: Cache<IpAddr, Option<String>>,
 }
 
 impl Dns {
@@ -57,7 +56,7 @@ impl Dns {
 }
 
 fn look_up<K, V>(
-    memo: &Memo<K, V>,
+    cache: &Cache<K, V>,
     key: K,
     age: Age,
     ask: impl FnOnce(K) -> V + Send + 'static,
@@ -69,7 +68,7 @@ where
     let question = key.clone();
     let ask = || async { tokio::task::spawn_blocking(|| ask(question)).await.unwrap_or_default() };
     match age {
-        Age::Recent => memo.recent(key, REFRESH_AFTER, ask),
-        Age::Fresh => memo.fresh(key, RETRY_AFTER, ask),
+        Age::Recent => cache.recent(key, REFRESH_AFTER, ask),
+        Age::Fresh => cache.fresh(key, RETRY_AFTER, ask),
     }
 }

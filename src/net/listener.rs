@@ -9,8 +9,7 @@ use std::time::Duration;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
-
-use crate::timer;
+use tokio::time;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -67,7 +66,7 @@ impl Listener {
             match accepted {
                 Ok(((socket, peer), on_spare)) => return Accepted { socket, peer: canonical(peer), on_spare },
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(_) => timer::sleep(RETRY).await,
+                Err(_) => time::sleep(RETRY).await,
             }
         }
     }
@@ -86,7 +85,7 @@ impl Listener {
             {
                 oldest.abort();
             }
-            open.push_back(tokio::spawn(timer::timeout(lifetime, serve(accepted))));
+            open.push_back(tokio::spawn(time::timeout(lifetime, serve(accepted))));
             // Gives the newcomer a chance to be answered before a flood of others can push it out.
             tokio::task::yield_now().await;
         }

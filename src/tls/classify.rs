@@ -5,8 +5,7 @@ use std::io;
 use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription, CertificateError, Error};
 
-use crate::identity::{Certificate, format_time};
-use crate::relay::Fault;
+use super::{Certificate, Fault, format_time};
 use crate::telemetry::{Failure, TlsReason};
 
 /// `None` for a connection that was merely lost after its handshake. `own` is the client's

@@ -8,12 +8,12 @@ use futures_util::{FutureExt, StreamExt};
 use rustls::client::verify_server_name;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
+use tokio::time;
 
-use super::{Age, Dns};
+use super::Certificate;
 use crate::config::ClusterSettings;
-use crate::identity::Certificate;
+use crate::net::{Age, Dns};
 use crate::telemetry::{Failure, TlsReason};
-use crate::timer;
 
 /// So that one certificate cannot set off an unbounded number of look-ups.
 const MAX_SAN_LOOKUPS: usize = 64;
@@ -70,7 +70,7 @@ impl NameCheck<'_> {
             }
             checks.any(std::future::ready).await
         };
-        let note = match timer::timeout(timeout, proof).await {
+        let note = match time::timeout(timeout, proof).await {
             Ok(true) => return Ok(()),
             Ok(false) if self.settings.no_dns_names => "; --no-dns-names is set",
             Ok(false) => "; none of them resolves to the address",

@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use super::Fault;
 use super::kernel_keys::{Direction, set_key};
 use super::post_handshake::{KEY_UPDATE, Message, Reader};
-use super::sys::send_tls_record;
+use crate::net::sys::send_tls_record;
 
 const MAX_RECORD: usize = 16 * 1024;
 /// Room for the write that crosses the limit, and for the key update itself.

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::annotations::PREFIX;
 use super::items;
-use crate::config::ProxyAddress;
+use crate::net::ProxyAddress;
 
 /// In either case. gRPC clients read the `https` one even for a plaintext endpoint.
 const VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "grpc_proxy"];

@@ -1,9 +1,4 @@
-//! Reading and reloading the mounted certificate, key and CA bundle.
-
-mod certificate;
-mod file;
-pub mod pem;
-mod reload;
+//! The mounted certificate, key and CA bundle.
 
 use std::sync::Arc;
 
@@ -11,10 +6,8 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 
+use super::{Certificate, IdentityError, IdentityFile};
 use crate::config::IdentityFiles;
-pub use certificate::{Certificate, format_time};
-pub use file::{IdentityError, IdentityFile};
-pub use reload::{keep_loaded, on_change};
 
 const MIN_RSA_BITS: usize = 2048;
 

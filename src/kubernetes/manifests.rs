@@ -50,20 +50,12 @@ fn read(path: &Path) -> Result<String, String> {
     if read.map_err(|error| error.to_string())? as u64 > MAX_FILE {
         return Err("it is larger than 32 MiB".to_owned());
     }
-    decode(&bytes).ok_or_else(|| "it is not text in UTF-8, or in UTF-16 with a byte order mark".to_owned())
-}
-
-/// Takes what kubectl takes: PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok(),
-        _ => None,
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    // As in kubectl, a byte order mark picks the encoding: PowerShell's `>` writes UTF-16.
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        return Err("it is not text in UTF-8, or in UTF-16 with a byte order mark".to_owned());
     }
+    Ok(text.into_owned())
 }
 
 fn inject_text(text: &str, settings: &SidecarSettings) -> Result<Injected, String> {

@@ -89,7 +89,8 @@ fn files_saved_on_windows_are_read() {
     write("plain.yaml", POD);
     let expected = sh(&format!("{INJECT} plain.yaml")).ok();
     let text = format!("\u{feff}{}", POD.replace('\n', "\r\n"));
-    for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+    let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+    for bytes in [text.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
         write("windows.yaml", bytes);
         assert_eq!(sh(&format!("{INJECT} windows.yaml")).ok(), expected);
     }
@@ -108,6 +109,8 @@ fn a_bad_file_gives_one_line_and_no_output() {
         (b"a: [!!str, b]".into(), &["line 1"]),
         (b"apiVersion: apps/v1\nkind: Deployment\nspec: 3".into(), &["Deployment", "no spec.template"]),
         (b"kind: caf\xe9".into(), &["UTF-8"]),
+        (b"\xff\xfea\0:".into(), &["UTF-16"]),
+        (b"\xff\xfe\0\xd8a\0".into(), &["UTF-16"]),
         (b"\n".into(), &["empty"]),
     ] {
         write("bad.yaml", text);

@@ -1,6 +1,7 @@
 //! Answers one AdmissionReview. The webhook's selectors have already chosen the pods.
 
 use base64::Engine;
+use json_patch::Patch;
 use serde_json::{Value, json};
 
 use super::pod;
@@ -45,7 +46,7 @@ pub fn review(body: &[u8], settings: &SidecarSettings) -> Result<Value, String> 
 
 #[derive(Default)]
 struct Admitted {
-    patch: Vec<Value>,
+    patch: Patch,
     warnings: Vec<String>,
 }
 
@@ -58,7 +59,7 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, String
         (Some(false), _) => return Ok(Admitted::default()),
         // A namespace's label must not keep a node's agents from starting.
         (None, Some(obstacle)) => {
-            return Ok(Admitted { patch: Vec::new(), warnings: vec![format!("not injected: {obstacle}")] });
+            return Ok(Admitted { patch: Patch::default(), warnings: vec![format!("not injected: {obstacle}")] });
         }
         // Whoever ran `inject` may have chosen another Secret or uid.
         (_, None) if pod::is_injected(original) => return Ok(Admitted::default()),
@@ -66,20 +67,5 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, String
     }
     let mut injected = original.clone();
     let warnings = pod::inject(&mut injected, settings)?;
-    let mut patch = Vec::new();
-    diff("", original, &injected, &mut patch);
-    Ok(Admitted { patch, warnings })
-}
-
-/// Injection removes nothing, and an `add` replaces what is there, so no other operation is needed.
-fn diff(path: &str, old: &Value, new: &Value, patch: &mut Vec<Value>) {
-    match new.as_object() {
-        _ if old == new => {}
-        Some(entries) if old.is_object() => {
-            for (key, value) in entries {
-                diff(&format!("{path}/{}", key.replace('~', "~0").replace('/', "~1")), &old[key], value, patch);
-            }
-        }
-        _ => patch.push(json!({"op": "add", "path": path, "value": new})),
-    }
+    Ok(Admitted { patch: json_patch::diff(original, &injected), warnings })
 }

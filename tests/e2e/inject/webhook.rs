@@ -38,15 +38,25 @@ fn the_patch_gives_what_inject_gives() {
     let mut labelled = annotated(&[("mode", "l4")]);
     labelled["metadata"]["labels"] = json!({"etcd-sidecar/inject": "true"});
     labelled["spec"]["initContainers"] = json!([{"name": "migrate", "fromTheFuture": 1}]);
-    for mut pod in [pod(), labelled] {
+    // Lists are compared by position, so nothing of these may end up in the containers that take their places.
+    let mut crowded = pod();
+    let init_container = |name| {
+        json!({
+            "name": name,
+            "command": ["sh"],
+            "args": ["-c", "true"],
+            "env": vec![json!({"name": "A", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}); 5],
+            "securityContext": {"privileged": true, "capabilities": {"add": ["SYS_ADMIN", "CHOWN", "KILL"]}},
+            "volumeMounts": [{"name": "data", "mountPath": "/data", "subPath": name}],
+        })
+    };
+    crowded["spec"]["initContainers"] = json!(["first", "second", "third"].map(init_container));
+    crowded["spec"]["volumes"] = json!([{"name": "data", "emptyDir": {}}]);
+    for mut pod in [pod(), labelled, crowded] {
         let (response, expected) = (review("CREATE", &pod), inject(&pod));
         assert_eq!([&response["uid"], &response["allowed"]], [&json!("7"), &json!(true)]);
         let patch = base64::engine::general_purpose::STANDARD.decode(response["patch"].as_str().unwrap()).unwrap();
-        for operation in serde_json::from_slice::<Vec<Value>>(&patch).unwrap() {
-            assert_eq!(operation["op"], "add");
-            let (parent, key) = operation["path"].as_str().unwrap().rsplit_once('/').unwrap();
-            pod.pointer_mut(parent).unwrap()[key.replace("~1", "/")] = operation["value"].clone();
-        }
+        json_patch::patch(&mut pod, &serde_json::from_slice::<json_patch::Patch>(&patch).unwrap()).unwrap();
         assert_eq!(pod, expected);
     }
 }

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use clap::{Args, FromArgMatches, ValueEnum};
 use serde_json::Value;
 
+use super::keys::PREFIX;
 use super::resources::{Quantity, Resources};
 use crate::config::{CaptureSettings, Ktls, Mode, RunSettings, server_name};
 use crate::net::{HostPort, ProxyAddress, port};
 
-pub const PREFIX: &str = "etcd-sidecar/";
 const KNOWN: &str = "secret, secret-cacert, secret-cert, secret-key, capture, endpoints, server-name, etcd-ports, \
     include-cidrs, exclude-cidrs, capture-local, http-proxy, listen, mode, ktls, cpu-request, cpu-limit, \
     memory-request and memory-limit";

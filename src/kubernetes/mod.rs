@@ -3,6 +3,8 @@
 mod admission;
 mod annotations;
 mod containers;
+mod json;
+mod keys;
 mod manifests;
 mod pod;
 mod proxies;
@@ -15,10 +17,3 @@ mod yaml;
 pub use manifests::manifests;
 pub use server::webhook;
 pub use settings::{InjectSettings, WebhookSettings};
-
-use serde_json::Value;
-
-/// The items of a list that may be absent.
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}

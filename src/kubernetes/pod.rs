@@ -2,15 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::annotations::{Annotations, PREFIX};
+use super::annotations::Annotations;
 use super::containers::{self, INIT, SIDECAR, STATE_VOLUME, TLS_VOLUME};
+use super::json::items;
+use super::keys::{INJECT_LABEL, INJECTED_LABEL, PREFIX};
+use super::proxies;
 use super::settings::SidecarSettings;
-use super::{items, proxies};
 use crate::config::RunSettings;
-
-pub const INJECT_LABEL: &str = "etcd-sidecar/inject";
-/// Lets a PodMonitor find the pods, however they opted in.
-const INJECTED_LABEL: &str = "etcd-sidecar/injected";
 
 /// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
 pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, String> {

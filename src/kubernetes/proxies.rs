@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::annotations::PREFIX;
-use super::items;
+use super::json::items;
+use super::keys::PREFIX;
 use crate::net::ProxyAddress;
 
 /// In either case. gRPC clients read the `https` one even for a plaintext endpoint.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::annotations::PREFIX;
+use super::keys::PREFIX;
 
 #[derive(Default)]
 pub struct Resources {

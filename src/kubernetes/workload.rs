@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::annotations::PREFIX;
-use super::pod::{self, INJECT_LABEL};
+use super::keys::{INJECT_LABEL, PREFIX};
+use super::pod;
 use super::settings::SidecarSettings;
 
 /// Injects every pod in `object` that has not opted out. Returns warnings.

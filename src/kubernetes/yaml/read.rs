@@ -7,7 +7,8 @@ use std::sync::Once;
 use libyaml_safer::{EventData, Parser, ScalarStyle};
 use serde_json::{Map, Value};
 
-use super::{Document, scalar};
+use super::document::Document;
+use super::scalar;
 
 const MAX_DEPTH: usize = 128;
 /// Of memory, roughly, for all the copies that one file's anchors and aliases make.

@@ -55,11 +55,11 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, String
     if request["operation"] != "CREATE" || request["kind"]["kind"] != "Pod" || request["kind"]["group"] != "" {
         return Ok(Admitted::default());
     }
-    match (pod::opted_in(original)?, pod::obstacle(original)) {
+    match (pod::opted_in(original)?, pod::unsupported_reason(original)) {
         (Some(false), _) => return Ok(Admitted::default()),
         // A namespace's label must not keep a node's agents from starting.
-        (None, Some(obstacle)) => {
-            return Ok(Admitted { patch: Patch::default(), warnings: vec![format!("not injected: {obstacle}")] });
+        (None, Some(reason)) => {
+            return Ok(Admitted { patch: Patch::default(), warnings: vec![format!("not injected: {reason}")] });
         }
         // Whoever ran `inject` may have chosen another Secret or uid.
         (_, None) if pod::is_injected(original) => return Ok(Admitted::default()),

@@ -83,8 +83,8 @@ impl Annotations {
             "secret-cacert" => self.secret_cacert = optional(text, secret_key)?,
             "secret-cert" => self.secret_cert = optional(text, secret_key)?,
             "secret-key" => self.secret_key = optional(text, secret_key)?,
-            "capture" => self.no_capture = optional(text, switch)? == Some(false),
-            "capture-local" if optional(text, switch)? == Some(true) => insert(capture, name, text.to_owned()),
+            "capture" => self.no_capture = optional(text, boolean)? == Some(false),
+            "capture-local" if optional(text, boolean)? == Some(true) => insert(capture, name, text.to_owned()),
             "capture-local" => {}
             "etcd-ports" => insert(capture, name, list(text, port)?),
             "include-cidrs" | "exclude-cidrs" => insert(capture, name, list(text, CaptureSettings::cidr)?),
@@ -125,7 +125,7 @@ fn secret_key(text: &str) -> Result<String, String> {
     Ok(text.to_owned())
 }
 
-fn switch(text: &str) -> Result<bool, String> {
+fn boolean(text: &str) -> Result<bool, String> {
     text.parse().map_err(|_| "expected \"true\" or \"false\"".to_owned())
 }
 

@@ -13,8 +13,8 @@ use crate::config::RunSettings;
 /// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
 pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, String> {
     check_shape(pod)?;
-    if let Some(obstacle) = obstacle(pod) {
-        return Err(format!("{obstacle}; label the pod {INJECT_LABEL}: \"false\" to leave it alone"));
+    if let Some(reason) = unsupported_reason(pod) {
+        return Err(format!("{reason}; label the pod {INJECT_LABEL}: \"false\" to leave it alone"));
     }
     let mut annotations = Annotations::read(&pod["metadata"]["annotations"])?;
     let app = App::of(pod);
@@ -73,7 +73,7 @@ pub fn opted_in(pod: &Value) -> Result<Option<bool>, String> {
 }
 
 /// Why this pod can have no sidecar, whatever its annotations say.
-pub fn obstacle(pod: &Value) -> Option<&'static str> {
+pub fn unsupported_reason(pod: &Value) -> Option<&'static str> {
     if pod["spec"]["hostNetwork"] == true {
         Some("the pod has hostNetwork, so the sidecar would lend its identity to the whole node")
     } else if pod["spec"]["os"]["name"] == "windows" {

@@ -29,9 +29,9 @@ const MAX_BODY: usize = 4 * 1024 * 1024;
 /// Past this the oldest is closed, so that idle connections cannot lock the API server out.
 const MAX_CONNECTIONS: usize = 512;
 /// The longest that the API server can be set to wait.
-const LIFETIME: Duration = Duration::from_secs(30);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 /// Reviews go on arriving after SIGTERM, until the Service has dropped this pod.
-const LINGER: Duration = Duration::from_secs(5);
+const SHUTDOWN_DELAY: Duration = Duration::from_secs(5);
 
 pub fn webhook(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(settings))
@@ -40,7 +40,7 @@ pub fn webhook(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
 async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
     let mut stop_signals = StopSignals::catch()?;
 
-    let certificate = ServingCertificate::follow(settings.clone())?;
+    let certificate = ServingCertificate::reloading(settings.clone())?;
     let listener = Listener::bind(settings.bind, "--bind")?;
     let tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?
@@ -49,13 +49,13 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
     start_log(settings.log_format);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), bind = %settings.bind, image = settings.sidecar.image, "listening");
     let (tls, sidecar) = (TlsAcceptor::from(Arc::new(tls)), Arc::new(settings.sidecar));
-    tokio::spawn(listener.serve_newest(MAX_CONNECTIONS, LIFETIME, move |accepted| {
+    tokio::spawn(listener.serve_newest(MAX_CONNECTIONS, CONNECTION_TIMEOUT, move |accepted| {
         serve_connection(accepted.socket, tls.clone(), sidecar.clone())
     }));
 
     stop_signals.next().await;
     tracing::info!("draining");
-    _ = time::timeout(LINGER, stop_signals.next()).await;
+    _ = time::timeout(SHUTDOWN_DELAY, stop_signals.next()).await;
     Ok(())
 }
 
@@ -110,7 +110,7 @@ async fn read_body(body: Incoming) -> Result<bytes::Bytes, (StatusCode, String)>
 struct ServingCertificate(Mutex<Arc<CertifiedKey>>);
 
 impl ServingCertificate {
-    fn follow(settings: WebhookSettings) -> Result<Arc<Self>, IdentityError> {
+    fn reloading(settings: WebhookSettings) -> Result<Arc<Self>, IdentityError> {
         let read = move || {
             let cert = IdentityFile::read("--serving-cert", &settings.serving_cert)?;
             Ok((cert, IdentityFile::read("--serving-key", &settings.serving_key)?))

@@ -29,7 +29,7 @@ fn inject_as(object: &mut Value, implied: (&str, &str), settings: &SidecarSettin
         | ("apps", "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet")
         | ("batch", "Job") => "/spec/template",
         ("batch", "CronJob") => "/spec/jobTemplate/spec/template",
-        _ if holds_opted_in_pod(object) => {
+        _ if contains_opted_in_pod(object) => {
             return Ok(vec![format!(
                 "kind {kind:?} of {version:?} is left unchanged: only the webhook can inject its pods"
             )]);
@@ -56,12 +56,12 @@ fn inject_at(object: &mut Value, pointer: &str, settings: &SidecarSettings) -> R
     pod::inject(pod, settings)
 }
 
-fn holds_opted_in_pod(value: &Value) -> bool {
+fn contains_opted_in_pod(value: &Value) -> bool {
     match value {
-        Value::Array(items) => items.iter().any(holds_opted_in_pod),
+        Value::Array(items) => items.iter().any(contains_opted_in_pod),
         Value::Object(fields) => {
             value["spec"]["containers"].is_array() && pod::opted_in(value) == Ok(Some(true))
-                || fields.values().any(holds_opted_in_pod)
+                || fields.values().any(contains_opted_in_pod)
         }
         _ => false,
     }

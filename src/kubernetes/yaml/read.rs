@@ -66,13 +66,13 @@ impl Builder<'_> {
             EventData::Alias { anchor } => {
                 let value =
                     self.anchors.get(&anchor).ok_or_else(|| format!("no anchor {anchor:?} ends before its alias"))?;
-                charge(self.copied, value, depth)?;
+                count_copy(self.copied, value, depth)?;
                 return Ok(value.clone());
             }
             _ => return Err("expected a value".to_owned()),
         };
         if let Some(anchor) = anchor {
-            charge(self.copied, &value, depth)?;
+            count_copy(self.copied, &value, depth)?;
             self.anchors.insert(anchor, value.clone());
         }
         Ok(value)
@@ -152,17 +152,17 @@ fn merge(entries: &mut Map<String, Value>, source: Value) -> Result<(), String> 
 }
 
 /// Counts a copy of `value` against the limits, before it is made.
-fn charge(copied: &mut usize, value: &Value, depth: usize) -> Result<(), String> {
+fn count_copy(copied: &mut usize, value: &Value, depth: usize) -> Result<(), String> {
     check_depth(depth)?;
     *copied += size_of::<Value>() + value.as_str().map_or(0, str::len);
     if *copied > MAX_COPIED {
         return Err("anchors and aliases expand to more than 64 MiB".to_owned());
     }
     match value {
-        Value::Array(items) => items.iter().try_for_each(|item| charge(copied, item, depth + 1)),
+        Value::Array(items) => items.iter().try_for_each(|item| count_copy(copied, item, depth + 1)),
         Value::Object(entries) => entries.iter().try_for_each(|(key, value)| {
             *copied += key.len();
-            charge(copied, value, depth + 1)
+            count_copy(copied, value, depth + 1)
         }),
         _ => Ok(()),
     }

@@ -126,7 +126,7 @@ impl Builder<'_> {
     }
 }
 
-/// libyaml-safer panics on a few malformed tags, such as `[!!str, a]`.
+/// libyaml-safer panics on a tag that a comma follows, as in `[!!str, a]`. The hook keeps that error to one line.
 fn catch_parser_panic<T>(parse: impl FnOnce() -> T) -> Option<T> {
     static SILENCE: Once = Once::new();
     SILENCE.call_once(|| {

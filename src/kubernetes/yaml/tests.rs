@@ -18,6 +18,13 @@ fn plain_scalars_are_read_the_way_of_version_1_1() {
 }
 
 #[test]
+fn syntax_that_kubectl_takes_and_version_1_2_forbids_is_read() {
+    assert_eq!(read("a: [cat, -]"), Ok(json!({"a": ["cat", "-"]})));
+    assert_eq!(read("a: 'b'# comment"), Ok(json!({"a": "b"})));
+    assert_eq!(read("a: {\n\tb: 1\n}"), Ok(json!({"a": {"b": 1}})));
+}
+
+#[test]
 fn merges_apply_in_order_and_the_first_of_a_list_wins() {
     let value = read("a: &a {k: 1}\nb: &b {k: 2, l: 2}\nc: {l: 0, <<: [*a, *b]}\nd: {<<: *b, k: 3, '<<': 4}").unwrap();
     assert_eq!(value["c"], json!({"k": 1, "l": 2}));

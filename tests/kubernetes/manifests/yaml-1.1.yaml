@@ -40,5 +40,13 @@ unknown:
   spaces: "  leading\n trailing \n"
   wrapped: plain text
     over two lines
+  lone-dash: [cat, -]
+  tight-comment: "text"# no space before this
+  tabs: {
+	"indented": "with a tab"
+  }
+  unindented: "quoted text
+  over two lines"
+  alias-as-key: {*scalar: 1}
   last: |
     no newline at the end of the file

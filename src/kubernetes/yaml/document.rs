@@ -12,7 +12,9 @@ impl Document<'_> {
         let is_comment = |line: &&str| line.trim().is_empty() || line.trim_start().starts_with('#');
         let separator = is_separator(self.text).then_some("---");
         let rest = if separator.is_some() { self.text[3..].trim_start() } else { self.text };
-        separator.into_iter().chain(rest.lines().take_while(is_comment)).flat_map(|line| [line, "\n"]).collect()
+        // A lone CR ends a comment too.
+        let lines = rest.lines().flat_map(|line| line.split('\r'));
+        separator.into_iter().chain(lines.take_while(is_comment)).flat_map(|line| [line, "\n"]).collect()
     }
 }
 

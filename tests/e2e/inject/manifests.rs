@@ -97,6 +97,15 @@ fn files_saved_on_windows_are_read() {
 }
 
 #[test]
+fn a_comment_ends_at_a_lone_carriage_return() {
+    let _lab = Lab::new();
+    let text = format!("# A pod.\n{POD}");
+    write("lf.yaml", &text);
+    write("cr.yaml", text.replace('\n', "\r"));
+    assert_eq!(sh(&format!("{INJECT} cr.yaml")).ok(), sh(&format!("{INJECT} lf.yaml")).ok());
+}
+
+#[test]
 fn a_bad_file_gives_one_line_and_no_output() {
     let _lab = Lab::new();
     write("good.yaml", POD);

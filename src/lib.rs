@@ -5,15 +5,14 @@
 // Each module imports only from those below it.
 mod cli;
 
-mod admin;
 mod doctor;
 mod kubernetes;
 
+mod admin;
+
 mod proxy;
 
-mod members;
-
-mod upstream;
+mod cluster;
 
 mod relay;
 
@@ -24,6 +23,8 @@ mod capture;
 mod telemetry;
 
 mod protocol;
+
+mod etcd;
 
 mod config;
 

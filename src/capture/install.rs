@@ -1,15 +1,20 @@
 //! Puts the rules of both families in place, or of neither.
 
+use std::net::Ipv4Addr;
+
+use super::canary;
 use super::iptables::{Error, Tables};
-use super::own_addresses;
 use super::rules::{Chain, Family, Ruleset};
 use crate::config::{Backend, InitSettings};
+use crate::net::own_addresses;
 
 const CHAINS: [Chain; 2] = [Chain::Redirect, Chain::Guard];
 const BOTH: [Tables; 2] = [Tables::Nft, Tables::Legacy];
 
 /// Returns a line that says what was done.
 pub fn install(settings: &InitSettings) -> Result<String, Error> {
+    let has_ipv6 = families()?.contains(&Family::V6);
+    spare_live_sidecar(settings.capture.capture_port)?;
     let wanted = |family, chain| Ruleset::wanted(settings, family, chain);
     let (mut tables, fallback) = choose(settings.backend);
     let changed = match (apply(tables, wanted), fallback) {
@@ -23,7 +28,7 @@ pub fn install(settings: &InitSettings) -> Result<String, Error> {
     for other in BOTH.into_iter().filter(|other| *other != tables && holds_own_rules(*other)) {
         apply(other, |_, chain| Ruleset::absent(chain))?;
     }
-    let families = if families().len() > 1 { "IPv4 and IPv6" } else { "IPv4; there is no IPv6 here" };
+    let families = if has_ipv6 { "IPv4 and IPv6" } else { "IPv4; there is no IPv6 here" };
     let state = if changed { "installed" } else { "already in place" };
     Ok(format!("rules {state} ({} backend, {families})", tables.name()))
 }
@@ -44,9 +49,9 @@ pub fn remove(backend: Backend) -> Result<String, Error> {
 }
 
 /// The input for `iptables-restore`, which needs no privilege to print.
-pub fn dry_run(settings: &InitSettings) -> String {
+pub fn dry_run(settings: &InitSettings) -> Result<String, Error> {
     let mut text = String::new();
-    for family in families() {
+    for family in families()? {
         let program = if family == Family::V4 { "iptables" } else { "ip6tables" };
         text += &format!("# {program}-restore --noflush\n");
         for chain in CHAINS {
@@ -54,7 +59,20 @@ pub fn dry_run(settings: &InitSettings) -> String {
             text += &if settings.remove { absent.script_from(&wanted) } else { wanted.script_from(&absent) };
         }
     }
-    text.trim_end().to_owned()
+    Ok(text.trim_end().to_owned())
+}
+
+/// Rules for another port would cut that sidecar's apps off, or lend them another sidecar's identity.
+fn spare_live_sidecar(wanted_port: u16) -> Result<(), Error> {
+    let saved = BOTH.into_iter().filter_map(|tables| tables.save(Family::V4).ok());
+    let ports = saved.filter_map(|saved| Ruleset::found_in(&saved, Chain::Redirect).capture_port());
+    for port in ports.filter(|port| *port != wanted_port) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Runtime)?;
+        if runtime.block_on(canary::probe(Ipv4Addr::LOCALHOST, port.saturating_sub(1))).is_ok() {
+            return Err(Error::LiveSidecar(port));
+        }
+    }
+    Ok(())
 }
 
 /// The backend to use, and one to try if the kernel does not take that.
@@ -74,15 +92,15 @@ fn holds_own_rules(tables: Tables) -> bool {
 }
 
 /// IPv6 is skipped only where there is none: an unhandled family would be a plaintext path.
-fn families() -> Vec<Family> {
-    let has_ipv6 = own_addresses().iter().any(|ip| ip.is_ipv6());
-    [Family::V4].into_iter().chain(has_ipv6.then_some(Family::V6)).collect()
+fn families() -> Result<Vec<Family>, Error> {
+    let has_ipv6 = own_addresses().map_err(Error::Interfaces)?.iter().any(|ip| ip.is_ipv6());
+    Ok([Family::V4].into_iter().chain(has_ipv6.then_some(Family::V6)).collect())
 }
 
 /// Returns whether anything had to change.
 fn apply(tables: Tables, wanted: impl Fn(Family, Chain) -> Ruleset) -> Result<bool, Error> {
     let mut changes = Vec::new();
-    for family in families() {
+    for family in families()? {
         let saved = tables.save(family)?;
         let pairs = CHAINS.map(|chain| (family, Ruleset::found_in(&saved, chain), wanted(family, chain)));
         changes.extend(pairs.into_iter().filter(|(_, current, wanted)| current != wanted));

@@ -1,7 +1,6 @@
 //! Runs the iptables programs, and turns their complaints into causes.
 
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -20,6 +19,14 @@ pub enum Error {
     Lock(String),
     #[error("{program} failed: {complaint}")]
     Failed { program: String, complaint: String },
+    #[error("{0}, so init cannot tell whether IPv6 needs rules: allow it AF_NETLINK sockets")]
+    Interfaces(std::io::Error),
+    #[error(
+        "the rules lead to a running sidecar at --capture-port {0}: give that port, or first stop it or run `init --remove`"
+    )]
+    LiveSidecar(u16),
+    #[error("cannot look for a running sidecar: {0}")]
+    Runtime(std::io::Error),
     #[error("{cause}; the rules that were already changed could not be put back: {rollback}")]
     HalfMade { cause: Box<Error>, rollback: Box<Error> },
 }
@@ -108,7 +115,5 @@ fn effective_capabilities() -> Option<u64> {
 fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let directories = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    directories
-        .map(|directory| directory.join(program))
-        .find(|path| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0))
+    which::which_in_global(program, std::env::join_paths(directories).ok()).ok()?.next()
 }

@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
+use super::policy::{Clause, Hosts};
+use super::{Policy, Verdict, canary};
 use crate::config::InitSettings;
-use crate::net::ProxyAddress;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -19,10 +20,10 @@ impl Family {
         ip.is_ipv4() == (self == Self::V4)
     }
 
-    fn loopback(self) -> IpNet {
+    fn loopback(self) -> IpAddr {
         match self {
-            Self::V4 => IpAddr::from(Ipv4Addr::LOCALHOST).into(),
-            Self::V6 => IpAddr::from(Ipv6Addr::LOCALHOST).into(),
+            Self::V4 => Ipv4Addr::LOCALHOST.into(),
+            Self::V6 => Ipv6Addr::LOCALHOST.into(),
         }
     }
 }
@@ -75,53 +76,11 @@ impl Ruleset {
     }
 
     pub fn wanted(settings: &InitSettings, family: Family, chain: Chain) -> Self {
-        let capture = &settings.capture;
-        let target = match chain {
-            Chain::Redirect => format!("REDIRECT --to-ports {}", capture.capture_port),
-            Chain::Guard => "REJECT --reject-with tcp-reset".to_owned(),
+        let builder = Builder { settings, family, policy: Policy::new(&settings.capture) };
+        let rules = match chain {
+            Chain::Redirect => builder.redirect(),
+            Chain::Guard => builder.guard(),
         };
-        let rule = |destination: Option<IpNet>, port: u16, owner: &str| {
-            format!("{}-p tcp -m tcp --dport {port} {owner}-j {target}", destination_match(destination))
-        };
-        let mut owners: Vec<_> =
-            settings.capture_uids.iter().map(|uid| format!("-m owner --uid-owner {uid} ")).collect();
-        if owners.is_empty() {
-            owners.push(String::new());
-        }
-        let captured = |destination, port| owners.iter().map(move |owner| rule(destination, port, owner));
-        let of_family =
-            |nets: &[IpNet]| nets.iter().copied().filter(|net| family.holds(net.addr())).collect::<Vec<_>>();
-
-        let canaries = of_family(&[family.loopback(), IpAddr::from(capture.fingerprint()).into()]);
-        let mut rules = match chain {
-            Chain::Redirect => canaries.into_iter().map(|net| rule(Some(net), capture.canary_port(), "")).collect(),
-            Chain::Guard => vec!["-m conntrack --ctstate DNAT -j RETURN".to_owned()],
-        };
-        rules.push(format!("-m owner --uid-owner {} -j RETURN", settings.proxy_uid));
-        // A proxy that was named by its address is captured even if that is the pod's own.
-        let mut proxy_ports = Vec::new();
-        for ProxyAddress(proxy) in &capture.http_proxy {
-            match proxy.ip() {
-                Some(ip) if family.holds(ip) => rules.extend(captured(Some(ip.into()), proxy.port)),
-                Some(_) => {}
-                None if proxy.is_local() => rules.extend(captured(Some(family.loopback()), proxy.port)),
-                None => proxy_ports.push(proxy.port),
-            }
-        }
-        if !capture.capture_local {
-            rules.push("-m addrtype --dst-type LOCAL -j RETURN".to_owned());
-        }
-        rules.extend(proxy_ports.into_iter().flat_map(|port| captured(None, port)));
-        for net in of_family(&capture.exclude_cidrs) {
-            rules.push(format!("{}-j RETURN", destination_match(Some(net))));
-        }
-        let included = match capture.include_cidrs.as_slice() {
-            [] => vec![None],
-            nets => of_family(nets).into_iter().map(Some).collect(),
-        };
-        for destination in included {
-            rules.extend(capture.etcd_ports.iter().flat_map(|port| captured(destination, *port)));
-        }
         Self { chain, rules: Some(rules), jumps: 1 }
     }
 
@@ -138,6 +97,11 @@ impl Ruleset {
 
     pub fn exists(&self) -> bool {
         self.rules.is_some()
+    }
+
+    /// The `--capture-port` that the rules lead to.
+    pub fn capture_port(&self) -> Option<u16> {
+        self.rules.as_ref()?.iter().find_map(|rule| rule.split_once("--to-ports ")?.1.parse().ok())
     }
 
     /// Input for `iptables-restore --noflush` that turns `current` into this, in one transaction.
@@ -158,6 +122,90 @@ impl Ruleset {
     }
 }
 
-fn destination_match(destination: Option<IpNet>) -> String {
-    destination.filter(|net| net.prefix_len() > 0).map(|net| format!("-d {net} ")).unwrap_or_default()
+struct Builder<'a> {
+    settings: &'a InitSettings,
+    family: Family,
+    policy: Policy,
+}
+
+impl Builder<'_> {
+    fn redirect(&self) -> Vec<String> {
+        let InitSettings { capture, capture_uids, exempt_uids, .. } = self.settings;
+        let target = format!("REDIRECT --to-ports {}", capture.capture_port);
+        let canary =
+            |ip: IpAddr| self.family.holds(ip).then(|| by_destination(Some(ip.into()), Some(capture.canary_port())));
+        let mut for_everyone = vec![self.family.loopback(), capture.fingerprint().into()];
+        if !capture_uids.is_empty() || !exempt_uids.is_empty() {
+            for_everyone.push(canary::SOME_UIDS_ARE_EXEMPT.into());
+        }
+        let mut rules: Vec<_> =
+            for_everyone.into_iter().filter_map(canary).map(|to| format!("{to}-j {target}")).collect();
+        if let Some(to) = canary(canary::UID_IS_CAPTURED.into()) {
+            // Not RETURN: a mesh's rules would take it, and bring it back under a captured uid.
+            rules.extend(self.exemptions().map(|exemption| to.clone() + &exemption.replace("RETURN", "ACCEPT")));
+            rules.extend(self.for_captured_uids(&to, &target));
+        }
+        rules.extend(self.exemptions());
+        rules.extend(self.policy.clauses().iter().flat_map(|clause| self.clause(clause, by_destination, &target)));
+        rules
+    }
+
+    fn guard(&self) -> Vec<String> {
+        const TARGET: &str = "REJECT --reject-with tcp-reset";
+        const REDIRECTED: &str = "-m conntrack --ctstate DNAT -j RETURN";
+        let mut rules = Vec::new();
+        // A mesh whose rule came first would take the app's plaintext, and pass it on under its exempt uid.
+        if !self.settings.exempt_uids.is_empty() {
+            rules.push(by_destination(None, Some(self.settings.capture.capture_port)) + REDIRECTED);
+            rules.extend(self.exemptions());
+            let remote = self.policy.clauses().iter().filter(|clause| !matches!(clause.hosts, Hosts::Local));
+            rules.extend(remote.flat_map(|clause| self.clause(clause, by_original_destination, TARGET)));
+        }
+        rules.push(REDIRECTED.to_owned());
+        rules.extend(self.exemptions());
+        rules.extend(self.policy.clauses().iter().flat_map(|clause| self.clause(clause, by_destination, TARGET)));
+        rules
+    }
+
+    fn exemptions(&self) -> impl Iterator<Item = String> {
+        let uids = [&self.settings.proxy_uid].into_iter().chain(&self.settings.exempt_uids);
+        uids.map(|uid| format!("-m owner --uid-owner {uid} -j RETURN"))
+    }
+
+    fn clause(&self, clause: &Clause, matcher: fn(Option<IpNet>, Option<u16>) -> String, target: &str) -> Vec<String> {
+        let matches = match clause.hosts {
+            Hosts::Any => matcher(None, clause.port),
+            Hosts::Local => "-m addrtype --dst-type LOCAL ".to_owned(),
+            Hosts::In(net) if self.family.holds(net.addr()) => {
+                matcher(Some(net).filter(|net| net.prefix_len() > 0), clause.port)
+            }
+            Hosts::In(_) => return Vec::new(),
+        };
+        match clause.verdict {
+            Verdict::Etcd | Verdict::HttpProxy => self.for_captured_uids(&matches, target),
+            Verdict::Exempt(_) => vec![format!("{matches}-j RETURN")],
+        }
+    }
+
+    fn for_captured_uids(&self, matches: &str, target: &str) -> Vec<String> {
+        match self.settings.capture_uids.as_slice() {
+            [] => vec![format!("{matches}-j {target}")],
+            uids => uids.iter().map(|uid| format!("{matches}-m owner --uid-owner {uid} -j {target}")).collect(),
+        }
+    }
+}
+
+fn by_destination(net: Option<IpNet>, port: Option<u16>) -> String {
+    let net = net.map(|net| format!("-d {net} ")).unwrap_or_default();
+    net + &port.map(|port| format!("-p tcp -m tcp --dport {port} ")).unwrap_or_default()
+}
+
+/// Matches a connection that has been redirected, by where it was going.
+fn by_original_destination(net: Option<IpNet>, port: Option<u16>) -> String {
+    let net = match net {
+        Some(net) if net.prefix_len() == net.max_prefix_len() => format!("--ctorigdst {} ", net.addr()),
+        net => net.map(|net| format!("--ctorigdst {net} ")).unwrap_or_default(),
+    };
+    let port = port.map(|port| format!("--ctorigdstport {port} ")).unwrap_or_default();
+    format!("-p tcp -m conntrack --ctstate DNAT {net}{port}")
 }

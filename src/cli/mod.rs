@@ -30,7 +30,7 @@ enum Command {
     Inject(InjectSettings),
     /// Add the sidecar to pods at admission
     Webhook(WebhookSettings),
-    /// Say what is wrong and how to mend it; only reads from etcd
+    /// Say what is wrong and how to fix it; only reads from etcd
     Doctor(DoctorSettings),
 }
 
@@ -52,7 +52,7 @@ pub fn main() -> ExitCode {
 
 fn init(settings: &InitSettings) -> Result<ExitCode, Box<dyn Error>> {
     let report = if settings.dry_run {
-        capture::dry_run(settings)
+        capture::dry_run(settings)?
     } else if settings.remove {
         capture::remove(settings.backend)?
     } else {

@@ -5,19 +5,19 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use tokio::runtime::Builder;
+use tokio::sync::watch;
 use tokio::time;
 
-use crate::admin;
+use crate::cluster::{self, AliasStore, Connector, Discovery};
 use crate::config::{Ktls, RunSettings};
-use crate::members::{Aliases, Directory};
-use crate::net::{Listener, StopSignals};
-use crate::proxy::Proxy;
-use crate::telemetry::{Telemetry, start_log};
+use crate::net::{Dns, Listener, StopSignals};
+use crate::proxy::{Listeners, Proxy};
+use crate::telemetry::{Log, Telemetry};
 use crate::tls::{self, Identity};
-use crate::upstream::Upstream;
+use crate::{admin, doctor};
 
-/// For name look-ups, which block. Enough that a hung resolver leaves room for other names.
-const MAX_BLOCKING_THREADS: usize = 128;
+/// A hung resolver must leave threads for scrapes, probes and the state file.
+const MAX_BLOCKING_THREADS: usize = Dns::MAX_THREADS + 32;
 
 pub fn run(settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
     let mut builder = match settings.threads {
@@ -49,18 +49,20 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
         .into());
     }
     let admin_listener = Listener::bind(settings.admin, "--admin")?;
-    let listeners = Proxy::bind(&settings)?;
-    start_log(settings.log_format);
-    let (aliases, alias_listeners) = Aliases::restore(settings.state_dir.as_deref())?;
+    let listeners = Listeners::bind(&settings)?;
+    let _log = Log::start(settings.log_format)?;
 
     let ktls = without_ktls.is_none();
     let telemetry = Telemetry::new(ktls);
-    let identity = tls::keep_loaded(identity, files, settings.cluster.files.clone(), telemetry.clone());
-    let upstream = Arc::new(Upstream::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls));
-    let directory = Directory::new(settings.clone(), upstream.clone(), telemetry.clone(), aliases);
-    tokio::spawn(directory.clone().keep_current());
-    let proxy = Proxy::start(settings.clone(), telemetry, upstream, directory, listeners, alias_listeners);
-    tokio::spawn(admin::serve(admin_listener, proxy.clone()));
+    let (identities, identity) = watch::channel(Arc::new(identity));
+    let connector = Connector::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls);
+    let discovery = Discovery::new(connector, settings.listen.clone());
+    let (aliases, alias_listeners) = AliasStore::restore(discovery.clone(), settings.state_dir.as_deref())?;
+    tls::keep_loaded(identities, files, settings.cluster.files.clone(), telemetry.clone())?;
+    cluster::start_upkeep(&discovery, &aliases, &telemetry);
+    let proxy = Proxy::new(settings.clone(), telemetry, discovery, aliases);
+    listeners.start(&proxy, alias_listeners);
+    proxy.telemetry.health.spawn("admin", admin::serve(admin_listener, proxy.clone(), doctor::checkup));
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         uid = nix::unistd::geteuid().as_raw(),
@@ -73,11 +75,11 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
 
     stop_signals.next().await;
     // The listeners stay open: the app may need etcd while it shuts down.
-    tracing::info!(connections = proxy.open_connections(), "draining");
+    tracing::info!(connections = proxy.capacity.in_use(), "draining");
     tokio::select! {
-        _ = time::timeout(settings.drain_timeout, proxy.idle()) => {}
+        _ = time::timeout(settings.drain_timeout, proxy.capacity.idle()) => {}
         () = stop_signals.next() => {}
     }
-    tracing::info!(connections = proxy.open_connections(), "stopped");
+    tracing::info!(connections = proxy.capacity.in_use(), "stopped");
     Ok(())
 }

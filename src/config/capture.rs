@@ -1,7 +1,7 @@
 //! Which traffic is captured, and how the rules are installed.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 
@@ -83,18 +83,8 @@ impl CaptureSettings {
         let mut crc = flate2::Crc::new();
         flags.iter().for_each(|flag| crc.update(flag.as_bytes()));
         let [_, a, b, c] = crc.sum().to_be_bytes();
-        // Never 127.0.0.1, the other canary's, or the broadcast address.
+        // Never in 127.0.0.0/16, where the other canaries are, or the broadcast address.
         Ipv4Addr::new(127, 1 + a % 254, b, c)
-    }
-
-    /// Whether the CIDR lists let this address be captured.
-    pub fn covers(&self, ip: IpAddr) -> bool {
-        let holds = |nets: &[IpNet]| nets.iter().any(|net| net.contains(&ip));
-        (self.include_cidrs.is_empty() || holds(&self.include_cidrs)) && !holds(&self.exclude_cidrs)
-    }
-
-    pub fn is_http_proxy(&self, destination: SocketAddr) -> bool {
-        self.http_proxy.iter().any(|proxy| proxy.matches(destination))
     }
 }
 
@@ -107,6 +97,10 @@ pub struct InitSettings {
     /// Capture only these users' connections [default: all others]
     #[arg(long, value_name = "UID,…", value_delimiter = ',')]
     pub capture_uids: Vec<u32>,
+
+    /// Never capture these users' connections, such as a mesh proxy's
+    #[arg(long, value_name = "UID,…", value_delimiter = ',')]
+    pub exempt_uids: Vec<u32>,
 
     /// Which iptables to use; auto takes legacy if that already holds rules, else nft
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
@@ -131,6 +125,9 @@ impl InitSettings {
                 "--capture-uids holds {}, the --proxy-uid, which is never captured: run the app and the sidecar as different users",
                 self.proxy_uid
             ));
+        }
+        if let Some(uid) = self.capture_uids.iter().find(|uid| self.exempt_uids.contains(uid)) {
+            return Err(format!("--capture-uids and --exempt-uids both hold {uid}: take it out of one"));
         }
         self.capture.check()
     }

@@ -9,3 +9,9 @@ pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings};
 pub use cluster::{ClusterSettings, IdentityFiles, server_name};
 pub use run::{Ktls, LogFormat, Mode, RunSettings};
 pub use shared::{Published, SharedSettings};
+
+#[cfg(test)]
+pub fn parse<T: clap::Args + clap::FromArgMatches>(arguments: &str) -> T {
+    let parser = T::augment_args(clap::Command::new("test").no_binary_name(true));
+    T::from_arg_matches(&parser.get_matches_from(arguments.split_whitespace())).unwrap()
+}

@@ -105,11 +105,7 @@ fn argument(name: &str, value: &Value) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn parse<T: Args + FromArgMatches>(arguments: &str) -> T {
-        let parser = T::augment_args(clap::Command::new("test").no_binary_name(true));
-        T::from_arg_matches(&parser.get_matches_from(arguments.split_whitespace())).unwrap()
-    }
+    use crate::config::parse;
 
     #[test]
     fn every_shared_flag_is_published() {

@@ -1,37 +1,36 @@
 //! What each of etcd's APIs makes of this identity.
 
-use std::net::SocketAddr;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use tokio::time::{Instant, timeout_at};
 
-use super::counters::Counters;
-use super::report::{Check, Status};
-use crate::telemetry::{Diagnosis, Finding};
-use crate::upstream::http::Reply;
-use crate::upstream::rpc::{Leader, RangeReply, RangeRequest, RpcError};
-use crate::upstream::{Claim, Upstream};
+use super::counters;
+use super::report::{Check, Status, Topic};
+use crate::cluster::{CallError, Channel, Connector, Leader, Target};
+use crate::etcd::errors::{EtcdError, HttpError};
+use crate::etcd::messages::{RangeReply, RangeRequest};
+use crate::net::http::Reply;
+use crate::telemetry::{Counted, Diagnosis, Finding};
 
 /// Only ever read, and it need not exist.
 const KEY: &str = "/etcd-sidecar-doctor";
-const NO_USER: &str = "etcdserver: user name is empty";
-const PERMISSION_DENIED: u8 = 7;
 
 /// One member's answers.
 pub struct Apis {
     pub version: Option<String>,
-    grpc: Result<RangeReply, RpcError>,
+    grpc: Result<RangeReply, CallError>,
     gateway: Result<Reply, String>,
     v2: Result<Reply, String>,
 }
 
 /// One line for each API, and more only where the members differ.
-pub fn checks(members: &[(String, &Apis)], counters: Option<&Counters>) -> Vec<Check> {
+pub fn checks(members: &[(String, &Apis)], counted: &[Counted]) -> Vec<Check> {
     if members.is_empty() {
-        return ["grpc", "gateway", "v2"].map(|api| Check::new(api, "", "no member answered").not_checked()).into();
+        return [Topic::Grpc, Topic::Gateway, Topic::V2]
+            .map(|api| Check::new(api, "", "no member answered").not_checked())
+            .into();
     }
-    let counted = |finding| counters.is_some_and(|counters| counters.has(finding));
+    let counted = |finding| counters::has(counted, finding);
     let judges: [&dyn Fn(&Apis) -> Check; 3] =
         [&Apis::grpc_check, &|apis| apis.gateway_check(counted(Finding::GatewayCommonName)), &|apis| {
             apis.v2_check(counted(Finding::V2Disabled))
@@ -50,39 +49,39 @@ pub fn checks(members: &[(String, &Apis)], counters: Option<&Counters>) -> Vec<C
 }
 
 impl Apis {
-    pub async fn probe(upstream: &Upstream, address: SocketAddr, claims: &[Claim], deadline: Instant) -> Self {
+    pub async fn probe(connector: &Connector, target: &Target, channel: &Channel, deadline: Instant) -> Self {
         let late = || "doctor's time ran out".to_owned();
         let request = async |path: &str, body: &str| {
-            timeout_at(deadline, upstream.request(address, claims, path, body)).await.unwrap_or_else(|_| Err(late()))
+            timeout_at(deadline, connector.request(target, path, body)).await.unwrap_or_else(|_| Err(late()))
         };
         let count = RangeRequest::count(KEY.into(), Vec::new());
         let json = format!(r#"{{"key":"{}","serializable":true,"count_only":true}}"#, STANDARD.encode(KEY));
         let v2_path = format!("/v2/keys{KEY}");
         let (grpc, gateway, v2, version) = tokio::join!(
-            timeout_at(deadline, upstream.call(address, claims, &count, Leader::Optional)),
+            timeout_at(deadline, channel.call(&count, Leader::Optional)),
             request("/v3/kv/range", &json),
             request(&v2_path, ""),
             request("/version", ""),
         );
         let version = version.ok().and_then(|reply| json_text(&reply, "etcdserver"));
-        Self { version, grpc: grpc.unwrap_or_else(|_| Err(RpcError::Broken(late()))), gateway, v2 }
+        Self { version, grpc: grpc.unwrap_or_else(|_| Err(CallError::Broken(late()))), gateway, v2 }
     }
 
     fn grpc_check(&self) -> Check {
-        let check = |detail: &str| Check::new("grpc", "", detail);
+        let check = |detail: &str| Check::new(Topic::Grpc, "", detail);
         match &self.grpc {
             Ok(_) => check("takes this identity, and lets it read"),
-            Err(RpcError::Status { code: PERMISSION_DENIED, .. }) => {
+            Err(error) if error.etcd_error() == Some(EtcdError::PermissionDenied) => {
                 check("auth is on; what etcd lets this identity do cannot be seen").not_checked()
             }
-            Err(RpcError::Status { message, .. }) if message == NO_USER => check("auth is on: apps must send a token"),
+            Err(error) if error.etcd_error() == Some(EtcdError::NoUser) => check("auth is on: apps must send a token"),
             Err(error) => check(&error.to_string()).not_checked(),
         }
     }
 
     /// A refusal is a failure only if the app has been seen to meet it.
     fn gateway_check(&self, app_was_refused: bool) -> Check {
-        let check = |detail: &str| Check::new("gateway", "", detail);
+        let check = |detail: &str| Check::new(Topic::Gateway, "", detail);
         let reply = match &self.gateway {
             Ok(reply) => reply,
             Err(problem) => return check(&format!("no HTTP answer on this port: {problem}")).not_checked(),
@@ -90,38 +89,43 @@ impl Apis {
         let message = json_text(reply, "message").unwrap_or_default();
         match reply.status.as_u16() {
             200 => check("takes this identity"),
-            400 if reply.body.starts_with("CommonName of client") => match app_was_refused {
+            400 if http_error(reply) == Some(HttpError::GatewayCommonName) => match app_was_refused {
                 true => check("refuses this identity, and the app uses it")
                     .because(Status::Fail, Finding::GatewayCommonName.cause()),
                 false => check("refuses this identity; gRPC clients are not affected")
                     .warning(Finding::GatewayCommonName.cause()),
             },
-            _ if message == NO_USER => check("takes this identity, with a token"),
+            _ if EtcdError::of(&message) == Some(EtcdError::NoUser) => check("takes this identity, with a token"),
             403 => check("takes this identity"),
             404 => check("not served"),
             // A learner refuses calls with the same status, but in etcd's own words.
-            503 if !message.starts_with("etcdserver:") => {
-                check("HTTP 503 for every call; gRPC clients are not affected")
-                    .warning(Diagnosis::GatewayBroken.cause())
-            }
+            503 if EtcdError::of(&message).is_none() => check("HTTP 503 for every call; gRPC clients are not affected")
+                .warning(Diagnosis::GatewayBroken.cause()),
             status => check(&format!("HTTP {status} {message}")).not_checked(),
         }
     }
 
     fn v2_check(&self, app_was_refused: bool) -> Check {
-        let check = |detail: &str| Check::new("v2", "", detail);
+        let check = |detail: &str| Check::new(Topic::V2, "", detail);
         match &self.v2 {
-            Ok(reply) if reply.body.starts_with("404 page not found") => match app_was_refused {
+            Ok(reply) if http_error(reply) == Some(HttpError::NotServed) => match app_was_refused {
                 true => check("not served, and the app uses it").failing(Finding::V2Disabled.cause()),
                 false => check("not served, as is etcd's default"),
             },
-            Ok(reply) if reply.status.is_success() || reply.body.starts_with("{\"errorCode\":") => {
+            Ok(reply)
+                if reply.status.is_success()
+                    || matches!(http_error(reply), Some(HttpError::V2KeyNotFound | HttpError::V2Other)) =>
+            {
                 check("served, from a store that is apart from v3's")
             }
             Ok(reply) => check(&format!("HTTP {}", reply.status)).not_checked(),
             Err(problem) => check(&format!("no HTTP answer on this port: {problem}")).not_checked(),
         }
     }
+}
+
+fn http_error(reply: &Reply) -> Option<HttpError> {
+    HttpError::of(reply.body.as_bytes())
 }
 
 fn json_text(reply: &Reply, field: &str) -> Option<String> {

@@ -8,7 +8,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{CertificateError, Error};
 use tokio::time;
 
-use super::report::{Check, Problem, Status};
+use super::report::{Check, Problem, Status, Topic};
 use crate::config::IdentityFiles;
 use crate::telemetry::{Diagnosis, TlsReason};
 use crate::tls::{Certificate, Identity, IdentityError, format_time};
@@ -27,7 +27,7 @@ pub enum Verdict {
 pub async fn load(files: &IdentityFiles) -> Result<Identity, Box<Check>> {
     let (files, unusable) = (files.clone(), Diagnosis::IdentityUnusable.cause());
     let loading = tokio::task::spawn_blocking(move || Identity::parse(&Identity::read(&files)?));
-    let check = |detail| Check::new("identity", "files", detail).failing(unusable);
+    let check = |detail| Check::new(Topic::Identity, "files", detail).failing(unusable);
     Err(Box::new(match time::timeout(READ_TIMEOUT, loading).await {
         Ok(Ok(Ok(identity))) => return Ok(identity),
         Ok(Ok(Err(IdentityError { flag, path, cause, fix }))) => {
@@ -41,19 +41,19 @@ pub async fn load(files: &IdentityFiles) -> Result<Identity, Box<Check>> {
 pub fn checks(identity: &Identity, files: &IdentityFiles, verdict: Verdict) -> Vec<Check> {
     let leaf = &identity.pair.leaf;
     let usage = match leaf.client_auth {
-        true => Check::new("identity", "key usage", "allows clientAuth"),
-        false => Check::new("identity", "key usage", "no clientAuth").failing(Diagnosis::ClientCertUsage.cause()),
+        true => Check::new(Topic::Identity, "key usage", "allows clientAuth"),
+        false => Check::new(Topic::Identity, "key usage", "no clientAuth").failing(Diagnosis::ClientCertUsage.cause()),
     };
     let user = match &leaf.common_name {
         Some(name) => format!("the CN makes the etcd user {name:?}"),
         None => "there is no CN, so no etcd user: with auth on, apps must send a token".to_owned(),
     };
     vec![
-        Check::new("identity", "files", format!("the key matches {}", files.cert.display())),
+        Check::new(Topic::Identity, "files", format!("the key matches {}", files.cert.display())),
         chain(identity, verdict),
         dates(identity),
         usage,
-        Check::new("identity", "user", user),
+        Check::new(Topic::Identity, "user", user),
         authority(identity),
     ]
 }
@@ -69,7 +69,7 @@ pub fn with_expiry(mut check: Check, certificate: &Certificate) -> Check {
 /// etcd may trust another CA for clients than the one that signs its members, so they have the last word.
 fn chain(identity: &Identity, verdict: Verdict) -> Check {
     let issuer = &identity.pair.leaf.issuer;
-    let check = |remark: &str| Check::new("identity", "chain", format!("issued by {issuer:?}; {remark}"));
+    let check = |remark: &str| Check::new(Topic::Identity, "chain", format!("issued by {issuer:?}; {remark}"));
     match (verify_chain(identity), verdict) {
         (Ok(()), _) => check("it leads to --cacert"),
         (Err(_), Verdict::Accepted) => check("the members accept it"),
@@ -93,7 +93,7 @@ fn verify_chain(identity: &Identity) -> Result<(), Error> {
 }
 
 fn dates(identity: &Identity) -> Check {
-    let check = |detail| Check::new("identity", "dates", detail);
+    let check = |detail| Check::new(Topic::Identity, "dates", detail);
     let leaf = &identity.pair.leaf;
     if let Some(problem) = leaf.date_problem() {
         return check(format!("it {problem}")).failing(TlsReason::ClientCertExpired.cause());
@@ -111,10 +111,10 @@ fn dates(identity: &Identity) -> Check {
 fn authority(identity: &Identity) -> Check {
     let current = identity.bundle.iter().map(|(_, ca)| ca).filter(|ca| ca.date_problem().is_none());
     match current.max_by_key(|ca| ca.not_after) {
-        Some(ca) => with_expiry(Check::new("identity", "CA", format!("{:?}, ", ca.subject)), ca),
+        Some(ca) => with_expiry(Check::new(Topic::Identity, "CA", format!("{:?}, ", ca.subject)), ca),
         None => {
             let problem = identity.bundle.iter().find_map(|(_, ca)| ca.date_problem()).unwrap_or_default();
-            Check::new("identity", "CA", format!("it {problem}")).warning(Diagnosis::CaExpired.cause())
+            Check::new(Topic::Identity, "CA", format!("it {problem}")).warning(Diagnosis::CaExpired.cause())
         }
     }
 }

@@ -2,24 +2,23 @@
 
 use std::net::SocketAddr;
 
-use super::report::{Check, Status};
+use super::report::{Check, Status, Topic};
 use super::sidecar::{Absence, Sidecar};
-use crate::capture::{probe_canary, rules_lead_nowhere, rules_match, why_not_captured};
+use crate::capture::{Observed, Policy, Verdict, canary};
 use crate::config::CaptureSettings;
-use crate::telemetry::Diagnosis;
+use crate::telemetry::{Diagnosis, Finding};
 
 pub struct Pod<'a> {
     pub settings: &'a CaptureSettings,
     pub sidecar: Result<&'a Sidecar, &'a Absence>,
     pub capture: Capture,
-    /// Whether `init` was given other capture flags than `settings`.
-    rules_differ: bool,
+    pub policy: Policy,
     in_kubernetes: bool,
     kernel_tls: Result<(), String>,
 }
 
 pub enum Capture {
-    InEffect,
+    InEffect(Observed),
     /// By `--no-capture`.
     Off,
     /// The rules are there and the sidecar is not.
@@ -28,36 +27,47 @@ pub enum Capture {
 }
 
 impl<'a> Pod<'a> {
-    pub async fn survey(
+    pub async fn observe(
         settings: &'a CaptureSettings,
         no_capture: bool,
         sidecar: Result<&'a Sidecar, &'a Absence>,
     ) -> Self {
-        let capture = match no_capture || sidecar.is_ok_and(|sidecar| sidecar.snapshot.settings.no_capture) {
+        let capture = match no_capture || sidecar.is_ok_and(|sidecar| sidecar.status.settings.no_capture) {
             true => Capture::Off,
-            false => match probe_canary(settings).await {
-                Ok(()) => Capture::InEffect,
-                Err(_) if rules_lead_nowhere(settings).await => Capture::LeadsNowhere,
+            false => match Observed::now(settings).await {
+                Ok(rules) => Capture::InEffect(rules),
+                Err(_) if canary::leads_nowhere(settings.canary_port()).await => Capture::LeadsNowhere,
                 Err(problem) => Capture::Missing(problem),
             },
         };
-        let rules_differ = matches!(capture, Capture::InEffect) && !rules_match(settings).await;
         let probed = tokio::task::spawn_blocking(crate::tls::probe_kernel_tls).await;
         let kernel_tls = probed.unwrap_or_else(|error| Err(error.to_string()));
         let in_kubernetes = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-        Self { settings, sidecar, capture, rules_differ, in_kubernetes, kernel_tls }
+        Self { settings, sidecar, capture, policy: Policy::new(settings), in_kubernetes, kernel_tls }
     }
 
     /// Whether an app here can be expected to rely on a sidecar.
     pub fn is_pod(&self) -> bool {
-        self.in_kubernetes || self.sidecar.is_ok() || matches!(self.capture, Capture::InEffect | Capture::LeadsNowhere)
+        self.in_kubernetes
+            || self.sidecar.is_ok()
+            || matches!(self.capture, Capture::InEffect(_) | Capture::LeadsNowhere)
+    }
+
+    /// Whether the rules, if there are any, cover an address.
+    pub fn captures(&self, address: SocketAddr) -> bool {
+        match &self.capture {
+            Capture::InEffect(rules) => rules.verdict(address) == Verdict::Etcd,
+            _ => self.policy.verdict(address, &[]) == Verdict::Etcd,
+        }
     }
 
     /// `members` are the addresses at which etcd was looked for.
     pub fn checks(&self, members: &[SocketAddr]) -> Vec<Check> {
         let mut checks = vec![self.sidecar_check(), self.capture_check()];
-        if matches!(self.capture, Capture::InEffect) && !self.rules_differ {
-            checks.extend(self.gaps_in_capture(members));
+        if let Capture::InEffect(rules) = &self.capture
+            && rules.flags_match
+        {
+            checks.extend(self.gaps_in_capture(rules, members));
         }
         checks.push(self.kernel_tls_check());
         checks
@@ -65,31 +75,34 @@ impl<'a> Pod<'a> {
 
     fn sidecar_check(&self) -> Check {
         let absence = match self.sidecar {
-            Ok(Sidecar { admin, snapshot }) => {
-                let (version, uid) = (&snapshot.settings.version, snapshot.settings.uid);
-                return Check::new("sidecar", "", format!("version {version}, uid {uid}, admin port {admin}"));
+            Ok(Sidecar { admin, status }) => {
+                let (version, uid) = (&status.settings.version, status.settings.uid);
+                return Check::new(Topic::Sidecar, "", format!("version {version}, uid {uid}, admin port {admin}"));
             }
             Err(absence) => absence,
         };
-        let check = Check::new("sidecar", "", absence);
+        let check = Check::new(Topic::Sidecar, "", absence);
         match (&self.capture, absence) {
-            (Capture::InEffect, _) => check.warning(Diagnosis::AdminUnreachable.cause()),
+            (Capture::InEffect(_), _) => check.warning(Diagnosis::AdminUnreachable.cause()),
             (Capture::LeadsNowhere, _) => check.failing(Diagnosis::SidecarDown.cause()),
             // It may be there and hang.
             (_, Absence::Unusable(..)) => check.failing(Diagnosis::AdminUnreachable.cause()),
             (Capture::Missing(_), _) if self.in_kubernetes => check.failing(Diagnosis::SidecarDown.cause()),
-            _ => Check::new("sidecar", "", format!("none runs here: {absence}")).not_checked(),
+            _ => Check::new(Topic::Sidecar, "", format!("none runs here: {absence}")).not_checked(),
         }
     }
 
     fn capture_check(&self) -> Check {
-        let check = |detail: &str| Check::new("capture", "", detail);
+        let check = |detail: &str| Check::new(Topic::Capture, "", detail);
         match &self.capture {
-            Capture::InEffect if self.rules_differ => {
-                check("the canary reaches the sidecar, but what is captured is unknown")
-                    .failing(Diagnosis::CaptureFlagsDiffer.cause())
+            Capture::InEffect(rules) if rules.own_uid_is_captured && self.sidecar.is_ok_and(Sidecar::has_own_uid) => {
+                check("the sidecar's own connections are captured").failing(Diagnosis::SidecarCaptured.cause())
             }
-            Capture::InEffect => {
+            Capture::InEffect(rules) if !rules.flags_match => {
+                check("the canary reaches the sidecar, but what is captured is unknown")
+                    .failing(Finding::CaptureFlagsDiffer.cause())
+            }
+            Capture::InEffect(_) => {
                 let ports: Vec<_> = self.settings.etcd_ports.iter().map(u16::to_string).collect();
                 check(&format!("the canary reaches the sidecar; etcd's ports: {}", ports.join(", ")))
             }
@@ -104,19 +117,22 @@ impl<'a> Pod<'a> {
         }
     }
 
-    fn gaps_in_capture(&self, members: &[SocketAddr]) -> Vec<Check> {
-        let gaps: Vec<_> =
-            members.iter().filter_map(|address| Some((address, why_not_captured(self.settings, *address)?))).collect();
-        let listens = self.sidecar.is_ok_and(|sidecar| !sidecar.snapshot.settings.listen.is_empty());
+    fn gaps_in_capture(&self, rules: &Observed, members: &[SocketAddr]) -> Vec<Check> {
+        let gap = |address: &SocketAddr| match rules.verdict(*address) {
+            Verdict::Exempt(why) => Some((*address, why)),
+            Verdict::Etcd | Verdict::HttpProxy => None,
+        };
+        let gaps: Vec<_> = members.iter().filter_map(gap).collect();
+        let listens = self.sidecar.is_ok_and(|sidecar| !sidecar.status.settings.listen.is_empty());
         // With one way in, an app is given aliases for the other members.
         let status = if gaps.len() == members.len() && !listens { Status::Fail } else { Status::Warn };
-        let check = |(address, why): (&SocketAddr, _)| Check::new("capture", &address.to_string(), why);
+        let check = |(address, why): (SocketAddr, _)| Check::new(Topic::Capture, &address.to_string(), why);
         gaps.into_iter().map(|gap| check(gap).because(status, Diagnosis::NotCaptured.cause())).collect()
     }
 
     /// Being without it costs speed and breaks nothing.
     fn kernel_tls_check(&self) -> Check {
-        let in_use = self.sidecar.ok().map(|sidecar| sidecar.snapshot.counters.ktls_enabled());
+        let in_use = self.sidecar.ok().map(|sidecar| sidecar.status.ktls_enabled);
         let detail = match (in_use, &self.kernel_tls) {
             (Some(true), _) => "available and in use".to_owned(),
             (Some(false), Ok(())) => {
@@ -125,6 +141,6 @@ impl<'a> Pod<'a> {
             (None, Ok(())) => "available".to_owned(),
             (_, Err(problem)) => format!("not available, so TLS runs in user space: {problem}"),
         };
-        Check::new("ktls", "", detail)
+        Check::new(Topic::Ktls, "", detail)
     }
 }

@@ -1,7 +1,7 @@
 //! Proxy variables that would take etcd's traffic past the sidecar.
 
 use super::pod::{Capture, Pod};
-use super::report::{Check, Status};
+use super::report::{Check, Status, Topic};
 use crate::config::CaptureSettings;
 use crate::net::{HostPort, ProxyAddress};
 use crate::telemetry::Diagnosis;
@@ -15,10 +15,12 @@ pub fn checks(hosts: &[HostPort], pod: &Pod<'_>) -> Vec<Check> {
     let set = VARIABLES.into_iter().filter_map(|name| Some((name, variable(name)?)));
     let mut checks: Vec<_> = set.map(|(name, value)| check(name, &value, hosts, pod)).collect();
     if checks.is_empty() {
-        checks.push(Check::new("proxy", "here", "no proxy variable is set"));
+        checks.push(Check::new(Topic::Proxy, "here", "no proxy variable is set"));
     }
     if pod.is_pod() {
-        checks.push(Check::new("proxy", "other containers", "their variables cannot be seen from here").not_checked());
+        checks.push(
+            Check::new(Topic::Proxy, "other containers", "their variables cannot be seen from here").not_checked(),
+        );
     }
     checks
 }
@@ -31,13 +33,10 @@ fn check(name: &str, value: &str, hosts: &[HostPort], pod: &Pod<'_>) -> Check {
     let [first, second] = if name.ends_with("PROXY") { ["NO_PROXY", "no_proxy"] } else { ["no_proxy", "NO_PROXY"] };
     let exceptions = variable(first).or_else(|| variable(second)).unwrap_or_default();
     let diverted: Vec<_> = hosts.iter().filter(|host| !is_exempt(host, &exceptions)).map(HostPort::to_string).collect();
-    let is_captured = |ProxyAddress(proxy): &ProxyAddress| {
-        let by_port = |known: &HostPort| known.port == proxy.port && known.ip().is_none() && !known.is_local();
-        pod.settings.http_proxy.iter().any(|ProxyAddress(known)| known == proxy || by_port(known))
-    };
+    let is_captured = |ProxyAddress(proxy): &ProxyAddress| pod.policy.captures_proxy(proxy);
 
-    let check = |detail: String| Check::new("proxy", name, detail);
-    if matches!(pod.capture, Capture::InEffect) && proxy.as_ref().is_some_and(is_captured) {
+    let check = |detail: String| Check::new(Topic::Proxy, name, detail);
+    if matches!(pod.capture, Capture::InEffect(_)) && proxy.as_ref().is_some_and(is_captured) {
         check(format!("{shown} is in --http-proxy, so the sidecar takes etcd's requests out"))
     } else if hosts.is_empty() {
         check(format!("it names {shown}, but etcd's hosts are not known")).not_checked()
@@ -55,16 +54,17 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// Reads `NO_PROXY` as Go does, since most etcd clients are written in it.
-fn is_exempt(place: &HostPort, exceptions: &str) -> bool {
+fn is_exempt(endpoint: &HostPort, exceptions: &str) -> bool {
     let covers = |entry: &str| {
         if let Ok(network) = CaptureSettings::cidr(entry) {
-            return place.ip().is_some_and(|ip| network.contains(&ip));
+            return endpoint.ip().is_some_and(|ip| network.contains(&ip));
         }
-        let Some(entry) = HostPort::from_authority(entry.trim_start_matches('*'), place.port) else { return false };
+        let Some(entry) = HostPort::from_authority(entry.trim_start_matches('*'), endpoint.port) else { return false };
         let suffix = format!(".{}", entry.host.trim_start_matches('.'));
-        entry.port == place.port && (entry.host == place.host || place.ip().is_none() && place.host.ends_with(&suffix))
+        entry.port == endpoint.port
+            && (entry.host == endpoint.host || endpoint.ip().is_none() && endpoint.host.ends_with(&suffix))
     };
-    place.is_local() || exceptions.split(',').map(str::trim).any(|entry| entry == "*" || covers(entry))
+    endpoint.is_local() || exceptions.split(',').map(str::trim).any(|entry| entry == "*" || covers(entry))
 }
 
 #[cfg(test)]

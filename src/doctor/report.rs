@@ -13,7 +13,8 @@ const MAX_SUBJECT_COLUMN: usize = 32;
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Check {
     pub status: Status,
-    pub check: String,
+    #[serde(rename = "check")]
+    pub topic: Topic,
     pub subject: String,
     /// What was dialled, if anything.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -21,6 +22,26 @@ pub struct Check {
     pub detail: String,
     #[serde(flatten)]
     pub problem: Option<Problem>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Topic {
+    Sidecar,
+    Capture,
+    Ktls,
+    Proxy,
+    Identity,
+    Members,
+    Dns,
+    Tcp,
+    Tls,
+    Names,
+    Status,
+    Grpc,
+    Gateway,
+    V2,
+    Counted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -47,9 +68,9 @@ pub struct Report {
 
 impl Check {
     /// One that passed.
-    pub fn new(check: &str, subject: &str, detail: impl ToString) -> Self {
-        let (check, subject, detail) = (check.to_owned(), subject.to_owned(), detail.to_string());
-        Self { status: Status::Ok, check, subject, address: None, detail, problem: None }
+    pub fn new(topic: Topic, subject: &str, detail: impl ToString) -> Self {
+        let (subject, detail) = (subject.to_owned(), detail.to_string());
+        Self { status: Status::Ok, topic, subject, address: None, detail, problem: None }
     }
 
     pub fn not_checked(self) -> Self {
@@ -68,20 +89,16 @@ impl Check {
         Self { status, problem: Some(Problem { reason: label.into(), cause: cause.into(), fix: fix.into() }), ..self }
     }
 
-    pub fn is(&self, cause: Cause) -> bool {
-        self.problem.as_ref().is_some_and(|problem| problem.reason == cause.label)
-    }
-
     fn title(&self) -> String {
-        format!("{} {}", self.check, self.subject).trim_end().to_owned()
+        format!("{} {}", self.topic, self.subject).trim_end().to_owned()
     }
 }
 
 impl Report {
     pub fn new(mut checks: Vec<Check>) -> Self {
-        for Check { check, subject, detail, problem, .. } in &mut checks {
+        for Check { subject, detail, problem, .. } in &mut checks {
             let words = problem.iter_mut().flat_map(|Problem { reason, cause, fix }| [reason, cause, fix]);
-            [check, subject, detail].into_iter().chain(words).for_each(|text| *text = printable(text));
+            [subject, detail].into_iter().chain(words).for_each(|text| *text = printable(text));
         }
         Self { ok: checks.iter().all(|check| check.status != Status::Fail), checks }
     }
@@ -93,9 +110,10 @@ impl Report {
     fn write_table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = self.checks.iter().map(|check| {
             let reason = check.problem.as_ref().map(|problem| format!("{}: ", problem.reason)).unwrap_or_default();
-            (check.status.word(), check.check.as_str(), check.subject.as_str(), reason + &check.detail)
+            (check.status.word(), check.topic.to_string(), check.subject.as_str(), reason + &check.detail)
         });
-        let rows: Vec<_> = [("STATUS", "CHECK", "SUBJECT", "DETAIL".to_owned())].into_iter().chain(rows).collect();
+        let rows: Vec<_> =
+            [("STATUS", "CHECK".to_owned(), "SUBJECT", "DETAIL".to_owned())].into_iter().chain(rows).collect();
         let checks = rows.iter().map(|row| row.1.len()).max().unwrap_or(0);
         let subjects = rows.iter().map(|row| row.2.chars().count()).max().unwrap_or(0).min(MAX_SUBJECT_COLUMN);
         for (status, check, subject, detail) in rows {
@@ -132,6 +150,12 @@ impl fmt::Display for Report {
     }
 }
 
+impl fmt::Display for Topic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
+}
+
 impl Status {
     fn word(self) -> &'static str {
         match self {
@@ -163,14 +187,14 @@ mod tests {
 
     #[test]
     fn a_servers_text_stays_on_its_line() {
-        let text = Report::new(vec![Check::new("tls", "é\nok\x1b[2J\u{202e}", "x".repeat(9000))]).to_string();
+        let text = Report::new(vec![Check::new(Topic::Tls, "é\nok\x1b[2J\u{202e}", "x".repeat(9000))]).to_string();
         assert!(text.contains(r"é\nok\u{1b}[2J\u{202e}"), "{text}");
         assert!(text.lines().count() == 4 && text.len() < 800, "{text}");
     }
 
     #[test]
     fn only_a_failure_fails_and_a_shared_cause_is_told_once() {
-        let (check, refused) = (|subject| Check::new("tcp", subject, ""), ConnectReason::Refused.cause());
+        let (check, refused) = (|subject| Check::new(Topic::Tcp, subject, ""), ConnectReason::Refused.cause());
         assert!(Report::new(vec![check("a").warning(refused), check("b").not_checked()]).ok);
         let report = Report::new(vec![check("a").warning(refused), check("b").failing(refused)]);
         assert!(!report.ok);

@@ -5,8 +5,7 @@ use std::net::SocketAddr;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
-use super::sidecar::{Absence, Sidecar};
-use crate::config::{RunSettings, SharedSettings};
+use crate::config::{Published, RunSettings, SharedSettings};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct DoctorSettings {
@@ -50,9 +49,8 @@ impl DoctorSettings {
         self.given.0.iter().any(|name| name == flag)
     }
 
-    pub(super) fn filled_from(&self, sidecar: &Sidecar) -> Result<SharedSettings, Absence> {
-        let filled = self.shared.filled_from(&sidecar.snapshot.settings, &self.given.0);
-        filled.map_err(|problem| Absence::Unusable(sidecar.admin, format!("/settings: {problem}")))
+    pub(super) fn filled_from(&self, sidecar: &Published) -> Result<SharedSettings, String> {
+        self.shared.filled_from(sidecar, &self.given.0)
     }
 }
 

@@ -12,27 +12,21 @@ use tokio::net::TcpSocket;
 use tokio::time;
 
 use super::DoctorSettings;
-use super::cluster::{self, Examination};
-use super::counters::Counters;
-use crate::config::{Published, RunSettings};
-use crate::protocol::Member;
-use crate::upstream::http::fetch;
+use super::members::{self, Examination};
+use crate::admin::Status;
+use crate::config::RunSettings;
+use crate::net::http::fetch;
+use crate::telemetry::Counted;
 
 const FIRST_TIMEOUT: Duration = Duration::from_millis(1500);
 const LATER_TIMEOUT: Duration = Duration::from_millis(500);
-/// Above a scrape in which every label is at its cap.
+/// Above a status in which every list is at its cap.
 const MAX_REPLY: usize = 64 * 1024 * 1024;
 
 pub struct Sidecar {
     pub admin: SocketAddr,
-    pub snapshot: Snapshot,
-}
-
-/// What a sidecar knew before any member was checked.
-pub struct Snapshot {
-    pub(super) settings: Published,
-    pub(super) members: Vec<KnownMember>,
-    pub(super) counters: Counters,
+    /// From before any member was checked.
+    pub status: Status,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -43,21 +37,6 @@ pub enum Absence {
     Unusable(SocketAddr, String),
 }
 
-/// An entry of `/members`.
-#[derive(serde::Deserialize)]
-pub struct KnownMember {
-    name: String,
-    #[serde(deserialize_with = "hexadecimal")]
-    id: u64,
-    #[serde(deserialize_with = "hexadecimal")]
-    pub cluster_id: u64,
-    learner: bool,
-    client_urls: Vec<String>,
-    peer_urls: Vec<String>,
-    pub addresses: Vec<SocketAddr>,
-    pub alias: Option<SocketAddr>,
-}
-
 impl Sidecar {
     pub async fn find(settings: &DoctorSettings) -> Result<Self, Absence> {
         let flagged = if settings.was_given("admin") { None } else { admin_flag_of_running_sidecar() };
@@ -65,50 +44,26 @@ impl Sidecar {
         if admin.ip().is_unspecified() {
             admin.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        let get = |path| get(admin, path, FIRST_TIMEOUT);
-        let (published, members, metrics) = tokio::try_join!(get("/settings"), get("/members"), get("/metrics"))?;
-        let snapshot =
-            parse("/settings", &published).and_then(|published| Snapshot::new(published, &members, &metrics));
-        Ok(Self { admin, snapshot: snapshot.map_err(|problem| Absence::Unusable(admin, problem))? })
+        Ok(Self { admin, status: get(admin, "/status", FIRST_TIMEOUT).await? })
     }
 
     pub fn has_own_uid(&self) -> bool {
-        self.snapshot.settings.uid == nix::unistd::geteuid().as_raw()
+        self.status.settings.uid == nix::unistd::geteuid().as_raw()
     }
 
     /// Has the sidecar check the identity and the members, with its own settings.
-    pub async fn checkup(&self) -> Result<Examination, String> {
-        let reply = get(self.admin, "/checkup", cluster::BUDGET + LATER_TIMEOUT).await;
-        parse("/checkup", &reply.map_err(|absence| absence.to_string())?)
+    pub async fn checkup(&self) -> Result<Examination, Absence> {
+        get(self.admin, "/checkup", members::BUDGET + LATER_TIMEOUT).await
     }
 
-    pub async fn counters(&self) -> Result<Counters, Absence> {
-        Ok(Counters::parse(&get(self.admin, "/metrics", LATER_TIMEOUT).await?))
-    }
-}
-
-impl Snapshot {
-    /// `members` and `metrics` are the bodies of those routes.
-    pub fn new(settings: Published, members: &str, metrics: &str) -> Result<Self, String> {
-        #[derive(serde::Deserialize)]
-        struct Table {
-            members: Vec<KnownMember>,
-        }
-        let Table { members } = parse("/members", members)?;
-        Ok(Self { settings, members, counters: Counters::parse(metrics) })
+    /// The counts that have risen since it was found.
+    pub async fn counted_since(&self) -> Vec<Counted> {
+        let now = get::<Status>(self.admin, "/status", LATER_TIMEOUT).await;
+        now.map(|now| now.counted_since(&self.status)).unwrap_or_default()
     }
 }
 
-impl KnownMember {
-    pub fn member(&self) -> Member {
-        // The roster adds the id again, if the name is still not unique.
-        let name = self.name.strip_suffix(&format!("-{:x}", self.id)).unwrap_or(&self.name).to_owned();
-        let (client_urls, peer_urls) = (self.client_urls.clone(), self.peer_urls.clone());
-        Member { id: self.id, name, client_urls, peer_urls, is_learner: self.learner }
-    }
-}
-
-async fn get(admin: SocketAddr, path: &str, timeout: Duration) -> Result<String, Absence> {
+async fn get<T: DeserializeOwned>(admin: SocketAddr, path: &str, timeout: Duration) -> Result<T, Absence> {
     let unusable = |problem: String| Absence::Unusable(admin, format!("{path}: {problem}"));
     let connect = async {
         // From loopback, which some routes demand, even if the port is bound to the pod's address.
@@ -125,21 +80,14 @@ async fn get(admin: SocketAddr, path: &str, timeout: Duration) -> Result<String,
             _ => unusable(format!("{error}; the address must be this machine's")),
         })?;
         match fetch(stream, admin, path, "", MAX_REPLY).await.map_err(unusable)? {
-            reply if reply.status.is_success() => Ok(reply.body),
+            // The error leaves out the body, which may be some other program's.
+            reply if reply.status.is_success() => {
+                serde_json::from_str(&reply.body).map_err(|_| unusable("the reply is not a sidecar's".to_owned()))
+            }
             reply => Err(unusable(format!("HTTP {}", reply.status))),
         }
     };
     time::timeout(timeout, request).await.unwrap_or_else(|_| Err(unusable(format!("no reply in {timeout:?}"))))
-}
-
-/// The error leaves out the body, which may be some other program's.
-fn parse<T: DeserializeOwned>(path: &str, body: &str) -> Result<T, String> {
-    serde_json::from_str(body).map_err(|_| format!("{path}: the reply is not a sidecar's"))
-}
-
-fn hexadecimal<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    let text: String = serde::Deserialize::deserialize(deserializer)?;
-    u64::from_str_radix(&text, 16).map_err(serde::de::Error::custom)
 }
 
 /// The one setting that the admin port cannot tell. Only a sidecar in this network namespace counts.

@@ -21,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use super::admission;
 use super::settings::{SidecarSettings, WebhookSettings};
 use crate::net::{Listener, StopSignals};
-use crate::telemetry::start_log;
+use crate::telemetry::{Health, Log};
 use crate::tls::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
 
 /// The API server takes objects of up to 3 MiB.
@@ -40,18 +40,23 @@ pub fn webhook(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
 async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
     let mut stop_signals = StopSignals::catch()?;
 
-    let certificate = ServingCertificate::reloading(settings.clone())?;
+    let health = Health::default();
+    let certificate = ServingCertificate::reloading(settings.clone(), &health)?;
     let listener = Listener::bind(settings.bind, "--bind")?;
     let tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_cert_resolver(certificate);
-    start_log(settings.log_format);
+    let _log = Log::start(settings.log_format)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), bind = %settings.bind, image = settings.sidecar.image, "listening");
     let (tls, sidecar) = (TlsAcceptor::from(Arc::new(tls)), Arc::new(settings.sidecar));
-    tokio::spawn(listener.serve_newest(MAX_CONNECTIONS, CONNECTION_TIMEOUT, move |accepted| {
-        serve_connection(accepted.socket, tls.clone(), sidecar.clone())
-    }));
+    let reported = health.clone();
+    health.spawn(
+        "listener",
+        listener.serve_newest(MAX_CONNECTIONS, CONNECTION_TIMEOUT, move |accepted| {
+            serve_connection(accepted.socket, tls.clone(), sidecar.clone(), reported.clone())
+        }),
+    );
 
     stop_signals.next().await;
     tracing::info!("draining");
@@ -60,11 +65,11 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
 }
 
 /// One request each: a kept connection could be closed just as the API server reuses it, and fail a pod.
-async fn serve_connection(socket: TcpStream, tls: TlsAcceptor, settings: Arc<SidecarSettings>) {
+async fn serve_connection(socket: TcpStream, tls: TlsAcceptor, settings: Arc<SidecarSettings>, health: Health) {
     // The API server reports a failed handshake to whoever creates the pod.
     let Ok(stream) = tls.accept(socket).await else { return };
     let service = hyper::service::service_fn(|request| async {
-        let (status, content_type, body) = match respond(request, &settings).await {
+        let (status, content_type, body) = match respond(request, &settings, &health).await {
             Ok((content_type, body)) => (StatusCode::OK, content_type, body),
             Err((status, problem)) => (status, "text/plain", problem),
         };
@@ -80,6 +85,7 @@ async fn serve_connection(socket: TcpStream, tls: TlsAcceptor, settings: Arc<Sid
 async fn respond(
     request: Request<Incoming>,
     settings: &SidecarSettings,
+    health: &Health,
 ) -> Result<(&'static str, String), (StatusCode, String)> {
     match (request.method(), request.uri().path()) {
         (&Method::POST, "/inject") => {
@@ -88,7 +94,10 @@ async fn respond(
             Ok(("application/json", review.to_string()))
         }
         (_, "/inject") => Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".to_owned())),
-        (_, "/healthz") => Ok(("text/plain", "ok".to_owned())),
+        (_, "/healthz") => match health.check() {
+            Ok(()) => Ok(("text/plain", "ok".to_owned())),
+            Err(problem) => Err((StatusCode::SERVICE_UNAVAILABLE, problem)),
+        },
         _ => Err((StatusCode::NOT_FOUND, "try /inject or /healthz".to_owned())),
     }
 }
@@ -110,7 +119,7 @@ async fn read_body(body: Incoming) -> Result<bytes::Bytes, (StatusCode, String)>
 struct ServingCertificate(Mutex<Arc<CertifiedKey>>);
 
 impl ServingCertificate {
-    fn reloading(settings: WebhookSettings) -> Result<Arc<Self>, IdentityError> {
+    fn reloading(settings: WebhookSettings, health: &Health) -> Result<Arc<Self>, Box<dyn Error>> {
         let read = move || {
             let cert = IdentityFile::read("--serving-cert", &settings.serving_cert)?;
             Ok((cert, IdentityFile::read("--serving-key", &settings.serving_key)?))
@@ -120,7 +129,7 @@ impl ServingCertificate {
         let files = read();
         let current = Arc::new(Self(Mutex::new(parse(&files)?.certified)));
         let shared = current.clone();
-        on_change(files, read, move |files| match parse(files) {
+        on_change(health, files, read, move |files| match parse(files) {
             Ok(pair) => {
                 *shared.0.lock() = pair.certified;
                 tracing::info!(expires = format_time(pair.leaf.not_after), "serving certificate reloaded");
@@ -129,7 +138,7 @@ impl ServingCertificate {
                 error = error.to_string(),
                 "the changed serving certificate cannot be used; keeping the last good one"
             ),
-        });
+        })?;
         Ok(current)
     }
 }

@@ -86,15 +86,6 @@ impl ProxyAddress {
         let authority = rest.rsplit('@').next().unwrap_or(rest).trim_end_matches('/');
         HostPort::from_authority(authority, 80).map(Self).ok_or_else(|| "expected http://HOST:PORT".to_owned())
     }
-
-    /// A proxy given by name may move, so its port alone identifies it.
-    pub fn matches(&self, destination: SocketAddr) -> bool {
-        let host_matches = match self.0.ip() {
-            Some(ip) => ip == destination.ip(),
-            None => !self.0.is_local() || destination.ip().is_loopback(),
-        };
-        host_matches && self.0.port == destination.port()
-    }
 }
 
 pub fn port(text: &str) -> Result<u16, String> {
@@ -137,12 +128,9 @@ mod tests {
     }
 
     #[test]
-    fn a_proxy_keeps_no_credentials_and_a_named_one_matches_by_port() {
+    fn a_proxy_keeps_no_credentials() {
         let named = ProxyAddress::parse("http://user:p@ss/w@proxy.corp:3128/").unwrap();
         assert_eq!(named.0.to_string(), "proxy.corp:3128");
-        assert!(named.matches("10.1.1.1:3128".parse().unwrap()));
-        let numeric = ProxyAddress::parse("10.0.0.9:3128").unwrap();
-        assert!(!numeric.matches("10.1.1.1:3128".parse().unwrap()));
         assert!(ProxyAddress::parse("socks5://proxy:1080").is_err());
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,7 +56,11 @@ where
         let asking = entry.asking.get_or_insert_with(|| {
             let (entries, question) = (self.entries.clone(), ask());
             let asking = async move {
-                let answer = question.await;
+                let answer = AssertUnwindSafe(question).catch_unwind().await.unwrap_or_else(|panic| {
+                    // Or every later caller would share the panic.
+                    entries.lock().remove(&key);
+                    std::panic::resume_unwind(panic)
+                });
                 entries.lock().insert(key, Entry { answer: Some((answer.clone(), Instant::now())), asking: None });
                 answer
             };
@@ -74,6 +79,11 @@ where
         let last = self.last(&key);
         let fresh = self.fresh(key, max_age, ask);
         last.map_or(fresh, |answer| std::future::ready(answer).boxed())
+    }
+
+    /// The last answer, however old.
+    pub fn last_ever(&self, key: &K) -> Option<V> {
+        Some(self.entries.lock().get(key)?.answer.as_ref()?.0.clone())
     }
 
     pub fn last(&self, key: &K) -> Option<V> {

@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use dns_lookup::LookupErrorKind;
+use dns_lookup::{LookupError, LookupErrorKind};
 use futures_util::future::BoxFuture;
+use tokio::sync::Semaphore;
 
 use super::{Cache, HostPort};
 
@@ -21,54 +22,77 @@ pub enum Age {
     Fresh,
 }
 
-#[derive(Default)]
 pub struct Dns {
     forward: Cache<String, Arc<[IpAddr]>>,
     reverse: Cache<IpAddr, Option<String>>,
+    threads: Arc<Semaphore>,
+}
+
+impl Default for Dns {
+    fn default() -> Self {
+        Self { forward: Cache::default(), reverse: Cache::default(), threads: Semaphore::new(Self::MAX_THREADS).into() }
+    }
 }
 
 impl Dns {
+    /// A look-up blocks a thread. These are enough that a hung resolver leaves room for other names,
+    /// and the runtime needs more than these, or it could not write a file or render a scrape meanwhile.
+    pub const MAX_THREADS: usize = 128;
+
     /// Empty if the name does not resolve.
     pub async fn resolve(&self, host: &str, age: Age) -> Arc<[IpAddr]> {
         if let Ok(ip) = host.parse::<IpAddr>() {
             return [ip.to_canonical()].into();
         }
-        let name = host.to_owned();
-        let last = self.forward.last(&name);
-        look_up(&self.forward, name, age, move |name| match dns_lookup::lookup_host(&name) {
-            Ok(ips) => ips.map(|ip| ip.to_canonical()).collect(),
-            // A resolver that is down does not make the last answer wrong.
-            Err(error) if matches!(error.kind(), LookupErrorKind::Again) => last.unwrap_or_default(),
-            Err(_) => Arc::default(),
+        self.look_up(&self.forward, host.to_owned(), age, |name| {
+            Ok(dns_lookup::lookup_host(&name)?.map(|ip| ip.to_canonical()).collect())
         })
         .await
     }
 
-    pub async fn addresses(&self, place: &HostPort, age: Age) -> Vec<SocketAddr> {
-        self.resolve(&place.host, age).await.iter().map(|ip| SocketAddr::new(*ip, place.port)).collect()
+    pub async fn addresses(&self, endpoint: &HostPort, age: Age) -> Vec<SocketAddr> {
+        self.resolve(&endpoint.host, age).await.iter().map(|ip| SocketAddr::new(*ip, endpoint.port)).collect()
+    }
+
+    /// Recent addresses, or fresh ones if the name did not resolve last time.
+    pub async fn addresses_to_dial(&self, endpoint: &HostPort) -> Vec<SocketAddr> {
+        match self.addresses(endpoint, Age::Recent).await {
+            addresses if addresses.is_empty() => self.addresses(endpoint, Age::Fresh).await,
+            addresses => addresses,
+        }
     }
 
     /// The PTR name, not yet confirmed.
     pub async fn name_of(&self, ip: IpAddr, age: Age) -> Option<String> {
-        look_up(&self.reverse, ip, age, |ip| dns_lookup::lookup_addr(&ip).ok().map(|name| name.to_ascii_lowercase()))
-            .await
+        self.look_up(&self.reverse, ip, age, |ip| Ok(Some(dns_lookup::lookup_addr(&ip)?.to_ascii_lowercase()))).await
     }
-}
 
-fn look_up<K, V>(
-    cache: &Cache<K, V>,
-    key: K,
-    age: Age,
-    ask: impl FnOnce(K) -> V + Send + 'static,
-) -> BoxFuture<'static, V>
-where
-    K: Clone + Eq + std::hash::Hash + Send + 'static,
-    V: Clone + Default + Send + Sync + 'static,
-{
-    let question = key.clone();
-    let ask = || async { tokio::task::spawn_blocking(|| ask(question)).await.unwrap_or_default() };
-    match age {
-        Age::Recent => cache.recent(key, REFRESH_AFTER, ask),
-        Age::Fresh => cache.fresh(key, RETRY_AFTER, ask),
+    fn look_up<K, V>(
+        &self,
+        cache: &Cache<K, V>,
+        key: K,
+        age: Age,
+        ask: fn(K) -> Result<V, LookupError>,
+    ) -> BoxFuture<'static, V>
+    where
+        K: Clone + Eq + std::hash::Hash + Send + 'static,
+        V: Clone + Default + Send + Sync + 'static,
+    {
+        let (question, last, threads) = (key.clone(), cache.last_ever(&key), self.threads.clone());
+        let ask = move || async move {
+            let _thread = threads.acquire().await;
+            match tokio::task::spawn_blocking(move || ask(question)).await {
+                Ok(Ok(answer)) => answer,
+                Ok(Err(error)) if matches!(error.kind(), LookupErrorKind::NoName | LookupErrorKind::NoData) => {
+                    V::default()
+                }
+                // A resolver that is down or failing does not make the last answer wrong.
+                _ => last.unwrap_or_default(),
+            }
+        };
+        match age {
+            Age::Recent => cache.recent(key, REFRESH_AFTER, ask),
+            Age::Fresh => cache.fresh(key, RETRY_AFTER, ask),
+        }
     }
 }

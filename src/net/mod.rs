@@ -2,15 +2,23 @@
 
 mod address;
 mod cache;
+mod dial;
 mod dns;
+pub mod http;
+mod interfaces;
 mod listener;
+mod loops;
 mod pipe;
 mod signals;
+mod source_ports;
 pub mod sys;
 
 pub use address::{HostPort, ProxyAddress, port};
 pub use cache::Cache;
+pub use dial::{DialError, Dialer, Dialled};
 pub use dns::{Age, Dns};
-pub use listener::{Accepted, BindError, Listener, canonical, reset_on_close};
+pub use interfaces::{loopbacks, own_addresses};
+pub use listener::{Accepted, Listener, canonical, reset_on_close};
+pub use loops::{LoopMark, Loops, Signature};
 pub use pipe::{Pipe, allow_pipes};
 pub use signals::StopSignals;

@@ -1,90 +1,19 @@
 //! One call, from its request's head to its outcome, whichever HTTP carries it.
 
-use std::fmt;
 use std::time::{Duration, Instant};
 
-use memchr::memmem;
-use prost::encoding::decode_varint;
-
-use super::route::split_query;
-use super::{Api, Event, Report, Route, decimal};
+use super::{Call, Code, Event, Notice, Report, grpc};
+use crate::etcd::errors::HttpError;
+use crate::etcd::{self, Api, Operation, Responder};
 
 /// Enough of a reply to hold its header, or an error that the sidecar knows.
 pub(super) const PEEK: usize = 256;
-/// A longer key is not kept for [`Hint::V2KeyNotFound`].
+/// A longer key is not kept for [`Notice::V2KeyNotFound`].
 const MAX_V2_KEY: usize = 256;
-
-/// A finished call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Call {
-    pub route: Route,
-    pub code: Code,
-    pub duration: Duration,
-    pub request_bytes: u64,
-    pub response_bytes: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Code {
-    Grpc(u8),
-    Http(u16),
-}
-
-impl Code {
-    pub(super) const CANCELED: Self = Self::Grpc(1);
-    pub(super) const UNKNOWN: Self = Self::Grpc(2);
-    pub(super) const DEADLINE_EXCEEDED: Self = Self::Grpc(4);
-    pub(super) const INTERNAL: Self = Self::Grpc(13);
-    pub(super) const UNAVAILABLE: Self = Self::Grpc(14);
-}
-
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const NAMES: [&str; 17] = [
-            "OK",
-            "Canceled",
-            "Unknown",
-            "InvalidArgument",
-            "DeadlineExceeded",
-            "NotFound",
-            "AlreadyExists",
-            "PermissionDenied",
-            "ResourceExhausted",
-            "FailedPrecondition",
-            "Aborted",
-            "OutOfRange",
-            "Unimplemented",
-            "Internal",
-            "Unavailable",
-            "DataLoss",
-            "Unauthenticated",
-        ];
-        match *self {
-            Self::Grpc(code) => f.write_str(NAMES.get(usize::from(code)).unwrap_or(&"Unknown")),
-            Self::Http(status @ 100..600) => write!(f, "{status}"),
-            Self::Http(_) => f.write_str("other"),
-        }
-    }
-}
-
-/// The member that wrote a reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Responder {
-    pub cluster: u64,
-    pub member: u64,
-}
-
-/// A reply that points to a mistake in the set-up.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Hint {
-    GatewayCommonName,
-    V2Disabled,
-    V2KeyNotFound(Vec<u8>),
-}
 
 /// A call in flight. Finishing consumes it, so that it is reported exactly once.
 pub(super) struct OpenCall {
-    pub route: Route,
+    pub operation: Operation,
     pub status: Option<u16>,
     pub timeout: Option<Duration>,
     pub request_bytes: u64,
@@ -97,18 +26,16 @@ pub(super) struct OpenCall {
 
 impl OpenCall {
     pub fn start(verb: &[u8], target: &[u8], grpc: bool, report: &mut Report) -> Self {
-        let route = Route::of(verb, target, grpc);
-        if route.long_lived {
-            report.events.push(Event::StreamOpened(route));
+        let operation = Operation::of(verb, target, grpc);
+        if operation.is_long_lived() {
+            report.events.push(Event::StreamOpened(operation));
         }
-        let v2_key = match (route.api, verb) {
-            (Api::V2, b"GET") => {
-                split_query(target).0.strip_prefix(b"/v2/keys").filter(|key| key.len() <= MAX_V2_KEY).map(Box::from)
-            }
+        let v2_key = match (operation.api(), verb) {
+            (Api::V2, b"GET") => etcd::v2_key(target).filter(|key| key.len() <= MAX_V2_KEY).map(Box::from),
             _ => None,
         };
         Self {
-            route,
+            operation,
             status: None,
             timeout: None,
             request_bytes: 0,
@@ -121,7 +48,7 @@ impl OpenCall {
 
     pub fn answered(&mut self, status: u16, report: &Report) {
         self.status = Some(status);
-        let telling = match (self.route.api, status) {
+        let telling = match (self.operation.api(), status) {
             (Api::Grpc | Api::Json, 200) => !report.identified,
             (Api::Json, 400) | (Api::V2, 404) => true,
             _ => false,
@@ -137,10 +64,10 @@ impl OpenCall {
         let Some(mut body) = self.peeked.take() else { return };
         body.extend_from_slice(&data[..data.len().min(PEEK - body.len())]);
         match self.read_body(&body) {
-            Some(Event::Identified(_)) if report.identified => {}
-            Some(event) => {
-                report.identified |= matches!(event, Event::Identified(_));
-                report.events.push(event);
+            Some(Notice::Identified(_)) if report.identified => {}
+            Some(notice) => {
+                report.identified |= matches!(notice, Notice::Identified(_));
+                report.notice(notice);
             }
             None if body.len() < PEEK => self.peeked = Some(body),
             None => {}
@@ -149,7 +76,7 @@ impl OpenCall {
 
     pub fn finish(self, code: Code, report: &mut Report) {
         report.events.push(Event::Finished(Call {
-            route: self.route,
+            operation: self.operation,
             code,
             duration: report.now.saturating_duration_since(self.started),
             request_bytes: self.request_bytes,
@@ -167,43 +94,29 @@ impl OpenCall {
         let code = match self.status {
             _ if expired => Code::DEADLINE_EXCEEDED,
             // Leaving is how an app ends an HTTP stream.
-            Some(status) if self.route.api != Api::Grpc && code == Code::CANCELED => Code::Http(status),
+            Some(status) if self.operation.api() != Api::Grpc && code == Code::CANCELED => Code::Http(status),
             _ => code,
         };
         self.finish(code, report);
     }
 
-    fn read_body(&self, body: &[u8]) -> Option<Event> {
-        match (self.route.api, self.status?) {
-            (Api::Grpc, _) => grpc_responder(body).map(Event::Identified),
-            (Api::Json, 200) => Some(Event::Identified(Responder {
-                cluster: json_number(body, b"\"cluster_id\"")?,
-                member: json_number(body, b"\"member_id\"")?,
-            })),
-            (Api::Json, _) => body
-                .starts_with(b"CommonName of client sending a request against gateway")
-                .then_some(Event::Hint(Hint::GatewayCommonName)),
-            _ if body.starts_with(b"404 page not found") => Some(Event::Hint(Hint::V2Disabled)),
-            _ => {
-                let key = self.v2_key.as_ref().filter(|_| body.starts_with(b"{\"errorCode\":100,"))?;
-                Some(Event::Hint(Hint::V2KeyNotFound(percent_encoding::percent_decode(key).collect())))
-            }
+    /// Takes time that the sidecar spent on something else out of the call's duration.
+    pub fn discount(&mut self, waited: Duration, now: Instant) {
+        self.started = now.min(self.started + waited);
+    }
+
+    fn read_body(&self, body: &[u8]) -> Option<Notice> {
+        match (self.operation.api(), self.status?) {
+            (Api::Grpc, _) => Responder::of_message(grpc::message_start(body)?).map(Notice::Identified),
+            (Api::Json, 200) => Responder::of_json(body).map(Notice::Identified),
+            (api, _) => match (api, HttpError::of(body)?) {
+                (Api::Json, HttpError::GatewayCommonName) => Some(Notice::GatewayCommonName),
+                (Api::V2, HttpError::NotServed) => Some(Notice::V2Disabled),
+                (Api::V2, HttpError::V2KeyNotFound) => {
+                    Some(Notice::V2KeyNotFound(percent_encoding::percent_decode(self.v2_key.as_ref()?).collect()))
+                }
+                _ => None,
+            },
         }
     }
-}
-
-/// Every etcd reply starts with field 1, its header, which starts with the two ids.
-fn grpc_responder(body: &[u8]) -> Option<Responder> {
-    let [0, _, _, _, _, 0x0a, ..0x80, 0x08, rest @ ..] = body else { return None };
-    let mut rest = rest;
-    let cluster = decode_varint(&mut rest).ok()?;
-    let member = decode_varint(&mut rest.strip_prefix(&[0x10])?).ok()?;
-    Some(Responder { cluster, member })
-}
-
-/// The gateway writes 64-bit numbers as strings.
-fn json_number(body: &[u8], key: &[u8]) -> Option<u64> {
-    let after_key = &body[memmem::find(body, key)? + key.len()..];
-    let digits = after_key.trim_ascii_start().strip_prefix(b":")?.trim_ascii_start().strip_prefix(b"\"")?;
-    decimal(&digits[..memchr::memchr(b'"', digits)?])
 }

@@ -57,6 +57,12 @@ impl Protocol {
     }
 }
 
+/// The random of the ClientHello that `bytes` start with, if they reach that far.
+pub fn hello_random(bytes: &[u8]) -> Option<[u8; 32]> {
+    // It follows the record's header, the message's header and a version.
+    bytes.get(5 + 4 + 2..)?.first_chunk().copied()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,6 +1,16 @@
 //! A cursor over received bytes that copies nothing until something is edited.
 
-use super::Flow;
+/// How far an observer got with a tape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Open,
+    /// A member list was found. Answer it if that can be done at once, and feed the rest either way.
+    Yielded,
+    /// Feed the rest again once the other direction has moved or a member list is answered.
+    Paused,
+    /// The rest starts with a proxy request that belongs to another upstream.
+    Diverted,
+}
 
 pub struct Tape<'a> {
     input: &'a [u8],

@@ -1,10 +1,13 @@
 //! How many connections may be open: `--max-connections`, or fewer if descriptors are short.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::sync::watch;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::net::allow_pipes;
 use crate::net::sys::return_free_memory;
@@ -17,16 +20,21 @@ const MAX_PIPES: u64 = 128;
 const BURST: usize = 256;
 
 pub struct Capacity {
-    in_use: watch::Sender<usize>,
-    limit: usize,
+    slots: Arc<Semaphore>,
+    open: TaskTracker,
+    /// Told when a burst begins.
+    burst: Arc<Notify>,
     refusal: Refusal,
 }
 
 /// One connection's place. Holding it delays shutdown.
-pub struct Slot(watch::Sender<usize>);
+pub struct Slot {
+    _permit: OwnedSemaphorePermit,
+    _open: TaskTrackerToken,
+}
 
 impl Capacity {
-    pub fn new(max_connections: u32) -> Self {
+    pub(super) fn new(max_connections: u32) -> Self {
         let wanted = u64::from(max_connections);
         let descriptors = raise_descriptor_limit();
         // A connection and a pipe take two descriptors each.
@@ -44,47 +52,45 @@ impl Capacity {
                 "the limit on open files allows fewer than --max-connections"
             );
         }
-        Self { in_use: watch::Sender::new(0), limit: limit as usize, refusal }
+        let slots = Arc::new(Semaphore::new(limit as usize));
+        Self { slots, open: TaskTracker::new(), burst: Arc::default(), refusal }
     }
 
-    pub fn take(&self) -> Result<Slot, Refusal> {
-        let taken = self.in_use.send_if_modified(|in_use| {
-            let free = *in_use < self.limit;
-            *in_use += usize::from(free);
-            free
-        });
-        if taken { Ok(Slot(self.in_use.clone())) } else { Err(self.refusal) }
+    pub(super) fn take(&self) -> Result<Slot, Refusal> {
+        let permit = self.slots.clone().try_acquire_owned().map_err(|_| self.refusal)?;
+        if self.in_use() >= BURST {
+            self.burst.notify_one();
+        }
+        Ok(Slot { _permit: permit, _open: self.open.token() })
     }
 
     pub fn in_use(&self) -> usize {
-        *self.in_use.borrow()
+        self.open.len()
+    }
+
+    /// Resolves when no connection is open. New ones are still taken meanwhile.
+    pub async fn idle(&self) {
+        self.open.close();
+        self.open.wait().await;
     }
 
     /// Gives memory back to the system whenever a burst of connections has passed.
-    pub async fn shrink_after_bursts(&self) {
-        let mut in_use = self.in_use.subscribe();
-        while in_use.wait_for(|in_use| *in_use >= BURST).await.is_ok() {
-            let mut peak = BURST;
-            while peak >= BURST {
-                time::sleep(Duration::from_secs(1)).await;
-                let now = self.in_use();
-                peak = peak.max(now);
-                if now <= peak / 2 {
-                    return_free_memory();
-                    peak = now;
+    pub(super) fn shrink_after_bursts(&self) -> impl Future<Output = ()> + use<> {
+        let (open, burst) = (self.open.clone(), self.burst.clone());
+        async move {
+            loop {
+                burst.notified().await;
+                let mut peak = BURST;
+                while peak >= BURST {
+                    time::sleep(Duration::from_secs(1)).await;
+                    peak = peak.max(open.len());
+                    if open.len() <= peak / 2 {
+                        return_free_memory();
+                        peak = open.len();
+                    }
                 }
             }
         }
-    }
-
-    pub async fn idle(&self) {
-        _ = self.in_use.subscribe().wait_for(|in_use| *in_use == 0).await;
-    }
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        self.0.send_modify(|in_use| *in_use -= 1);
     }
 }
 

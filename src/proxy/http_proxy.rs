@@ -7,16 +7,16 @@ use std::sync::Arc;
 use tokio::time;
 
 use super::Proxy;
-use super::connection::{Outcome, exchange, read_until, serve_member};
-use super::meter::Meter;
-use super::route::{Destination, Route};
+use super::connection::{self, read_until};
+use super::destination::{Destination, Route};
+use super::exchange::{Outcome, exchange};
+use crate::capture::Verdict;
+use crate::cluster::may_be_alias;
 use crate::config::Mode;
-use crate::members::Aliases;
 use crate::net::HostPort;
 use crate::protocol::{Http1, Observer, Protocol, ProxyLeg, ProxyRequest};
 use crate::relay::Link;
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
-use crate::upstream::Age;
 
 const TUNNEL_OPEN: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
@@ -55,35 +55,26 @@ async fn serve_leg(
     }
     if direct && request.connect {
         route.dial().await.ok_or(Outcome::Reset)?;
-        app.write_plain(TUNNEL_OPEN).await.map_err(|_| Outcome::Reset)?;
-        return Ok(serve_member(proxy, app, route, bytes.split_off(request.head_length)).await);
+        app.write(TUNNEL_OPEN).await.map_err(|_| Outcome::Reset)?;
+        return Ok(connection::serve(proxy, app, route, bytes.split_off(request.head_length)).await);
     }
     let upstream = Box::pin(route.connect(Protocol::Http1)).await.ok_or(Outcome::Reset)?;
-    let meter = match direct {
-        true => Meter::for_member(proxy, &upstream, Protocol::Http1),
-        false => Meter::for_http_proxy(proxy, &upstream),
-    };
     let rewrite = direct && proxy.settings.mode == Mode::L7 && !proxy.settings.no_rewrite;
     let observer = Observer::Http1(Box::new(Http1::new(rewrite, Some(ProxyLeg { etcd_ports, target, direct }))));
-    Ok(exchange(proxy, app, upstream, bytes, observer, meter).await)
+    Ok(exchange(proxy, app, upstream, bytes, observer).await)
 }
 
 /// `None` if the target is not etcd after all. One on an etcd port that does not resolve is reset:
 /// the proxy might know the name, and would be sent the request in plaintext.
 async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Destination>, Outcome> {
     let capture = &proxy.settings.capture;
-    let resolving = async {
-        match proxy.upstream.dns.addresses(target, Age::Recent).await {
-            addresses if addresses.is_empty() => proxy.upstream.dns.addresses(target, Age::Fresh).await,
-            addresses => addresses,
-        }
-    };
+    let resolving = proxy.discovery.connector.dns.addresses_to_dial(target);
     let mut addresses = time::timeout(proxy.settings.connect_timeout, resolving).await.unwrap_or_default();
-    if let Some(own) = addresses.iter().find_map(|address| proxy.own_listener(*address)) {
-        return Ok(Some(own));
+    if let Some(own) = addresses.iter().find(|address| proxy.listens_at(**address)) {
+        return Ok(Some(Destination::Listener(*own)));
     }
     // An alias that has been withdrawn was handed out for etcd's requests all the same.
-    if addresses.iter().copied().any(Aliases::may_be_at) {
+    if addresses.iter().copied().any(may_be_alias) {
         return Err(Outcome::Reset);
     }
     if !capture.etcd_ports.contains(&target.port) {
@@ -94,6 +85,6 @@ async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Des
         proxy.telemetry.failure(&MemberLabel::Address(target.to_string()), &target.to_string(), &failure);
         return Err(Outcome::Reset);
     }
-    addresses.retain(|address| capture.covers(address.ip()));
+    addresses.retain(|address| proxy.policy.classify(*address) == Verdict::Etcd);
     Ok((!addresses.is_empty()).then(|| Destination::Host(target.host.clone(), addresses)))
 }

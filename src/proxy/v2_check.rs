@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Proxy;
-use crate::telemetry::Finding;
-use crate::upstream::rpc::{Leader, RangeRequest, RpcError};
+use crate::cluster::{CallError, Discovery, Leader};
+use crate::etcd::messages::RangeRequest;
+use crate::telemetry::{Finding, Telemetry};
 
 /// Missing keys are everyday business for v2 clients, and counting a prefix costs etcd a scan.
 const INTERVAL: Duration = Duration::from_secs(10);
@@ -18,10 +18,11 @@ const INTERVAL: Duration = Duration::from_secs(10);
 const BURST: u32 = 3;
 /// A key is not checked again for this long. Otherwise one that a client polls, and that is in
 /// neither store, would take every turn.
-const MEMORY: Duration = Duration::from_secs(600);
+const CHECKED_TTL: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
 pub struct V2Check {
+    discovery: Arc<Discovery>,
+    telemetry: Arc<Telemetry>,
     turns: Mutex<Turns>,
     hasher: RandomState,
 }
@@ -35,10 +36,14 @@ struct Turns {
 }
 
 impl V2Check {
+    pub fn new(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) -> Self {
+        Self { discovery, telemetry, turns: Mutex::default(), hasher: RandomState::new() }
+    }
+
     /// Checks in the background, if it is this key's turn.
-    pub fn consider(&self, proxy: &Arc<Proxy>, address: SocketAddr, key: Vec<u8>) {
+    pub fn consider(&self, address: SocketAddr, key: Vec<u8>) {
         if self.turns.lock().take(self.hasher.hash_one(&key), Instant::now()) {
-            tokio::spawn(check(proxy.clone(), address, key));
+            tokio::spawn(check(self.discovery.clone(), self.telemetry.clone(), address, key));
         }
     }
 }
@@ -49,7 +54,7 @@ impl Turns {
         if paid_until > now + INTERVAL * BURST {
             return false;
         }
-        self.checked.retain(|(_, at)| now < *at + MEMORY);
+        self.checked.retain(|(_, at)| now < *at + CHECKED_TTL);
         if self.checked.iter().any(|(checked, _)| *checked == key) {
             return false;
         }
@@ -59,13 +64,13 @@ impl Turns {
     }
 }
 
-async fn check(proxy: Arc<Proxy>, address: SocketAddr, key: Vec<u8>) {
-    let claims = proxy.directory.claims(address, None);
+async fn check(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>, address: SocketAddr, key: Vec<u8>) {
+    let Ok(channel) = discovery.channel(address).await else { return };
     for request in ranges(&key) {
-        match proxy.upstream.call(address, &claims, &request, Leader::Optional).await {
-            Ok(reply) if reply.count > 0 => return proxy.telemetry.finding(Finding::V2KeyInV3, ""),
+        match channel.call(&request, Leader::Optional).await {
+            Ok(reply) if reply.count > 0 => return telemetry.finding(Finding::V2KeyInV3, ""),
             // A role may allow one of the ranges and not the others.
-            Ok(_) | Err(RpcError::Status { .. }) => {}
+            Ok(_) | Err(CallError::Status { .. }) => {}
             Err(_) => return,
         }
     }
@@ -99,6 +104,6 @@ mod tests {
         let polls = (0..10).flat_map(|round| (0..8).map(move |key| (key, start + INTERVAL * round)));
         let checked: Vec<_> = polls.filter(|(key, now)| turns.take(*key, *now)).map(|(key, _)| key).collect();
         assert_eq!(checked, [0, 1, 2, 3, 4, 5, 6, 7]);
-        assert!(turns.take(0, start + MEMORY));
+        assert!(turns.take(0, start + CHECKED_TTL));
     }
 }

@@ -22,9 +22,9 @@ pub struct Link {
     /// What the socket would not take yet, from `sent` on. Nothing more is read until it has.
     unsent: Vec<u8>,
     sent: usize,
-    /// The same, for spliced bytes.
+    /// The same, for spliced bytes, which go first.
     pipe: Option<Pipe>,
-    /// Goes out ahead of the next write. While it holds anything, the two above are empty.
+    /// Plaintext that goes out with the next write.
     held: Vec<u8>,
     closing: bool,
 }
@@ -53,10 +53,9 @@ impl Link {
         &self.socket
     }
 
-    /// Writes a few bytes of the sidecar's own to a plain link, after whatever waits there.
-    pub async fn write_plain(&mut self, bytes: &[u8]) -> Result<(), Fault> {
-        self.flush().await?;
-        self.unsent = bytes.to_vec();
+    /// Writes a few bytes of the sidecar's own.
+    pub async fn write(&mut self, bytes: &[u8]) -> Result<(), Fault> {
+        self.send(bytes, false, &mut Vec::new())?;
         self.flush().await
     }
 
@@ -121,33 +120,41 @@ impl Link {
         Poll::Ready(Ok(&wire[..length]))
     }
 
-    /// Keeps `data` until the next [`Self::send`] or [`Self::release`], if it can. Call it only after a flush.
+    /// Keeps `data` until the next [`Self::send`] or [`Self::release`], if there is room.
     pub(super) fn hold(&mut self, data: &[u8]) -> bool {
-        // Held bytes are not sealed.
-        let fits = !self.is_encrypted() && self.held.len() + data.len() <= MAX_HELD;
+        let fits = self.held.len() + data.len() <= MAX_HELD;
         if fits {
             self.held.extend_from_slice(data);
         }
         fits
     }
 
-    /// Leaves what is held to the next flush, and frees its buffer.
-    pub(super) fn release(&mut self) {
+    /// Sends what is held, and frees its buffer.
+    pub(super) fn release(&mut self) -> Result<(), Fault> {
         let held = std::mem::take(&mut self.held);
-        self.unsent.extend(held);
+        if held.is_empty() { Ok(()) } else { self.send(&held, false, &mut Vec::new()) }
     }
 
-    /// Sends `data`, and keeps what the socket does not take. Call it only after a flush.
+    /// Sends `data`, and keeps what the socket does not take for the next flush.
     /// `more` says that bytes follow which may share its packet: the kernel waits up to 200 ms for them.
     pub(super) fn send(&mut self, data: &[u8], more: bool, sealed: &mut Vec<u8>) -> Result<(), Fault> {
         let mut wire = data;
         if let Cipher::User(tls) = &mut self.cipher {
-            let length = tls.seal(data, sealed)?;
+            // One record for both costs the peer less than two.
+            let length = if self.held.is_empty() {
+                tls.seal(data, sealed)?
+            } else {
+                self.held.extend_from_slice(data);
+                tls.seal(&self.held, sealed)?
+            };
+            self.held.clear();
+            self.unsent.append(&mut tls.control);
             wire = &sealed[..length];
-            if !tls.control.is_empty() {
-                self.unsent = [&std::mem::take(&mut tls.control), wire].concat();
-                return Ok(());
-            }
+        }
+        if !self.is_flushed() {
+            self.unsent.append(&mut self.held);
+            self.unsent.extend_from_slice(wire);
+            return Ok(());
         }
         let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
         let (socket, held) = (SockRef::from(&self.socket), self.held.as_slice());
@@ -165,15 +172,15 @@ impl Link {
         Ok(())
     }
 
-    /// Moves up to `limit` bytes towards `sink`, which must be flushed before and after.
-    /// `None` means that a read is needed: for a TLS control record, the end, held bytes, or want of a pipe.
+    /// Moves up to `limit` bytes to `sink`'s next flush. `None` means that a read is needed: for a TLS
+    /// control record, the end, bytes that must go first, or want of a pipe.
     pub(super) fn poll_splice(
         &mut self,
         cx: &mut Context<'_>,
         sink: &mut Self,
         limit: usize,
     ) -> Poll<Result<Option<usize>, Fault>> {
-        if !sink.held.is_empty() {
+        if !sink.held.is_empty() || !sink.is_flushed() {
             return Poll::Ready(Ok(None));
         }
         ready!(self.socket.poll_read_ready(cx))?;
@@ -194,7 +201,13 @@ impl Link {
     pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         loop {
             let socket = &self.socket;
-            let written = if !self.unsent.is_empty() {
+            let written = if let Some(pipe) = &mut self.pipe {
+                let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || pipe.drain(socket)))?;
+                if let Some(pipe) = self.pipe.take_if(|pipe| pipe.is_empty()) {
+                    pipe.give_back();
+                }
+                written
+            } else if !self.unsent.is_empty() {
                 let rest = &self.unsent[self.sent..];
                 let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || {
                     SockRef::from(socket).send_with_flags(rest, libc::MSG_NOSIGNAL)
@@ -202,12 +215,6 @@ impl Link {
                 self.sent += written;
                 if self.sent == self.unsent.len() {
                     (self.unsent, self.sent) = (Vec::new(), 0);
-                }
-                written
-            } else if let Some(pipe) = &mut self.pipe {
-                let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || pipe.drain(socket)))?;
-                if let Some(pipe) = self.pipe.take_if(|pipe| pipe.is_empty()) {
-                    pipe.give_back();
                 }
                 written
             } else {
@@ -224,10 +231,10 @@ impl Link {
         }
     }
 
-    /// Tells the peer that nothing more will be sent. Call it only after a flush.
+    /// Tells the peer that nothing more will be sent.
     pub(super) fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         if !std::mem::replace(&mut self.closing, true) {
-            self.release();
+            self.release()?;
             match &mut self.cipher {
                 Cipher::None => {}
                 Cipher::User(tls) => {
@@ -247,6 +254,10 @@ impl Link {
 
     fn new(socket: TcpStream, cipher: Cipher) -> Self {
         Self { socket, cipher, unsent: Vec::new(), sent: 0, pipe: None, held: Vec::new(), closing: false }
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.unsent.is_empty() && self.pipe.is_none()
     }
 
     fn count_write(&mut self, length: usize) {

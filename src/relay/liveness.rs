@@ -35,7 +35,7 @@ pub struct Liveness {
 }
 
 /// What a tick found out about the member.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pulse {
     Alive,
     InDoubt,

@@ -1,6 +1,8 @@
 //! Everything that can go wrong, each with its label, its cause and its fix.
 
-/// The words for one kind of trouble, shared by the metrics, the log and `doctor`.
+use serde::{Deserialize, Serialize};
+
+/// The words for one kind of problem, shared by the metrics, the log and `doctor`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cause {
     pub label: &'static str,
@@ -41,11 +43,34 @@ impl Reason {
     }
 }
 
+/// Any problem that a running sidecar counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Problem {
+    Tls(TlsReason),
+    Connect(ConnectReason),
+    Lost(Loss),
+    Refused(Refusal),
+    Finding(Finding),
+}
+
+impl Problem {
+    pub fn cause(self) -> Cause {
+        match self {
+            Self::Tls(reason) => reason.cause(),
+            Self::Connect(reason) => reason.cause(),
+            Self::Lost(reason) => reason.cause(),
+            Self::Refused(reason) => reason.cause(),
+            Self::Finding(kind) => kind.cause(),
+        }
+    }
+}
+
 macro_rules! causes {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $label:literal, $cause:literal, $fix:literal;)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $name { $($variant),* }
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum $name { $(#[serde(rename = $label)] $variant),* }
 
         impl $name {
             #[allow(dead_code, reason = "only some of the lists are walked outside the tests")]
@@ -126,10 +151,22 @@ causes! {
             "correct its --advertise-client-urls, or add its own address to --endpoints";
         Loop = "loop",
             "the sidecar's own connection came back to it",
-            "run the sidecar as the uid that init was given in --proxy-uid, and keep its own listeners out of --endpoints";
+            "run the sidecar as the uid that init was given in --proxy-uid, give init any mesh proxy's uid in --exempt-uids, and keep the sidecar's own listeners out of --endpoints";
         Local = "local",
             "the sidecar could not open a socket",
             "raise the limit on open files, or widen net.ipv4.ip_local_port_range";
+    }
+}
+
+causes! {
+    /// The `reason` of `connections_lost_total`.
+    Loss {
+        Reset = "reset",
+            "an open connection was reset by the member, or on the way to it",
+            "check whether the member restarted, and look for a firewall, NAT or balancer that drops connections";
+        Timeout = "timeout",
+            "the member stopped acknowledging an open connection",
+            "check the member's host, and the network on the way";
     }
 }
 
@@ -144,7 +181,7 @@ causes! {
             "raise the limit on open files to twice --max-connections and 500 more";
         Loop = "loop",
             "the sidecar's own connection came back to it",
-            "run the sidecar as the uid that init was given in --proxy-uid, and keep its own listeners out of --endpoints";
+            "run the sidecar as the uid that init was given in --proxy-uid, give init any mesh proxy's uid in --exempt-uids, and keep the sidecar's own listeners out of --endpoints";
         NotRedirected = "not_redirected",
             "a client dialled the capture port itself, so there is no destination",
             "point the client at etcd's own address, or use --listen";
@@ -181,15 +218,21 @@ causes! {
         MemberListUnchanged = "member_list_unchanged",
             "a member list went through as it was, so a client that uses its URLs will bypass the identity",
             "give the client fixed http:// endpoints and turn its discovery off";
+        ClusterMismatch = "cluster_mismatch",
+            "another cluster answers at an address that a listener or an alias would have used, so that address is left out",
+            "correct --endpoints or DNS if they still name the address; restart the sidecar if the other cluster is the right one";
+        CaptureFlagsDiffer = "capture_flags_differ",
+            "the rules were made from other capture flags than the sidecar's or doctor's",
+            "give init and run the same --etcd-ports, CIDR lists, --capture-local and --http-proxy, and run init again";
     }
 }
 
 causes! {
-    /// What only `doctor` looks for. These are in no metric.
+    /// What only `doctor` and `/readyz` look for. These are in no metric.
     Diagnosis {
         IdentityUnusable = "identity_unusable",
             "the identity cannot be loaded",
-            "mend the file that is named";
+            "fix the file that is named";
         ClientCertUsage = "client_cert_usage",
             "the client certificate lacks the clientAuth key usage",
             "issue it again with clientAuth";
@@ -229,9 +272,9 @@ causes! {
         CaptureMissing = "capture_missing",
             "capture is not in effect",
             "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture";
-        CaptureFlagsDiffer = "capture_flags_differ",
-            "the rules were made from other capture flags than the sidecar's or doctor's",
-            "give init and run the same --etcd-ports, CIDR lists, --capture-local and --http-proxy, and run init again";
+        SidecarCaptured = "sidecar_captured",
+            "the rules capture the sidecar's own uid, so none of its connections can leave the pod",
+            "run the sidecar as the uid that init was given in --proxy-uid";
         NotCaptured = "not_captured",
             "the rules leave out a member's address, so an app that dials it with http:// sends plaintext and fails",
             "cover it with --etcd-ports, the CIDR lists or --capture-local, for both init and run";
@@ -248,12 +291,16 @@ mod tests {
     #[test]
     fn the_troubleshooting_page_has_exactly_one_row_for_every_cause() {
         let page = include_str!("../../docs/troubleshooting.md");
-        let sections: [(&str, Vec<Cause>); 5] = [
+        let sections: [(&str, Vec<Cause>); 6] = [
             ("TLS errors", TlsReason::ALL.iter().map(|reason| reason.cause()).collect()),
             ("Connect errors", ConnectReason::ALL.iter().map(|reason| reason.cause()).collect()),
+            ("Lost connections", Loss::ALL.iter().map(|reason| reason.cause()).collect()),
             ("Refused connections", Refusal::ALL.iter().map(|reason| reason.cause()).collect()),
             ("Findings", Finding::ALL.iter().map(|kind| kind.cause()).collect()),
-            ("Causes that only doctor reports", Diagnosis::ALL.iter().map(|reason| reason.cause()).collect()),
+            (
+                "Causes that only doctor and /readyz report",
+                Diagnosis::ALL.iter().map(|reason| reason.cause()).collect(),
+            ),
         ];
         for (heading, causes) in sections {
             let section = page.split("\n## ").find(|section| section.starts_with(heading)).expect(heading);

@@ -6,7 +6,8 @@ use std::time::Duration;
 use prometheus::{Histogram, IntCounter, IntGauge};
 
 use super::{MemberLabel, Telemetry};
-use crate::protocol::{Call, Code, Protocol, Route, Side};
+use crate::etcd::Operation;
+use crate::protocol::{Call, Code, Protocol, Side, Sides};
 
 /// More than any real client mixes on one connection.
 const MAX_CACHED_CALLS: usize = 32;
@@ -32,14 +33,14 @@ pub struct ConnectionSeries {
     protocol: Protocol,
     active: IntGauge,
     /// By sender, then by path.
-    bytes: [[IntCounter; 2]; 2],
+    bytes: Sides<[IntCounter; 2]>,
     calls: Vec<CallSeries>,
     /// How many streams of each method are open.
     streams: Vec<(&'static str, i64)>,
 }
 
 struct CallSeries {
-    route: Route,
+    operation: Operation,
     code: Code,
     count: IntCounter,
     duration: Option<Histogram>,
@@ -78,23 +79,24 @@ impl ConnectionSeries {
     }
 
     pub fn moved(&self, from: Side, path: Path, count: u64) {
-        self.bytes[from as usize][path as usize].inc_by(count);
+        self.bytes[from][path as usize].inc_by(count);
     }
 
     pub fn set_rtt(&self, rtt: Duration) {
         self.telemetry.families.member_rtt.with_label_values(&[&*self.member]).set(rtt.as_secs_f64());
     }
 
-    pub fn stream_opened(&mut self, route: Route) {
-        self.count_streams(route.method, 1);
+    pub fn stream_opened(&mut self, operation: Operation) {
+        self.count_streams(operation.label(), 1);
     }
 
     pub fn finished(&mut self, call: &Call) {
-        if call.route.long_lived {
-            self.count_streams(call.route.method, -1);
+        if call.operation.is_long_lived() {
+            self.count_streams(call.operation.label(), -1);
         }
-        let cached = self.calls.iter().position(|series| series.code == call.code && series.route == call.route);
-        let index = cached.unwrap_or_else(|| self.cache(call.route, call.code));
+        let cached =
+            self.calls.iter().position(|series| series.code == call.code && series.operation == call.operation);
+        let index = cached.unwrap_or_else(|| self.cache(call.operation, call.code));
         let series = &self.calls[index];
         series.count.inc();
         if let Some(histogram) = &series.duration {
@@ -107,21 +109,29 @@ impl ConnectionSeries {
         let families = &telemetry.families;
         let active = families.connections_active.with_label_values(&[&member, protocol.label()]);
         active.inc();
-        let bytes = ["sent", "received"].map(|direction| {
+        let [app, member_bytes] = ["sent", "received"].map(|direction| {
             ["copy", "splice"].map(|path| families.bytes.with_label_values(&[&member, direction, path]))
         });
-        Self { telemetry, member, protocol, active, bytes, calls: Vec::new(), streams: Vec::new() }
+        Self {
+            telemetry,
+            member,
+            protocol,
+            active,
+            bytes: Sides { app, member: member_bytes },
+            calls: Vec::new(),
+            streams: Vec::new(),
+        }
     }
 
-    fn cache(&mut self, route: Route, code: Code) -> usize {
+    fn cache(&mut self, operation: Operation, code: Code) -> usize {
         if self.calls.len() == MAX_CACHED_CALLS {
             self.calls.clear();
         }
         let families = &self.telemetry.families;
-        let labels = [&self.member, route.api.label(), route.method, &code.to_string()];
+        let labels = [&self.member, operation.api().label(), operation.label(), &code.to_string()];
         let count = families.requests.with_label_values(&labels);
-        let duration = (!route.long_lived).then(|| families.request_duration.with_label_values(&labels[..3]));
-        self.calls.push(CallSeries { route, code, count, duration });
+        let duration = (!operation.is_long_lived()).then(|| families.request_duration.with_label_values(&labels[..3]));
+        self.calls.push(CallSeries { operation, code, count, duration });
         self.calls.len() - 1
     }
 

@@ -2,7 +2,9 @@
 
 use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
 use prometheus::process_collector::ProcessCollector;
-use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{
+    GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+};
 
 /// 0.15 is where etcd's own alert on slow calls fires.
 const BUCKETS: [f64; 17] =
@@ -20,6 +22,8 @@ pub struct Families {
     pub connections: IntCounterVec,
     pub connections_active: IntGaugeVec,
     pub connections_refused: IntCounterVec,
+    pub connections_lost: IntCounterVec,
+    pub log_lines_dropped: IntCounter,
     pub bytes: IntCounterVec,
     pub member_info: IntGaugeVec,
     pub certificate_expiry: IntGaugeVec,
@@ -73,6 +77,15 @@ impl Families {
                 "Connections that the sidecar turned away.",
                 &["reason"],
             ),
+            connections_lost: counter(
+                "connections_lost_total",
+                "Open connections that a member reset, or stopped acknowledging.",
+                &["member", "reason"],
+            ),
+            log_lines_dropped: add(
+                &registry,
+                IntCounter::with_opts(opts("log_lines_dropped_total", "Log lines that standard error did not take.")),
+            ),
             bytes: counter(
                 "bytes_total",
                 "Bytes sent to and received from members, without the sidecar's TLS overhead.",
@@ -104,7 +117,14 @@ impl Families {
         for family in [&self.request_duration, &self.handshake_duration] {
             forget(family, value);
         }
-        for family in [&self.requests, &self.tls_errors, &self.connect_errors, &self.connections, &self.bytes] {
+        for family in [
+            &self.requests,
+            &self.tls_errors,
+            &self.connect_errors,
+            &self.connections,
+            &self.connections_lost,
+            &self.bytes,
+        ] {
             forget(family, value);
         }
         for family in [&self.streams_active, &self.connections_active, &self.certificate_expiry] {

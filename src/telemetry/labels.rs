@@ -1,8 +1,11 @@
 //! Keeps a label's values to a bounded set, and lets unused ones go.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use crate::etcd::{ClusterId, MemberId};
 
 /// Further values become `other`.
 const MAX_VALUES: usize = 64;
@@ -26,6 +29,22 @@ impl MemberLabel {
     }
 }
 
+/// One series of `member_info`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct MemberInfo {
+    pub name: String,
+    pub id: MemberId,
+    pub cluster: ClusterId,
+    pub address: Option<SocketAddr>,
+}
+
+impl MemberInfo {
+    pub(super) fn labels(&self) -> [String; 4] {
+        let address = self.address.map(|address| address.to_string()).unwrap_or_default();
+        [self.name.clone(), self.id.to_string(), self.cluster.to_string(), address]
+    }
+}
+
 #[derive(Default)]
 pub struct LabelSet {
     last_used: HashMap<Arc<str>, Instant>,
@@ -43,13 +62,13 @@ impl LabelSet {
         value
     }
 
-    /// Removes the values that have been neither held nor `current` for `timeout`.
-    pub fn expire(&mut self, now: Instant, timeout: Duration, current: &[String]) -> Vec<Arc<str>> {
+    /// Removes the values that have been neither held nor `current` for `ttl`.
+    pub fn expire(&mut self, now: Instant, ttl: Duration, current: &[String]) -> Vec<Arc<str>> {
         let expired = self.last_used.extract_if(|value, last_used| {
             if Arc::strong_count(value) > 1 || current.iter().any(|name| **name == **value) {
                 *last_used = now;
             }
-            now >= *last_used + timeout
+            now >= *last_used + ttl
         });
         expired.map(|(value, _)| value).collect()
     }

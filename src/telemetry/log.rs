@@ -1,73 +1,78 @@
-//! The log, and the limit on how often it repeats itself.
+//! The log. A thread of its own writes it, so that a full pipe stalls nothing: lines are dropped instead.
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::Duration;
 
 use crate::config::LogFormat;
 
-/// Past this many subjects, new ones share one allowance for each topic.
-const MAX_SUBJECTS: usize = 256;
+const MAX_QUEUED_LINES: usize = 64;
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub fn start_log(format: LogFormat) {
-    let builder = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    match format {
-        LogFormat::Text => builder.init(),
-        LogFormat::Json => builder.json().flatten_event(true).init(),
-    }
+static DROPPED: AtomicU64 = AtomicU64::new(0);
+
+/// Dropping it gives the queued lines a moment to be written.
+pub struct Log(Queue);
+
+#[derive(Clone)]
+struct Queue(SyncSender<Entry>);
+
+enum Entry {
+    Line(Vec<u8>),
+    /// Dropped once all before it is written.
+    Flush(#[expect(dead_code, reason = "its drop is the signal")] SyncSender<()>),
 }
 
-#[derive(Default)]
-pub struct Limiter {
-    silences: Mutex<HashMap<(&'static str, String), Silence>>,
-}
-
-struct Silence {
-    until: Instant,
-    suppressed: u64,
-}
-
-impl Limiter {
-    /// If a line is due, how many like it were left out before it.
-    pub fn admit(&self, topic: &'static str, subject: &str, interval: Duration, now: Instant) -> Option<u64> {
-        let mut silences = self.silences.lock();
-        let mut key = (topic, subject.to_owned());
-        if silences.len() >= MAX_SUBJECTS && !silences.contains_key(&key) {
-            silences.retain(|_, silence| silence.until > now);
-            if silences.len() >= MAX_SUBJECTS {
-                key.1.clear();
-            }
+impl Log {
+    pub fn start(format: LogFormat) -> io::Result<Self> {
+        let (sender, entries) = mpsc::sync_channel(MAX_QUEUED_LINES);
+        std::thread::Builder::new().name("log".into()).spawn(move || write_lines(entries))?;
+        let queue = Queue(sender.clone());
+        let builder = tracing_subscriber::fmt().with_writer(move || queue.clone());
+        let builder = builder.with_target(false).log_internal_errors(false);
+        match format {
+            LogFormat::Text => builder.init(),
+            LogFormat::Json => builder.json().flatten_event(true).init(),
         }
-        let silence = silences.entry(key).or_insert(Silence { until: now, suppressed: 0 });
-        if now < silence.until {
-            silence.suppressed += 1;
-            return None;
-        }
-        silence.until = now + interval;
-        Some(std::mem::take(&mut silence.suppressed))
+        // The default hook writes to standard error itself.
+        std::panic::set_hook(Box::new(|panic| tracing::error!(detail = panic.to_string(), "a task panicked")));
+        Ok(Self(Queue(sender)))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+pub fn dropped_lines() -> u64 {
+    DROPPED.load(Ordering::Relaxed)
+}
 
-    const MINUTE: Duration = Duration::from_secs(60);
+impl Drop for Log {
+    fn drop(&mut self) {
+        let (flush, flushed) = mpsc::sync_channel(0);
+        _ = self.0.0.try_send(Entry::Flush(flush));
+        _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+    }
+}
 
-    #[test]
-    fn repeats_are_left_out_and_counted() {
-        let (limiter, now) = (Limiter::default(), Instant::now());
-        assert_eq!(limiter.admit("refused", "a", MINUTE, now), Some(0));
-        assert_eq!(limiter.admit("refused", "a", MINUTE, now), None);
-        assert_eq!(limiter.admit("refused", "b", MINUTE, now), Some(0));
-        assert_eq!(limiter.admit("refused", "a", MINUTE, now + MINUTE), Some(1));
+/// `tracing` writes each line in one call.
+impl Write for Queue {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if self.0.try_send(Entry::Line(line.to_vec())).is_err() {
+            DROPPED.fetch_add(1, Ordering::Relaxed);
+        }
+        Ok(line.len())
     }
 
-    #[test]
-    fn endless_subjects_give_a_bounded_number_of_lines() {
-        let (limiter, now) = (Limiter::default(), Instant::now());
-        let lines = (0..2000).filter_map(|n| limiter.admit("refused", &n.to_string(), MINUTE, now));
-        assert_eq!(lines.count(), MAX_SUBJECTS + 1);
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn write_lines(entries: Receiver<Entry>) {
+    for entry in entries {
+        if let Entry::Line(line) = entry
+            && io::stderr().write_all(&line).is_err()
+        {
+            DROPPED.fetch_add(1, Ordering::Relaxed);
+        }
     }
 }

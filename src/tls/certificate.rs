@@ -1,5 +1,6 @@
 //! What a certificate says about itself.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -19,6 +20,8 @@ pub struct Certificate {
     pub server_auth: bool,
     pub dns_names: Vec<String>,
     pub ip_addresses: Vec<IpAddr>,
+    /// Tells certificates apart within this process.
+    pub fingerprint: u64,
     /// As in Go: it has CA:TRUE, or is too old a version to say.
     pub(super) may_sign: bool,
     pub(super) rsa_bits: Option<usize>,
@@ -53,6 +56,7 @@ impl Certificate {
             server_auth: usage.is_none_or(|usage| usage.any || usage.server_auth),
             dns_names,
             ip_addresses,
+            fingerprint: BuildHasherDefault::<DefaultHasher>::default().hash_one(der),
             may_sign: x509.is_ca() || x509.version() == X509Version::V1,
             rsa_bits: match x509.public_key().parsed() {
                 Ok(PublicKey::RSA(key)) => Some(key.modulus.iter().skip_while(|byte| **byte == 0).count() * 8),

@@ -34,13 +34,8 @@ pub fn in_handshake(fault: &Fault, spoke_tls: bool, own: &Certificate) -> Failur
     }
 }
 
-pub fn dismissed() -> Failure {
+pub fn closed_after_handshake() -> Failure {
     Failure::tls(TlsReason::ClosedAfterHandshake, "it sent no data and no alert")
-}
-
-/// tokio-rustls wraps TLS errors in I/O errors.
-pub fn unwrap_io(error: io::Error) -> Fault {
-    error.downcast::<Error>().map_or_else(Fault::Io, Fault::Tls)
 }
 
 fn of_tls_error(error: &Error, own: &Certificate) -> Failure {

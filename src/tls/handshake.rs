@@ -12,7 +12,12 @@ use super::user_records::encode;
 
 const RECORD_HEADER: usize = 5;
 
-pub async fn complete(socket: &mut TcpStream, connection: &mut UnbufferedClientConnection) -> Result<(), Fault> {
+/// `sending` is shown each flight before it leaves.
+pub async fn complete(
+    socket: &mut TcpStream,
+    connection: &mut UnbufferedClientConnection,
+    mut sending: impl FnMut(&[u8]),
+) -> Result<(), Fault> {
     let (mut incoming, mut outgoing) = (Vec::new(), Vec::new());
     loop {
         let UnbufferedStatus { discard, state } = connection.process_tls_records(&mut incoming);
@@ -45,6 +50,7 @@ pub async fn complete(socket: &mut TcpStream, connection: &mut UnbufferedClientC
         };
         incoming.drain(..discard);
         if needs_input {
+            sending(&outgoing);
             socket.write_all(&std::mem::take(&mut outgoing)).await?;
             if may_write && !connection.is_handshaking() {
                 return Ok(());

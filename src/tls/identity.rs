@@ -84,3 +84,13 @@ impl KeyPair {
         Ok(Self { certified: Arc::new(certified), leaf })
     }
 }
+
+#[cfg(test)]
+impl Identity {
+    pub fn self_signed() -> Self {
+        let made = rcgen::generate_simple_self_signed([]).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+        Self::parse(&[(); 3].map(|()| IdentityFile::read("", file.path()).unwrap())).unwrap()
+    }
+}

@@ -45,7 +45,8 @@ impl Error {
 
 /// Every block of a file. Text around them is ignored, and so is a block that is commented out.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Block>, Error> {
-    let text = decode_text(bytes);
+    // This follows a byte-order mark. PEM is ASCII, so UTF-16 without one only adds NULs.
+    let text = encoding_rs::UTF_8.decode(bytes).0.replace('\0', "");
     let (mut blocks, mut position) = (Vec::new(), 0);
     while let Some(found) = text[position..].find(BEGIN) {
         let (before, rest) = (&text[..position + found], &text[position + found + BEGIN.len()..]);
@@ -78,16 +79,6 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Block>, Error> {
         [] if matches!(bytes, [0x30, 0x80..=0xff, ..] | [0x30, _, 0x02, ..]) => Err(Error::Binary),
         [] => Err(Error::NotPem),
     }
-}
-
-/// Windows PowerShell redirects to UTF-16.
-fn decode_text(bytes: &[u8]) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] | [1..=0xff, 0, 1..=0xff, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=0xff, 0, 1..=0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
 }
 
 fn decode_base64(body: &str) -> Option<Vec<u8>> {
@@ -132,8 +123,12 @@ mod tests {
             ),
         ];
         let latin1 = [b"caf\xe9\n", PEM.as_bytes()].concat();
-        for file in
-            texts.into_iter().map(String::into_bytes).chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1])
+        let unmarked = [u16::to_le_bytes, u16::to_be_bytes].map(|unit| utf16(unit).split_off(2));
+        for file in texts
+            .into_iter()
+            .map(String::into_bytes)
+            .chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1])
+            .chain(unmarked)
         {
             assert_eq!(contents(&file), Ok(vec![vec![0, 1, 2, 3, 4]]), "{}", String::from_utf8_lossy(&file));
         }

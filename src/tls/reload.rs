@@ -1,6 +1,7 @@
 //! Follows the identity's files by comparing their contents. File watchers miss the second of a
 //! Secret volume's symlink swaps.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,20 +9,20 @@ use tokio::sync::watch;
 
 use super::{Identity, IdentityFile, format_time};
 use crate::config::IdentityFiles;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{Health, Telemetry};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Keeps the last good identity in the channel, starting with the one parsed from `contents`.
+/// Keeps the last good identity in the channel, which starts with the one parsed from `contents`.
 pub fn keep_loaded(
-    identity: Identity,
+    sender: watch::Sender<Arc<Identity>>,
     contents: [IdentityFile; 3],
     files: IdentityFiles,
     telemetry: Arc<Telemetry>,
-) -> watch::Receiver<Arc<Identity>> {
-    announce(&identity, &telemetry);
-    let (sender, receiver) = watch::channel(Arc::new(identity));
+) -> io::Result<()> {
+    announce(&sender.borrow(), &telemetry);
     on_change(
+        &telemetry.health.clone(),
         Ok(contents),
         move || Identity::read(&files),
         move |contents| {
@@ -39,19 +40,19 @@ pub fn keep_loaded(
             }
             telemetry.identity_reloaded(ok);
         },
-    );
-    receiver
+    )
 }
 
 /// Calls `changed` for each new result of `read`, once it has been the same twice: a file that is
 /// being written can look whole, and a certificate can land a moment before its key.
 pub fn on_change<T: Clone + PartialEq + Send + 'static>(
+    health: &Health,
     mut current: T,
     read: impl Fn() -> T + Send + 'static,
     mut changed: impl FnMut(&T) + Send + 'static,
-) {
+) -> io::Result<()> {
     // A thread of its own, so that a hung volume stalls nothing else.
-    std::thread::spawn(move || {
+    health.spawn_thread("reload", move || {
         let mut candidate = None;
         loop {
             std::thread::sleep(if candidate.is_some() { POLL_INTERVAL / 2 } else { POLL_INTERVAL });
@@ -63,7 +64,7 @@ pub fn on_change<T: Clone + PartialEq + Send + 'static>(
                 candidate = Some(seen);
             }
         }
-    });
+    })
 }
 
 fn announce(identity: &Identity, telemetry: &Telemetry) {

@@ -13,7 +13,7 @@ pub fn distinct_members(etcdctl: &str) -> usize {
 }
 
 /// Each member's client URL as an app is told it, in the order of their names.
-fn client_urls() -> Vec<String> {
+pub fn client_urls() -> Vec<String> {
     let list = sh("etcdctl --endpoints $M0 member list | sort -t, -k3").ok();
     list.lines().map(|line| line.split(", ").nth(4).unwrap().to_owned()).collect()
 }
@@ -116,20 +116,6 @@ fn a_client_that_knows_only_aliases_outlives_the_sidecar() {
         cluster.admin(0, "put a after-the-restart").ok();
         watch.output().contains("after-the-restart").then_some(()).ok_or("the watch has not resumed".into())
     });
-}
-
-#[test]
-fn a_state_file_of_format_1_opens() {
-    let lab = Lab::new();
-    let cluster = lab.cluster(1);
-    sh("install -d -o 2379 state").ok();
-    let member = r#""name":"etcd-0","peer_urls":["http://10.79.0.10:2380"],"client_urls":["https://localhost:2379"],"is_learner":false"#;
-    write(
-        "state/aliases.json",
-        format!(r#"{{"version":1,"aliases":[{{"port":15777,"member":{{"id":{},{member}}}}}]}}"#, cluster.id(0)),
-    );
-    let _sidecar = lab.sidecar("--state-dir=state");
-    sh("etcdctl --endpoints http://127.0.0.1:15777 put a b").ok();
 }
 
 #[test]

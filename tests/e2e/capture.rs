@@ -32,7 +32,7 @@ fn both_backends_capture_both_families() {
 #[test]
 fn a_second_run_changes_nothing_and_other_flags_replace_the_rules() {
     let _lab = Lab::new();
-    let flags = "--etcd-ports 2379,4001 --include-cidrs 10.79.0.7/16,::/0 --exclude-cidrs 10.79.0.11 --capture-uids 0,7 \
+    let flags = "--etcd-ports 2379,4001 --include-cidrs 10.79.0.7/16,::/0 --exclude-cidrs 10.79.0.11 --capture-uids 0,7 --exempt-uids 8 \
                  --http-proxy http://10.79.0.200:3128,proxy.lab:8080";
     for backend in ["nft", "legacy"] {
         sh(&format!("iptables-{backend} -t nat -A OUTPUT -p udp -j RETURN")).ok();
@@ -179,6 +179,8 @@ fn a_sidecar_with_the_wrong_uid_says_so_and_does_not_loop() {
     let _cluster = lab.cluster(1);
     sh("etcd-sidecar init").ok();
     let sidecar = Sidecar::run_as(1234, "", "--threads 2");
+    let not_ready = sidecar.get("/readyz");
+    assert!(not_ready.contains(" 503 ") && not_ready.contains("uid 1234"), "{not_ready}");
 
     assert_eq!(http_get("10.79.0.10:2379", "/health").unwrap_err().kind(), ErrorKind::ConnectionReset);
     sidecar.expect("connect_errors_total reason=loop", 1);
@@ -253,4 +255,38 @@ fn the_app_and_the_sidecar_never_meet_in_each_others_reset_connections() {
         assert_eq!(http_get("10.79.0.200:2379", "/").unwrap_err().kind(), ErrorKind::ConnectionReset);
     }
     sidecar.expect("connect_errors_total reason=refused", 300);
+}
+
+#[test]
+fn while_the_rules_are_not_known_to_match_apps_are_given_aliases() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(2);
+    sh("etcd-sidecar init --exclude-cidrs 10.79.0.11").ok();
+    let sidecar = Sidecar::run_as(2379, "", "--listen 127.0.0.1:2379 --endpoints $M0");
+    let only_aliases = |list: String| assert_eq!(list.matches("http://127.0.0.1:15").count(), 2, "{list}");
+    only_aliases(sh("curl -fsS $M0/v2/members").ok());
+    sidecar.wait_for("capture_flags_differ");
+
+    // A user whom the rules leave alone can still come by the listener.
+    sh("etcd-sidecar init --capture-uids 0").ok();
+    crate::lab::eventually(|| sh("curl -fsS $M0/v2/members | grep http://10.79.0.11:2379").result());
+    only_aliases(sh("setpriv --reuid 1000 curl -fsS 127.0.0.1:2379/v2/members").ok());
+}
+
+#[test]
+fn init_spares_the_rules_of_a_live_sidecar_on_another_port() {
+    let lab = Lab::new();
+    let sidecar = lab.sidecar("");
+    sh("etcd-sidecar init --capture-port 16000").fails_with_one_line(&["15379"]);
+    assert!(sidecar.get("/readyz").contains(" 200 "));
+    drop(sidecar);
+    sh("etcd-sidecar init --capture-port 16000").ok();
+}
+
+#[test]
+fn a_failed_look_at_the_interfaces_is_not_taken_for_no_ipv6() {
+    let _lab = Lab::new();
+    let without_netlink = "strace -o /dev/null -e trace=bind -e inject=bind:error=EPERM";
+    sh(&format!("{without_netlink} etcd-sidecar init")).fails_with_one_line(&["network interfaces"]);
+    assert_eq!(saved_rules("nft"), "");
 }

@@ -134,18 +134,30 @@ fn a_list_that_cannot_be_parsed_goes_through_and_is_counted() {
     sidecar.expect("findings_total kind=member_list_unchanged", 1);
 }
 
-#[test]
-fn slow_dns_holds_up_neither_the_reply_nor_other_connections() {
+#[tokio::test]
+async fn a_list_that_waits_for_dns_holds_up_nothing_else_on_its_connection() {
     let lab = Lab::new();
     let _cluster = lab.cluster_with(ClusterPlan { advertise: "https://etcd-#.lab:2379", ..ClusterPlan::default() });
-    // Each look-up now hangs for minutes, longer than any of these commands waits.
+    // Each look-up now hangs for minutes, longer than anything here waits.
     let silent = std::net::UdpSocket::bind("127.0.0.1:53").unwrap();
     write("nsswitch.conf", "hosts: files dns\n");
     write("resolv.conf", "nameserver 127.0.0.1\noptions timeout:30 attempts:5\n");
-    let _sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar("");
+    let client = Client::connect("10.79.0.10:2379").await.unwrap();
+    let mut watch = client.watch("key", 0).await.unwrap();
+
+    let meanwhile = async {
+        // etcd has long answered the list by then.
+        tokio::time::sleep(std::time::Duration::from_millis(150)).await;
+        client.put("key", b"value").await.unwrap();
+        watch.next::<WatchReply>().await.unwrap();
+    };
+    let mut list = std::pin::pin!(client.member_list());
+    tokio::select! { biased; _ = &mut list => panic!("the put and the watch waited for the list"), () = meanwhile => {} }
+    assert!(list.await.unwrap().members[0].client_urls[0].starts_with("http://127.0.0.1:15"));
+    sidecar.expect("request_duration_seconds_bucket method=MemberList le=0.5", 1);
 
     assert_eq!(crate::aliases::distinct_members("etcdctl --endpoints $M0"), 3);
     silent.set_nonblocking(true).unwrap();
     silent.recv(&mut [0; 512]).expect("the sidecar asked DNS");
-    sh("etcdctl --endpoints $M1 put a b").ok();
 }

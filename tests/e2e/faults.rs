@@ -104,7 +104,7 @@ fn under_load_no_fault_loses_or_repeats_a_write_or_a_revision() {
     cluster.restart(0);
     cluster.black_hole(1);
     carries_on();
-    cluster.mend_network();
+    cluster.restore_network();
     let leader = cluster.leader();
     cluster.members[leader].kill();
     carries_on();
@@ -154,6 +154,8 @@ async fn a_silent_watch_is_closed_within_ten_seconds_only_if_its_member_is_black
         tokio::time::timeout(Duration::from_secs(10), async { tokio::join!(lost.next::<WatchReply>(), late_write) });
     assert!(matches!(both.await, Ok((Err(_), Err(_)))));
     sidecar.expect("requests_total member=etcd-1 method=Watch code=Unavailable", 1);
+    sidecar.expect("connections_lost_total member=etcd-1 reason=timeout", 2);
+    assert!(sidecar.wait_for("connection lost").contains("etcd-1"));
 
     tokio::time::timeout(Duration::from_secs(4), stays.next::<WatchReply>()).await.unwrap_err();
     healthy.put("key", b"still here").await.unwrap();
@@ -291,4 +293,58 @@ async fn garbage_on_other_connections_affects_no_one() {
     sidecar.expect_some("findings_total kind=unparsed_traffic");
     sidecar.expect("connections_active", 1);
     assert!(!sidecar.output().contains("panicked"));
+}
+
+#[test]
+fn only_a_connection_that_is_reset_under_the_app_counts_as_lost() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    let [left, cut] = [(); 2].map(|()| connect("10.79.0.10:2379"));
+    [&left, &cut].iter().for_each(|app| _ = keep_alive_call(app).unwrap());
+    socket2::SockRef::from(&left).set_linger(Some(Duration::ZERO)).unwrap();
+    drop(left);
+    sidecar.expect("connections_active", 1);
+
+    lab.outside(|| sh("iptables -A INPUT -i hosts -p tcp --dport 2379 -j REJECT --reject-with tcp-reset").ok());
+    keep_alive_call(&cut).unwrap_err();
+    sidecar.expect("connections_lost_total member=etcd-0 reason=reset", 1);
+    sidecar.expect("connections_lost_total", 1);
+    sidecar.wait_for("connection lost");
+}
+
+#[test]
+fn an_app_that_resets_while_its_member_is_not_reading_frees_its_slot() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    let mut app = connect("10.79.0.10:2379");
+    keep_alive_call(&app).unwrap();
+    cluster.freeze(0);
+    app.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+    app.write_all(b"POST /v3/kv/put HTTP/1.1\r\nHost: etcd\r\nContent-Length: 999999999\r\n\r\n").unwrap();
+    (0..256).try_for_each(|_| app.write_all(&[b' '; MIB])).unwrap_err();
+
+    socket2::SockRef::from(&app).set_linger(Some(Duration::ZERO)).unwrap();
+    drop(app);
+    sidecar.expect("connections_active", 0);
+    sidecar.expect("requests_total method=Put code=Canceled", 1);
+}
+
+#[test]
+fn a_log_that_nobody_reads_stops_nothing() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    // `sed` passes on the first lines, and then the pipe stays open and unread.
+    let unread = r#"bash -c 'exec "$@" 2> >(sed /listening/q; exec sleep 600)' -"#;
+    sh("etcd-sidecar init").ok();
+    let sidecar = crate::lab::Sidecar::run_as(2379, unread, "");
+    sh(&format!("head -c 65536 /dev/zero >/proc/{}/fd/2", sidecar.pid())).ok();
+    // Each address that cannot be reached is worth a line.
+    sh("iptables -A OUTPUT -d 10.79.1.0/24 -m owner --uid-owner 2379 -p tcp -j REJECT --reject-with tcp-reset").ok();
+    sh("curl -s 10.79.1.[1-100]:2379").fails();
+    sidecar.expect("connect_errors_total", 100);
+    sidecar.expect_some("log_lines_dropped_total");
+    sh("etcdctl --endpoints $M0 put a b").ok();
+    assert!(sidecar.get("/healthz").contains(" 200 "));
 }

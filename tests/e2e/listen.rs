@@ -8,7 +8,7 @@ use crate::lab::{Lab, eventually, http_get, sh};
 const LISTEN: &str = "--listen=127.0.0.1:2379 --endpoints=https://10.79.0.10:2379";
 
 /// The members that a dozen new connections reach. None may fail.
-fn members_reached() -> Vec<String> {
+pub fn members_reached() -> Vec<String> {
     let name = |_| {
         let reply = http_get("127.0.0.1:2379", "/v2/stats/self").unwrap();
         reply.split("\"name\":\"").nth(1).unwrap_or(&reply).chars().take(6).collect::<String>()
@@ -17,7 +17,7 @@ fn members_reached() -> Vec<String> {
 }
 
 #[track_caller]
-fn settles_on(expected: &[&str]) {
+pub fn settles_on(expected: &[&str]) {
     eventually(|| {
         Some(members_reached())
             .filter(|reached| reached != expected)
@@ -59,7 +59,7 @@ fn new_connections_avoid_members_that_are_dead_or_cut_off() {
     settles_on(&["etcd-0", "etcd-2"]);
 
     // Member 2 answers the pod, but has lost its peers and so its leader.
-    cluster.mend_network();
+    cluster.restore_network();
     settles_on(&["etcd-0", "etcd-1", "etcd-2"]);
     cluster.cut_off_from_peers(2);
     settles_on(&["etcd-0", "etcd-1"]);

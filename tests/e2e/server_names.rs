@@ -68,8 +68,16 @@ fn a_reverse_name_counts_only_if_it_resolves_back() {
     let dns = serve("10.79.0.11");
     assert!(assert_refused(&lab.sidecar("")).contains("tried 10.79.0.10, a.etcd.ns.svc"));
     drop(dns);
-    let _dns = serve("10.79.0.10");
-    assert_accepted(&lab.sidecar(""));
+    let dns = serve("10.79.0.10");
+    let sidecar = lab.sidecar("");
+    assert_accepted(&sidecar);
+
+    // An outage, for longer than the answers are fresh, takes neither of them away.
+    drop(dns);
+    for _ in 0..7 {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        assert_accepted(&sidecar);
+    }
 }
 
 #[test]

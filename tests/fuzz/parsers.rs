@@ -3,8 +3,8 @@
 
 #![allow(dead_code, unused_imports, reason = "the modules serve the whole sidecar, which is not here")]
 
-#[path = "../../src/doctor/exposition.rs"]
-mod exposition;
+#[path = "../../src/etcd/mod.rs"]
+mod etcd;
 #[path = "../../src/protocol/tests/harness.rs"]
 mod harness;
 #[path = "../../src/net/address.rs"]
@@ -75,7 +75,7 @@ pub fn member_list(input: &[u8]) {
         };
         let request = fields(&[(":path", "/etcdserverpb.Cluster/MemberList"), ("content-type", "application/grpc")]);
         let headers = fields(&[(":status", "200"), ("grpc-encoding", encoding)]);
-        let message = protocol::grpc_frame(encoding != "identity", body);
+        let message = protocol::grpc::frame(encoding != "identity", body);
         let reply = [EMPTY_SETTINGS, &frame(1, 4, &headers), &frame(0, 1, &message)].concat();
         (Protocol::Http2, [PREFACE, EMPTY_SETTINGS, &frame(1, 4, &request)].concat(), reply)
     } else {
@@ -121,15 +121,6 @@ pub fn manifest(input: &[u8]) {
         let [again] = &yaml::split(&written)[..] else { panic!("not one document: {written}") };
         assert_eq!(yaml::Reader::default().read(again), Ok(value), "{written}");
     }
-}
-
-/// What doctor scrapes. Any text comes back from a label as it went in.
-pub fn metrics(input: &[u8]) {
-    let text = String::from_utf8_lossy(input);
-    exposition::Sample::parse(&text);
-    let escaped = text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-    let line = format!("name{{label=\"{escaped}\"}} 1");
-    assert_eq!(exposition::Sample::parse(&line).expect("it is well formed").labels["label"], text);
 }
 
 /// The first three bytes say how the rest is split.

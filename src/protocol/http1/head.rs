@@ -77,3 +77,11 @@ pub fn lines(head: &[u8]) -> impl Iterator<Item = &[u8]> {
 pub fn is_header(line: &[u8], name: &str) -> bool {
     line.split(|byte| *byte == b':').next().is_some_and(|found| found.eq_ignore_ascii_case(name.as_bytes()))
 }
+
+/// The path and query of a request target, which may be an absolute URI.
+pub fn origin_form(target: &str) -> &str {
+    match target.split_once("://") {
+        Some((_, rest)) if !target.starts_with('/') => rest.find(['/', '?']).map_or("", |at| &rest[at..]),
+        _ => target,
+    }
+}

@@ -1,8 +1,7 @@
 //! Requests that an app addressed to its HTTP proxy.
 
-use super::head::{BAD_HEAD, MAX_HEADERS, head_length, is_header, lines};
+use super::head::{BAD_HEAD, MAX_HEADERS, head_length, is_header, lines, origin_form};
 use crate::net::HostPort;
-use crate::protocol::route::origin_form;
 use crate::protocol::{MAX_HEAD, Malformed};
 
 /// The first request of some bytes that were sent to a proxy.

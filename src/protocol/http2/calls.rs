@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::frame::{DATA, END_STREAM, HEADERS, Head};
+use crate::etcd::Api;
 use crate::protocol::call::OpenCall;
-use crate::protocol::lists::Encoding;
-use crate::protocol::{Api, Code, Malformed, Report, decimal, recycle};
+use crate::protocol::grpc::MESSAGE_PREFIX;
+use crate::protocol::list_body::Encoding;
+use crate::protocol::{Code, Malformed, Report, decimal, recycle};
 
-/// What comes before a gRPC message: a flag and its length.
-pub const MESSAGE_PREFIX: usize = 5;
 const MAX_OPEN_CALLS: usize = 65_536;
 
 /// The fields of one header block that matter here.
@@ -95,7 +95,7 @@ impl Calls {
     /// The member has ended the stream, with trailers or without.
     pub fn finish(&mut self, stream: u32, trailers: Option<&Fields>, report: &mut Report) {
         let Some(call) = self.remove(stream) else { return };
-        let code = match (call.route.api, trailers.and_then(|fields| fields.grpc_status), call.status) {
+        let code = match (call.operation.api(), trailers.and_then(|fields| fields.grpc_status), call.status) {
             (Api::Grpc, Some(code), _) => Code::Grpc(code),
             (Api::Grpc, None, Some(200)) | (_, _, None) => Code::UNKNOWN,
             (_, _, Some(status)) => Code::Http(status),
@@ -121,8 +121,8 @@ impl Calls {
     fn lone_unary(&self, stream: u32) -> Option<&OpenCall> {
         let mut newest_first = self.open.iter().rev();
         let (newest, call) = newest_first.next()?;
-        let alone = newest_first.next().is_none_or(|(_, before)| before.route.long_lived);
-        (*newest == stream && alone && call.route.is_plain_unary()).then_some(call)
+        let alone = newest_first.next().is_none_or(|(_, before)| before.operation.is_long_lived());
+        (*newest == stream && alone && call.operation.is_plain_unary()).then_some(call)
     }
 
     fn remove(&mut self, stream: u32) -> Option<OpenCall> {

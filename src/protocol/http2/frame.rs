@@ -2,6 +2,7 @@
 
 use crate::protocol::{Malformed, Tape};
 
+pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 pub const HEAD: usize = 9;
 /// Every peer accepts frames of this size.
 pub const SAFE_PAYLOAD: usize = 16_384;
@@ -89,6 +90,15 @@ pub fn header_frames(opening: Head, block: &[u8]) -> Vec<u8> {
     frames
 }
 
+/// What becomes of a frame, decided from its head.
+#[derive(Clone, Copy)]
+pub struct Plan {
+    /// False if it is taken out of the stream.
+    pub forward: bool,
+    /// How much of the start of its payload is read.
+    pub wanted: usize,
+}
+
 /// A frame whose head has been read.
 #[derive(Clone, Copy)]
 pub struct Frame {
@@ -121,7 +131,7 @@ impl Reader {
         self.partial.first_chunk().map(Head::parse)
     }
 
-    pub fn begin(&mut self, head: Head, forward: bool, wanted: usize, tape: &mut Tape<'_>) {
+    pub fn begin(&mut self, head: Head, Plan { forward, wanted }: Plan, tape: &mut Tape<'_>) {
         if self.partial.is_empty() {
             tape.take(HEAD, forward);
         } else if forward {

@@ -19,6 +19,13 @@ pub struct Decoder {
     literal: Vec<u8>,
 }
 
+/// What a block did to the dynamic table.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Table {
+    Unchanged,
+    Changed,
+}
+
 struct Entry {
     bytes: Box<[u8]>,
     name_length: usize,
@@ -31,7 +38,8 @@ impl Default for Decoder {
 }
 
 impl Decoder {
-    pub fn decode(&mut self, mut block: &[u8], mut visit: impl FnMut(&[u8], &[u8])) -> Result<(), Malformed> {
+    pub fn decode(&mut self, mut block: &[u8], mut visit: impl FnMut(&[u8], &[u8])) -> Result<Table, Malformed> {
+        let mut table = Table::Unchanged;
         // One byte can stand for a whole table entry, so the decoded size needs a limit of its own.
         let mut room = MAX_HEAD;
         let mut visit = |name: &[u8], value: &[u8]| {
@@ -46,6 +54,7 @@ impl Decoder {
                     visit(name, value)?;
                 }
                 0x20..0x40 => {
+                    table = Table::Changed;
                     self.capacity = integer(&mut block, 5)?;
                     if self.capacity > MAX_HEAD {
                         return Err(Malformed("an HPACK table is larger than 64 KiB"));
@@ -63,6 +72,7 @@ impl Decoder {
                     let (name, value) = self.literal.split_at(name_length);
                     visit(name, value)?;
                     if indexed {
+                        table = Table::Changed;
                         self.size += self.literal.len() + ENTRY_OVERHEAD;
                         self.table.push_front(Entry { bytes: self.literal.as_slice().into(), name_length });
                         self.evict();
@@ -71,7 +81,7 @@ impl Decoder {
                 }
             }
         }
-        Ok(())
+        Ok(table)
     }
 
     fn evict(&mut self) {
@@ -83,9 +93,9 @@ impl Decoder {
     }
 }
 
-/// Starts a block that needs no table: a size update to 0, which every decoder accepts.
-pub fn stateless_block() -> Vec<u8> {
-    vec![0x20]
+/// A block of `literals` that needs no table: it starts with a size update to 0, which every decoder accepts.
+pub fn stateless_block(literals: &[u8]) -> Vec<u8> {
+    [&[0x20], literals].concat()
 }
 
 /// Appends a literal that is not indexed.

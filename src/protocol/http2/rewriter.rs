@@ -1,20 +1,23 @@
 //! Holds member lists back, and delivers them again within the app's flow-control windows.
 //!
-//! The member is given back the credit for every byte that is held, so it can always finish the
-//! reply. What is delivered in its place is a debt: the member believes the window to be that much
-//! larger than it is. The debt is withheld from the app's next WINDOW_UPDATEs, and until it is
-//! paid, a DATA frame that would overrun the real window is split.
+//! The member gets a window update for every byte that is held, so it can always finish the reply.
+//! What is delivered in its place is a deficit: the member believes the window to be that much
+//! larger than it is. The deficit is withheld from the app's next WINDOW_UPDATEs, and until it is
+//! gone, a DATA frame that would overrun the real window is split.
 
 use std::collections::BTreeMap;
 
 use super::frame::{self, DATA, END_STREAM, HEADERS, Head, SAFE_PAYLOAD};
-use crate::protocol::lists::{Encoding, Format, List, MAX_LIST, TOO_LARGE};
-use crate::protocol::{ClientUrls, Event, Malformed, Report, Tape};
+use crate::etcd::{ClientUrls, ListFormat};
+use crate::protocol::list_body::{Encoding, ListBody, MAX_LIST, TOO_LARGE};
+use crate::protocol::{ListId, Malformed, Notice, Report, Tape};
 
 const DEFAULT_WINDOW: i64 = 65_535;
 /// For all the lists that one connection holds at a time.
 const MAX_HELD: usize = 4 * MAX_LIST;
 const MAX_DELIVERIES: usize = 256;
+/// With this many lists waiting for their URLs, the connection waits too, so that none goes unchanged.
+const MAX_AWAITING: usize = 128;
 
 pub struct Rewriter {
     connection: Window,
@@ -22,8 +25,9 @@ pub struct Rewriter {
     replies: BTreeMap<u32, Reply>,
     held_bytes: usize,
     deliveries: Vec<Delivery>,
+    new_list: bool,
     /// WINDOW_UPDATE frames that wait for a gap between the app's own.
-    pub refunds: Vec<u8>,
+    pub window_updates: Vec<u8>,
 }
 
 /// What to do with a frame from the member.
@@ -37,19 +41,29 @@ pub enum Admission {
 
 pub enum Backlog {
     Clear,
+    /// Said once for each list: one that is answered at once then keeps its place among the frames.
+    NewList,
     AwaitsUrls,
     AwaitsWindow,
+}
+
+/// The frames of a header block that came while its reply's body waited, and must follow it.
+pub struct Trailers {
+    /// For an app whose HPACK table is still in step with the member's.
+    pub in_step: Vec<u8>,
+    pub recoded: Vec<u8>,
+    pub changes_table: bool,
 }
 
 #[derive(Clone, Copy)]
 struct Window {
     /// What the app will really accept.
     open: i64,
-    debt: usize,
+    deficit: usize,
 }
 
 struct Reply {
-    format: Format,
+    format: ListFormat,
     encoding: Encoding,
     window: Window,
     /// `None` once the reply is known to go through as it is.
@@ -59,19 +73,20 @@ struct Reply {
 struct Delivery {
     stream: u32,
     /// Set until the new URLs are known.
-    awaiting: Option<List>,
+    awaiting: Option<ListBody>,
     body: Vec<u8>,
     sent: usize,
     end_stream: bool,
     origin: Origin,
-    /// Header frames that came while the body waited for window, and must follow it.
-    trailers: Vec<u8>,
+    trailers: Option<Trailers>,
+    /// The member's RST_STREAM, if that came after the end of the reply.
+    late_reset: Vec<u8>,
     reset: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
-    /// All of a reply's data. Other streams go on while it waits for window.
+    /// All of a reply's data. Other streams go on while it waits for its URLs or for window.
     WholeReply,
     /// The start of a reply that is too large. The member's next frames wait behind it.
     StartOfReply,
@@ -82,19 +97,20 @@ enum Origin {
 impl Default for Rewriter {
     fn default() -> Self {
         Self {
-            connection: Window { open: DEFAULT_WINDOW, debt: 0 },
+            connection: Window { open: DEFAULT_WINDOW, deficit: 0 },
             initial_stream_window: DEFAULT_WINDOW,
             replies: BTreeMap::new(),
             held_bytes: 0,
             deliveries: Vec::new(),
-            refunds: Vec::new(),
+            new_list: false,
+            window_updates: Vec::new(),
         }
     }
 }
 
 impl Rewriter {
-    pub fn expect_list(&mut self, stream: u32, format: Format) {
-        let window = Window { open: self.initial_stream_window, debt: 0 };
+    pub fn expect_list(&mut self, stream: u32, format: ListFormat) {
+        let window = Window { open: self.initial_stream_window, deficit: 0 };
         let reply = Reply { format, encoding: Encoding::Identity, window, held: Some(Vec::new()) };
         self.replies.insert(stream, reply);
     }
@@ -109,13 +125,13 @@ impl Rewriter {
 
     /// Whether the stream's reply is a list that may state its length in a header.
     pub fn may_state_length(&self, stream: u32) -> bool {
-        self.replies.get(&stream).is_some_and(|reply| reply.format != Format::Grpc)
+        self.replies.get(&stream).is_some_and(|reply| reply.format != ListFormat::Grpc)
     }
 
     pub fn reset(&mut self, stream: u32) {
         self.forget(stream);
         if let Some(delivery) = self.delivery(stream) {
-            delivery.reset = true;
+            (delivery.reset, delivery.awaiting) = (true, None);
         }
     }
 
@@ -127,8 +143,32 @@ impl Rewriter {
     }
 
     /// Where the stream's trailers must wait, if its body is still being delivered.
-    pub fn trailers_behind(&mut self, stream: u32) -> Option<&mut Vec<u8>> {
+    pub fn trailers_behind(&mut self, stream: u32) -> Option<&mut Option<Trailers>> {
         self.delivery(stream).map(|delivery| &mut delivery.trailers)
+    }
+
+    pub fn is_delivering(&mut self, stream: u32) -> bool {
+        self.delivery(stream).is_some()
+    }
+
+    pub fn has_whole_reply(&mut self, stream: u32) -> bool {
+        self.delivery(stream).is_some_and(|delivery| delivery.ends_stream())
+    }
+
+    pub fn reset_after_reply(&mut self, stream: u32, frame: Vec<u8>) {
+        if let Some(delivery) = self.delivery(stream) {
+            delivery.late_reset = frame;
+        }
+    }
+
+    /// Whether trailers wait that the member's later header blocks may build on.
+    pub fn withholds_table_change(&self) -> bool {
+        self.deliveries.iter().any(Delivery::changes_table)
+    }
+
+    /// Whether such trailers will never be sent, since their stream was reset.
+    pub fn drops_table_change(&self) -> bool {
+        self.deliveries.iter().any(|delivery| delivery.reset && delivery.changes_table())
     }
 
     pub fn set_initial_window(&mut self, size: u32) {
@@ -140,18 +180,18 @@ impl Rewriter {
     }
 
     /// Whether the app's next WINDOW_UPDATE for `stream` must be cut out and issued again.
-    pub fn is_owed(&mut self, stream: u32) -> bool {
-        self.window(stream).is_some_and(|window| window.debt > 0)
+    pub fn has_deficit(&mut self, stream: u32) -> bool {
+        self.window(stream).is_some_and(|window| window.deficit > 0)
     }
 
-    /// Notes the app's WINDOW_UPDATE. Of one that was `cut`, what exceeds the debt is sent on.
+    /// Notes the app's WINDOW_UPDATE. Of one that was `cut`, what exceeds the deficit is sent on.
     pub fn credit(&mut self, stream: u32, increment: u32, cut: bool) {
         let Some(window) = self.window(stream) else { return };
         window.open = window.open.saturating_add(increment.into());
         if cut {
-            let repaid = window.debt.min(increment as usize);
-            window.debt -= repaid;
-            self.refund(stream, increment as usize - repaid);
+            let withheld = window.deficit.min(increment as usize);
+            window.deficit -= withheld;
+            self.update_window(stream, increment as usize - withheld);
         }
     }
 
@@ -167,7 +207,7 @@ impl Rewriter {
             (DATA, Some(_)) => Admission::Collect,
             (DATA, None) => {
                 let windows = [Some(self.connection), reply.as_ref().map(|reply| reply.window)];
-                if windows.iter().flatten().any(|window| window.debt > 0 && head.length as i64 > window.open) {
+                if windows.iter().flatten().any(|window| window.deficit > 0 && head.length as i64 > window.open) {
                     return Admission::Collect;
                 }
                 self.connection.open -= head.length as i64;
@@ -187,7 +227,7 @@ impl Rewriter {
     /// Takes the content of a DATA frame that was cut out.
     pub fn collected(&mut self, head: Head, data: &[u8], report: &mut Report) {
         let end_stream = head.has(END_STREAM);
-        let refund = match self.replies.get_mut(&head.stream).and_then(|reply| reply.held.as_mut()) {
+        let credit = match self.replies.get_mut(&head.stream).and_then(|reply| reply.held.as_mut()) {
             Some(held) => {
                 held.extend_from_slice(data);
                 self.held_bytes += data.len();
@@ -201,25 +241,25 @@ impl Rewriter {
                 head.length - data.len()
             }
         };
-        self.refund(0, refund);
+        self.update_window(0, credit);
         if !end_stream {
-            self.refund(head.stream, refund);
+            self.update_window(head.stream, credit);
         }
     }
 
-    pub fn rewrite(&mut self, urls: &ClientUrls) {
-        if let Some(delivery) = self.deliveries.last_mut()
+    pub fn rewrite(&mut self, stream: u32, urls: &ClientUrls) {
+        if let Some(delivery) = self.delivery(stream)
             && let Some(list) = delivery.awaiting.take()
         {
             delivery.body = list.rewritten(urls);
         }
     }
 
-    /// Sends as much as the windows allow.
-    pub fn deliver(&mut self, tape: &mut Tape<'_>) {
+    /// Sends as much as the windows allow. `recoding` says that the app's HPACK table is out of step.
+    pub fn deliver(&mut self, tape: &mut Tape<'_>, recoding: bool) {
         if !self.deliveries.is_empty() {
             let mut deliveries = std::mem::take(&mut self.deliveries);
-            deliveries.retain_mut(|delivery| delivery.awaiting.is_some() || !self.send(delivery, tape));
+            deliveries.retain_mut(|delivery| delivery.awaiting.is_some() || !self.send(delivery, tape, recoding));
             self.deliveries = deliveries;
         }
     }
@@ -229,28 +269,32 @@ impl Rewriter {
     }
 
     /// Whether the member's next frame must wait, given whether it is the end of the connection.
-    pub fn backlog(&self, at_eof: bool) -> Backlog {
-        match self.deliveries.last() {
-            Some(Delivery { awaiting: Some(_), .. }) => Backlog::AwaitsUrls,
-            Some(last) if at_eof || last.origin != Origin::WholeReply => Backlog::AwaitsWindow,
+    pub fn backlog(&mut self, at_eof: bool) -> Backlog {
+        let Some(last) = self.deliveries.last() else { return Backlog::Clear };
+        let awaiting = self.deliveries.iter().filter(|delivery| delivery.awaiting.is_some());
+        let (lists, bytes) = awaiting.fold((0, 0), |(lists, bytes), delivery| (lists + 1, bytes + delivery.body.len()));
+        match lists {
+            _ if std::mem::take(&mut self.new_list) => Backlog::NewList,
+            1.. if at_eof || lists >= MAX_AWAITING || bytes >= MAX_LIST => Backlog::AwaitsUrls,
+            _ if at_eof || last.origin != Origin::WholeReply => Backlog::AwaitsWindow,
             _ => Backlog::Clear,
         }
     }
 
     /// Whether both ends see the same bytes and windows as they would without the rewriter.
     pub fn is_settled(&self) -> bool {
-        self.connection.debt == 0
+        self.connection.deficit == 0
             && self.held_bytes == 0
             && self.deliveries.is_empty()
-            && self.refunds.is_empty()
-            && self.replies.values().all(|reply| reply.window.debt == 0)
+            && self.window_updates.is_empty()
+            && self.replies.values().all(|reply| reply.window.deficit == 0)
     }
 
     /// True once nothing of the delivery is left.
-    fn send(&mut self, delivery: &mut Delivery, tape: &mut Tape<'_>) -> bool {
-        let (stream, refunded) = (delivery.stream, delivery.origin != Origin::Overrun);
+    fn send(&mut self, delivery: &mut Delivery, tape: &mut Tape<'_>, recoding: bool) -> bool {
+        let (stream, credited) = (delivery.stream, delivery.origin != Origin::Overrun);
         if delivery.reset {
-            self.refund(0, if refunded { 0 } else { delivery.body.len() - delivery.sent });
+            self.update_window(0, if credited { 0 } else { delivery.body.len() - delivery.sent });
             return true;
         }
         loop {
@@ -269,11 +313,14 @@ impl Rewriter {
             let of_stream = self.replies.get_mut(&stream).map(|reply| &mut reply.window);
             for window in [&mut self.connection].into_iter().chain(of_stream) {
                 window.open -= length as i64;
-                window.debt += if refunded { length } else { 0 };
+                window.deficit += if credited { length } else { 0 };
             }
             if last {
-                tape.insert(&delivery.trailers);
-                if delivery.end_stream || !delivery.trailers.is_empty() {
+                if let Some(trailers) = &delivery.trailers {
+                    tape.insert(if recoding { &trailers.recoded } else { &trailers.in_step });
+                }
+                tape.insert(&delivery.late_reset);
+                if delivery.ends_stream() {
                     self.forget(stream);
                 }
                 return true;
@@ -293,12 +340,13 @@ impl Rewriter {
         let origin = if problem.is_some() { Origin::StartOfReply } else { Origin::WholeReply };
         let mut delivery = Delivery::new(stream, reply.held.take().unwrap_or_default(), end_stream, origin);
         self.held_bytes -= delivery.body.len();
-        match problem.map_or_else(|| List::parse(reply.format, reply.encoding, &delivery.body), Err) {
+        match problem.map_or_else(|| ListBody::parse(reply.format, reply.encoding, &delivery.body), Err) {
             Ok((list, members)) => {
                 delivery.awaiting = Some(list);
-                report.events.push(Event::MemberList(members));
+                self.new_list = true;
+                report.notice(Notice::MemberList(ListId(stream), members));
             }
-            Err(problem) => report.events.push(Event::ListUnchanged(problem)),
+            Err(problem) => report.notice(Notice::ListUnchanged(problem)),
         }
         self.deliveries.push(delivery);
     }
@@ -318,8 +366,8 @@ impl Rewriter {
         self.deliveries.iter_mut().find(|delivery| delivery.stream == stream)
     }
 
-    fn refund(&mut self, stream: u32, amount: usize) {
-        self.refunds.extend(frame::window_update(stream, amount));
+    fn update_window(&mut self, stream: u32, amount: usize) {
+        self.window_updates.extend(frame::window_update(stream, amount));
     }
 
     fn window(&mut self, stream: u32) -> Option<&mut Window> {
@@ -332,6 +380,24 @@ impl Rewriter {
 
 impl Delivery {
     fn new(stream: u32, body: Vec<u8>, end_stream: bool, origin: Origin) -> Self {
-        Self { stream, awaiting: None, body, sent: 0, end_stream, origin, trailers: Vec::new(), reset: false }
+        Self {
+            stream,
+            awaiting: None,
+            body,
+            sent: 0,
+            end_stream,
+            origin,
+            trailers: None,
+            late_reset: Vec::new(),
+            reset: false,
+        }
+    }
+
+    fn changes_table(&self) -> bool {
+        self.trailers.as_ref().is_some_and(|trailers| trailers.changes_table)
+    }
+
+    fn ends_stream(&self) -> bool {
+        self.end_stream || self.trailers.is_some()
     }
 }

@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
 use super::harness::Harness;
 use super::{calls, member_list, seeded};
-use crate::protocol::{Event, Observer, PREFACE, Protocol, Side};
+use crate::protocol::{Event, Notice, Observer, PREFACE, Protocol, Side};
 
 #[derive(Clone, Debug)]
 enum Call {
@@ -29,6 +29,8 @@ struct Scenario {
     table_size: u32,
     read_size: usize,
     new_url: fn(&str) -> String,
+    /// Whether lists get their URLs only when nothing else is left to do, newest first.
+    slow_urls: bool,
     /// The calls of one batch are made at once.
     batches: Vec<Vec<Call>>,
 }
@@ -49,7 +51,7 @@ impl Call {
 }
 
 proptest! {
-    #![proptest_config(seeded(48))]
+    #![proptest_config(seeded(96))]
 
     #[test]
     fn replies_counts_and_windows_are_exact(
@@ -57,13 +59,14 @@ proptest! {
         table_size in prop_oneof![Just(0), 0..300_u32, Just(4096)],
         read_size in prop_oneof![7..64_usize, Just(65_536)],
         grow in any::<bool>(),
+        slow_urls in any::<bool>(),
         batches in vec(vec(prop_oneof![
             3 => (0..3000_usize, 0..3_u8).prop_map(|(size, status)| Call::Range(size, status)),
             3 => (0..6_usize).prop_map(Call::List),
             1 => Just(Call::JsonList),
         ], 1..6), 1..6),
     ) {
-        Scenario { stream_window, table_size, read_size, new_url: if grow { GROW } else { SHRINK }, batches }.run();
+        Scenario { stream_window, table_size, read_size, new_url: if grow { GROW } else { SHRINK }, slow_urls, batches }.run();
     }
 }
 
@@ -71,7 +74,7 @@ proptest! {
 fn a_list_larger_than_both_windows_gets_through_beside_other_replies() {
     for new_url in [SHRINK, GROW] {
         let batches = vec![vec![Call::Range(200_000, 0), Call::LongList, Call::Range(200_000, 0), Call::LongList]; 3];
-        Scenario { stream_window: 65_535, table_size: 4096, read_size: 5000, new_url, batches }.run();
+        Scenario { stream_window: 65_535, table_size: 4096, read_size: 5000, new_url, slow_urls: true, batches }.run();
     }
 }
 
@@ -79,7 +82,15 @@ fn a_list_larger_than_both_windows_gets_through_beside_other_replies() {
 fn twenty_thousand_rewrites_leak_no_credit() {
     for new_url in [SHRINK, GROW] {
         let batches = vec![[vec![Call::List(1); 20], vec![Call::Range(5000, 0)]].concat(); 1000];
-        Scenario { stream_window: 65_535, table_size: 4096, read_size: 65_536, new_url, batches }.run();
+        Scenario {
+            stream_window: 65_535,
+            table_size: 4096,
+            read_size: 65_536,
+            new_url,
+            slow_urls: new_url("").len() > 8,
+            batches,
+        }
+        .run();
     }
 }
 
@@ -92,9 +103,10 @@ impl Scenario {
             tokio::spawn(serve(member, all.clone()));
             let mut harness = Harness::new(Observer::new(Protocol::Http2, true));
             harness.new_url = self.new_url;
+            harness.unanswered = self.slow_urls.then(Vec::new);
             let mut input = [Vec::new(), Vec::new()];
             tokio::select! {
-                () = relay(&mut harness, [app_end, member_end], self.read_size, &mut input) => panic!("a peer hung up"),
+                () = relay(&mut harness, [app_end, member_end], self.read_size, &mut input) => unreachable!(),
                 () = tokio::time::sleep(Duration::from_secs(120)) => panic!("deadlock"),
                 () = self.make_calls(app) => {}
             }
@@ -109,13 +121,10 @@ impl Scenario {
             expected.sort_unstable();
             seen.sort_unstable();
             assert_eq!(seen, expected);
-            assert!(
-                !harness
-                    .transcript
-                    .events
-                    .iter()
-                    .any(|event| matches!(event, Event::Unparsed(_) | Event::ListUnchanged(_)))
-            );
+            assert!(!harness.transcript.events.iter().any(|event| matches!(
+                event,
+                Event::Notice(Notice::Unparsed(_)) | Event::Notice(Notice::ListUnchanged(_))
+            )));
             let output = &harness.transcript.output;
             assert_eq!(connection_window(&input[0], &output[1]), connection_window(&output[0], &input[1]));
         });
@@ -154,7 +163,7 @@ impl Scenario {
     }
 }
 
-/// Enough that the app sends a WINDOW_UPDATE, which pays any debt.
+/// Enough that the app sends a WINDOW_UPDATE, which clears any deficit.
 const SETTLING: Call = Call::Range(66_000, 0);
 
 /// Fills HPACK's tables, and is long enough at times to need CONTINUATION frames.
@@ -191,12 +200,13 @@ async fn relay(
     loop {
         let (from, bytes) = tokio::select! {
             biased;
-            length = app.read(&mut from_app) => (Side::App, &from_app[..length.unwrap()]),
-            length = member.read(&mut from_member) => (Side::Member, &from_member[..length.unwrap()]),
+            length = read(&mut app, &mut from_app) => (Side::App, &from_app[..length]),
+            length = read(&mut member, &mut from_member) => (Side::Member, &from_member[..length]),
+            () = tokio::task::yield_now(), if harness.unanswered.as_ref().is_some_and(|lists| !lists.is_empty()) => {
+                harness.answer_one().unwrap();
+                (Side::Member, &[][..])
+            }
         };
-        if bytes.is_empty() {
-            return;
-        }
         input[from as usize].extend_from_slice(bytes);
         harness.send(from, bytes).unwrap();
         for ((sink, output), written) in
@@ -206,6 +216,10 @@ async fn relay(
             *written = output.len();
         }
     }
+}
+
+async fn read(peer: &mut DuplexStream, buffer: &mut [u8]) -> usize {
+    Some(peer.read(buffer).await.unwrap()).filter(|length| *length > 0).expect("a peer hung up")
 }
 
 /// The connection's window as one end sees it: the credit in one stream, less the DATA in the other.

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use crate::protocol::{Event, Flow, Malformed, Observer, Report, Side, Tape};
+use crate::etcd::ClientUrls;
+use crate::protocol::{Event, Flow, ListId, Malformed, Notice, Observer, Report, Side, Tape};
 
 /// What each side sends, in order.
 pub type Script = Vec<(Side, Vec<u8>)>;
@@ -22,6 +23,8 @@ pub struct Harness {
     pub transcript: Transcript,
     /// Makes a client URL's replacement.
     pub new_url: fn(&str) -> String,
+    /// If set, member lists wait here for [`Self::answer_one`].
+    pub unanswered: Option<Vec<(ListId, ClientUrls)>>,
     unread: [Vec<u8>; 2],
     paused: [bool; 2],
     closed: [bool; 2],
@@ -34,6 +37,7 @@ impl Harness {
             report: Report::new(Instant::now()),
             transcript: Transcript::default(),
             new_url: |url| url.replace("https://", "http://"),
+            unanswered: None,
             unread: Default::default(),
             paused: [false; 2],
             closed: [false; 2],
@@ -87,6 +91,14 @@ impl Harness {
         }
     }
 
+    /// Answers the newest list that waits.
+    pub fn answer_one(&mut self) -> Result<(), Malformed> {
+        if let Some((id, urls)) = self.unanswered.as_mut().and_then(Vec::pop) {
+            self.observer.rewrite(id, &urls);
+        }
+        self.send(Side::Member, &[])
+    }
+
     fn feed(&mut self, from: Side) -> Result<bool, Malformed> {
         let side = from as usize;
         if from == Side::App && self.transcript.diverted.is_some() {
@@ -99,16 +111,21 @@ impl Harness {
         assert!(flow != Flow::Open || rest.is_empty(), "an open flow takes all its input");
         self.transcript.output[side].extend_from_slice(output);
         self.unread[side] = rest.to_vec();
-        self.paused[side] = flow == Flow::Paused;
+        self.paused[side] = matches!(flow, Flow::Paused | Flow::Yielded);
         if let (Flow::Diverted, Observer::Http1(observer)) = (flow, &mut self.observer) {
             self.transcript.diverted = Some([&observer.diverted(), rest].concat());
         }
         let moved = !output.is_empty() || rest.len() < input.len() || !self.report.events.is_empty();
         for event in self.report.events.drain(..) {
-            if let Event::MemberList(members) = &event {
-                let urls =
-                    members.iter().map(|member| member.client_urls.iter().map(|url| (self.new_url)(url)).collect());
-                self.observer.rewrite(&urls.collect());
+            if let Event::Notice(Notice::MemberList(id, list)) = &event {
+                let urls = list
+                    .members
+                    .iter()
+                    .map(|member| member.client_urls.iter().map(|url| (self.new_url)(url)).collect());
+                match &mut self.unanswered {
+                    Some(unanswered) => unanswered.push((*id, urls.collect())),
+                    None => self.observer.rewrite(*id, &urls.collect()),
+                }
             }
             self.transcript.events.push(event);
         }

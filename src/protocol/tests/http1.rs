@@ -2,11 +2,12 @@
 
 use proptest::prelude::*;
 
-use super::harness::{Script, Transcript, assert_splits_agree, assert_unchanged};
+use super::harness::{Harness, Script, Transcript, assert_splits_agree, assert_unchanged};
 use super::{calls, damaged, seeded, splits};
+use crate::etcd::Responder;
 use crate::net::HostPort;
 use crate::protocol::Side::{self, App, Member};
-use crate::protocol::{Event, Hint, Http1, Observer, Protocol, ProxyLeg, Responder};
+use crate::protocol::{Event, Http1, Notice, Observer, Protocol, ProxyLeg};
 
 const LIST: &str = r#"{"members":[{"id":"a","clientURLs":["https://a:2379"]}]}"#;
 const REWRITTEN: &str = r#"{"members":[{"id":"a","clientURLs":["http://a:2379"]}]}"#;
@@ -60,8 +61,8 @@ fn every_framing_is_followed_on_one_connection() {
         calls(&transcript.events),
         ["PUT 201", "/health 200", "DELETE 204", "GET 404", "Range 200", "GET 200", "Watch 400", "Watch 101"]
     );
-    assert!(transcript.events.contains(&Event::Identified(Responder { cluster: 9, member: 7 })));
-    assert!(transcript.events.contains(&Event::Hint(Hint::V2KeyNotFound(b"/a b".into()))));
+    assert!(transcript.events.contains(&Event::Notice(Notice::Identified(Responder::new(9, 7).unwrap()))));
+    assert!(transcript.events.contains(&Event::Notice(Notice::V2KeyNotFound(b"/a b".into()))));
     assert!(
         matches!(transcript.events[0], Event::Finished(call) if (call.request_bytes, call.response_bytes) == (10, 2))
     );
@@ -106,7 +107,7 @@ fn a_list_that_is_broken_or_too_large_goes_through_and_is_reported() {
         let script = script(&[(App, "GET /v2/members HTTP/1.1\n\n"), (Member, &reply)]);
         let transcript = assert_splits_agree(|| observer(true), &script, &[9000]).unwrap();
         assert_unchanged(&script, &transcript);
-        assert!(matches!(transcript.events[..], [Event::ListUnchanged(_), Event::Finished(_)]));
+        assert!(matches!(transcript.events[..], [Event::Notice(Notice::ListUnchanged(_)), Event::Finished(_)]));
     }
 }
 
@@ -123,7 +124,7 @@ fn an_unreadable_request_goes_blind_to_a_member_and_nowhere_through_a_proxy() {
         let script = script(&[(App, request)]);
         let transcript = assert_splits_agree(|| observer(true), &script, &[700]).unwrap();
         assert_unchanged(&script, &transcript);
-        assert!(matches!(transcript.events.last(), Some(Event::Unparsed(_))), "{request:.80}");
+        assert!(matches!(transcript.events.last(), Some(Event::Notice(Notice::Unparsed(_)))), "{request:.80}");
         assert_splits_agree(|| leg(false), &script, &[700]).unwrap_err();
     }
 }
@@ -166,9 +167,22 @@ fn once_the_proxy_has_closed_no_other_upstream_answers_in_its_place() {
 
 #[test]
 fn a_list_is_rewritten_even_for_a_call_that_was_given_up_on() {
-    let mut harness = super::harness::Harness::new(observer(true));
+    let mut harness = Harness::new(observer(true));
     harness.send(App, b"GET /v2/members HTTP/1.1\r\n\r\n").unwrap();
     harness.observer.abandon(App, &mut harness.report);
     let transcript = harness.play(&script(&[(Member, &format!("HTTP/1.1 200 OK\n\n{LIST}"))]), &[]).unwrap();
     assert!(text(&transcript, Member).ends_with(REWRITTEN));
+}
+
+#[test]
+fn a_reply_behind_a_list_is_timed_without_the_wait() {
+    let mut harness = Harness::new(Observer::new(Protocol::Http1, true));
+    harness.unanswered = Some(Vec::new());
+    harness.send(App, b"GET /v2/machines HTTP/1.1\r\n\r\nGET /health HTTP/1.1\r\n\r\n").unwrap();
+    harness.send(Member, b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhttps://aHTTP/1.1 204 OK\r\n\r\n").unwrap();
+    harness.report.now += std::time::Duration::from_secs(1);
+    harness.answer_one().unwrap();
+    let last = harness.transcript.events.last();
+    assert!(matches!(last, Some(Event::Finished(call)) if call.duration.is_zero()), "{last:?}");
+    assert_eq!(calls(&harness.transcript.events), ["GET 200", "/health 204"]);
 }

@@ -6,10 +6,11 @@ use proptest::prelude::*;
 
 use super::harness::{Harness, Script, assert_splits_agree, assert_unchanged};
 use super::{calls, damaged, member_list, seeded, splits};
+use crate::etcd::Responder;
 use crate::protocol::Side::{App, Member};
 use crate::protocol::http2::frame::*;
 use crate::protocol::http2::hpack::encode_literal;
-use crate::protocol::{Event, Observer, PREFACE, Protocol, Responder};
+use crate::protocol::{Event, Notice, Observer, PREFACE, Protocol};
 
 fn observer(rewrite: bool) -> Observer {
     Observer::new(Protocol::Http2, rewrite)
@@ -133,7 +134,7 @@ fn every_way_to_end_a_call_is_counted_once() {
             "Range OK"
         ]
     );
-    assert!(transcript.events.contains(&Event::Identified(Responder { cluster: 9, member: 7 })));
+    assert!(transcript.events.contains(&Event::Notice(Notice::Identified(Responder::new(9, 7).unwrap()))));
 }
 
 proptest! {
@@ -189,7 +190,7 @@ fn what_cannot_be_followed_is_relayed_blind_and_reported() {
     ] {
         let transcript = assert_splits_agree(|| observer(true), &script, &[5, 0]).unwrap();
         assert_unchanged(&script, &transcript);
-        assert!(matches!(transcript.events[..], [Event::Unparsed(_)]), "{:?}", transcript.events);
+        assert!(matches!(transcript.events[..], [Event::Notice(Notice::Unparsed(_))]), "{:?}", transcript.events);
     }
 }
 
@@ -245,9 +246,48 @@ fn a_list_that_waits_for_window_holds_up_no_other_stream() {
         );
 
         harness.send(App, &apps_answer).unwrap();
-        let trailers =
-            frame(HEADERS, END_HEADERS | END_STREAM, 1, &[vec![0x20], block(&[("grpc-status", "0")])].concat());
-        let rest = [frame(DATA, 0, 1, &list[4..]), trailers].concat();
+        let rest = [frame(DATA, 0, 1, &list[4..]), trailers(1, "0")].concat();
         assert_eq!(harness.transcript.output[1], if delivered { rest } else { Vec::new() });
+    }
+}
+
+/// A connection with a Range open on stream 3, and a whole list on stream 1 that waits for its URLs.
+fn with_waiting_list(trailers: &[u8]) -> (Harness, Vec<u8>) {
+    let (mut harness, list) = (opened(), frame(DATA, 0, 1, &member_list(&["http://a:2379".into()])));
+    harness.unanswered = Some(Vec::new());
+    harness.send(App, &[request(1, "Cluster/MemberList"), request(3, "KV/Range")].concat()).unwrap();
+    harness.send(Member, &[&headers(1), &list, trailers].concat()).unwrap();
+    assert_eq!(std::mem::take(&mut harness.transcript.output[1]), headers(1));
+    (harness, list)
+}
+
+#[test]
+fn a_list_that_waits_for_its_urls_holds_up_no_other_call_and_is_timed_without_the_wait() {
+    let (mut harness, list) = with_waiting_list(&trailers(1, "0"));
+    let (other, late_reset) = ([headers(3), trailers(3, "0")].concat(), frame(RST_STREAM, 0, 1, &[0; 4]));
+    harness.send(Member, &[&late_reset[..], &other].concat()).unwrap();
+    assert_eq!(std::mem::take(&mut harness.transcript.output[1]), other);
+    assert_eq!(calls(&harness.transcript.events), ["MemberList OK", "Range OK"]);
+
+    harness.answer_one().unwrap();
+    assert_eq!(harness.transcript.output[1], [list, trailers(1, "0"), late_reset].concat());
+}
+
+#[test]
+fn headers_are_encoded_again_only_once_a_change_to_the_table_is_overtaken_or_dropped() {
+    let indexed = [&[0x40], &block(&[("grpc-status", "0")])[1..]].concat();
+    let indexed = frame(HEADERS, END_HEADERS | END_STREAM, 1, &indexed);
+    let recoded = frame(HEADERS, END_HEADERS, 3, &[vec![0x20], block(&[(":status", "200")])].concat());
+
+    let (mut answered, list) = with_waiting_list(&indexed);
+    answered.answer_one().unwrap();
+    answered.send(Member, &headers(3)).unwrap();
+    assert_eq!(answered.transcript.output[1], [list, indexed.clone(), headers(3)].concat());
+
+    for from_app in [Vec::new(), frame(RST_STREAM, 0, 1, &[0, 0, 0, 8])] {
+        let (mut harness, _) = with_waiting_list(&indexed);
+        harness.send(App, &from_app).unwrap();
+        harness.send(Member, &headers(3)).unwrap();
+        assert_eq!(harness.transcript.output[1], recoded);
     }
 }

@@ -10,7 +10,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Event, Member, grpc_frame};
+use super::{Event, grpc};
+use crate::etcd::messages::Member;
 use harness::Script;
 
 pub fn seeded(cases: u32) -> Config {
@@ -36,7 +37,7 @@ fn damaged(script: Script) -> impl Strategy<Value = Script> {
 /// Each finished call, as its method and code.
 fn calls(events: &[Event]) -> Vec<String> {
     let call = |event: &Event| match event {
-        Event::Finished(call) => Some(format!("{} {}", call.route.method, call.code)),
+        Event::Finished(call) => Some(format!("{} {}", call.operation.label(), call.code)),
         _ => None,
     };
     events.iter().filter_map(call).collect()
@@ -56,5 +57,5 @@ fn member_list(urls: &[String]) -> Vec<u8> {
         let with_unknown = [prost::Message::encode_to_vec(&member), vec![0x78, 1]].concat();
         prost::encoding::bytes::encode(2, &with_unknown, &mut message);
     }
-    grpc_frame(false, &message)
+    grpc::frame(false, &message)
 }

@@ -69,7 +69,7 @@ fn where_no_connection_ever_worked_the_error_metrics_show_where_to_look() {
     report.raises(&["fail server_name_mismatch", "warn server_name_mismatch"]);
     report.says("fail names 10.79.0.10:2379", "elsewhere.lab").says("warn counted 10.79.0.10:2379", "2 times");
 
-    // Once it is mended, the count is only history.
+    // Once it is fixed, the count is only history.
     lab.ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]));
     doctor_with(AS_SIDECAR, "").says("ok status etcd-0", "").says("warn counted", "server_name_mismatch");
 }
@@ -135,7 +135,7 @@ fn a_sidecar_under_the_wrong_uid() {
     let _cluster = lab.cluster(1);
     sh("etcd-sidecar init --proxy-uid 7").ok();
     let _sidecar = Sidecar::run_as(2379, "", "--endpoints $M0");
-    doctor_with(AS_SIDECAR, "").raises(&["fail loop"]);
+    doctor_with(AS_SIDECAR, "").raises(&["fail loop", "fail sidecar_captured"]);
     doctor("").says("fail tcp", "loop");
 }
 

@@ -37,6 +37,7 @@ pub struct Cluster<'a> {
     lab: &'a Lab,
     plan: ClusterPlan,
     pub members: Vec<Process>,
+    builds: usize,
 }
 
 impl Lab {
@@ -50,14 +51,36 @@ impl Lab {
             self.outside(|| sh("ip address del 10.79.0.10/16 dev hosts; ip address del fd79::10/64 dev hosts").ok());
             sh("ip address add 10.79.0.10/16 dev eth0; ip address add fd79::10/64 dev eth0").ok();
         }
-        let mut cluster = Cluster { lab: self, plan, members: Vec::new() };
-        cluster.members = (0..cluster.plan.size).map(|number| cluster.launch(number, "new")).collect();
-        (0..cluster.plan.size).for_each(|number| cluster.wait_until_serving(number));
+        let mut cluster = Cluster { lab: self, plan, members: Vec::new(), builds: 0 };
+        cluster.start();
         cluster
     }
 }
 
 impl Cluster<'_> {
+    /// Ends every member, and starts a new cluster with the same names and URLs.
+    pub fn rebuild(&mut self) {
+        self.members.clear();
+        sh("rm -r data-?").ok();
+        self.builds += 1;
+        self.start();
+    }
+
+    /// Ends a member, and gives its address to a cluster of one with the same CA, named `stranger`.
+    pub fn replace_with_stranger(&mut self, number: usize, names: &[&str]) {
+        self.members[number].kill();
+        if !names.is_empty() {
+            self.lab.ca.issue(&format!("etcd-{number}"), Leaf::server(names));
+        }
+        let command = "etcd --name stranger --data-dir data-stranger --logger zap --enable-v2 \
+             --listen-client-urls https://10.79.0.1#:2379 --advertise-client-urls https://stranger.lab:2379 \
+             --listen-peer-urls http://127.0.0.1:2390 --initial-advertise-peer-urls http://127.0.0.1:2390 \
+             --initial-cluster stranger=http://127.0.0.1:2390 --heartbeat-interval 20 --election-timeout 100 \
+             --client-cert-auth --trusted-ca-file ca.crt --cert-file etcd-#.crt --key-file etcd-#.key";
+        self.members[number] = self.lab.outside(|| spawn(&command.replace('#', &number.to_string())));
+        self.wait_until_serving(number);
+    }
+
     pub fn address(number: usize) -> String {
         format!("10.79.0.1{number}:2379")
     }
@@ -121,7 +144,7 @@ impl Cluster<'_> {
         self.lab.outside(|| sh(&script).ok());
     }
 
-    pub fn mend_network(&self) {
+    pub fn restore_network(&self) {
         self.lab.outside(|| sh("iptables -F").ok());
     }
 
@@ -155,6 +178,11 @@ impl Cluster<'_> {
         self.wait_until_serving(number);
     }
 
+    fn start(&mut self) {
+        self.members = (0..self.plan.size).map(|number| self.launch(number, "new")).collect();
+        (0..self.plan.size).for_each(|number| self.wait_until_serving(number));
+    }
+
     fn status(&self, number: usize) -> serde_json::Value {
         serde_json::from_str::<serde_json::Value>(&self.admin(number, "endpoint status -w json").ok()).unwrap()[0]["Status"].take()
     }
@@ -177,11 +205,12 @@ impl Cluster<'_> {
             "setpriv --regid 10# --clear-groups etcd --name etcd-# --data-dir {data} --logger zap --enable-v2 \
              --listen-client-urls https://10.79.0.1#:2379,https://[fd79::1#]:2379{loopback} --advertise-client-urls {advertise} \
              --listen-peer-urls http://10.79.0.1#:2380 --initial-advertise-peer-urls {peer} \
-             --initial-cluster {peers} --initial-cluster-state {state} --heartbeat-interval 50 --election-timeout {election} \
+             --initial-cluster {peers} --initial-cluster-token build-{builds} --initial-cluster-state {state} --heartbeat-interval 50 --election-timeout {election} \
              --client-cert-auth --trusted-ca-file ca.crt --cert-file etcd-#.crt --key-file etcd-#.key {flags}",
             data = path("data-#"),
             loopback = if in_pod { ",https://127.0.0.1:2379" } else { "" },
             peer = self.peer_url(number),
+            builds = self.builds,
             peers = peers.join(","),
             election = patience().as_millis() / 30,
         ));

@@ -7,6 +7,7 @@ mod cluster;
 pub mod grpc;
 mod pki;
 mod process;
+mod selector;
 mod sidecar;
 mod tls_server;
 

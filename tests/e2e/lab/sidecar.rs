@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
+use super::selector::Metrics;
 use super::{Lab, Process, eventually, http_get, read, sh, spawn, write};
 
 const ADMIN: &str = "127.0.0.1:15380";
@@ -93,26 +94,5 @@ impl Deref for Sidecar {
 impl DerefMut for Sidecar {
     fn deref_mut(&mut self) -> &mut Process {
         &mut self.0
-    }
-}
-
-/// One scrape.
-pub struct Metrics(pub String);
-
-impl Metrics {
-    /// Adds up the series that match a selector such as `requests_total method=Put code=OK`.
-    pub fn sum(&self, selector: &str) -> f64 {
-        self.series(selector).iter().map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
-    }
-
-    pub fn series(&self, selector: &str) -> Vec<&str> {
-        let mut words = selector.split(' ');
-        let name = words.next().unwrap();
-        let labels: Vec<_> = words.map(|label| format!("{}\"", label.replacen('=', "=\"", 1))).collect();
-        let named = |line: &&str| line.trim_start_matches("etcd_sidecar_").split(['{', ' ']).next() == Some(name);
-        let labelled = |line: &&str| {
-            labels.iter().all(|label| ["{", ","].iter().any(|before| line.contains(&format!("{before}{label}"))))
-        };
-        self.0.lines().filter(named).filter(labelled).collect()
     }
 }

@@ -1,0 +1,34 @@
+//! Whether an app's connection would be served. etcd's health is no part of it: an outage there must
+//! not make every pod unready.
+
+use std::time::Duration;
+
+use crate::capture::Observed;
+use crate::proxy::Proxy;
+use crate::telemetry::{Cause, Diagnosis, Finding};
+
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Listening with an identity is a given by now.
+pub async fn check(proxy: &Proxy) -> Result<(), String> {
+    if proxy.settings.no_capture {
+        return Ok(());
+    }
+    let (diagnosis, detail) = match Observed::now(&proxy.settings.capture).await {
+        Ok(rules) if rules.own_uid_is_captured => {
+            (Diagnosis::SidecarCaptured, format!("it runs as uid {}", nix::unistd::geteuid()))
+        }
+        Ok(rules) => {
+            if !rules.flags_match {
+                proxy.telemetry.log_finding(Finding::CaptureFlagsDiffer, "");
+            }
+            return Ok(());
+        }
+        Err(problem) => (Diagnosis::CaptureMissing, problem),
+    };
+    let Cause { label, cause, fix } = diagnosis.cause();
+    if proxy.telemetry.may_log("not_ready", label, LOG_INTERVAL).is_some() {
+        tracing::warn!(detail, fix, "not ready: {cause}");
+    }
+    Err(format!("{cause}: {detail}; {fix}"))
+}

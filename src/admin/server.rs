@@ -1,0 +1,109 @@
+//! The admin port's routes.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, Request, Response, StatusCode, header};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::task::spawn_blocking;
+
+use super::readiness;
+use super::status::{MemberRow, Status};
+use crate::config::{ClusterSettings, Published};
+use crate::net::{Accepted, Cache, Listener};
+use crate::proxy::Proxy;
+
+/// Past this, the oldest is closed: slow callers must not keep a probe out.
+const MAX_CONNECTIONS: usize = 16;
+/// The least that hyper allows.
+const MAX_REQUEST: usize = 8192;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const JSON: &str = "application/json";
+
+/// `doctor`'s checks of the identity and the members, as JSON, for a `doctor` whose own uid is captured.
+/// It may block, and takes nothing from the request, so a caller cannot aim the identity anywhere.
+pub type Checkup = fn(&ClusterSettings, &dyn Fn() -> Status) -> String;
+
+struct Admin {
+    proxy: Arc<Proxy>,
+    checkup: Checkup,
+    /// Callers that overlap share one, so that they cannot multiply the load on etcd.
+    checkups: Cache<(), String>,
+    /// One at a time, so that they take one thread at most.
+    scrapes: tokio::sync::Mutex<()>,
+}
+
+pub async fn serve(listener: Listener, proxy: Arc<Proxy>, checkup: Checkup) {
+    let admin = Arc::new(Admin { proxy, checkup, checkups: Cache::default(), scrapes: Default::default() });
+    listener
+        .serve_newest(MAX_CONNECTIONS, CONNECTION_TIMEOUT, |accepted| serve_connection(accepted, admin.clone()))
+        .await;
+}
+
+async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Admin>) {
+    let service = hyper::service::service_fn(|request| {
+        let admin = admin.clone();
+        async move { Ok::<_, Infallible>(respond(&request, peer, &admin).await) }
+    });
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_buf_size(MAX_REQUEST)
+        .serve_connection(TokioIo::new(socket), service);
+    _ = connection.await;
+}
+
+async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -> Response<String> {
+    let proxy = &admin.proxy;
+    let text = |status, body: &str| (status, TEXT, format!("{body}\n"));
+    let verdict = |checked: Result<(), String>| match checked {
+        Ok(()) => text(StatusCode::OK, "ok"),
+        Err(problem) => text(StatusCode::SERVICE_UNAVAILABLE, &problem),
+    };
+    let (status, content_type, body) = match request.uri().path() {
+        _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+            text(StatusCode::METHOD_NOT_ALLOWED, "use GET")
+        }
+        "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, scrape(admin).await),
+        "/healthz" => verdict(proxy.telemetry.health.check()),
+        "/readyz" => verdict(readiness::check(proxy).await),
+        path @ ("/members" | "/settings" | "/status" | "/checkup") if !peer.ip().is_loopback() => {
+            text(StatusCode::FORBIDDEN, &format!("{path} answers on loopback only"))
+        }
+        "/members" => (StatusCode::OK, JSON, members(proxy)),
+        "/settings" => (StatusCode::OK, JSON, pretty(&Published::of(&proxy.settings))),
+        "/status" => (StatusCode::OK, JSON, pretty(&Status::of(proxy))),
+        "/checkup" => (StatusCode::OK, JSON, checkup(admin).await),
+        _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz, /members, /settings, /status or /checkup"),
+    };
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
+    response
+}
+
+async fn scrape(admin: &Admin) -> String {
+    let (_turn, telemetry) = (admin.scrapes.lock().await, admin.proxy.telemetry.clone());
+    spawn_blocking(move || telemetry.render()).await.unwrap_or_default()
+}
+
+fn members(proxy: &Proxy) -> String {
+    let rows: Vec<_> = proxy.discovery.registry.listings().into_iter().map(MemberRow::from).collect();
+    pretty(&serde_json::json!({ "members": rows }))
+}
+
+async fn checkup(admin: &Admin) -> String {
+    let (proxy, checkup) = (admin.proxy.clone(), admin.checkup);
+    let examine = move || checkup(&proxy.settings.cluster, &|| Status::of(&proxy));
+    admin.checkups.fresh((), Duration::ZERO, || async { spawn_blocking(examine).await.unwrap_or_default() }).await
+}
+
+fn pretty(value: &impl serde::Serialize) -> String {
+    serde_json::to_string_pretty(value).unwrap_or_default() + "\n"
+}

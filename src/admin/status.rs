@@ -1,0 +1,61 @@
+//! All that a running sidecar can tell about itself.
+
+use std::net::SocketAddr;
+
+use crate::cluster::Listing;
+use crate::config::Published;
+use crate::proxy::Proxy;
+use crate::telemetry::Counted;
+
+/// What `/status` shows. Its form may change between releases.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Status {
+    pub settings: Published,
+    pub ktls_enabled: bool,
+    pub members: Vec<Listing>,
+    pub counted: Vec<Counted>,
+}
+
+/// An entry of `/members`.
+#[derive(serde::Serialize)]
+pub struct MemberRow {
+    name: String,
+    id: String,
+    cluster_id: String,
+    learner: bool,
+    client_urls: Vec<String>,
+    peer_urls: Vec<String>,
+    addresses: Vec<SocketAddr>,
+    alias: Option<SocketAddr>,
+}
+
+impl Status {
+    pub fn of(proxy: &Proxy) -> Self {
+        Self {
+            settings: Published::of(&proxy.settings),
+            ktls_enabled: proxy.telemetry.ktls_enabled(),
+            members: proxy.discovery.registry.listings(),
+            counted: proxy.telemetry.counted(),
+        }
+    }
+
+    /// The counts that have risen.
+    pub fn counted_since(self, earlier: &Self) -> Vec<Counted> {
+        self.counted.into_iter().filter(|counted| !earlier.counted.contains(counted)).collect()
+    }
+}
+
+impl From<Listing> for MemberRow {
+    fn from(Listing { label, cluster, member, addresses, alias }: Listing) -> Self {
+        Self {
+            name: label.unwrap_or_default(),
+            id: member.id.to_string(),
+            cluster_id: cluster.to_string(),
+            learner: member.is_learner,
+            client_urls: member.client_urls,
+            peer_urls: member.peer_urls,
+            addresses,
+            alias,
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Loopback addresses at the port below `--capture-port`, where nothing listens. Each has a rule, so whether
+//! a connection there reaches the sidecar tells something about the rules, with no privilege.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time;
+
+/// What the sidecar says to a connection that came through a canary's rule.
+pub const REPLY: &[u8] = b"etcd-sidecar\n";
+/// Captured only for the uids whose etcd traffic is.
+pub const UID_IS_CAPTURED: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
+/// Captured only if some uid besides the sidecar's is left out.
+pub const SOME_UIDS_ARE_EXEMPT: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 3);
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<(), String> {
+    let canary = SocketAddr::new(ip.into(), port);
+    let probe = async {
+        let mut reply = [0; REPLY.len()];
+        TcpStream::connect(canary).await?.read_exact(&mut reply).await?;
+        io::Result::Ok(reply == REPLY)
+    };
+    let problem = match time::timeout(TIMEOUT, probe).await {
+        Ok(Ok(true)) => return Ok(()),
+        Ok(Ok(false)) => "another program answered".to_owned(),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "no answer".to_owned(),
+    };
+    Err(format!("the canary at {canary} did not reach the sidecar ({problem})"))
+}
+
+/// Whether the rules are in place while no sidecar listens. Both that and having no rules make the
+/// canary refuse, so this listens there itself: only a rule can then keep a connection away.
+pub async fn leads_nowhere(port: u16) -> bool {
+    let canary = (Ipv4Addr::LOCALHOST, port);
+    let Ok(_listener) = TcpListener::bind(canary).await else { return false };
+    let connected = time::timeout(TIMEOUT, TcpStream::connect(canary)).await;
+    matches!(connected, Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused)
+}

@@ -1,0 +1,70 @@
+//! What a process with no privilege can see of the rules that are in effect.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Policy, Verdict, canary};
+use crate::config::CaptureSettings;
+use crate::net::{Cache, loopbacks, own_addresses};
+
+/// How soon a second `init` is noticed.
+const OBSERVATION_TTL: Duration = Duration::from_secs(1);
+
+/// Rules that lead to a sidecar.
+#[derive(Clone)]
+pub struct Observed {
+    /// Whether `init` had the same capture flags. If not, what is captured is unknown.
+    pub flags_match: bool,
+    pub own_uid_is_captured: bool,
+    /// By `--capture-uids` or `--exempt-uids`.
+    pub some_uids_are_exempt: bool,
+    policy: Policy,
+    own_addresses: Vec<IpAddr>,
+}
+
+impl Observed {
+    /// An error says why capture is not in effect.
+    pub async fn now(settings: &CaptureSettings) -> Result<Self, String> {
+        let listed = tokio::task::spawn_blocking(own_addresses).await.map_err(|error| error.to_string())?;
+        let (own_addresses, port) = (listed.map_err(|error| error.to_string())?, settings.canary_port());
+        for ip in loopbacks(&own_addresses) {
+            canary::probe(ip, port).await?;
+        }
+        let answers = async |ip| canary::probe(ip, port).await.is_ok();
+        let (flags_match, own_uid_is_captured, some_uids_are_exempt) = tokio::join!(
+            answers(settings.fingerprint()),
+            answers(canary::UID_IS_CAPTURED),
+            answers(canary::SOME_UIDS_ARE_EXEMPT)
+        );
+        Ok(Self {
+            flags_match,
+            own_uid_is_captured,
+            some_uids_are_exempt,
+            policy: Policy::new(settings),
+            own_addresses,
+        })
+    }
+
+    /// What becomes of a captured user's connection, if the flags match.
+    pub fn verdict(&self, destination: SocketAddr) -> Verdict {
+        self.policy.verdict(destination, &self.own_addresses)
+    }
+}
+
+/// Keeps a recent observation, for callers that come often.
+pub struct Monitor {
+    settings: Arc<CaptureSettings>,
+    observed: Cache<(), Result<Observed, String>>,
+}
+
+impl Monitor {
+    pub fn new(settings: CaptureSettings) -> Self {
+        Self { settings: settings.into(), observed: Cache::default() }
+    }
+
+    pub async fn observe(&self) -> Result<Observed, String> {
+        let settings = self.settings.clone();
+        self.observed.fresh((), OBSERVATION_TTL, || async move { Observed::now(&settings).await }).await
+    }
+}

@@ -1,0 +1,171 @@
+//! Picks a member for `--listen`, and never one outside the cluster that `--endpoints` lead to.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, join_all};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::channel::CallError;
+use super::discovery::{ANSWER_TTL, Discovery};
+use super::expected::mismatch;
+use super::home::{self, Vote};
+use super::probe::{Probe, State};
+use crate::etcd::{ClusterId, Member};
+use crate::net::{Age, Cache, HostPort};
+use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Telemetry};
+
+/// How long one member may keep a connection waiting before the next is asked as well.
+pub(super) const STAGGER: Duration = Duration::from_millis(250);
+
+pub struct Balancer {
+    discovery: Arc<Discovery>,
+    telemetry: Arc<Telemetry>,
+    elections: Cache<(), Option<ClusterId>>,
+    checks: Cache<SocketAddr, Probe>,
+    turn: AtomicUsize,
+}
+
+impl Balancer {
+    pub fn new(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) -> Arc<Self> {
+        // Each pod starts elsewhere, or all would load the same member.
+        let turn = fastrand::usize(..).into();
+        Arc::new(Self { discovery, telemetry, elections: Cache::default(), checks: Cache::default(), turn })
+    }
+
+    /// The cluster that `--endpoints` lead to now. [`ClusterId::NONE`] is a server that has no ids.
+    pub async fn home(self: &Arc<Self>) -> Option<ClusterId> {
+        let max_age = if self.discovery.registry.home().is_some() { ANSWER_TTL } else { Duration::ZERO };
+        self.elections.fresh((), max_age, || self.clone().elect()).await
+    }
+
+    /// A voting member of `home` that has a leader, or failing that one that answers at all, so that
+    /// the app hears etcd's own error. Failures have been counted.
+    pub async fn pick(self: &Arc<Self>, home: Option<ClusterId>, excluded: &[SocketAddr]) -> Option<SocketAddr> {
+        let mut queue = self.candidates(home, excluded).await.into_iter();
+        let (mut racing, mut fallback, mut silent) = (FuturesUnordered::new(), None, None);
+        loop {
+            match queue.next() {
+                Some(address) => racing.push(self.check(address).map(move |probe| (address, probe))),
+                None if racing.is_empty() => break,
+                None => {}
+            }
+            let Ok(Some((address, probe))) = timeout(STAGGER, racing.next()).await else { continue };
+            match probe {
+                Ok(answer) if Some(answer.cluster()) != home => {}
+                Ok(answer) if answer.state == State::Serving => return Some(address),
+                Err(CallError::Unreachable(_)) => {}
+                Err(error) if home.is_some() => silent = Some((address, error)),
+                // With no gRPC at any endpoint, as on etcd's HTTP-only port, there is no cluster to tell apart.
+                _ => _ = fallback.get_or_insert(address),
+            }
+        }
+        if let (None, Some((address, error))) = (fallback, silent) {
+            self.count(address, &Failure::connect(ConnectReason::MemberNotFound, error));
+        }
+        fallback
+    }
+
+    async fn elect(self: Arc<Self>) -> Option<ClusterId> {
+        let (endpoints, current) = (&self.discovery.connector.settings.endpoints, self.discovery.registry.home());
+        // With a cluster to stay with, silent endpoints must not hold the app up.
+        let knows_members =
+            current.and_then(|id| self.discovery.registry.get(id)).is_some_and(|home| !home.list().is_empty());
+        let mut deadline = Instant::now() + if knows_members { STAGGER } else { self.discovery.connector.timeout * 3 };
+        let mut voting: FuturesUnordered<_> =
+            endpoints.iter().map(|endpoint| self.vote(endpoint, knows_members)).collect();
+        let mut votes = Vec::new();
+        while home::majority(&votes, endpoints.len()).is_none()
+            && let Ok(Some(vote)) = timeout_at(deadline, voting.next()).await
+        {
+            if let Some(vote) = vote {
+                votes.push(vote);
+                deadline = deadline.min(Instant::now() + STAGGER);
+            }
+        }
+        home::elect(current, &votes, endpoints.len()).inspect(|home| self.discovery.registry.set_home(*home))
+    }
+
+    /// By a fresh look-up, since an old one may lead to whoever has inherited a member's address.
+    async fn vote(self: &Arc<Self>, endpoint: &HostPort, in_a_hurry: bool) -> Option<Vote> {
+        let connector = &self.discovery.connector;
+        let addresses = timeout(connector.timeout, connector.dns.addresses(endpoint, Age::Fresh)).await.ok()?;
+        let mut checks = FuturesUnordered::new();
+        for address in addresses {
+            let failed = matches!(self.checks.last(&address), Some(Err(_)));
+            checks.extend(Some(self.check(address)).filter(|_| !(failed && in_a_hurry)));
+        }
+        // A name with several addresses, one of them a stranger's, still leads home.
+        let mut clusters = Vec::new();
+        let current = self.discovery.registry.home();
+        while let Some(probe) = checks.next().await {
+            clusters.extend(probe.ok().map(|answer| answer.cluster()));
+            if !clusters.is_empty() && (current.is_none() || clusters.last() == current.as_ref()) {
+                break;
+            }
+        }
+        let cluster = clusters.pop()?;
+        let list = self.discovery.registry.get(cluster).map(|cluster| cluster.list()).unwrap_or_default();
+        let is_named = endpoint.ip().is_none() && !endpoint.is_local();
+        Some(Vote { cluster, by_name: is_named && list.iter().flat_map(Member::endpoints).any(|own| own == *endpoint) })
+    }
+
+    /// In turn, with those that could not serve last time at the end.
+    async fn candidates(self: &Arc<Self>, home: Option<ClusterId>, excluded: &[SocketAddr]) -> Vec<SocketAddr> {
+        let Discovery { connector, registry, .. } = &*self.discovery;
+        let cluster = home.and_then(|home| registry.get(home));
+        let mut addresses = cluster.map(|cluster| cluster.members.lock().voters_addresses()).unwrap_or_default();
+        let resolve = |endpoint| timeout(STAGGER, connector.dns.addresses(endpoint, Age::Recent));
+        let endpoints = &connector.settings.endpoints;
+        addresses.extend(join_all(endpoints.iter().map(resolve)).await.into_iter().flatten().flatten());
+        if addresses.is_empty() {
+            for endpoint in endpoints.iter().map(HostPort::to_string) {
+                let failure = Failure::connect(ConnectReason::Dns, "it is in --endpoints");
+                self.telemetry.failure(&MemberLabel::Address(endpoint.clone()), &endpoint, &failure);
+            }
+        }
+        addresses.sort();
+        addresses.dedup();
+        addresses.retain(|address| !excluded.contains(address));
+        let first = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(addresses.len()).unwrap_or(0);
+        addresses.rotate_left(first);
+        let serves =
+            |probe: Probe| probe.is_ok_and(|answer| answer.state == State::Serving && Some(answer.cluster()) == home);
+        let (mut good, bad): (Vec<_>, Vec<_>) =
+            addresses.into_iter().partition(|address| self.checks.last(address).is_none_or(serves));
+        for address in &bad {
+            if let (Some(Ok(answer)), Some(home)) =
+                (self.checks.last(address), home.and_then(|home| registry.get(home)))
+                && answer.cluster() != home.id
+            {
+                self.telemetry.finding(Finding::ClusterMismatch, &mismatch(*address, answer.cluster(), home.id));
+                // Its member has probably moved.
+                drop(self.discovery.settle(home, ANSWER_TTL));
+            }
+            // Asked again in the background, so that one that has recovered comes back.
+            drop(self.check(*address));
+        }
+        good.extend(bad);
+        good
+    }
+
+    /// A probe whose failure counts, since an app's connection would have gone there.
+    fn check(self: &Arc<Self>, address: SocketAddr) -> BoxFuture<'static, Probe> {
+        let balancer = self.clone();
+        self.checks.fresh(address, ANSWER_TTL, move || async move {
+            let probe = balancer.discovery.probe(address, Duration::ZERO).await;
+            if let Err(CallError::Unreachable(failure)) = &probe {
+                balancer.count(address, failure);
+            }
+            probe
+        })
+    }
+
+    fn count(&self, address: SocketAddr, failure: &Failure) {
+        self.telemetry.failure(&self.discovery.registry.label_at(address), &address.to_string(), failure);
+    }
+}

@@ -1,0 +1,62 @@
+//! Keeps the connections of the sidecar's own calls, since a handshake costs a member far more than a call.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::channel::{CallError, Channel};
+use super::connector::{Connector, Target};
+use crate::tls::Identity;
+
+/// Longer than the time between two refreshes.
+const IDLE_TTL: Duration = Duration::from_secs(90);
+const MAX_KEPT: usize = 32;
+
+pub struct Channels {
+    connector: Arc<Connector>,
+    kept: Mutex<HashMap<SocketAddr, Kept>>,
+}
+
+struct Kept {
+    channel: Channel,
+    /// A new identity must be tried on a new connection.
+    identity: Arc<Identity>,
+    used: Instant,
+}
+
+impl Channels {
+    pub fn new(connector: Arc<Connector>) -> Self {
+        Self { connector, kept: Mutex::default() }
+    }
+
+    /// It may have been closed since.
+    pub fn kept(&self, address: SocketAddr) -> Option<Channel> {
+        let (identity, mut kept) = (self.connector.identity(), self.kept.lock());
+        let kept = kept.get_mut(&address).filter(|kept| Arc::ptr_eq(&kept.identity, &identity))?;
+        kept.used = Instant::now();
+        Some(kept.channel.clone())
+    }
+
+    /// Opens a new one, and keeps it in place of the last.
+    pub async fn open(&self, target: &Target) -> Result<Channel, CallError> {
+        self.close(target.address);
+        let identity = self.connector.identity();
+        let channel = Channel::open(&self.connector, target).await?;
+        let mut kept = self.kept.lock();
+        if kept.len() < MAX_KEPT {
+            kept.insert(target.address, Kept { channel: channel.clone(), identity, used: Instant::now() });
+        }
+        Ok(channel)
+    }
+
+    pub fn close(&self, address: SocketAddr) {
+        self.kept.lock().remove(&address);
+    }
+
+    pub fn close_idle(&self, now: Instant) {
+        self.kept.lock().retain(|_, kept| now < kept.used + IDLE_TTL);
+    }
+}

@@ -1,0 +1,106 @@
+//! One cluster: its id, its members, their aliases, and the way to them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+
+use super::aliases::Aliases;
+use super::connector::{Connector, Target};
+use super::members::{Members, claim};
+use super::succession::Silence;
+use crate::etcd::{ClusterId, Member};
+use crate::net::{Age, HostPort};
+
+pub struct Cluster {
+    /// [`ClusterId::NONE`] holds the aliases whose cluster is not known yet.
+    pub id: ClusterId,
+    pub members: Mutex<Members>,
+    pub(super) aliases: Mutex<Aliases>,
+    connector: Arc<Connector>,
+    /// Whether it is known which other clusters it replaces.
+    reviewed: AtomicBool,
+}
+
+impl Cluster {
+    pub(super) fn new(id: ClusterId, connector: Arc<Connector>) -> Self {
+        let members = Mutex::new(Members::new(Instant::now()));
+        Self { id, members, aliases: Mutex::default(), connector, reviewed: AtomicBool::new(false) }
+    }
+
+    pub fn list(&self) -> Vec<Member> {
+        self.members.lock().list().to_vec()
+    }
+
+    /// Only this cluster's list vouches for the server. If that is thought to be `member`, it may prove its names.
+    pub fn target(&self, address: SocketAddr, member: Option<&Member>) -> Target {
+        let mut claims = self.members.lock().claims();
+        claims.extend(member.map(|member| claim(member, address.ip().to_string())));
+        Target { address, claims }
+    }
+
+    /// The list, or until one is read, the members that have aliases.
+    pub(super) fn known_members(&self) -> Vec<Member> {
+        match self.list() {
+            list if list.is_empty() => self.aliases.lock().iter().map(|alias| alias.member.clone()).collect(),
+            list => list,
+        }
+    }
+
+    /// Resolves the members' own URLs, so that their addresses have names even while they are down.
+    /// `changed` is called as answers come, since one slow name must not hold up the others.
+    pub(super) async fn resolve(&self, changed: impl Fn()) {
+        let list = self.list();
+        let note = |member: &Member, addresses: &[SocketAddr], all| {
+            if self.members.lock().resolve(member.id, addresses, all) {
+                changed();
+            }
+        };
+        let resolve_member = async |member: &Member| {
+            let resolve = async |endpoint: HostPort| {
+                let addresses = self.connector.dns.addresses(&endpoint, Age::Fresh).await;
+                note(member, &addresses, false);
+                addresses
+            };
+            note(member, &join_all(member.own_endpoints(&list).into_iter().map(resolve)).await.concat(), true);
+        };
+        join_all(list.iter().map(resolve_member)).await;
+    }
+
+    /// Where its URLs lead, for a cluster that is known only from its aliases.
+    pub(super) async fn remembered_targets(&self) -> Vec<Target> {
+        let members = if self.list().is_empty() { self.known_members() } else { Vec::new() };
+        let resolve = async |(endpoint, member): (HostPort, &Member)| {
+            let addresses = self.connector.dns.addresses(&endpoint, Age::Recent).await;
+            addresses.into_iter().map(|address| self.target(address, Some(member))).collect::<Vec<_>>()
+        };
+        let endpoints = members.iter().flat_map(|member| member.endpoints().into_iter().map(move |url| (url, member)));
+        join_all(endpoints.filter(|(endpoint, _)| !endpoint.is_local()).map(resolve).collect::<Vec<_>>()).await.concat()
+    }
+
+    pub(super) fn silence(&self, now: Instant) -> Silence {
+        let known = self.known_members();
+        let members = self.members.lock();
+        Silence {
+            members: known,
+            duration: now.saturating_duration_since(members.last_heard()),
+            addresses: members.addresses().len(),
+            taken: members.taken_addresses(),
+        }
+    }
+
+    pub(super) fn last_heard(&self) -> Instant {
+        self.members.lock().last_heard()
+    }
+
+    pub(super) fn is_reviewed(&self) -> bool {
+        self.reviewed.load(Ordering::Relaxed)
+    }
+
+    pub fn set_reviewed(&self) {
+        self.reviewed.store(true, Ordering::Relaxed);
+    }
+}

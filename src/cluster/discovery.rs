@@ -1,0 +1,220 @@
+//! Fills the registry: probes addresses, follows member lists, and notices when a cluster has been replaced.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use futures_util::future::{BoxFuture, join_all};
+use futures_util::stream::FuturesUnordered;
+use tokio::time::timeout;
+
+use super::channel::{CallError, Channel};
+use super::channels::Channels;
+use super::cluster::Cluster;
+use super::connector::{Connector, Target};
+use super::probe::{self, Probe, State};
+use super::registry::Registry;
+use crate::etcd::{ClusterId, Member, MemberId, Responder};
+use crate::net::Cache;
+
+/// How long an answer is good for where it decides a route.
+pub const ANSWER_TTL: Duration = Duration::from_secs(2);
+/// How often a cluster's list is read again when nothing else prompts it.
+pub const REFRESH_INTERVAL: Duration = Duration::from_secs(60);
+/// A kept connection that is slower than this may be dead, so a new one is tried.
+const KEPT_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a new cluster's names wait for DNS, and for older clusters to show that they are alive.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Discovery {
+    pub connector: Arc<Connector>,
+    pub registry: Registry,
+    channels: Channels,
+    /// The sidecar's own, which must not be taken for members.
+    listeners: Vec<SocketAddr>,
+    /// By address, and by the member whose names the server may prove, if any.
+    probes: Cache<(SocketAddr, Option<MemberId>), Probe>,
+    settling: Cache<ClusterId, ()>,
+}
+
+impl Discovery {
+    pub fn new(connector: Arc<Connector>, listeners: Vec<SocketAddr>) -> Arc<Self> {
+        let (registry, channels) = (Registry::new(connector.clone()), Channels::new(connector.clone()));
+        Arc::new(Self {
+            connector,
+            registry,
+            channels,
+            listeners,
+            probes: Cache::default(),
+            settling: Cache::default(),
+        })
+    }
+
+    /// An answer no older than `max_age`. The asking starts at once, and goes on if nobody waits.
+    pub fn probe(self: &Arc<Self>, address: SocketAddr, max_age: Duration) -> BoxFuture<'static, Probe> {
+        self.probes.fresh((address, None), max_age, || self.clone().ask(self.registry.target(address)))
+    }
+
+    /// The same, where the server is thought to be `member`.
+    pub(super) fn probe_member(
+        self: &Arc<Self>,
+        cluster: &Cluster,
+        member: &Member,
+        address: SocketAddr,
+    ) -> BoxFuture<'static, Probe> {
+        self.probes
+            .fresh((address, Some(member.id)), ANSWER_TTL, || self.clone().ask(cluster.target(address, Some(member))))
+    }
+
+    /// Like [`Self::probe_member`], but an old answer stands in while a new one is fetched.
+    pub(super) fn recent_probe(
+        self: &Arc<Self>,
+        cluster: &Cluster,
+        member: &Member,
+        address: SocketAddr,
+    ) -> BoxFuture<'static, Probe> {
+        let ask = || self.clone().ask(cluster.target(address, Some(member)));
+        self.probes.recent((address, Some(member.id)), REFRESH_INTERVAL, ask)
+    }
+
+    /// Asks on a new connection, which may lead elsewhere than a kept one.
+    pub(super) async fn probe_anew(self: &Arc<Self>, target: &Target) -> Probe {
+        if self.listeners.contains(&target.address) {
+            return Err(CallError::Broken("this is the sidecar's own listener".to_owned()));
+        }
+        let channel = self.channels.open(target).await?;
+        self.ask_on(&channel, target.address).await.inspect_err(|_| self.channels.close(target.address))
+    }
+
+    /// Reads the member list at an address that is new, or where an unknown member has answered.
+    pub async fn discover(self: &Arc<Self>, address: SocketAddr, responder: Option<Responder>) -> Probe {
+        let keeps_list_back = matches!(self.probes.last(&(address, None)), Some(Ok(last)) if last.list.is_err() || last.responder.is_none());
+        let is_news = responder.is_some() && !keeps_list_back;
+        let answer = self.probe(address, if is_news { ANSWER_TTL } else { REFRESH_INTERVAL }).await?;
+        if let Some(cluster) = self.registry.get(answer.cluster()) {
+            self.settle(cluster, ANSWER_TTL).await;
+        }
+        Ok(answer)
+    }
+
+    /// Waits for as long as it takes until the member at an address has a name.
+    pub async fn await_name(self: &Arc<Self>, address: SocketAddr, responder: Option<Responder>) -> String {
+        let mut changes = self.registry.changes();
+        loop {
+            let known = responder.or_else(|| self.registry.member_at(address));
+            if let Some(name) = known.and_then(|member| self.registry.name_of(member)) {
+                return name;
+            }
+            if timeout(REFRESH_INTERVAL, changes.changed()).await.is_err() {
+                drop(self.probe(address, REFRESH_INTERVAL));
+            }
+        }
+    }
+
+    /// Takes up a list that did not come from a probe.
+    pub fn adopt(self: &Arc<Self>, cluster: ClusterId, list: &[Member], current: bool) {
+        if self.registry.learn(cluster, list, current) {
+            let (discovery, cluster) = (self.clone(), self.registry.get_or_add(cluster));
+            tokio::spawn(async move {
+                // One that is under way may have begun with no list, or the old one.
+                discovery.settle(cluster.clone(), Duration::ZERO).await;
+                discovery.settle(cluster.clone(), Duration::ZERO).await;
+                // Names that are slow to resolve count too.
+                discovery.resolve(&cluster).await;
+            });
+        }
+    }
+
+    /// Gives a cluster's addresses their names, and forgets the clusters that it has replaced.
+    pub fn settle(self: &Arc<Self>, cluster: Arc<Cluster>, max_age: Duration) -> BoxFuture<'static, ()> {
+        let discovery = self.clone();
+        self.settling.fresh(cluster.id, max_age, || async move {
+            let review = async {
+                if !cluster.is_reviewed() && !cluster.list().is_empty() {
+                    let others = discovery.registry.all().into_iter().filter(|other| other.id != cluster.id);
+                    join_all(others.map(|other| discovery.review(other)).collect::<Vec<_>>()).await;
+                    cluster.set_reviewed();
+                    discovery.registry.changed();
+                }
+            };
+            _ = tokio::join!(review, timeout(SETTLE_TIMEOUT, discovery.resolve(&cluster)));
+        })
+    }
+
+    /// Follows members that join, move and leave, with one call on a kept connection if all is well.
+    pub(super) async fn refresh(self: &Arc<Self>, cluster: Arc<Cluster>) {
+        _ = timeout(self.connector.timeout, self.resolve(&cluster)).await;
+        let addresses = cluster.members.lock().addresses();
+        for address in addresses {
+            let probe = self.probe(address, REFRESH_INTERVAL / 2).await;
+            if probe.is_ok_and(|answer| answer.cluster() == cluster.id && answer.state == State::Serving) {
+                return;
+            }
+        }
+        self.review(cluster).await;
+    }
+
+    pub(super) async fn resolve(&self, cluster: &Cluster) {
+        cluster.resolve(|| self.registry.changed()).await;
+    }
+
+    pub(super) fn close_idle_connections(&self) {
+        self.channels.close_idle(Instant::now());
+    }
+
+    /// A kept connection, or a new one.
+    pub async fn channel(&self, address: SocketAddr) -> Result<Channel, CallError> {
+        match self.channels.kept(address).filter(Channel::is_open) {
+            Some(channel) => Ok(channel),
+            None => self.channels.open(&self.registry.target(address)).await,
+        }
+    }
+
+    /// Looks for a cluster wherever it may be, and forgets it if it has been replaced.
+    async fn review(self: &Arc<Self>, cluster: Arc<Cluster>) {
+        let started = Instant::now();
+        let ask_all = async |targets: Vec<Target>| {
+            let probe =
+                |target: Target| self.probes.fresh((target.address, None), Duration::ZERO, || self.clone().ask(target));
+            let mut probes: FuturesUnordered<_> = targets.into_iter().map(probe).collect();
+            while cluster.last_heard() < started && probes.next().await.is_some() {}
+        };
+        let addresses = cluster.members.lock().addresses();
+        let at_addresses = ask_all(addresses.into_iter().map(|address| cluster.target(address, None)).collect());
+        let at_urls = async { ask_all(cluster.remembered_targets().await).await };
+        _ = timeout(SETTLE_TIMEOUT, async { tokio::join!(at_addresses, at_urls) }).await;
+        if cluster.last_heard() >= started {
+            return;
+        }
+        let silence = cluster.silence(Instant::now());
+        let newer = self.registry.all().into_iter().filter(|other| other.last_heard() > cluster.last_heard());
+        let lists: Vec<_> = newer.map(|other| other.list()).collect();
+        // Aliases that no list has claimed, while one has claimed others, are those of members that left.
+        let were_left_out = cluster.id == ClusterId::NONE && self.registry.has_claimed_aliases();
+        if silence.members.is_empty() || were_left_out || silence.is_final(&lists) {
+            self.registry.forget(&cluster);
+        }
+    }
+
+    async fn ask(self: Arc<Self>, target: Target) -> Probe {
+        if let Some(kept) = self.channels.kept(target.address)
+            && let Ok(Ok(answer)) = timeout(KEPT_TIMEOUT, self.ask_on(&kept, target.address)).await
+        {
+            return Ok(answer);
+        }
+        self.probe_anew(&target).await
+    }
+
+    async fn ask_on(self: &Arc<Self>, channel: &Channel, address: SocketAddr) -> Probe {
+        let answer = probe::ask(channel).await?;
+        if let Some(responder) = answer.responder {
+            if let Ok(list) = &answer.list {
+                self.adopt(responder.cluster, list, answer.state == State::Serving);
+            }
+            let cluster = self.registry.observe(address, responder);
+            cluster.members.lock().probed(address, responder.member, channel.server.certificate.fingerprint);
+        }
+        Ok(answer)
+    }
+}

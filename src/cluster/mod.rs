@@ -1,0 +1,37 @@
+//! The clusters that the pod talks to: who their members are, where, and how to reach them.
+//!
+//! A captured connection waits for none of this. A listener's or an alias's does, and so does a member list.
+
+mod alias_file;
+mod alias_store;
+mod aliases;
+mod balancer;
+mod channel;
+mod channels;
+#[allow(clippy::module_inception, reason = "a mod.rs only re-exports")]
+mod cluster;
+mod connector;
+mod discovery;
+mod expected;
+mod home;
+mod locator;
+mod members;
+pub mod probe;
+mod registry;
+mod succession;
+mod upkeep;
+mod urls;
+
+pub use alias_store::{AliasStore, NewAlias};
+pub use aliases::may_be_alias;
+pub use balancer::Balancer;
+pub use channel::{CallError, Channel, Leader};
+pub use cluster::Cluster;
+pub use connector::{Connected, Connector, Target, Verified};
+pub use discovery::Discovery;
+pub use expected::Expected;
+pub use locator::Locator;
+pub use members::claim;
+pub use registry::Listing;
+pub use upkeep::start_upkeep;
+pub use urls::{Origin, UrlChooser};

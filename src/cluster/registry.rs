@@ -1,0 +1,261 @@
+//! Every cluster that is known, and the questions that take all of them to answer. It asks nobody.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::cluster::Cluster;
+use super::connector::{Connector, Target};
+use crate::etcd::{ClusterId, Member, MemberId, Responder};
+use crate::telemetry::MemberLabel;
+
+const MAX_CLUSTERS: usize = 16;
+const MAX_NAME: usize = 128;
+
+pub struct Registry {
+    connector: Arc<Connector>,
+    clusters: Mutex<BTreeMap<ClusterId, Arc<Cluster>>>,
+    /// The cluster that `--endpoints` last led to.
+    home: Mutex<Option<ClusterId>>,
+    changes: watch::Sender<()>,
+}
+
+/// A member, and all that is known about it.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Listing {
+    /// The `member` label, if it has one yet.
+    pub label: Option<String>,
+    pub cluster: ClusterId,
+    pub member: Member,
+    pub addresses: Vec<SocketAddr>,
+    pub alias: Option<SocketAddr>,
+}
+
+impl Registry {
+    pub fn new(connector: Arc<Connector>) -> Self {
+        Self { connector, clusters: Mutex::default(), home: Mutex::default(), changes: watch::Sender::new(()) }
+    }
+
+    /// Tells of every change to a name, an address or an alias.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Cluster>> {
+        self.clusters.lock().values().cloned().collect()
+    }
+
+    pub fn get(&self, id: ClusterId) -> Option<Arc<Cluster>> {
+        self.clusters.lock().get(&id).cloned()
+    }
+
+    /// Notes who answered at an address.
+    pub fn observe(&self, address: SocketAddr, responder: Responder) -> Arc<Cluster> {
+        let own = self.get_or_add(responder.cluster);
+        let mut changed = own.members.lock().observe(address, responder.member, Instant::now());
+        for other in self.all().iter().filter(|other| other.id != own.id) {
+            changed |= other.members.lock().observe_other_cluster(address);
+        }
+        if self.claim_alias(&own, responder.member) || changed {
+            self.changed();
+        }
+        own
+    }
+
+    /// Takes up a cluster's list, and returns whether it is new. One that is not `current` is a cut-off
+    /// member's, which is only better than none.
+    pub fn learn(&self, id: ClusterId, list: &[Member], current: bool) -> bool {
+        let cluster = self.get_or_add(id);
+        let is_new = (current || cluster.list().is_empty()) && cluster.members.lock().set_list(list);
+        let claimed = list.iter().filter(|member| self.claim_alias(&cluster, member.id)).count();
+        let withdrawn = current && cluster.aliases.lock().follow(list);
+        if is_new || withdrawn || claimed > 0 {
+            self.changed();
+        }
+        is_new
+    }
+
+    /// The member that an address belongs to.
+    pub fn member_at(&self, address: SocketAddr) -> Option<Responder> {
+        self.all().iter().find_map(|cluster| {
+            Some(Responder { cluster: cluster.id, member: cluster.members.lock().member_at(address)? })
+        })
+    }
+
+    /// The etcd name, with the id added if it is not unique. A member has none until it starts, and a
+    /// new cluster's has none until it is known whether its namesake is gone.
+    pub fn name_of(&self, Responder { cluster, member }: Responder) -> Option<String> {
+        let own = self.get(cluster)?;
+        let name = Some(own.members.lock().get(member)?.name.clone()).filter(|name| !name.is_empty())?;
+        let mut is_shared = false;
+        for other in self.all() {
+            let is_namesake = |known: &Member| known.name == name && (other.id, known.id) != (cluster, member);
+            if other.members.lock().list().iter().any(is_namesake) {
+                if !own.is_reviewed() {
+                    return None;
+                }
+                is_shared |= other.is_reviewed();
+            }
+        }
+        let short: String = name.chars().take(MAX_NAME).collect();
+        Some(if is_shared || short != name { format!("{short}-{member}") } else { short })
+    }
+
+    pub fn name_at(&self, address: SocketAddr) -> Option<String> {
+        self.name_of(self.member_at(address)?)
+    }
+
+    pub fn label_at(&self, address: SocketAddr) -> MemberLabel {
+        self.name_at(address).map_or_else(|| MemberLabel::Address(address.to_string()), MemberLabel::Name)
+    }
+
+    /// Once a member has answered at the address, only its own cluster's list vouches for the server there.
+    pub fn target(&self, address: SocketAddr) -> Target {
+        let clusters = self.all();
+        match clusters.iter().find(|cluster| cluster.members.lock().observed_at(address).is_some()) {
+            Some(owner) => owner.target(address, None),
+            None => Target {
+                address,
+                claims: clusters.iter().flat_map(|cluster| cluster.members.lock().claims()).collect(),
+            },
+        }
+    }
+
+    pub fn alias_at(&self, address: SocketAddr) -> Option<(Arc<Cluster>, Member)> {
+        self.all().into_iter().find_map(|cluster| {
+            let member = cluster.aliases.lock().member_at(address)?.clone();
+            Some((cluster, member))
+        })
+    }
+
+    pub fn listings(&self) -> Vec<Listing> {
+        let mut listings = Vec::new();
+        for cluster in self.all() {
+            for member in cluster.list() {
+                let label = self.name_of(Responder { cluster: cluster.id, member: member.id });
+                let addresses = cluster.members.lock().addresses_of(member.id);
+                let alias = cluster.aliases.lock().address_of(member.id);
+                listings.push(Listing { label, cluster: cluster.id, member, addresses, alias });
+            }
+        }
+        listings
+    }
+
+    pub fn home(&self) -> Option<ClusterId> {
+        *self.home.lock()
+    }
+
+    /// An app that kept the last home's aliases would go on writing there, so they are withdrawn.
+    pub(super) fn set_home(&self, home: ClusterId) {
+        match self.home.lock().replace(home) {
+            Some(last) if last == home => return,
+            Some(last) if last != ClusterId::NONE => {
+                self.get(last).inspect(|last| _ = last.aliases.lock().follow(&[]));
+            }
+            _ => {}
+        }
+        self.changed();
+    }
+
+    /// Past the limit, the cluster that has been silent for longest goes.
+    pub fn get_or_add(&self, id: ClusterId) -> Arc<Cluster> {
+        let mut clusters = self.clusters.lock();
+        if !clusters.contains_key(&id) && clusters.len() >= MAX_CLUSTERS {
+            let stalest = clusters.values().min_by_key(|cluster| cluster.last_heard()).map(|cluster| cluster.id);
+            stalest.inspect(|id| _ = clusters.remove(id).map(|cluster| cluster.aliases.lock().follow(&[])));
+            self.changed();
+        }
+        clusters.entry(id).or_insert_with(|| Cluster::new(id, self.connector.clone()).into()).clone()
+    }
+
+    pub(super) fn forget(&self, cluster: &Cluster) {
+        self.clusters.lock().remove(&cluster.id);
+        cluster.aliases.lock().follow(&[]);
+        self.changed();
+    }
+
+    pub(super) fn has_claimed_aliases(&self) -> bool {
+        self.all().iter().any(|cluster| !cluster.list().is_empty() && cluster.aliases.lock().iter().next().is_some())
+    }
+
+    pub(super) fn changed(&self) {
+        self.changes.send_replace(());
+    }
+
+    /// Gives a cluster the alias that was made for its member before it was known.
+    pub(super) fn claim_alias(&self, cluster: &Cluster, member: MemberId) -> bool {
+        let alias = self.get(ClusterId::NONE).and_then(|unclaimed| unclaimed.aliases.lock().remove(member));
+        alias.map(|alias| cluster.aliases.lock().insert(alias)).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::config::ClusterSettings;
+    use crate::tls::Identity;
+
+    fn registry() -> Registry {
+        let settings: ClusterSettings = crate::config::parse("");
+        Registry::new(Connector::new(settings, watch::channel(Identity::self_signed().into()).1, Duration::ZERO, false))
+    }
+
+    fn learn(registry: &Registry, id: u64, name: &str, host: &str) -> Responder {
+        let client_urls = vec![format!("https://{host}:2379")];
+        registry.learn(
+            ClusterId(id),
+            &[Member { id: MemberId(id), name: name.into(), client_urls, ..Member::default() }],
+            true,
+        );
+        Responder::new(id, id).unwrap()
+    }
+
+    #[test]
+    fn a_name_gets_its_id_only_while_two_live_clusters_share_it() {
+        let registry = registry();
+        let review = |responder: Responder| registry.get(responder.cluster).unwrap().set_reviewed();
+        let old = learn(&registry, 0xa, "etcd-0", "a");
+        review(old);
+        let new = learn(&registry, 0xb, "etcd-0", "b");
+        let names = || [old, new].map(|member| registry.name_of(member).unwrap_or_default());
+        assert_eq!(names(), ["etcd-0", ""]);
+        review(new);
+        assert_eq!(names(), ["etcd-0-a", "etcd-0-b"]);
+        registry.forget(&registry.get(old.cluster).unwrap());
+        assert_eq!(names(), ["", "etcd-0"]);
+    }
+
+    #[test]
+    fn another_cluster_cannot_vouch_for_a_known_address() {
+        let (registry, address) = (registry(), "10.0.0.1:2379".parse().unwrap());
+        let own = learn(&registry, 1, "a", "a");
+        learn(&registry, 2, "b", "10.0.0.1");
+        registry.observe(address, own);
+        assert_eq!(registry.target(address).claims.into_iter().map(|claim| claim.host).collect::<Vec<_>>(), ["a"]);
+    }
+
+    #[test]
+    fn the_same_answer_again_is_no_change() {
+        let registry = registry();
+        let own = learn(&registry, 1, "a", "a");
+        let changes = registry.changes();
+        registry.observe("10.0.0.1:2379".parse().unwrap(), own);
+        learn(&registry, 1, "a", "a");
+        assert!(!changes.has_changed().unwrap());
+        learn(&registry, 1, "a", "moved");
+        assert!(changes.has_changed().unwrap());
+    }
+
+    #[test]
+    fn clusters_are_bounded() {
+        let registry = registry();
+        (1..100).for_each(|id| _ = learn(&registry, id, "a", "a"));
+        assert!(registry.all().len() == MAX_CLUSTERS && registry.get(ClusterId(99)).is_some());
+    }
+}

@@ -1,0 +1,71 @@
+//! Whether a cluster that no longer answers is gone for good, or only down.
+
+use std::time::Duration;
+
+use crate::etcd::Member;
+
+/// Two clusters may well have the same names, so names alone decide only after this long.
+const NAMESAKE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+
+/// What is known of a cluster that answers at none of its addresses.
+pub struct Silence {
+    pub members: Vec<Member>,
+    pub duration: Duration,
+    pub addresses: usize,
+    /// At how many of them another cluster answers.
+    pub taken: usize,
+}
+
+impl Silence {
+    /// `others` are the lists of the clusters that have answered since.
+    pub fn is_final(&self, others: &[Vec<Member>]) -> bool {
+        self.taken > 0 && self.taken == self.addresses || others.iter().any(|list| self.is_replaced_by(list))
+    }
+
+    fn is_replaced_by(&self, list: &[Member]) -> bool {
+        let most = |holds: &dyn Fn(&Member) -> bool| {
+            self.members.iter().filter(|member| holds(member)).count() * 2 > self.members.len()
+        };
+        let endpoints: Vec<_> = list.iter().flat_map(Member::endpoints).filter(|url| !url.is_local()).collect();
+        most(&|member| member.endpoints().iter().any(|endpoint| endpoints.contains(endpoint)))
+            || (self.taken > 0 || self.duration >= NAMESAKE_TIMEOUT)
+                && most(&|member| list.iter().any(|other| other.name == member.name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn list(name: &str, host: &str) -> Vec<Member> {
+        let member = |n: u8| Member {
+            name: format!("{name}-{n}"),
+            client_urls: vec![format!("https://{host}-{n}:2379"), "https://localhost:2379".into()],
+            ..Member::default()
+        };
+        (0..3).map(member).collect()
+    }
+
+    fn silence(taken: usize, duration: Duration) -> Silence {
+        Silence { members: list("etcd", "old"), duration, addresses: 3, taken }
+    }
+
+    #[test]
+    fn a_cluster_at_the_same_urls_replaces_it_at_once() {
+        assert!(silence(0, Duration::ZERO).is_final(&[list("other", "old")]));
+    }
+
+    #[test]
+    fn a_namesake_replaces_it_only_with_an_address_or_after_a_long_time() {
+        let namesake = [list("etcd", "new")];
+        assert!(!silence(0, NAMESAKE_TIMEOUT / 2).is_final(&namesake));
+        assert!(silence(1, Duration::ZERO).is_final(&namesake) && silence(0, NAMESAKE_TIMEOUT).is_final(&namesake));
+    }
+
+    #[test]
+    fn an_outage_is_never_final_until_every_address_is_taken() {
+        let stranger = [list("other", "new")];
+        assert!(!silence(2, NAMESAKE_TIMEOUT * 100).is_final(&stranger));
+        assert!(silence(3, Duration::ZERO).is_final(&[]));
+    }
+}

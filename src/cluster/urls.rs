@@ -1,0 +1,175 @@
+//! Chooses, for each client URL in a member list, one that leads back through the sidecar.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::alias_store::AliasStore;
+use super::cluster::Cluster;
+use super::discovery::{ANSWER_TTL, Discovery};
+use super::probe::State;
+use crate::capture::{Monitor, Observed, Verdict};
+use crate::etcd::{ClientUrls, ClusterId, Member, MemberId, MemberList, Responder};
+use crate::net::{Age, HostPort};
+use crate::telemetry::{Finding, Telemetry};
+
+/// How long a reply waits for DNS and for members to say who they are.
+const TIMEOUT: Duration = Duration::from_millis(700);
+/// How much longer it waits for new aliases to reach the disk.
+const SAVE_TIMEOUT: Duration = Duration::from_millis(200);
+
+pub struct UrlChooser {
+    pub discovery: Arc<Discovery>,
+    pub aliases: Arc<AliasStore>,
+    pub telemetry: Arc<Telemetry>,
+    /// `None` with `--no-capture`.
+    pub capture: Option<Monitor>,
+}
+
+/// The connection that a list came by.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub address: SocketAddr,
+    pub responder: Option<Responder>,
+    /// The `--listen` address or the alias that the app dialled, unless it was captured.
+    pub listener: Option<SocketAddr>,
+}
+
+/// What is the same for every URL of one list.
+struct Job<'a> {
+    cluster: &'a Cluster,
+    list: &'a [Member],
+    origin: Origin,
+    /// Set if it is known what they do to this app's connections.
+    rules: Option<Observed>,
+    deadline: Instant,
+}
+
+impl UrlChooser {
+    pub async fn choose(&self, list: MemberList, origin: Origin) -> ClientUrls {
+        let deadline = Instant::now() + TIMEOUT;
+        let (cluster, rules) = tokio::join!(self.cluster_of(&list, origin, deadline), self.rules(origin, deadline));
+        let mut list = list.members;
+        identify(&mut list, &cluster.list());
+        let job = Job { cluster: &cluster, list: &list, origin, rules, deadline };
+        let mut members = Vec::new();
+        for member in &list {
+            members.push(join_all(member.client_urls.iter().map(|url| self.client_url(url, member, &job))));
+        }
+        join_all(members).await
+    }
+
+    /// Also has the list read again if the app's is news. Where etcd keeps it from the sidecar, the app's will do.
+    async fn cluster_of(&self, list: &MemberList, origin: Origin, deadline: Instant) -> Arc<Cluster> {
+        let registry = &self.discovery.registry;
+        let agrees = |cluster: &Arc<Cluster>| {
+            origin.responder.is_none_or(|responder| responder.cluster == cluster.id)
+                && !list.members.is_empty()
+                && cluster.members.lock().agrees_with(&list.members, list.is_complete)
+        };
+        if let Some(cluster) = registry.all().into_iter().find(agrees) {
+            return cluster;
+        }
+        let has_ids = list.members.iter().all(|member| member.id != MemberId::NONE);
+        let probe = self.discovery.probe(origin.address, if has_ids { Duration::ZERO } else { ANSWER_TTL });
+        let (discovery, list) = (self.discovery.clone(), list.clone());
+        let probing = tokio::spawn(async move {
+            let answer = probe.await.ok()?;
+            let cluster = origin.responder.or(answer.responder)?.cluster;
+            if answer.list.is_err() && has_ids && list.is_complete {
+                discovery.adopt(cluster, &list.members, answer.state == State::Serving);
+            }
+            Some(cluster)
+        });
+        let probed = timeout_at(deadline, probing).await.ok().and_then(|probed| probed.ok()?);
+        registry.get_or_add(probed.or(origin.responder.map(|responder| responder.cluster)).unwrap_or(ClusterId::NONE))
+    }
+
+    async fn rules(&self, origin: Origin, deadline: Instant) -> Option<Observed> {
+        let rules = timeout_at(deadline, self.capture.as_ref()?.observe()).await.ok()?.ok()?;
+        if !rules.flags_match {
+            self.telemetry.finding(Finding::CaptureFlagsDiffer, "");
+        }
+        // An app that came by a listener may be one of those that the rules leave alone.
+        Some(rules).filter(|rules| rules.flags_match && !(rules.some_uids_are_exempt && origin.listener.is_some()))
+    }
+
+    async fn client_url(&self, url: &str, member: &Member, job: &Job<'_>) -> String {
+        let (Some(endpoint), Some((_, rest))) = (HostPort::from_url(url), url.split_once("://")) else {
+            return url.to_owned();
+        };
+        // A server with no id can have no alias, but the way that the app came still leads to it.
+        if let (MemberId::NONE, Some(listener)) = (member.id, job.origin.listener) {
+            return format!("http://{listener}");
+        }
+        if self.leads_to(&endpoint, member, job).await {
+            let same = format!("http://{rest}");
+            // Without a port, the scheme was what chose it.
+            return if HostPort::from_url(&same).as_ref() == Some(&endpoint) {
+                same
+            } else {
+                format!("http://{endpoint}")
+            };
+        }
+        match self.aliases.assign(job.cluster, member) {
+            Ok(alias) => {
+                _ = timeout(SAVE_TIMEOUT, self.aliases.saved(alias)).await;
+                format!("http://{alias}")
+            }
+            // As it is, the URL fails or uses TLS; as `http` it could carry plaintext out of the pod.
+            Err(problem) => {
+                self.telemetry.finding(Finding::MemberListUnchanged, &problem);
+                url.to_owned()
+            }
+        }
+    }
+
+    /// Whether an app that dials `endpoint` is captured and reaches `member`.
+    async fn leads_to(&self, endpoint: &HostPort, member: &Member, job: &Job<'_>) -> bool {
+        let dns = &self.discovery.connector.dns;
+        let Ok(addresses) = timeout_at(job.deadline, dns.addresses(endpoint, Age::Recent)).await else { return false };
+        let unresolvable = |problem: &str| {
+            let detail = format!("{} advertises {endpoint}, which {problem}", member.name);
+            self.telemetry.finding(Finding::UnresolvableMember, &detail);
+            false
+        };
+        if addresses.is_empty() {
+            return unresolvable("does not resolve");
+        }
+        let is_local = addresses.iter().any(|address| address.ip().is_loopback() || address.ip().is_unspecified());
+        let is_captured = addresses.iter().all(|address| {
+            !address.ip().is_unspecified()
+                && job.rules.as_ref().is_some_and(|rules| rules.verdict(*address) == Verdict::Etcd)
+        });
+        let has_id = member.id != MemberId::NONE;
+        if !is_local && !(is_captured && (!has_id || member.own_endpoints(job.list).contains(endpoint))) {
+            return false;
+        }
+        let probe =
+            |address: &SocketAddr| timeout_at(job.deadline, self.discovery.recent_probe(job.cluster, member, *address));
+        let answers: Vec<_> = join_all(addresses.iter().map(probe)).await.into_iter().flatten().flatten().collect();
+        let mut responders = answers.iter().filter_map(|answer| answer.responder);
+        match (is_local, has_id && responders.any(|responder| responder.member != member.id)) {
+            // A member that is down keeps its URL: nothing says that it is wrong.
+            (false, false) => true,
+            (false, true) => unresolvable("leads to another member"),
+            (true, false) if !answers.is_empty() => is_captured,
+            (true, _) => unresolvable("is this pod"),
+        }
+    }
+}
+
+/// Gives bare URLs their members. Where several advertise the same one, each gets a turn.
+fn identify(list: &mut [Member], known: &[Member]) {
+    let mut unused: Vec<_> =
+        known.iter().flat_map(|member| member.client_urls.iter().map(move |url| (url, member))).collect();
+    for entry in list.iter_mut().filter(|entry| entry.id == MemberId::NONE) {
+        if let Some(position) = unused.iter().position(|(url, _)| entry.client_urls.contains(url)) {
+            *entry =
+                Member { client_urls: std::mem::take(&mut entry.client_urls), ..unused.remove(position).1.clone() };
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! One address, step by step: TCP, TLS in both directions, names, and the member's state.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::apis::Apis;
+use super::identity::with_expiry;
+use super::report::{Check, Status, Topic};
+use crate::cluster::probe::{self, Answer, State};
+use crate::cluster::{CallError, Channel, Connector, Leader, Target, Verified};
+use crate::etcd::messages::{StatusReply, StatusRequest};
+use crate::etcd::{MemberId, Responder};
+use crate::protocol::Protocol;
+use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Problem, Reason, Refusal, TlsReason};
+
+const SLOW: Duration = Duration::from_secs(1);
+
+/// What one address showed, up to the first step that failed.
+pub struct Probed {
+    address: SocketAddr,
+    connect_time: Option<Duration>,
+    pub outcome: Result<Reached, CallError>,
+}
+
+/// A server that has taken the client certificate and answered as etcd.
+pub struct Reached {
+    pub apis: Apis,
+    server: Arc<Verified>,
+    report: MemberReport,
+}
+
+struct MemberReport {
+    answer: Answer,
+    latency: Duration,
+    /// Missing where etcd keeps that call for root.
+    status: Option<StatusReply>,
+}
+
+/// What the rules did to doctor's own connections. A captured one reaches the sidecar and not the
+/// member, so what it seems to show may be false.
+#[derive(Default)]
+pub struct Vantage {
+    pub captured: Vec<SocketAddr>,
+    pub sidecar_is_down: bool,
+    pub under_other_uid: bool,
+    /// What the sidecar has counted while doctor ran.
+    pub new_problems: Vec<Counted>,
+}
+
+/// How an address's checks are worded.
+pub struct Wording<'a> {
+    pub subject: &'a str,
+    /// Whether not reaching etcd there is no failure.
+    pub dispensable: bool,
+    pub vantage: &'a Vantage,
+    pub name_of: &'a dyn Fn(Responder) -> String,
+}
+
+impl Probed {
+    pub async fn run(connector: &Arc<Connector>, target: &Target, deadline: Instant) -> Self {
+        let mut connect_time = None;
+        let first_call = async {
+            let started = Instant::now();
+            let dialled = connector.dial(target.address).await?;
+            connect_time = Some(started.elapsed());
+            let secured = connector.handshake(dialled, &target.claims, Protocol::Http2).await?;
+            let (channel, asked) = (Channel::over(connector, secured).await?, Instant::now());
+            Ok((probe::ask(&channel).await?, asked.elapsed(), channel))
+        };
+        let outcome = match timeout_at(deadline, first_call).await {
+            Ok(Ok((answer, latency, channel))) => {
+                let status = timeout_at(deadline, channel.call(&StatusRequest {}, Leader::Optional));
+                let (status, apis) = tokio::join!(status, Apis::probe(connector, target, &channel, deadline));
+                let report = MemberReport { answer, latency, status: status.ok().and_then(Result::ok) };
+                Ok(Reached { apis, server: channel.server, report })
+            }
+            Ok(Err(error)) => Err(error),
+            Err(_) => Err(CallError::Broken("doctor's time ran out".to_owned())),
+        };
+        Self { address: target.address, connect_time, outcome }
+    }
+
+    pub fn responder(&self) -> Option<Responder> {
+        self.outcome.as_ref().ok()?.report.answer.responder
+    }
+
+    pub fn failure(&self) -> Option<Reason> {
+        match &self.outcome {
+            Err(CallError::Unreachable(failure)) => Some(failure.reason),
+            _ => None,
+        }
+    }
+
+    pub fn checks(&self, wording: &Wording<'_>) -> Vec<Check> {
+        let checks = self.through_capture(wording).map(|check| vec![check]).unwrap_or_else(|| {
+            let connects = |time| self.tcp_check(wording, &format!("connects in {}", milliseconds(time)));
+            let mut checks: Vec<_> = self.connect_time.map(connects).into_iter().collect();
+            match &self.outcome {
+                Ok(reached) => checks.extend(reached.checks(wording)),
+                Err(CallError::Unreachable(failure)) => checks.push(self.failed(failure, wording)),
+                Err(error) => {
+                    checks.push(Check::new(Topic::Status, wording.subject, error).failing(Diagnosis::NoReply.cause()))
+                }
+            }
+            checks
+        });
+        checks.into_iter().map(|check| Check { address: Some(self.address), ..check }).collect()
+    }
+
+    /// The one check that there is to show, if the connection was captured and got no further.
+    fn through_capture(&self, wording: &Wording<'_>) -> Option<Check> {
+        let vantage = Some(wording.vantage).filter(|vantage| vantage.captured.contains(&self.address))?;
+        let Err(CallError::Unreachable(failure)) = &self.outcome else { return None };
+        match failure.reason {
+            Reason::Connect(ConnectReason::Refused) if vantage.sidecar_is_down => {
+                Some(self.tcp_check(wording, "the rules refuse it while no sidecar runs").not_checked())
+            }
+            Reason::Tls(TlsReason::ServerNotTls) => {
+                let loops = vantage.new_problems.iter().filter(|new| new.problem == Problem::Refused(Refusal::Loop));
+                let here = vantage.new_problems.iter().filter(|new| {
+                    matches!(new.problem, Problem::Connect(_)) && new.address == self.address.to_string()
+                });
+                let check =
+                    self.tcp_check(wording, "doctor's connection was captured, and the sidecar could not pass it on");
+                Some(check.failing(loops.chain(here).next()?.problem.cause()))
+            }
+            Reason::Tls(TlsReason::HandshakeTimeout) if vantage.under_other_uid => {
+                let detail = format!(
+                    "{}; doctor's connection was captured, so the address may not answer at all",
+                    failure.detail
+                );
+                Some(Check::new(Topic::Tls, wording.subject, detail).failing(failure.reason.cause()))
+            }
+            _ => None,
+        }
+    }
+
+    fn failed(&self, Failure { reason, detail }: &Failure, wording: &Wording<'_>) -> Check {
+        match reason {
+            Reason::Connect(_) if wording.dispensable => {
+                self.tcp_check(wording, detail).because(Status::Warn, reason.cause())
+            }
+            Reason::Connect(_) => self.tcp_check(wording, detail).failing(reason.cause()),
+            Reason::Tls(TlsReason::ServerNameMismatch) => {
+                Check::new(Topic::Names, wording.subject, detail).failing(reason.cause())
+            }
+            Reason::Tls(_) => Check::new(Topic::Tls, wording.subject, detail).failing(reason.cause()),
+        }
+    }
+
+    fn tcp_check(&self, Wording { subject, .. }: &Wording<'_>, detail: &str) -> Check {
+        let address = self.address.to_string();
+        Check::new(
+            Topic::Tcp,
+            subject,
+            if *subject == address { detail.to_owned() } else { format!("{address}: {detail}") },
+        )
+    }
+}
+
+impl Reached {
+    pub fn is_learner(&self) -> bool {
+        self.report.answer.state == State::Learner
+    }
+
+    fn checks(&self, wording: &Wording<'_>) -> [Check; 3] {
+        let Verified { certificate, is_tls13, .. } = &*self.server;
+        let version = if *is_tls13 { "1.3" } else { "1.2" };
+        let tls =
+            Check::new(Topic::Tls, wording.subject, format!("TLS {version}, trusted both ways; its certificate is "));
+        [
+            with_expiry(tls, certificate),
+            Check::new(Topic::Names, wording.subject, certificate.names().join(", ")),
+            self.report.check(self.apis.version.as_deref(), wording),
+        ]
+    }
+}
+
+impl MemberReport {
+    fn check(&self, version: Option<&str>, Wording { subject, name_of, .. }: &Wording<'_>) -> Check {
+        let Self { answer, latency, status } = self;
+        let version = status.as_ref().map(|status| status.version.as_str()).or(version).unwrap_or("of unknown version");
+        let leaderless = answer.state == State::NoLeader
+            || answer.responder.is_some() && status.as_ref().is_some_and(|status| status.leader == 0);
+        let role = match (answer.responder, status) {
+            _ if leaderless => "no leader".to_owned(),
+            (None, _) => "has no ids, like kine or etcd's grpc-proxy".to_owned(),
+            (Some(own), Some(status)) if own.member == MemberId(status.leader) => "the leader".to_owned(),
+            (Some(own), Some(StatusReply { leader, is_learner, .. })) => {
+                let leader = name_of(Responder { member: MemberId(*leader), ..own });
+                format!("{} {leader}", if *is_learner { "a learner that follows" } else { "follows" })
+            }
+            (Some(_), None) => "has a leader".to_owned(),
+        };
+        let answerer = answer.responder.map(name_of).filter(|name| name != subject);
+        let answers_as = answerer.map(|name| format!("answers as {name}; ")).unwrap_or_default();
+        let detail = format!("{answers_as}etcd {version}, {role}, replies in {}", milliseconds(*latency));
+        let check = |detail: &str| Check::new(Topic::Status, subject, detail);
+        match status.as_ref().map(|status| status.errors.join("; ")) {
+            _ if leaderless => check(&detail).failing(Diagnosis::NoLeader.cause()),
+            Some(alarms) if !alarms.is_empty() => {
+                check(&format!("{detail}; {}", alarms.trim())).failing(Diagnosis::Alarm.cause())
+            }
+            _ if *latency > SLOW => check(&detail).warning(Diagnosis::SlowMember.cause()),
+            _ => check(&detail),
+        }
+    }
+}
+
+fn milliseconds(duration: Duration) -> String {
+    format!("{:.1} ms", duration.as_secs_f64() * 1000.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn judge(
+        responder: Option<Responder>,
+        state: State,
+        latency: Duration,
+        status: Option<StatusReply>,
+    ) -> (String, String) {
+        let wording =
+            Wording { subject: "a", dispensable: false, vantage: &Vantage::default(), name_of: &|_| "a".into() };
+        let answer = Answer { responder, state, list: Err(String::new()) };
+        let check = MemberReport { answer, latency, status }.check(Some("3.5.30"), &wording);
+        (check.detail, check.problem.map(|problem| problem.reason).unwrap_or_default())
+    }
+
+    #[test]
+    fn a_member_that_keeps_status_for_root_still_shows_its_version_leader_and_speed() {
+        let judge = |state, latency| judge(Responder::new(1, 2), state, latency, None);
+        assert_eq!(
+            judge(State::Serving, SLOW / 4),
+            ("etcd 3.5.30, has a leader, replies in 250.0 ms".into(), String::new())
+        );
+        assert_eq!(judge(State::Serving, SLOW * 2).1, "slow_member");
+        assert_eq!(judge(State::NoLeader, SLOW / 4).1, "no_leader");
+    }
+
+    #[test]
+    fn only_a_server_with_ids_needs_a_leader() {
+        let judge = |responder| judge(responder, State::Serving, SLOW / 4, Some(StatusReply::default())).1;
+        assert_eq!([judge(None), judge(Responder::new(1, 2))], ["", "no_leader"]);
+    }
+}

@@ -1,0 +1,273 @@
+//! Checks the identity and every member. This part of doctor can also run inside the sidecar.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::address::{Probed, Vantage, Wording};
+use super::apis;
+use super::identity::{self, Verdict};
+use super::report::{Check, Status, Topic};
+use super::seeds::{Seed, Seeded};
+use crate::admin;
+use crate::cluster::{Cluster, Connector, Discovery, claim};
+use crate::config::ClusterSettings;
+use crate::etcd::{Member, Responder};
+use crate::net::HostPort;
+use crate::telemetry::{ConnectReason, Diagnosis, Finding, Reason, TlsReason};
+
+pub const BUDGET: Duration = Duration::from_secs(7);
+/// For each of TCP, TLS and a call. One fits in the budget even after the slowest discovery.
+const STEP_TIMEOUT: Duration = Duration::from_millis(2500);
+const MAX_PROBES: usize = 64;
+
+#[derive(Default, serde::Serialize, serde::Deserialize)]
+pub struct Examination {
+    pub checks: Vec<Check>,
+    /// The hosts that an app may dial to reach etcd.
+    pub hosts: Vec<HostPort>,
+    /// Where etcd answered.
+    pub addresses: Vec<SocketAddr>,
+}
+
+/// All that the members showed, not yet put into words.
+pub struct Evidence<'a> {
+    seeded: Seeded,
+    sidecar: Option<&'a admin::Status>,
+    members: Vec<Sought>,
+    probes: BTreeMap<SocketAddr, Probed>,
+}
+
+/// A member, and where to look for it.
+struct Sought {
+    cluster: Arc<Cluster>,
+    member: Member,
+    addresses: Vec<SocketAddr>,
+    /// Otherwise they are guesses, as the sidecar makes them for an alias.
+    advertised: bool,
+}
+
+impl<'a> Evidence<'a> {
+    /// Probes every address at once. Without an identity, the error is all that there is to say.
+    pub async fn gather(settings: &ClusterSettings, sidecar: Option<&'a admin::Status>) -> Result<Self, Examination> {
+        let deadline = Instant::now() + BUDGET;
+        let identity = identity::load(&settings.files).await.map_err(|check| {
+            let members = Check::new(Topic::Members, "", "they cannot be checked without an identity").not_checked();
+            Examination { checks: vec![*check, members], hosts: settings.endpoints.clone(), addresses: Vec::new() }
+        })?;
+        let connector = Connector::new(settings.clone(), watch::channel(identity.into()).1, STEP_TIMEOUT, false);
+        let seeded = Seeded::run(Discovery::new(connector.clone(), Vec::new()), sidecar).await;
+        let mut members = Vec::new();
+        for cluster in seeded.discovery.registry.all() {
+            members.extend(cluster.list().into_iter().map(|member| Sought::new(&cluster, member, &seeded)));
+        }
+        members.sort_by(|one, other| one.member.name.cmp(&other.member.name));
+
+        let of_members = members.iter().flat_map(|sought| &sought.addresses);
+        let mut addresses = Vec::new();
+        for address in of_members.chain(seeded.seeds.iter().flat_map(|seed| seeded.addresses(&seed.endpoint))) {
+            if addresses.len() < MAX_PROBES && !addresses.contains(address) {
+                addresses.push(*address);
+            }
+        }
+        let probe = async |address: SocketAddr| {
+            let mut target = seeded.discovery.registry.target(address);
+            let guessed = members.iter().filter(|sought| !sought.advertised && sought.addresses.contains(&address));
+            target.claims.extend(guessed.map(|sought| claim(&sought.member, address.ip().to_string())));
+            (address, Probed::run(&connector, &target, deadline).await)
+        };
+        let probes = join_all(addresses.into_iter().map(probe)).await.into_iter().collect();
+        Ok(Self { seeded, sidecar, members, probes })
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.probes.keys().copied().collect()
+    }
+
+    pub fn judge(&self, vantage: &Vantage) -> Examination {
+        let connector = &self.seeded.discovery.connector;
+        let mut checks = identity::checks(&connector.identity(), &connector.settings.files, self.verdict());
+        if self.members.is_empty() && self.seeded.seeds.is_empty() {
+            checks.push(match self.sidecar {
+                Some(_) => {
+                    let detail = "the app has dialled none yet, or none that is captured: give --endpoints";
+                    Check::new(Topic::Members, "", detail).not_checked()
+                }
+                None => {
+                    Check::new(Topic::Members, "", "there are no --endpoints").failing(Diagnosis::NoEndpoints.cause())
+                }
+            });
+        }
+        let mut shown = Vec::new();
+        for sought in &self.members {
+            checks.extend(self.member_checks(sought, vantage, &mut shown));
+        }
+        for seed in &self.seeded.seeds {
+            checks.extend(self.seed_checks(seed, vantage, &mut shown));
+        }
+        checks.extend(apis::checks(&self.answers(), self.sidecar.map_or(&[], |sidecar| &sidecar.counted)));
+        if vantage.under_other_uid && !vantage.captured.is_empty() {
+            let detail = "with settings of its own under this uid, doctor's connections are captured and count as app_uses_own_tls";
+            checks.push(Check::new(Topic::Capture, "doctor", detail).not_checked());
+        }
+        let addresses = self.addresses().into_iter().filter(|address| self.was_reached(address)).collect();
+        Examination { checks, hosts: self.hosts(), addresses }
+    }
+
+    fn member_checks(&self, sought: &Sought, vantage: &Vantage, shown: &mut Vec<SocketAddr>) -> Vec<Check> {
+        let (Sought { member, addresses, advertised, .. }, id) = (sought, sought.id());
+        let name = self.name_of(id);
+        if member.client_urls.is_empty() {
+            let detail = format!("its peer URLs are {}", member.peer_urls.join(", "));
+            return vec![Check::new(Topic::Status, &name, detail).warning(Diagnosis::MemberNotStarted.cause())];
+        }
+        let mut checks: Vec<_> =
+            member.client_endpoints().iter().map(|endpoint| self.dns_check(sought, endpoint)).collect();
+        let found = self.probes.values().any(|probed| probed.responder() == Some(id));
+        let mut own = addresses.clone();
+        own.retain(|address| self.responder_at(address).map_or(*advertised || !found, |responder| responder == id));
+        if own.is_empty() && !found {
+            let detail = format!("it advertises {}", member.client_urls.join(", "));
+            checks.push(Check::new(Topic::Tcp, &name, detail).failing(ConnectReason::MemberNotFound.cause()));
+        }
+        // Clients try a member's other addresses, as with IPv4 and IPv6.
+        let has_another = own.iter().any(|address| self.was_reached(address));
+        for address in own {
+            checks.extend(self.address_checks(address, &name, has_another, vantage));
+            shown.push(address);
+        }
+        checks
+    }
+
+    /// A URL that is wrong only warns, because the sidecar gives apps an alias in its place.
+    fn dns_check(&self, sought: &Sought, endpoint: &HostPort) -> Check {
+        let addresses = sought.addresses_at(endpoint, &self.seeded);
+        let other = addresses.iter().filter_map(|address| self.responder_at(address)).find(|id| *id != sought.id());
+        let is_shared = self.members.iter().filter(|any| any.member.client_endpoints().contains(endpoint)).count() > 1;
+        let problem = match self.seeded.dns_problem(endpoint) {
+            Some(problem) if !endpoint.is_local() => Some(problem.to_owned()),
+            _ if addresses.is_empty() => Some("is this machine, not the member".to_owned()),
+            _ => other.filter(|_| !is_shared).map(|id| format!("leads to {}", self.name_of(id))),
+        };
+        let name = self.name_of(sought.id());
+        let check = |detail: String| Check::new(Topic::Dns, &name, format!("advertises {endpoint}, {detail}"));
+        match problem {
+            Some(problem) => check(format!("which {problem}")).warning(Finding::UnresolvableMember.cause()),
+            None if endpoint.ip().is_some() => check("which needs no DNS".to_owned()),
+            None => check(format!("which is {}", list_ips(&addresses))),
+        }
+    }
+
+    /// What is left to say of a seed that is no member's own, such as a Service.
+    fn seed_checks(&self, seed: &Seed, vantage: &Vantage, shown: &mut Vec<SocketAddr>) -> Vec<Check> {
+        let (subject, addresses) = (seed.endpoint.to_string(), self.seeded.addresses(&seed.endpoint));
+        let may_be_stale = !seed.is_given && self.probes.values().any(|probed| probed.outcome.is_ok());
+        if let Some(problem) = self.seeded.dns_problem(&seed.endpoint) {
+            let status = if may_be_stale { Status::Warn } else { Status::Fail };
+            let check = Check::new(Topic::Dns, &subject, format!("{} {problem}", seed.endpoint.host));
+            return vec![check.because(status, ConnectReason::Dns.cause())];
+        }
+        let has_another = addresses.iter().any(|address| self.was_reached(address));
+        let mut checks = Vec::new();
+        for address in addresses {
+            if !shown.contains(address) {
+                checks.extend(self.address_checks(*address, &subject, may_be_stale || has_another, vantage));
+                shown.push(*address);
+            }
+        }
+        checks
+    }
+
+    fn address_checks(&self, address: SocketAddr, subject: &str, dispensable: bool, vantage: &Vantage) -> Vec<Check> {
+        match self.probes.get(&address) {
+            Some(probed) => probed.checks(&Wording { subject, dispensable, vantage, name_of: &|id| self.name_of(id) }),
+            None => {
+                vec![Check::new(Topic::Tcp, subject, format!("{address} is past the first {MAX_PROBES}")).not_checked()]
+            }
+        }
+    }
+
+    /// Each member's answers, once. A learner serves too little to show anything.
+    fn answers(&self) -> Vec<(String, &apis::Apis)> {
+        let named = self.probes.iter().filter_map(|(address, probed)| {
+            let reached = probed.outcome.as_ref().ok().filter(|reached| !reached.is_learner())?;
+            Some((probed.responder().map_or_else(|| address.to_string(), |id| self.name_of(id)), &reached.apis))
+        });
+        named.collect::<BTreeMap<_, _>>().into_iter().collect()
+    }
+
+    fn verdict(&self) -> Verdict {
+        let is_refusal =
+            |reason| matches!(reason, Reason::Tls(TlsReason::ClientCertRejected | TlsReason::ClientCertUntrusted));
+        if self.probes.values().any(|probed| probed.outcome.is_ok()) {
+            Verdict::Accepted
+        } else if self.probes.values().filter_map(Probed::failure).any(is_refusal) {
+            Verdict::Refused
+        } else {
+            Verdict::Unknown
+        }
+    }
+
+    fn hosts(&self) -> Vec<HostPort> {
+        let given = self.seeded.seeds.iter().filter(|seed| seed.is_given).map(|seed| seed.endpoint.clone());
+        let mut hosts: Vec<_> =
+            given.chain(self.members.iter().flat_map(|sought| sought.member.client_endpoints())).collect();
+        hosts.sort_by_key(HostPort::to_string);
+        hosts.dedup();
+        hosts
+    }
+
+    fn was_reached(&self, address: &SocketAddr) -> bool {
+        self.probes.get(address).is_some_and(|probed| probed.outcome.is_ok())
+    }
+
+    fn responder_at(&self, address: &SocketAddr) -> Option<Responder> {
+        self.probes.get(address)?.responder()
+    }
+
+    fn name_of(&self, id: Responder) -> String {
+        self.seeded.discovery.registry.name_of(id).unwrap_or_else(|| id.member.to_string())
+    }
+}
+
+impl Sought {
+    fn new(cluster: &Arc<Cluster>, member: Member, seeded: &Seeded) -> Self {
+        let (own, advertised) = (member.own_endpoints(&cluster.list()), member.client_endpoints());
+        let observed = cluster.members.lock().observed_addresses_of(member.id);
+        let sought = Self { cluster: cluster.clone(), member, addresses: Vec::new(), advertised: true };
+        let at = |wanted: bool| {
+            let endpoints = own.iter().filter(|endpoint| advertised.contains(endpoint) == wanted);
+            endpoints.flat_map(|endpoint| sought.addresses_at(endpoint, seeded)).collect::<Vec<_>>()
+        };
+        let (mut addresses, advertised) = match at(true) {
+            addresses if addresses.is_empty() => ([at(false), observed].concat(), false),
+            addresses => (addresses, true),
+        };
+        addresses.sort();
+        addresses.dedup();
+        Self { addresses, advertised, ..sought }
+    }
+
+    fn id(&self) -> Responder {
+        Responder { cluster: self.cluster.id, member: self.member.id }
+    }
+
+    fn addresses_at(&self, endpoint: &HostPort, seeded: &Seeded) -> Vec<SocketAddr> {
+        let members = self.cluster.members.lock();
+        seeded
+            .addresses(endpoint)
+            .iter()
+            .copied()
+            .filter(|address| members.may_be_at(self.member.id, *address))
+            .collect()
+    }
+}
+
+fn list_ips(addresses: &[SocketAddr]) -> String {
+    addresses.iter().map(|address| address.ip().to_string()).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,139 @@
+//! Starts the sidecar's own discovery from every address that is known, and notes what DNS says.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{Instant, timeout_at};
+
+use super::counters;
+use crate::admin::Status;
+use crate::cluster::{Discovery, Listing};
+use crate::etcd::{Member, Responder};
+use crate::net::{Age, HostPort};
+
+const LIST_TIMEOUT: Duration = Duration::from_secs(2);
+/// Once one list has come, how long the other seeds have to show another cluster.
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(300);
+const DNS_TIMEOUT: Duration = Duration::from_secs(2);
+/// With these, a strange member list cannot set off an unbounded number of connections.
+const MAX_ENDPOINTS: usize = 128;
+const MAX_ADDRESSES_OF_A_NAME: usize = 8;
+
+/// An endpoint to start from.
+pub struct Seed {
+    pub endpoint: HostPort,
+    /// In `--endpoints`. Otherwise the sidecar has failed there, perhaps before a member moved.
+    pub is_given: bool,
+}
+
+pub struct Seeded {
+    pub discovery: Arc<Discovery>,
+    pub seeds: Vec<Seed>,
+    /// `None` where DNS did not answer in time.
+    resolved: HashMap<HostPort, Option<Vec<SocketAddr>>>,
+}
+
+impl Seeded {
+    /// Takes 4 s at most.
+    pub async fn run(discovery: Arc<Discovery>, sidecar: Option<&Status>) -> Self {
+        let settings = discovery.connector.settings.clone();
+        let mut seeded = Self { discovery, seeds: Vec::new(), resolved: HashMap::new() };
+        settings.endpoints.iter().for_each(|endpoint| seeded.add(endpoint.clone(), true));
+        // Endpoints of doctor's own may be another cluster's.
+        if let Some(sidecar) = sidecar.filter(|sidecar| sidecar.settings.has_endpoints_of(&settings)) {
+            seeded.learn_from(sidecar);
+        }
+        seeded.probe().await;
+
+        let (endpoints, deadline) = (seeded.endpoints(), Instant::now() + DNS_TIMEOUT);
+        let lookups = join_all(endpoints.iter().map(|endpoint| timeout_at(deadline, seeded.resolve(endpoint))));
+        let clusters = seeded.discovery.registry.all().into_iter();
+        let settling = join_all(clusters.map(|cluster| seeded.discovery.settle(cluster, DNS_TIMEOUT)));
+        let answers = tokio::join!(lookups, timeout_at(deadline, settling)).0;
+        seeded.resolved = endpoints.into_iter().zip(answers.into_iter().map(Result::ok)).collect();
+        seeded
+    }
+
+    pub fn addresses(&self, endpoint: &HostPort) -> &[SocketAddr] {
+        self.resolved.get(endpoint).and_then(Option::as_deref).unwrap_or_default()
+    }
+
+    /// Says why an endpoint has no address, if it has none.
+    pub fn dns_problem(&self, endpoint: &HostPort) -> Option<&'static str> {
+        match self.resolved.get(endpoint) {
+            Some(Some(addresses)) => addresses.is_empty().then_some("does not resolve"),
+            Some(None) => Some("gets no answer from DNS"),
+            None => Some("is past the number of names that are looked up"),
+        }
+    }
+
+    fn add(&mut self, endpoint: HostPort, is_given: bool) {
+        if self.seeds.iter().all(|seed| seed.endpoint != endpoint) {
+            self.seeds.push(Seed { endpoint, is_given });
+        }
+    }
+
+    fn learn_from(&mut self, sidecar: &Status) {
+        let registry = &self.discovery.registry;
+        for listings in sidecar.members.chunk_by(|one, other| one.cluster == other.cluster) {
+            let list: Vec<_> = listings.iter().map(|listing| listing.member.clone()).collect();
+            registry.learn(listings[0].cluster, &list, true);
+            registry.get_or_add(listings[0].cluster).set_reviewed();
+        }
+        for Listing { cluster, member, addresses, .. } in &sidecar.members {
+            for address in addresses {
+                registry.observe(*address, Responder { cluster: *cluster, member: member.id });
+            }
+        }
+        let aliases = sidecar.members.iter().filter_map(|member| member.alias);
+        let listeners: Vec<_> = aliases.chain(sidecar.settings.listen.iter().copied()).map(HostPort::from).collect();
+        for endpoint in counters::failed_endpoints(&sidecar.counted).filter(|endpoint| !listeners.contains(endpoint)) {
+            self.add(endpoint, false);
+        }
+    }
+
+    /// The seeds first, since they are what the user asked about.
+    fn endpoints(&self) -> Vec<HostPort> {
+        let members: Vec<_> = self.discovery.registry.all().iter().flat_map(|cluster| cluster.list()).collect();
+        let mut endpoints = Vec::new();
+        for endpoint in
+            self.seeds.iter().map(|seed| seed.endpoint.clone()).chain(members.iter().flat_map(Member::endpoints))
+        {
+            if endpoints.len() < MAX_ENDPOINTS && !endpoints.contains(&endpoint) {
+                endpoints.push(endpoint);
+            }
+        }
+        endpoints
+    }
+
+    async fn probe(&self) {
+        let is_seed = |endpoint: &HostPort| self.seeds.iter().any(|seed| seed.endpoint == *endpoint);
+        let mut starts: Vec<_> =
+            self.endpoints().into_iter().filter(|start| is_seed(start) || !start.is_local()).collect();
+        for cluster in self.discovery.registry.all() {
+            starts.extend(cluster.members.lock().addresses().into_iter().map(HostPort::from));
+        }
+        let lookups: FuturesUnordered<_> = starts.iter().map(|endpoint| self.resolve(endpoint)).collect();
+        let probe = |address| self.discovery.probe(address, LIST_TIMEOUT);
+        let mut probes = lookups.flat_map(futures_util::stream::iter).map(probe).buffer_unordered(MAX_ENDPOINTS);
+        let mut deadline = Instant::now() + LIST_TIMEOUT;
+        while let Ok(Some(probe)) = timeout_at(deadline, probes.next()).await {
+            if probe.is_ok_and(|answer| answer.list.is_ok()) {
+                deadline = deadline.min(Instant::now() + STRAGGLER_TIMEOUT);
+            }
+        }
+    }
+
+    async fn resolve(&self, endpoint: &HostPort) -> Vec<SocketAddr> {
+        let mut addresses = self.discovery.connector.dns.addresses(endpoint, Age::Recent).await;
+        addresses.sort();
+        addresses.dedup();
+        addresses.truncate(MAX_ADDRESSES_OF_A_NAME);
+        addresses
+    }
+}

@@ -1,0 +1,50 @@
+//! etcd's errors. They are told by their text, since their codes differ between releases.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EtcdError {
+    NoLeader,
+    /// A learner serves only `Status` and serializable reads.
+    Learner,
+    /// Auth is on, and the call had neither a token nor a certificate that counts as a user.
+    NoUser,
+    PermissionDenied,
+    /// Any other of etcd's own.
+    Other,
+}
+
+impl EtcdError {
+    /// `None` for a message that is not etcd's own, such as its gateway's or gRPC's.
+    pub fn of(message: &str) -> Option<Self> {
+        Some(match message.strip_prefix("etcdserver: ").or(message.strip_prefix("auth: "))? {
+            "no leader" => Self::NoLeader,
+            "rpc not supported for learner" => Self::Learner,
+            "user name is empty" => Self::NoUser,
+            "permission denied" => Self::PermissionDenied,
+            _ => Self::Other,
+        })
+    }
+}
+
+/// The errors that are no gRPC status, told by the start of an HTTP body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HttpError {
+    /// With auth on, the gateway refuses a certificate that has a CN.
+    GatewayCommonName,
+    /// The member does not serve this path.
+    NotServed,
+    V2KeyNotFound,
+    /// Any other of the v2 store's.
+    V2Other,
+}
+
+impl HttpError {
+    pub fn of(body: &[u8]) -> Option<Self> {
+        let starts = [
+            ("CommonName of client sending a request against gateway", Self::GatewayCommonName),
+            ("404 page not found", Self::NotServed),
+            ("{\"errorCode\":100,", Self::V2KeyNotFound),
+            ("{\"errorCode\":", Self::V2Other),
+        ];
+        starts.into_iter().find_map(|(start, error)| body.starts_with(start.as_bytes()).then_some(error))
+    }
+}

@@ -1,0 +1,138 @@
+//! The messages of the sidecar's own calls, with only the fields that it reads. None of them writes.
+
+use prost::Message;
+
+use super::{MemberId, Method, Responder};
+
+/// A request, with its method and the type of its reply.
+pub trait Request: Message {
+    const METHOD: Method;
+    type Reply: Message + Default;
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct ResponseHeader {
+    #[prost(uint64, tag = "1")]
+    pub cluster_id: u64,
+    #[prost(uint64, tag = "2")]
+    pub member_id: u64,
+}
+
+impl ResponseHeader {
+    pub fn responder(self) -> Option<Responder> {
+        Responder::new(self.cluster_id, self.member_id)
+    }
+}
+
+#[derive(Clone, Message)]
+pub struct Member {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, repeated, tag = "3")]
+    pub peer_urls: Vec<String>,
+    #[prost(string, repeated, tag = "4")]
+    pub client_urls: Vec<String>,
+    #[prost(bool, tag = "5")]
+    pub is_learner: bool,
+}
+
+impl From<Member> for super::Member {
+    fn from(Member { id, name, peer_urls, client_urls, is_learner }: Member) -> Self {
+        Self { id: MemberId(id), name, peer_urls, client_urls, is_learner }
+    }
+}
+
+#[derive(Clone, Message)]
+pub struct MemberListRequest {}
+
+#[derive(Clone, Message)]
+pub struct MemberListReply {
+    #[prost(message, required, tag = "1")]
+    pub header: ResponseHeader,
+    #[prost(message, repeated, tag = "2")]
+    pub members: Vec<Member>,
+}
+
+impl Request for MemberListRequest {
+    const METHOD: Method = Method::MemberList;
+    type Reply = MemberListReply;
+}
+
+#[derive(Clone, Message)]
+pub struct StatusRequest {}
+
+#[derive(Clone, Message)]
+pub struct StatusReply {
+    #[prost(message, required, tag = "1")]
+    pub header: ResponseHeader,
+    #[prost(string, tag = "2")]
+    pub version: String,
+    /// 0 if there is none.
+    #[prost(uint64, tag = "4")]
+    pub leader: u64,
+    /// Alarms, and the lack of a leader.
+    #[prost(string, repeated, tag = "8")]
+    pub errors: Vec<String>,
+    #[prost(bool, tag = "10")]
+    pub is_learner: bool,
+}
+
+impl Request for StatusRequest {
+    const METHOD: Method = Method::Status;
+    type Reply = StatusReply;
+}
+
+#[derive(Clone, Message)]
+pub struct RangeRequest {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub range_end: Vec<u8>,
+    #[prost(bool, tag = "7")]
+    pub serializable: bool,
+    #[prost(bool, tag = "9")]
+    pub count_only: bool,
+}
+
+#[derive(Clone, Message)]
+pub struct RangeReply {
+    #[prost(int64, tag = "4")]
+    pub count: i64,
+}
+
+impl RangeRequest {
+    /// Asks one member how many keys there are, so that no key or value comes back.
+    pub fn count(key: Vec<u8>, range_end: Vec<u8>) -> Self {
+        Self { key, range_end, serializable: true, count_only: true }
+    }
+}
+
+impl Request for RangeRequest {
+    const METHOD: Method = Method::Range;
+    type Reply = RangeReply;
+}
+
+#[derive(Clone, Message)]
+pub struct WatchRequest {
+    #[prost(message, required, tag = "1")]
+    pub create: WatchCreateRequest,
+}
+
+#[derive(Clone, Message)]
+pub struct WatchCreateRequest {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+}
+
+#[derive(Clone, Message)]
+pub struct WatchReply {
+    #[prost(message, required, tag = "1")]
+    pub header: ResponseHeader,
+}
+
+impl Request for WatchRequest {
+    const METHOD: Method = Method::Watch;
+    type Reply = WatchReply;
+}

@@ -1,0 +1,47 @@
+//! How a call ended: a gRPC code or an HTTP status.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    Grpc(u8),
+    Http(u16),
+}
+
+impl Code {
+    pub const CANCELED: Self = Self::Grpc(1);
+    pub const UNKNOWN: Self = Self::Grpc(2);
+    pub const DEADLINE_EXCEEDED: Self = Self::Grpc(4);
+    pub const UNIMPLEMENTED: Self = Self::Grpc(12);
+    pub const INTERNAL: Self = Self::Grpc(13);
+    pub const UNAVAILABLE: Self = Self::Grpc(14);
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMES: [&str; 17] = [
+            "OK",
+            "Canceled",
+            "Unknown",
+            "InvalidArgument",
+            "DeadlineExceeded",
+            "NotFound",
+            "AlreadyExists",
+            "PermissionDenied",
+            "ResourceExhausted",
+            "FailedPrecondition",
+            "Aborted",
+            "OutOfRange",
+            "Unimplemented",
+            "Internal",
+            "Unavailable",
+            "DataLoss",
+            "Unauthenticated",
+        ];
+        match *self {
+            Self::Grpc(code) => f.write_str(NAMES.get(usize::from(code)).unwrap_or(&"Unknown")),
+            Self::Http(status @ 100..600) => write!(f, "{status}"),
+            Self::Http(_) => f.write_str("other"),
+        }
+    }
+}

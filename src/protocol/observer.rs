@@ -1,0 +1,80 @@
+//! Follows one connection in both directions.
+
+use super::{Flow, Http1, Http2, ListId, Malformed, Protocol, Report, Side, Tape};
+use crate::etcd::ClientUrls;
+
+pub enum Observer {
+    Blind,
+    Http1(Box<Http1>),
+    Http2(Box<Http2>),
+}
+
+impl Observer {
+    pub fn new(protocol: Protocol, rewrite: bool) -> Self {
+        match protocol {
+            Protocol::Http2 => Self::Http2(Box::new(Http2::new(rewrite))),
+            Protocol::Http1 => Self::Http1(Box::new(Http1::new(rewrite, None))),
+            Protocol::Tls | Protocol::Other => Self::Blind,
+        }
+    }
+
+    /// Moves `tape` forward, to its end unless the answer is other than [`Flow::Open`].
+    pub fn feed(&mut self, from: Side, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
+        match self {
+            Self::Blind => Ok(tape.pass_rest()),
+            Self::Http1(observer) => observer.feed(from, tape, report),
+            Self::Http2(observer) => observer.feed(from, tape, report),
+        }
+    }
+
+    /// Whether feeding an empty tape would produce output.
+    pub fn has_output(&self, from: Side) -> bool {
+        match self {
+            Self::Blind => false,
+            Self::Http1(observer) => observer.has_output(from),
+            Self::Http2(observer) => observer.has_output(from),
+        }
+    }
+
+    /// Whether the last feed's output may wait for the next: the app can do nothing with it yet, and
+    /// the member needs nothing from the app to send the rest.
+    pub fn can_wait(&self) -> bool {
+        matches!(self, Self::Http2(observer) if observer.can_wait())
+    }
+
+    /// How many of the next bytes need not be seen.
+    pub fn opaque(&self, from: Side) -> usize {
+        match self {
+            Self::Blind => usize::MAX,
+            Self::Http1(observer) => observer.opaque(from),
+            Self::Http2(observer) => observer.opaque(from),
+        }
+    }
+
+    /// Notes that `count` opaque bytes went by. Feed an empty tape next: they may have ended a call.
+    pub fn skip(&mut self, from: Side, count: usize) {
+        match self {
+            Self::Blind => {}
+            Self::Http1(observer) => observer.skip(from, count),
+            Self::Http2(observer) => observer.skip(from, count),
+        }
+    }
+
+    /// Answers [`super::Notice::MemberList`].
+    pub fn rewrite(&mut self, list: ListId, urls: &ClientUrls) {
+        match self {
+            Self::Blind => {}
+            Self::Http1(observer) => observer.rewrite(urls),
+            Self::Http2(observer) => observer.rewrite(list, urls),
+        }
+    }
+
+    /// Ends the calls that are still open, because `gone` has left.
+    pub fn abandon(&mut self, gone: Side, report: &mut Report) {
+        match self {
+            Self::Blind => {}
+            Self::Http1(observer) => observer.abandon(gone, report),
+            Self::Http2(observer) => observer.abandon(gone, report),
+        }
+    }
+}

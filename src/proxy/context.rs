@@ -1,0 +1,50 @@
+//! What every connection shares.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::capacity::Capacity;
+use super::v2_check::V2Check;
+use crate::capture::{Monitor, Policy};
+use crate::cluster::{AliasStore, Balancer, Discovery, Locator, UrlChooser};
+use crate::config::RunSettings;
+use crate::telemetry::Telemetry;
+
+pub struct Proxy {
+    pub settings: Arc<RunSettings>,
+    pub telemetry: Arc<Telemetry>,
+    pub discovery: Arc<Discovery>,
+    pub capacity: Capacity,
+    pub(super) policy: Policy,
+    pub(super) balancer: Arc<Balancer>,
+    pub(super) locator: Locator,
+    pub(super) urls: UrlChooser,
+    pub(super) v2_check: V2Check,
+}
+
+impl Proxy {
+    pub fn new(
+        settings: Arc<RunSettings>,
+        telemetry: Arc<Telemetry>,
+        discovery: Arc<Discovery>,
+        aliases: Arc<AliasStore>,
+    ) -> Arc<Self> {
+        let capture = (!settings.no_capture).then(|| Monitor::new(settings.capture.clone()));
+        Arc::new(Self {
+            capacity: Capacity::new(settings.max_connections),
+            policy: Policy::new(&settings.capture),
+            balancer: Balancer::new(discovery.clone(), telemetry.clone()),
+            locator: Locator::new(discovery.clone(), telemetry.clone()),
+            urls: UrlChooser { discovery: discovery.clone(), aliases, telemetry: telemetry.clone(), capture },
+            v2_check: V2Check::new(discovery.clone(), telemetry.clone()),
+            settings,
+            telemetry,
+            discovery,
+        })
+    }
+
+    /// Whether `--listen` or an alias is at this address.
+    pub(super) fn listens_at(&self, address: SocketAddr) -> bool {
+        self.settings.listen.contains(&address) || self.discovery.registry.alias_at(address).is_some()
+    }
+}

@@ -1,0 +1,166 @@
+//! From where an app wants to go to a link with a member.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Proxy;
+use crate::cluster::{Cluster, Connected, Expected, Target};
+use crate::etcd::{ClusterId, Member};
+use crate::net::{Dialled, LoopMark, Signature};
+use crate::protocol::Protocol;
+use crate::telemetry::{Failure, Finding, Handshake, MemberLabel, Refusal};
+use crate::tls::Claim;
+
+pub enum Destination {
+    Address(SocketAddr),
+    /// A host that a proxy request named, with its addresses.
+    Host(String, Vec<SocketAddr>),
+    /// `--listen` or an alias.
+    Listener(SocketAddr),
+    HttpProxy(SocketAddr),
+}
+
+/// Where a connection has been taken.
+pub struct Upstream {
+    pub connected: Connected,
+    pub protocol: Protocol,
+    pub handshake: Option<Handshake>,
+    pub is_http_proxy: bool,
+    /// The listener that the app dialled, and whom that stands for.
+    pub listener: Option<(SocketAddr, Expected)>,
+    _hello_mark: Option<Box<LoopMark>>,
+}
+
+/// Works through a destination's addresses. No app byte has been sent, so trying another is no retry.
+pub struct Route<'a> {
+    proxy: &'a Proxy,
+    destination: Destination,
+    /// Behind a listener.
+    cluster: Option<Arc<Cluster>>,
+    /// Behind an alias.
+    member: Option<Box<Member>>,
+    tried: Vec<SocketAddr>,
+    dialled: Option<Box<Dialled>>,
+}
+
+impl<'a> Route<'a> {
+    pub fn new(proxy: &'a Proxy, destination: Destination) -> Self {
+        Self { proxy, destination, cluster: None, member: None, tried: Vec::new(), dialled: None }
+    }
+
+    /// Opens a TCP connection for the next step to use. `None` if every address failed.
+    pub async fn dial(&mut self) -> Option<()> {
+        while self.dialled.is_none() {
+            let address = self.next_address().await?;
+            self.tried.push(address);
+            match self.proxy.discovery.connector.dial(address).await {
+                Ok(dialled) => self.dialled = Some(dialled.into()),
+                Err(failure) => self.failed(address, &failure),
+            }
+        }
+        Some(())
+    }
+
+    /// Over mTLS, unless this is an HTTP proxy. `None` if every address failed; each failure has been counted.
+    pub async fn connect(mut self, protocol: Protocol) -> Option<Upstream> {
+        let discovery = &self.proxy.discovery;
+        loop {
+            self.dial().await?;
+            let dialled = *self.dialled.take()?;
+            if matches!(self.destination, Destination::HttpProxy(_)) {
+                return Some(self.arrive(Connected::plain(dialled), protocol));
+            }
+            let target = self.target(dialled.address);
+            let (connected, server) = match discovery.connector.handshake(dialled, &target.claims, protocol).await {
+                Ok(secured) => secured,
+                Err(failure) => {
+                    self.failed(target.address, &failure);
+                    continue;
+                }
+            };
+            if let Some((_, expected)) = self.listener()
+                && let Err(problem) = expected.confirm(discovery, &target, server.certificate.fingerprint).await
+            {
+                self.proxy.telemetry.finding(Finding::ClusterMismatch, &problem);
+                continue;
+            }
+            let handshake =
+                Handshake { duration: server.handshake_duration, server_expiry: server.certificate.not_after };
+            return Some(Upstream { handshake: Some(handshake), ..self.arrive(connected, protocol) });
+        }
+    }
+
+    /// For an app that brings its own TLS, with the random of its hello. A hello that the sidecar has
+    /// itself sent on is no app's: another proxy in the pod has brought it back.
+    pub async fn pass_through(mut self, random: Option<[u8; 32]>) -> Option<Upstream> {
+        let loops = &self.proxy.discovery.connector.dialer.loops;
+        if let (Some(random), Destination::Address(address)) = (random, &self.destination) {
+            let signatures = [Signature::OwnHello(random), Signature::AppHello(random, *address)];
+            if signatures.into_iter().any(|signature| loops.is_loop(signature, || true)) {
+                self.proxy.telemetry.refused(Refusal::Loop);
+                return None;
+            }
+        }
+        self.dial().await?;
+        let dialled = *self.dialled.take()?;
+        let mark = random.map(|random| loops.mark(Signature::AppHello(random, dialled.address)).into());
+        Some(Upstream { _hello_mark: mark, ..self.arrive(Connected::plain(dialled), Protocol::Tls) })
+    }
+
+    async fn next_address(&mut self) -> Option<SocketAddr> {
+        let (proxy, first_try) = (self.proxy, self.tried.is_empty());
+        let registry = &proxy.discovery.registry;
+        match self.destination {
+            Destination::Address(address) | Destination::HttpProxy(address) => first_try.then_some(address),
+            Destination::Host(_, ref addresses) => addresses.get(self.tried.len()).copied(),
+            Destination::Listener(address) if proxy.settings.listen.contains(&address) => {
+                let home = proxy.balancer.home().await;
+                self.cluster = home.map(|home| registry.get_or_add(home));
+                proxy.balancer.pick(home, &self.tried).await
+            }
+            Destination::Listener(alias) if first_try => {
+                // If --endpoints have moved on to another cluster, this withdraws the alias.
+                if !proxy.settings.listen.is_empty() && registry.home() == Some(registry.alias_at(alias)?.0.id) {
+                    proxy.balancer.home().await;
+                }
+                let (cluster, member) = registry.alias_at(alias)?;
+                let address = proxy.locator.locate(&cluster, &member).await;
+                // Looking for it may have shown which cluster it is in.
+                self.cluster = Some(registry.alias_at(alias).map_or(cluster, |(cluster, _)| cluster));
+                self.member = Some(member.into());
+                address
+            }
+            Destination::Listener(_) => None,
+        }
+    }
+
+    fn target(&self, address: SocketAddr) -> Target {
+        let mut target = match &self.cluster {
+            Some(cluster) => cluster.target(address, self.member.as_deref()),
+            None => self.proxy.discovery.registry.target(address),
+        };
+        if let (Destination::Host(host, _), false) = (&self.destination, self.proxy.settings.cluster.no_dns_names) {
+            target.claims.push(Claim::own(host));
+        }
+        target
+    }
+
+    fn listener(&self) -> Option<(SocketAddr, Expected)> {
+        let Destination::Listener(address) = self.destination else { return None };
+        let cluster = self.cluster.as_ref().map_or(ClusterId::NONE, |cluster| cluster.id);
+        Some((address, Expected { cluster, member: self.member.as_ref().map(|member| member.id) }))
+    }
+
+    fn arrive(&self, connected: Connected, protocol: Protocol) -> Upstream {
+        let is_http_proxy = matches!(self.destination, Destination::HttpProxy(_));
+        Upstream { connected, protocol, handshake: None, is_http_proxy, listener: self.listener(), _hello_mark: None }
+    }
+
+    fn failed(&self, address: SocketAddr, failure: &Failure) {
+        let member = match self.destination {
+            Destination::HttpProxy(_) => MemberLabel::HttpProxy,
+            _ => self.proxy.discovery.registry.label_at(address),
+        };
+        self.proxy.telemetry.failure(&member, &address.to_string(), failure);
+    }
+}

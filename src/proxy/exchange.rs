@@ -1,0 +1,134 @@
+//! Runs a relay, acts on its notices, and counts whatever ended it.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+
+use super::Proxy;
+use super::destination::Upstream;
+use super::naming::Naming;
+use super::recorder::{Connection, Recorder};
+use crate::cluster::Origin;
+use crate::config::Mode;
+use crate::net::reset_on_close;
+use crate::protocol::{Notice, Observer, Side, Sides};
+use crate::relay::{CloseReason, Link, Progress, Relay};
+use crate::telemetry::{Finding, Loss, MemberLabel};
+use crate::tls::{Fault, classify};
+
+/// How the app's connection goes on after an upstream is done with it.
+pub enum Outcome {
+    Close,
+    /// The sidecar never answers for a member: a reset is what makes an app fail over.
+    Reset,
+    /// These bytes start a proxy request for another upstream.
+    Divert(Vec<u8>),
+}
+
+pub async fn exchange(
+    proxy: &Arc<Proxy>,
+    app: &mut Link,
+    mut upstream: Upstream,
+    first_bytes: Vec<u8>,
+    observer: Observer,
+) -> Outcome {
+    let Upstream { protocol, handshake, is_http_proxy, listener, .. } = upstream;
+    let (address, telemetry) = (upstream.connected.address, &proxy.telemetry);
+    let counts_calls = !is_http_proxy && proxy.settings.mode == Mode::L7;
+    let connection = Connection { address, protocol, handshake, counts_calls, slow_call: proxy.settings.slow_request };
+    let (mut recorder, mut naming) = (Recorder::new(telemetry.clone(), connection), Naming::new(proxy, address));
+    recorder.label(if is_http_proxy { Some(MemberLabel::HttpProxy) } else { naming.start(None) });
+
+    let links = Sides { app, member: &mut upstream.connected.link };
+    let mut relay = Relay::new(links, first_bytes, observer, &mut recorder);
+    let mut rewrites = FuturesUnordered::new();
+    let reason = loop {
+        let notice = tokio::select! {
+            biased;
+            Some((list, urls)) = rewrites.next(), if !rewrites.is_empty() => {
+                relay.rewrite(list, &urls);
+                continue;
+            }
+            label = naming.next() => {
+                relay.sink.label(Some(label));
+                continue;
+            }
+            progress = relay.run() => match progress {
+                Progress::Notice(notice) if counts_calls => notice,
+                Progress::Notice(_) => continue,
+                Progress::Ended(reason) => break Some(reason),
+            },
+        };
+        match notice {
+            Notice::Identified(responder) => {
+                relay.sink.label(naming.start(Some(responder)));
+                // Two servers with one certificate can be told apart only now.
+                if let Some((_, expected)) = listener.filter(|(_, expected)| !expected.is(responder)) {
+                    telemetry.finding(Finding::ClusterMismatch, &expected.complaint(address, Some(responder)));
+                    break None;
+                }
+            }
+            Notice::MemberList(id, list) => {
+                let origin = Origin { address, responder: naming.responder, listener: listener.map(|(at, _)| at) };
+                rewrites.push(proxy.urls.choose(list, origin).map(move |urls| (id, urls)).boxed());
+            }
+            Notice::ListUnchanged(problem) => telemetry.finding(Finding::MemberListUnchanged, problem.0),
+            Notice::Unparsed(problem) => telemetry.finding(Finding::UnparsedTraffic, problem.0),
+            Notice::GatewayCommonName => telemetry.finding(Finding::GatewayCommonName, ""),
+            Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
+            Notice::V2KeyNotFound(key) => proxy.v2_check.consider(address, key),
+        }
+    };
+
+    let is_loss = relay.first_closed() != Some(Side::App) && !is_http_proxy;
+    let outcome =
+        reason.map_or(Outcome::Reset, |reason| conclude(proxy, reason, address, is_loss.then_some(&mut recorder)));
+    if matches!(outcome, Outcome::Reset) {
+        reset_on_close(upstream.connected.link.socket());
+    }
+    // The calls of a short connection are counted when its name comes.
+    if let Some(lookup) = naming.into_lookup().filter(|_| recorder.awaits_label()) {
+        tokio::spawn(async move { recorder.label(Some(lookup.await)) });
+    }
+    outcome
+}
+
+/// `losses` is given unless the app had left already.
+fn conclude(proxy: &Proxy, reason: CloseReason, address: SocketAddr, losses: Option<&mut Recorder>) -> Outcome {
+    let failure = match reason {
+        CloseReason::Closed => return Outcome::Close,
+        CloseReason::Diverted(bytes) => return Outcome::Divert(bytes),
+        CloseReason::ClosedAfterHandshake => Some(classify::closed_after_handshake()),
+        CloseReason::Failed(Side::Member, fault) => proxy.discovery.connector.explain(&fault).or_else(|| {
+            losses?.lost(loss(&fault));
+            None
+        }),
+        CloseReason::Failed(Side::App, _) => None,
+        CloseReason::Malformed(problem) => {
+            proxy.telemetry.finding(Finding::UnparsedTraffic, problem.0);
+            None
+        }
+    };
+    if let Some(failure) = failure {
+        proxy.telemetry.failure(&proxy.discovery.registry.label_at(address), &address.to_string(), &failure);
+    }
+    Outcome::Reset
+}
+
+fn loss(fault: &Fault) -> Loss {
+    match fault {
+        // After an ICMP error, the kernel gives that for its timeout.
+        Fault::Io(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable
+            ) =>
+        {
+            Loss::Timeout
+        }
+        _ => Loss::Reset,
+    }
+}

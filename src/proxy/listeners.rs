@@ -1,0 +1,111 @@
+//! Accepts connections, and tells where each is going.
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+
+use super::capacity::Slot;
+use super::destination::{Destination, Route};
+use super::exchange::Outcome;
+use super::{Proxy, connection, http_proxy};
+use crate::capture::{Verdict, canary, original_destination};
+use crate::cluster::NewAlias;
+use crate::config::RunSettings;
+use crate::net::{Accepted, Listener, loopbacks, own_addresses, reset_on_close};
+use crate::relay::Link;
+use crate::telemetry::Refusal;
+
+pub struct Listeners(Vec<(Listener, Kind)>);
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Capture,
+    /// `--listen` or an alias, at this address.
+    Own(SocketAddr),
+}
+
+impl Listeners {
+    pub fn bind(settings: &RunSettings) -> Result<Self, Box<dyn Error>> {
+        let mut listeners = Vec::new();
+        if !settings.no_capture {
+            for ip in loopbacks(&own_addresses()?) {
+                let address = SocketAddr::new(ip, settings.capture.capture_port);
+                listeners.push((Listener::bind(address, "--capture-port")?, Kind::Capture));
+            }
+        }
+        for address in &settings.listen {
+            listeners.push((Listener::bind(*address, "--listen")?, Kind::Own(*address)));
+        }
+        Ok(Self(listeners))
+    }
+
+    /// Serves them, and each alias as it is made, in the background.
+    pub fn start(self, proxy: &Arc<Proxy>, aliases: mpsc::UnboundedReceiver<NewAlias>) {
+        let health = &proxy.telemetry.health;
+        for (listener, kind) in self.0 {
+            health.spawn("listener", accept(proxy.clone(), listener, kind));
+        }
+        health.spawn("aliases", serve_aliases(proxy.clone(), aliases));
+        health.spawn("memory", proxy.capacity.shrink_after_bursts());
+    }
+}
+
+async fn serve_aliases(proxy: Arc<Proxy>, mut aliases: mpsc::UnboundedReceiver<NewAlias>) {
+    while let Some(NewAlias { listener, address, withdrawn }) = aliases.recv().await {
+        let accepting = withdrawn.run_until_cancelled_owned(accept(proxy.clone(), listener, Kind::Own(address)));
+        proxy.telemetry.health.spawn("alias", async { _ = accepting.await });
+    }
+}
+
+async fn accept(proxy: Arc<Proxy>, mut listener: Listener, kind: Kind) {
+    loop {
+        let accepted = listener.accept().await;
+        let admitted = destination(&proxy, &accepted, kind).and_then(|destination| match destination {
+            Some(_) if accepted.on_spare => Err(Refusal::FileDescriptors),
+            Some(destination) => Ok(Some((destination, proxy.capacity.take()?))),
+            None => Ok(None),
+        });
+        match admitted {
+            Ok(Some((destination, slot))) => _ = tokio::spawn(serve(proxy.clone(), accepted.socket, destination, slot)),
+            // A new socket's buffer always has room for this.
+            Ok(None) => _ = socket2::SockRef::from(&accepted.socket).send(canary::REPLY),
+            Err(refusal) => {
+                proxy.telemetry.refused(refusal);
+                reset_on_close(&accepted.socket);
+            }
+        }
+    }
+}
+
+/// `None` for a canary.
+fn destination(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<Destination>, Refusal> {
+    let capture = &proxy.settings.capture;
+    let dialled = original_destination(&accepted.socket).map_err(|_| Refusal::NotRedirected)?;
+    if proxy.discovery.connector.dialer.is_loop(&accepted.socket, accepted.peer, dialled) {
+        return Err(Refusal::Loop);
+    }
+    let on_loopback = |port| dialled.ip().is_loopback() && dialled.port() == port;
+    Ok(Some(match kind {
+        Kind::Own(address) => Destination::Listener(address),
+        Kind::Capture if on_loopback(capture.canary_port()) => return Ok(None),
+        Kind::Capture if on_loopback(capture.capture_port) => return Err(Refusal::NotRedirected),
+        Kind::Capture if proxy.policy.classify(dialled) == Verdict::HttpProxy => Destination::HttpProxy(dialled),
+        Kind::Capture if dialled.ip().is_loopback() && proxy.listens_at(dialled) => Destination::Listener(dialled),
+        Kind::Capture => Destination::Address(dialled),
+    }))
+}
+
+async fn serve(proxy: Arc<Proxy>, socket: TcpStream, destination: Destination, slot: Slot) {
+    let mut app = Link::plain(socket);
+    let outcome = match destination {
+        Destination::HttpProxy(address) => Box::pin(http_proxy::serve(&proxy, &mut app, address)).await,
+        destination => connection::serve(&proxy, &mut app, Route::new(&proxy, destination), Vec::new()).await,
+    };
+    if !matches!(outcome, Outcome::Close) {
+        reset_on_close(app.socket());
+    }
+    drop((app, slot));
+}

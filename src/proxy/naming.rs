@@ -1,0 +1,78 @@
+//! Finds the `member` label of one connection, beside the relay.
+//!
+//! The name may come later than the first calls: the member list has to be read, and behind a Service
+//! only a reply tells who answered.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::time::{Instant, timeout_at};
+
+use super::Proxy;
+use crate::etcd::Responder;
+use crate::telemetry::MemberLabel;
+
+/// Past this, calls are counted under the address.
+const NAME_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long an address that is no member's own waits for a reply that names one.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
+const LOG_INTERVAL: Duration = Duration::from_secs(600);
+
+pub struct Naming<'a> {
+    proxy: &'a Arc<Proxy>,
+    address: SocketAddr,
+    pub responder: Option<Responder>,
+    lookup: Option<BoxFuture<'static, MemberLabel>>,
+}
+
+impl<'a> Naming<'a> {
+    pub fn new(proxy: &'a Arc<Proxy>, address: SocketAddr) -> Self {
+        Self { proxy, address, responder: None, lookup: None }
+    }
+
+    /// The name, if it is known. If not, it is looked up for [`Self::next`].
+    pub fn start(&mut self, responder: Option<Responder>) -> Option<MemberLabel> {
+        let registry = &self.proxy.discovery.registry;
+        self.responder = responder;
+        responder.inspect(|responder| _ = registry.observe(self.address, *responder));
+        let name = responder.or_else(|| registry.member_at(self.address)).and_then(|member| registry.name_of(member));
+        self.lookup = name.is_none().then(|| look_up(self.proxy.clone(), self.address, responder).boxed());
+        name.map(MemberLabel::Name)
+    }
+
+    /// The label from now on: the name, or the address until there is one. Cancelling it loses nothing.
+    pub async fn next(&mut self) -> MemberLabel {
+        let Some(lookup) = &mut self.lookup else { return std::future::pending().await };
+        let label = lookup.await;
+        let (discovery, address, responder) = (self.proxy.discovery.clone(), self.address, self.responder);
+        let later = async move { MemberLabel::Name(discovery.await_name(address, responder).await) };
+        self.lookup = matches!(label, MemberLabel::Address(_)).then(|| later.boxed());
+        label
+    }
+
+    pub fn into_lookup(self) -> Option<BoxFuture<'static, MemberLabel>> {
+        self.lookup
+    }
+}
+
+async fn look_up(proxy: Arc<Proxy>, address: SocketAddr, responder: Option<Responder>) -> MemberLabel {
+    let (discovery, mut deadline) = (&proxy.discovery, Instant::now() + NAME_TIMEOUT);
+    let refusal = match timeout_at(deadline, discovery.discover(address, responder)).await {
+        Ok(Ok(answer)) => answer.list.err(),
+        _ => None,
+    };
+    // A list that etcd keeps from the sidecar may yet pass by on its way to the app.
+    if refusal.is_none() {
+        deadline = deadline.min(Instant::now() + REPLY_TIMEOUT);
+    }
+    if let Ok(name) = timeout_at(deadline, discovery.await_name(address, responder)).await {
+        return MemberLabel::Name(name);
+    }
+    if let Some(error) = refusal.filter(|_| proxy.telemetry.may_log("member_list", "", LOG_INTERVAL).is_some()) {
+        tracing::warn!(%address, error, "cannot read the member list, so members are labelled by address until the app reads it");
+    }
+    MemberLabel::Address(address.to_string())
+}

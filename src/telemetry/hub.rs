@@ -1,0 +1,246 @@
+//! Metrics and findings. One call yields both the count and the log line.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::families::Families;
+use super::labels::LabelSet;
+use super::limiter::Limiter;
+use super::{Cause, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal, log};
+use crate::protocol::Call;
+
+const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(30);
+/// A finding stays true until someone fixes it, so once a day is enough.
+const FINDING_LOG_INTERVAL: Duration = Duration::from_secs(86_400);
+const SLOW_LOG_INTERVAL: Duration = Duration::from_secs(5);
+/// Long enough for the last values to be scraped, and for alerts on them to fire.
+const SERIES_TTL: Duration = Duration::from_secs(15 * 60);
+
+pub struct Telemetry {
+    pub health: Health,
+    pub(super) families: Families,
+    labels: Mutex<Labels>,
+    limiter: Limiter,
+}
+
+/// How often a problem has been met since the sidecar started, as its metric has it.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Counted {
+    pub problem: Problem,
+    /// These two are the metric's labels, and empty where it has none.
+    pub member: String,
+    pub address: String,
+    pub count: u64,
+}
+
+/// Names and addresses are capped apart, so that stray destinations cannot crowd members out.
+#[derive(Default)]
+struct Labels {
+    names: LabelSet,
+    addresses: LabelSet,
+    current_names: Vec<String>,
+    member_info: Vec<MemberInfo>,
+    /// By problem, member and address.
+    counts: BTreeMap<(Problem, String, String), u64>,
+}
+
+impl Telemetry {
+    pub fn new(ktls: bool) -> Arc<Self> {
+        let families = Families::new();
+        families.ktls_enabled.set(ktls.into());
+        // Start at 0, so that `rate()` sees the first one.
+        for finding in Finding::ALL {
+            families.findings.with_label_values(&[finding.cause().label]);
+        }
+        for refusal in Refusal::ALL {
+            families.connections_refused.with_label_values(&[refusal.cause().label]);
+        }
+        for result in ["ok", "error"] {
+            families.identity_reloads.with_label_values(&[result]);
+        }
+        Arc::new(Self { health: Health::default(), families, labels: Mutex::default(), limiter: Limiter::default() })
+    }
+
+    /// The Prometheus text format. It reads `/proc` and walks every series: keep it off the relay's thread.
+    pub fn render(&self) -> String {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            self.families.tasks.set(runtime.metrics().num_alive_tasks() as i64);
+        }
+        let (dropped, counter) = (log::dropped_lines(), &self.families.log_lines_dropped);
+        // The lock keeps two scrapes from adding the same lines.
+        let labels = self.labels.lock();
+        counter.inc_by(dropped.saturating_sub(counter.get()));
+        drop(labels);
+        prometheus::TextEncoder::new().encode_to_string(&self.families.registry.gather()).unwrap_or_default()
+    }
+
+    pub fn failure(&self, member: &MemberLabel, address: &str, failure: &Failure) {
+        let Cause { label: reason, cause, fix } = failure.reason.cause();
+        let (family, problem) = match failure.reason {
+            Reason::Tls(reason) => (&self.families.tls_errors, Problem::Tls(reason)),
+            Reason::Connect(reason) => (&self.families.connect_errors, Problem::Connect(reason)),
+        };
+        let address_value = self.labels.lock().addresses.admit(address, Instant::now());
+        let member_value = self.member_value(member);
+        family.with_label_values(&[&member_value, &address_value, reason]).inc();
+        self.count(problem, &member_value, &address_value);
+        if let Some(suppressed) = self.may_log(reason, &address_value, ERROR_LOG_INTERVAL) {
+            let (member, detail) = (member.as_str(), failure.detail.as_str());
+            tracing::warn!(reason, member, address, detail, fix, suppressed, "{cause}");
+        }
+    }
+
+    /// `member` is the label that the connection's other series have.
+    pub fn lost(&self, member: &str, address: &str, loss: Loss) {
+        let Cause { label: reason, cause, fix } = loss.cause();
+        self.families.connections_lost.with_label_values(&[member, reason]).inc();
+        self.count(Problem::Lost(loss), member, "");
+        if let Some(suppressed) = self.may_log(cause, member, ERROR_LOG_INTERVAL) {
+            tracing::warn!(reason, member, address, fix, suppressed, "connection lost: {cause}");
+        }
+    }
+
+    pub fn refused(&self, refusal: Refusal) {
+        let Cause { label: reason, cause, fix } = refusal.cause();
+        self.families.connections_refused.with_label_values(&[reason]).inc();
+        self.count(Problem::Refused(refusal), "", "");
+        if let Some(suppressed) = self.may_log(reason, "", ERROR_LOG_INTERVAL) {
+            tracing::warn!(reason, fix, suppressed, "connection refused: {cause}");
+        }
+    }
+
+    /// Counted every time, and logged once for each `detail`.
+    pub fn finding(&self, finding: Finding, detail: &str) {
+        self.families.findings.with_label_values(&[finding.cause().label]).inc();
+        self.count(Problem::Finding(finding), "", "");
+        self.log_finding(finding, detail);
+    }
+
+    /// For one that is noticed before any app has met it.
+    pub fn log_finding(&self, finding: Finding, detail: &str) {
+        let Cause { label: kind, cause, fix } = finding.cause();
+        if self.may_log(kind, detail, FINDING_LOG_INTERVAL).is_some() {
+            let detail = Some(detail).filter(|detail| !detail.is_empty());
+            // Unquoted and last, so that a command in it can be copied as it stands.
+            tracing::warn!(kind, detail, %fix, "{cause}");
+        }
+    }
+
+    pub fn slow_call(&self, member: &str, call: &Call) {
+        if let Some(suppressed) = self.may_log(call.operation.label(), member, SLOW_LOG_INTERVAL) {
+            tracing::warn!(
+                member,
+                api = call.operation.api().label(),
+                method = call.operation.label(),
+                code = call.code.to_string(),
+                request_bytes = call.request_bytes,
+                response_bytes = call.response_bytes,
+                seconds = call.duration.as_millis() as f64 / 1000.0,
+                suppressed,
+                "slow call"
+            );
+        }
+    }
+
+    /// Whether a line is due, and if so how many like it were left out.
+    pub fn may_log(&self, topic: &'static str, subject: &str, interval: Duration) -> Option<u64> {
+        self.limiter.admit(topic, subject, interval, Instant::now())
+    }
+
+    pub fn counted(&self) -> Vec<Counted> {
+        let counts = self.labels.lock().counts.clone();
+        counts
+            .into_iter()
+            .map(|((problem, member, address), count)| Counted { problem, member, address, count })
+            .collect()
+    }
+
+    pub fn ktls_enabled(&self) -> bool {
+        self.families.ktls_enabled.get() == 1
+    }
+
+    pub fn identity_reloaded(&self, ok: bool) {
+        self.families.identity_reloads.with_label_values(&[if ok { "ok" } else { "error" }]).inc();
+    }
+
+    pub fn set_identity_expiry(&self, client: i64, ca: i64) {
+        self.families.certificate_expiry.with_label_values(&["client", ""]).set(client);
+        self.families.certificate_expiry.with_label_values(&["ca", ""]).set(ca);
+    }
+
+    /// Replaces `member_info`.
+    pub fn set_members(&self, rows: Vec<MemberInfo>) {
+        let mut labels = self.labels.lock();
+        for departed in labels.member_info.iter().filter(|row| !rows.contains(row)) {
+            _ = self.families.member_info.remove_label_values(&departed.labels());
+        }
+        for row in &rows {
+            self.families.member_info.with_label_values(&row.labels()).set(1);
+        }
+        labels.current_names = rows.iter().map(|row| row.name.clone()).collect();
+        labels.member_info = rows;
+    }
+
+    /// Removes the series of departed members and of addresses that are no longer dialled.
+    pub fn expire(&self, now: Instant) {
+        let Labels { names, addresses, current_names, counts, .. } = &mut *self.labels.lock();
+        let departed = names.expire(now, SERIES_TTL, current_names);
+        for value in departed.into_iter().chain(addresses.expire(now, SERIES_TTL, &[])) {
+            self.families.forget(&value);
+            counts.retain(|(_, member, address), _| **member != *value && **address != *value);
+        }
+    }
+
+    fn count(&self, problem: Problem, member: &str, address: &str) {
+        *self.labels.lock().counts.entry((problem, member.to_owned(), address.to_owned())).or_default() += 1;
+    }
+
+    pub(super) fn member_value(&self, member: &MemberLabel) -> Arc<str> {
+        match member {
+            MemberLabel::Name(name) => self.labels.lock().names.admit(name, Instant::now()),
+            MemberLabel::Address(address) => self.labels.lock().addresses.admit(address, Instant::now()),
+            MemberLabel::HttpProxy => member.as_str().into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::etcd::{ClusterId, MemberId};
+    use crate::protocol::Protocol;
+    use crate::telemetry::ConnectionSeries;
+
+    fn info(name: &str) -> MemberInfo {
+        MemberInfo { name: name.into(), id: MemberId(1), cluster: ClusterId(9), address: None }
+    }
+
+    #[test]
+    fn only_a_departed_members_series_expire() {
+        let telemetry = Telemetry::new(false);
+        let open =
+            |name: &str| ConnectionSeries::open(&telemetry, &MemberLabel::Name(name.into()), Protocol::Http2, None);
+        telemetry.set_members(vec![info("stays")]);
+        drop([open("stays"), open("departed")]);
+        let _in_use = open("connected");
+
+        telemetry.expire(Instant::now());
+        assert!(telemetry.render().contains("departed"));
+        telemetry.expire(Instant::now() + SERIES_TTL);
+        let text = telemetry.render();
+        assert!(!text.contains("departed"), "{text}");
+        for name in ["stays", "connected"] {
+            assert!(text.contains(&format!("connections_total{{member=\"{name}\"")), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_members_name_stays_text() {
+        let telemetry = Telemetry::new(false);
+        telemetry.set_members(vec![info("a\"} 1\nfake 2")]);
+        assert!(telemetry.render().contains(r#"member="a\"} 1\nfake 2"} 1"#));
+    }
+}

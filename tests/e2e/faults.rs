@@ -341,9 +341,13 @@ fn a_log_that_nobody_reads_stops_nothing() {
     let sidecar = crate::lab::Sidecar::run_as(2379, unread, "");
     sh(&format!("head -c 65536 /dev/zero >/proc/{}/fd/2", sidecar.pid())).ok();
     // Each address that cannot be reached is worth a line.
-    sh("iptables -A OUTPUT -d 10.79.1.0/24 -m owner --uid-owner 2379 -p tcp -j REJECT --reject-with tcp-reset").ok();
-    sh("curl -s 10.79.1.[1-100]:2379").fails();
-    sidecar.expect("connect_errors_total", 100);
+    for answer in ["tcp-reset", "icmp-net-unreachable"] {
+        let from_sidecar = "-d 10.79.1.0/24 -m owner --uid-owner 2379 -p tcp";
+        sh(&format!("iptables -A OUTPUT {from_sidecar} -j REJECT --reject-with {answer}")).ok();
+        sh("curl -s 10.79.1.[1-60]:2379").fails();
+        sh(&format!("iptables -D OUTPUT {from_sidecar} -j REJECT --reject-with {answer}")).ok();
+    }
+    sidecar.expect("connect_errors_total", 120);
     sidecar.expect_some("log_lines_dropped_total");
     sh("etcdctl --endpoints $M0 put a b").ok();
     assert!(sidecar.get("/healthz").contains(" 200 "));

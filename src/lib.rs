@@ -27,6 +27,7 @@ mod protocol;
 mod etcd;
 
 mod config;
+mod state;
 
 mod net;
 

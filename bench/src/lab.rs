@@ -112,8 +112,9 @@ fn issue_certificates() -> Result<()> {
         issue etcd -subj /CN=etcd $signed -addext subjectAltName=IP:{},DNS:etcd.bench
         issue app -subj /O=app $signed
         cat app.crt app.key >app.pem
+        cat etcd.crt etcd.key >front.pem
         install -d scratch
-        chown {PROXY_UID} ca.crt app.* scratch"#,
+        chown {PROXY_UID} ca.crt app.* front.pem scratch"#,
         ETCD.ip()
     ))
     .map(drop)

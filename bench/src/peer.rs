@@ -67,6 +67,7 @@ impl Kind {
     pub fn obstacle(self, wire: Wire) -> Option<&'static str> {
         match wire {
             Wire::OwnTls if self.class() == Class::Http2Proxy => Some("cannot pass TLS through"),
+            Wire::Https if self.class() == Class::Http2Proxy => Some("only the tunnels are compared"),
             Wire::Json if self == Self::GrpcProxy => Some("has no JSON gateway"),
             _ => None,
         }

@@ -33,7 +33,8 @@ impl Setup<'_> {
     /// Returns once it listens. `None` for the app that needs no proxy.
     pub fn start(&self, peer: &Peer) -> Result<Option<Process>> {
         let Programs { sidecars, etcd, haproxy, nginx, envoy } = self.programs;
-        let sidecar = |flags| sidecars[peer.build].command(&format!("run {IDENTITY} {flags}"));
+        let app_tls = if self.wire == Wire::Https { "--app-tls terminate --state-dir scratch" } else { "" };
+        let sidecar = |flags| sidecars[peer.build].command(&format!("run {IDENTITY} {flags} {app_tls}"));
         let haproxy = |file| anyhow::Ok(haproxy.command(&format!("-db -f {}", self.configure(file)?)));
         let nginx = |file| anyhow::Ok(nginx.command(&format!("-e stderr -p {DIR} -c {}", self.configure(file)?)));
         let envoy = |file| {
@@ -46,11 +47,13 @@ impl Setup<'_> {
             (Kind::SidecarKtls, _) => sidecar("--ktls on"),
             (Kind::SidecarL4Ktls, _) => sidecar("--ktls on --mode l4"),
             (Kind::HaproxyTcp, Wire::OwnTls) => haproxy("haproxy-plain.cfg")?,
+            (Kind::HaproxyTcp, Wire::Https) => haproxy("haproxy-https.cfg")?,
             (Kind::HaproxyTcp, _) => haproxy("haproxy-tcp.cfg")?,
             (Kind::HaproxyH2, _) => haproxy("haproxy-http.cfg")?,
             (Kind::Nginx, Wire::Json) => nginx("nginx-json.conf")?,
             (Kind::Nginx, _) => nginx("nginx-grpc.conf")?,
             (Kind::EnvoyTcp, Wire::OwnTls) => envoy("envoy-plain.yaml")?,
+            (Kind::EnvoyTcp, Wire::Https) => envoy("envoy-https.yaml")?,
             (Kind::EnvoyTcp, _) => envoy("envoy-tcp.yaml")?,
             (Kind::EnvoyH2, _) => envoy("envoy-http.yaml")?,
             (Kind::GrpcProxy, _) => {

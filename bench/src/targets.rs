@@ -4,15 +4,17 @@ use serde::Serialize;
 
 use crate::peer::{Class, Peer};
 use crate::results::{Metric, Results, Series};
-use crate::workload::Workload::{self, Bulk, Busy, Idle1k, Idle10k, Serial};
+use crate::workload::Workload::{self, Bulk, Busy, HttpsBusy, HttpsSerial, Idle1k, Idle10k, Serial};
 
-const TARGETS: [Target; 10] = [
+const TARGETS: [Target; 12] = [
     Target::new("CPU per call: serial", Serial, Metric::ProxyCpuUs, Goal::AtMost(0.75, Rivals::Tunnels)),
     Target::new("CPU per call: busy", Busy, Metric::ProxyCpuUs, Goal::AtMost(0.95, Rivals::Tunnels)),
     Target::new("CPU per call: bulk", Bulk, Metric::ProxyCpuUs, Goal::AtMost(0.90, Rivals::All)),
     Target::new("CPU per call: serial", Serial, Metric::ProxyCpuUs, Goal::AtMost(0.55, Rivals::Http2Proxies)),
     Target::new("CPU per call: busy", Busy, Metric::ProxyCpuUs, Goal::AtMost(0.55, Rivals::Http2Proxies)),
     Target::new("p50: serial", Serial, Metric::P50Us, Goal::BelowAll),
+    Target::new("CPU per call: https-serial", HttpsSerial, Metric::ProxyCpuUs, Goal::BelowAll),
+    Target::new("CPU per call: https-busy", HttpsBusy, Metric::ProxyCpuUs, Goal::BelowAll),
     // Bulk is the last of the three in one process.
     Target::new("peak RSS over serial, busy and bulk", Bulk, Metric::PeakRssMib, Goal::Within(10.0, "MiB")),
     Target::new("per idle connection: idle-1k", Idle1k, Metric::KibPerConnection, Goal::Within(24.0, "KiB")),

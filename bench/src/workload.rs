@@ -17,6 +17,8 @@ pub enum Workload {
     Json,
     Connect,
     OwnTls,
+    HttpsSerial,
+    HttpsBusy,
     #[value(name = "idle-1k")]
     #[serde(rename = "idle-1k")]
     Idle1k,
@@ -31,6 +33,8 @@ pub enum Wire {
     Grpc,
     Json,
     OwnTls,
+    /// gRPC in TLS that the proxy ends.
+    Https,
 }
 
 impl Workload {
@@ -47,6 +51,8 @@ impl Workload {
             Self::Json => "a Range of 256 B as HTTP/1.1 JSON, one at a time",
             Self::Connect => "a Range of 256 B, each on a new connection",
             Self::OwnTls => "a Range of 1 MiB, on 2 streams inside the app's own TLS",
+            Self::HttpsSerial => "serial, from an https:// app whose TLS the proxy ends",
+            Self::HttpsBusy => "busy, from an https:// app whose TLS the proxy ends",
             Self::Idle1k | Self::Idle10k => "idle connections with one watch each",
         }
     }
@@ -55,6 +61,7 @@ impl Workload {
         match self {
             Self::Json => Wire::Json,
             Self::OwnTls => Wire::OwnTls,
+            Self::HttpsSerial | Self::HttpsBusy => Wire::Https,
             _ => Wire::Grpc,
         }
     }
@@ -80,7 +87,8 @@ impl Workload {
     /// machine's speed; `busy` needs longer ones, since each starts with all its streams in step.
     pub fn turns(self, time: Duration) -> (u32, Duration) {
         let time = if Self::CORE.contains(&self) { time } else { time / 2 };
-        let count = (time.as_millis() / if self == Self::Busy { 200 } else { 100 }).max(1) as u32;
+        let count =
+            (time.as_millis() / if matches!(self, Self::Busy | Self::HttpsBusy) { 200 } else { 100 }).max(1) as u32;
         (count, time / count)
     }
 }

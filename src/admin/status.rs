@@ -41,7 +41,9 @@ impl Status {
 
     /// The counts that have risen.
     pub fn counted_since(self, earlier: &Self) -> Vec<Counted> {
-        self.counted.into_iter().filter(|counted| !earlier.counted.contains(counted)).collect()
+        let is_old =
+            |now: &Counted| earlier.counted.iter().any(|then| *then == Counted { age: then.age, ..now.clone() });
+        self.counted.into_iter().filter(|counted| !is_old(counted)).collect()
     }
 }
 

@@ -18,7 +18,9 @@ pub const SOME_UIDS_ARE_EXEMPT: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 3);
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<(), String> {
+/// Whether the canary reaches the sidecar. An error means that there is no telling.
+pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<bool, String> {
+    use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
     let canary = SocketAddr::new(ip.into(), port);
     let probe = async {
         let mut reply = [0; REPLY.len()];
@@ -26,12 +28,20 @@ pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<(), String> {
         io::Result::Ok(reply == REPLY)
     };
     let problem = match time::timeout(TIMEOUT, probe).await {
-        Ok(Ok(true)) => return Ok(()),
+        Ok(Ok(true)) => return Ok(true),
         Ok(Ok(false)) => "another program answered".to_owned(),
+        // A mesh's proxy accepts first, and closes when it is refused.
+        Ok(Err(error)) if matches!(error.kind(), ConnectionRefused | ConnectionReset | UnexpectedEof) => {
+            return Ok(false);
+        }
         Ok(Err(error)) => error.to_string(),
         Err(_) => "no answer".to_owned(),
     };
-    Err(format!("the canary at {canary} did not reach the sidecar ({problem})"))
+    Err(miss(canary, &problem))
+}
+
+pub(super) fn miss(canary: SocketAddr, problem: &str) -> String {
+    format!("the canary at {canary} did not reach the sidecar ({problem})")
 }
 
 /// Whether the rules are in place while no sidecar listens. Both that and having no rules make the

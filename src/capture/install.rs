@@ -68,7 +68,7 @@ fn spare_live_sidecar(wanted_port: u16) -> Result<(), Error> {
     let ports = saved.filter_map(|saved| Ruleset::found_in(&saved, Chain::Redirect).capture_port());
     for port in ports.filter(|port| *port != wanted_port) {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Runtime)?;
-        if runtime.block_on(canary::probe(Ipv4Addr::LOCALHOST, port.saturating_sub(1))).is_ok() {
+        if runtime.block_on(canary::probe(Ipv4Addr::LOCALHOST, port.saturating_sub(1))) == Ok(true) {
             return Err(Error::LiveSidecar(port));
         }
     }

@@ -29,18 +29,21 @@ impl Observed {
         let listed = tokio::task::spawn_blocking(own_addresses).await.map_err(|error| error.to_string())?;
         let (own_addresses, port) = (listed.map_err(|error| error.to_string())?, settings.canary_port());
         for ip in loopbacks(&own_addresses) {
-            canary::probe(ip, port).await?;
+            if !canary::probe(ip, port).await? {
+                return Err(canary::miss(SocketAddr::new(ip, port), "the connection was refused"));
+            }
         }
-        let answers = async |ip| canary::probe(ip, port).await.is_ok();
+        let answers = |ip| canary::probe(ip, port);
         let (flags_match, own_uid_is_captured, some_uids_are_exempt) = tokio::join!(
             answers(settings.fingerprint()),
             answers(canary::UID_IS_CAPTURED),
             answers(canary::SOME_UIDS_ARE_EXEMPT)
         );
         Ok(Self {
-            flags_match,
-            own_uid_is_captured,
-            some_uids_are_exempt,
+            flags_match: flags_match?,
+            own_uid_is_captured: own_uid_is_captured == Ok(true),
+            // In doubt, the answer that keeps plaintext in the pod.
+            some_uids_are_exempt: some_uids_are_exempt != Ok(false),
             policy: Policy::new(settings),
             own_addresses,
         })

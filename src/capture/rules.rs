@@ -134,14 +134,12 @@ impl Builder<'_> {
         let target = format!("REDIRECT --to-ports {}", capture.capture_port);
         let canary =
             |ip: IpAddr| self.family.holds(ip).then(|| by_destination(Some(ip.into()), Some(capture.canary_port())));
-        let mut for_everyone = vec![self.family.loopback(), capture.fingerprint().into()];
-        if !capture_uids.is_empty() || !exempt_uids.is_empty() {
-            for_everyone.push(canary::SOME_UIDS_ARE_EXEMPT.into());
-        }
-        let mut rules: Vec<_> =
-            for_everyone.into_iter().filter_map(canary).map(|to| format!("{to}-j {target}")).collect();
+        let always = [self.family.loopback(), capture.fingerprint().into()];
+        let mut rules: Vec<_> = always.into_iter().filter_map(canary).map(|to| format!("{to}-j {target}")).collect();
+        // ACCEPT, not RETURN: a mesh's rules would take these, and bring them back under another uid.
+        let if_exempt = if capture_uids.is_empty() && exempt_uids.is_empty() { "ACCEPT" } else { &target };
+        rules.extend(canary(canary::SOME_UIDS_ARE_EXEMPT.into()).map(|to| format!("{to}-j {if_exempt}")));
         if let Some(to) = canary(canary::UID_IS_CAPTURED.into()) {
-            // Not RETURN: a mesh's rules would take it, and bring it back under a captured uid.
             rules.extend(self.exemptions().map(|exemption| to.clone() + &exemption.replace("RETURN", "ACCEPT")));
             rules.extend(self.for_captured_uids(&to, &target));
         }

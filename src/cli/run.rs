@@ -12,9 +12,9 @@ use crate::cluster::{self, AliasStore, Connector, Discovery};
 use crate::config::{Ktls, RunSettings};
 use crate::net::{Dns, Listener, StopSignals};
 use crate::proxy::{Listeners, Proxy};
-use crate::telemetry::{Log, Telemetry};
-use crate::tls::{self, Identity};
-use crate::{admin, doctor};
+use crate::telemetry::{Health, Log, Telemetry};
+use crate::tls::{self, AppBundle, AppServer, Identity, LocalCa};
+use crate::{admin, doctor, kubernetes};
 
 /// A hung resolver must leave threads for scrapes, probes and the state file.
 const MAX_BLOCKING_THREADS: usize = Dns::MAX_THREADS + 32;
@@ -55,12 +55,13 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     let ktls = without_ktls.is_none();
     let telemetry = Telemetry::new(ktls);
     let (identities, identity) = watch::channel(Arc::new(identity));
+    let app_ca = open_app_ca(&settings, &identity, &telemetry.health)?;
     let connector = Connector::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls);
     let discovery = Discovery::new(connector, settings.listen.clone());
     let (aliases, alias_listeners) = AliasStore::restore(discovery.clone(), settings.state_dir.as_deref())?;
     tls::keep_loaded(identities, files, settings.cluster.files.clone(), telemetry.clone())?;
     cluster::start_upkeep(&discovery, &aliases, &telemetry);
-    let proxy = Proxy::new(settings.clone(), telemetry, discovery, aliases);
+    let proxy = Proxy::new(settings.clone(), telemetry, discovery, aliases, app_ca.map(|ca| AppServer::new(ca, ktls)));
     listeners.start(&proxy, alias_listeners);
     proxy.telemetry.health.spawn("admin", admin::serve(admin_listener, proxy.clone(), doctor::checkup));
     tracing::info!(
@@ -82,4 +83,19 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     }
     tracing::info!(connections = proxy.capacity.in_use(), "stopped");
     Ok(())
+}
+
+/// With `--app-tls terminate`. What apps must trust is in place before the sidecar is ready.
+fn open_app_ca(
+    settings: &RunSettings,
+    identity: &watch::Receiver<Arc<Identity>>,
+    health: &Health,
+) -> Result<Option<LocalCa>, Box<dyn Error>> {
+    let (Some(path), Some(state_dir)) = (settings.app_ca_path(), &settings.state_dir) else { return Ok(None) };
+    let ca = LocalCa::open(state_dir)?;
+    let bundle = AppBundle { path: path.clone(), local_ca: ca.certificate_pem.clone() };
+    bundle.write(&identity.borrow())?;
+    kubernetes::keep_mirrored(&settings.app_ca_overlays, &path, health)?;
+    health.spawn("CA bundle", bundle.follow(identity.clone()));
+    Ok(Some(ca))
 }

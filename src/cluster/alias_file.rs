@@ -1,15 +1,14 @@
 //! The file that keeps aliases across restarts. Its format is in docs/members.md.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::etcd::{ClusterId, Member, MemberId};
+use crate::state::{self, Loaded, StateError};
 
 const VERSION: u64 = 1;
-const MAX_SIZE: u64 = 16 * 1024 * 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -29,16 +28,6 @@ struct Contents<Aliases> {
     aliases: Aliases,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "--state-dir {directory:?} cannot be used: {source}; name a directory that uid {} can write",
-    nix::unistd::geteuid()
-)]
-pub struct StateError {
-    directory: PathBuf,
-    source: io::Error,
-}
-
 #[derive(Clone)]
 pub struct AliasFile {
     path: PathBuf,
@@ -49,7 +38,7 @@ impl AliasFile {
     /// understood is set aside, never overwritten.
     pub fn open(directory: &Path) -> Result<(Self, Vec<Entry>), StateError> {
         let file = Self { path: directory.join("aliases.json") };
-        let entries = fs::create_dir_all(directory).and_then(|()| file.read()).and_then(|entries| {
+        let entries = file.read().and_then(|entries| {
             file.write(&entries)?;
             Ok(entries)
         });
@@ -57,39 +46,30 @@ impl AliasFile {
         Ok((file, entries))
     }
 
-    /// A reader sees the old file or the new one, whole.
     pub fn write(&self, entries: &[Entry]) -> io::Result<()> {
-        let temporary = self.path.with_extension("json.new");
-        let mut file = File::create(&temporary)?;
-        file.write_all(&serde_json::to_vec_pretty(&Contents { version: VERSION, aliases: entries })?)?;
-        file.sync_all()?;
-        fs::rename(temporary, &self.path)
+        state::replace(&self.path, &serde_json::to_vec_pretty(&Contents { version: VERSION, aliases: entries })?, 0o644)
     }
 
     fn read(&self) -> io::Result<Vec<Entry>> {
-        let mut bytes = Vec::new();
-        match File::open(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            opened => opened?.take(MAX_SIZE).read_to_end(&mut bytes)?,
-        };
-        parse(&bytes).or_else(|problem| {
-            let mut names = (1..).map(|number: u64| self.path.with_extension(format!("json.damaged-{number}")));
-            let aside = names.find(|name| !name.exists()).unwrap_or_default();
-            fs::rename(&self.path, &aside)?;
-            tracing::warn!(problem, moved_to = ?aside, "the state file is damaged; aliases are made again as member lists pass");
-            Ok(Vec::new())
+        Ok(match state::load(&self.path, parse)? {
+            Loaded::Whole(entries) => entries,
+            Loaded::Missing => Vec::new(),
+            Loaded::Damaged { problem, moved_to } => {
+                tracing::warn!(
+                    problem,
+                    ?moved_to,
+                    "the state file is damaged; aliases are made again as member lists pass"
+                );
+                Vec::new()
+            }
         })
     }
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>, String> {
-    let contents: Contents<serde_json::Value> = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
-    if contents.version != VERSION {
-        return Err(format!("it has format version {}, and this release reads {VERSION}", contents.version));
-    }
-    let entries: Vec<Entry> = serde_json::from_value(contents.aliases).map_err(|error| error.to_string())?;
-    match entries.iter().any(|entry| entry.port == 0 || entry.member.id == MemberId::NONE) {
+fn parse(bytes: &[u8]) -> Result<Vec<Entry>, String> {
+    let Contents::<Vec<Entry>> { aliases, .. } = state::parse_versioned(bytes, VERSION)?;
+    match aliases.iter().any(|entry| entry.port == 0 || entry.member.id == MemberId::NONE) {
         true => Err("an alias has no port or no member".to_owned()),
-        false => Ok(entries),
+        false => Ok(aliases),
     }
 }

@@ -9,12 +9,13 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::alias_file::{AliasFile, Entry, StateError};
+use super::alias_file::{AliasFile, Entry};
 use super::aliases::{self, Alias, PORTS};
 use super::cluster::Cluster;
 use super::discovery::{Discovery, REFRESH_INTERVAL};
-use crate::etcd::{Member, MemberId};
+use crate::etcd::{ClusterId, Member, MemberId};
 use crate::net::Listener;
+use crate::state::StateError;
 
 const MAX_ALIASES: usize = 64;
 /// At the limit, a cluster that has been silent for this long gives up its aliases.
@@ -67,7 +68,9 @@ impl AliasStore {
         let _assigning = self.assigning.lock();
         let registry = &self.discovery.registry;
         registry.claim_alias(cluster, member.id);
-        if let Some(address) = cluster.aliases.lock().address_of(member.id) {
+        let mut holders =
+            registry.all().into_iter().filter(|any| cluster.id == ClusterId::NONE || any.id == cluster.id);
+        if let Some(address) = holders.find_map(|holder| holder.aliases.lock().address_of(member.id)) {
             return Ok(address);
         }
         cluster.aliases.lock().remove(member.id);
@@ -96,20 +99,21 @@ impl AliasStore {
         }
     }
 
-    /// Writes the file after every change.
+    /// Writes the file after every change, and tries again if that failed.
     pub(super) async fn keep_saved(self: Arc<Self>) {
         let Some(file) = &self.file else { return };
-        let mut changes = self.discovery.registry.changes();
+        let (mut changes, mut failed) = (self.discovery.registry.changes(), false);
         loop {
             let entries = self.entries();
-            if entries != *self.saved.borrow() {
+            if std::mem::take(&mut failed) || entries != *self.saved.borrow() {
                 let (file, written) = (file.clone(), entries.clone());
                 if let Ok(Err(error)) = tokio::task::spawn_blocking(move || file.write(&written)).await {
                     tracing::error!(%error, "cannot write the state file, so the newest aliases will not outlive a restart");
+                    failed = true;
                 }
                 self.saved.send_replace(entries);
             }
-            _ = changes.changed().await;
+            _ = tokio::time::timeout(REFRESH_INTERVAL, changes.changed()).await;
         }
     }
 

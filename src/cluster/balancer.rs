@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::channel::CallError;
@@ -26,6 +27,7 @@ pub struct Balancer {
     discovery: Arc<Discovery>,
     telemetry: Arc<Telemetry>,
     elections: Cache<(), Option<ClusterId>>,
+    election_began: Mutex<Instant>,
     checks: Cache<SocketAddr, Probe>,
     turn: AtomicUsize,
 }
@@ -34,13 +36,31 @@ impl Balancer {
     pub fn new(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) -> Arc<Self> {
         // Each pod starts elsewhere, or all would load the same member.
         let turn = fastrand::usize(..).into();
-        Arc::new(Self { discovery, telemetry, elections: Cache::default(), checks: Cache::default(), turn })
+        Arc::new(Self {
+            discovery,
+            telemetry,
+            elections: Cache::default(),
+            election_began: Instant::now().into(),
+            checks: Cache::default(),
+            turn,
+        })
     }
 
     /// The cluster that `--endpoints` lead to now. [`ClusterId::NONE`] is a server that has no ids.
     pub async fn home(self: &Arc<Self>) -> Option<ClusterId> {
-        let max_age = if self.discovery.registry.home().is_some() { ANSWER_TTL } else { Duration::ZERO };
-        self.elections.fresh((), max_age, || self.clone().elect()).await
+        let registry = &self.discovery.registry;
+        let elect = || {
+            *self.election_began.lock() = Instant::now();
+            self.clone().elect()
+        };
+        let election =
+            self.elections.fresh((), if registry.home().is_some() { ANSWER_TTL } else { Duration::ZERO }, elect);
+        if !self.knows_members() {
+            return election.await;
+        }
+        // With a cluster to stay with, slow endpoints must not hold the app up. The election goes on.
+        let deadline = *self.election_began.lock() + STAGGER;
+        timeout_at(deadline, election).await.unwrap_or_else(|_| registry.home())
     }
 
     /// A voting member of `home` that has a leader, or failing that one that answers at all, so that
@@ -70,48 +90,48 @@ impl Balancer {
         fallback
     }
 
-    async fn elect(self: Arc<Self>) -> Option<ClusterId> {
-        let (endpoints, current) = (&self.discovery.connector.settings.endpoints, self.discovery.registry.home());
-        // With a cluster to stay with, silent endpoints must not hold the app up.
-        let knows_members =
-            current.and_then(|id| self.discovery.registry.get(id)).is_some_and(|home| !home.list().is_empty());
-        let mut deadline = Instant::now() + if knows_members { STAGGER } else { self.discovery.connector.timeout * 3 };
-        let mut voting: FuturesUnordered<_> =
-            endpoints.iter().map(|endpoint| self.vote(endpoint, knows_members)).collect();
-        let mut votes = Vec::new();
-        while home::majority(&votes, endpoints.len()).is_none()
-            && let Ok(Some(vote)) = timeout_at(deadline, voting.next()).await
-        {
-            if let Some(vote) = vote {
-                votes.push(vote);
-                deadline = deadline.min(Instant::now() + STAGGER);
-            }
-        }
-        home::elect(current, &votes, endpoints.len()).inspect(|home| self.discovery.registry.set_home(*home))
+    fn knows_members(&self) -> bool {
+        let registry = &self.discovery.registry;
+        registry.home().and_then(|home| registry.get(home)).is_some_and(|home| !home.list().is_empty())
     }
 
-    /// By a fresh look-up, since an old one may lead to whoever has inherited a member's address.
-    async fn vote(self: &Arc<Self>, endpoint: &HostPort, in_a_hurry: bool) -> Option<Vote> {
-        let connector = &self.discovery.connector;
+    async fn elect(self: Arc<Self>) -> Option<ClusterId> {
+        let Discovery { connector, registry, .. } = &*self.discovery;
+        let endpoints = &connector.settings.endpoints;
+        let votes = collect(endpoints.iter().map(|endpoint| self.vote(endpoint)).collect(), endpoints.len()).await;
+        home::elect(registry.home(), &votes, endpoints.len()).inspect(|home| registry.set_home(*home))
+    }
+
+    /// An endpoint's addresses elect in the same way. The look-up is fresh, since an old one may lead to
+    /// whoever has inherited a member's address.
+    async fn vote(self: &Arc<Self>, endpoint: &HostPort) -> Option<Vote> {
+        let Discovery { connector, registry, .. } = &*self.discovery;
         let addresses = timeout(connector.timeout, connector.dns.addresses(endpoint, Age::Fresh)).await.ok()?;
-        let mut checks = FuturesUnordered::new();
-        for address in addresses {
-            let failed = matches!(self.checks.last(&address), Some(Err(_)));
-            checks.extend(Some(self.check(address)).filter(|_| !(failed && in_a_hurry)));
-        }
-        // A name with several addresses, one of them a stranger's, still leads home.
-        let mut clusters = Vec::new();
-        let current = self.discovery.registry.home();
-        while let Some(probe) = checks.next().await {
-            clusters.extend(probe.ok().map(|answer| answer.cluster()));
-            if !clusters.is_empty() && (current.is_none() || clusters.last() == current.as_ref()) {
-                break;
+        let vote_of = |probe: Probe| {
+            let cluster = probe.ok()?.cluster();
+            let list = registry.get(cluster).map(|cluster| cluster.list()).unwrap_or_default();
+            let is_named = endpoint.ip().is_none() && !endpoint.is_local();
+            Some(Vote {
+                cluster,
+                by_name: is_named && list.iter().flat_map(Member::endpoints).any(|own| own == *endpoint),
+            })
+        };
+        let voting = FuturesUnordered::new();
+        for address in &addresses {
+            let failed = matches!(self.checks.last(address), Some(Err(_)));
+            let check = self.check(*address);
+            if !(failed && self.knows_members()) {
+                voting.push(check.map(vote_of));
             }
         }
-        let cluster = clusters.pop()?;
-        let list = self.discovery.registry.get(cluster).map(|cluster| cluster.list()).unwrap_or_default();
-        let is_named = endpoint.ip().is_none() && !endpoint.is_local();
-        Some(Vote { cluster, by_name: is_named && list.iter().flat_map(Member::endpoints).any(|own| own == *endpoint) })
+        let votes = collect(voting, addresses.len()).await;
+        let current = registry.home();
+        let elected = if connector.dns.is_stale(&endpoint.host) {
+            current
+        } else {
+            home::elect(current, &votes, addresses.len())
+        };
+        votes.into_iter().find(|vote| Some(vote.cluster) == elected)
     }
 
     /// In turn, with those that could not serve last time at the end.
@@ -168,4 +188,19 @@ impl Balancer {
     fn count(&self, address: SocketAddr, failure: &Failure) {
         self.telemetry.failure(&self.discovery.registry.label_at(address), &address.to_string(), failure);
     }
+}
+
+/// Until there is a majority of the `voters`, or the rest lag behind the first.
+async fn collect(mut voting: FuturesUnordered<impl Future<Output = Option<Vote>>>, voters: usize) -> Vec<Vote> {
+    let (mut votes, mut deadline) = (Vec::new(), None);
+    while home::majority(&votes, voters).is_none() {
+        let next = match deadline {
+            Some(deadline) => timeout_at(deadline, voting.next()).await.unwrap_or(None),
+            None => voting.next().await,
+        };
+        let Some(vote) = next else { break };
+        deadline = deadline.or(vote.map(|_| Instant::now() + STAGGER));
+        votes.extend(vote);
+    }
+    votes
 }

@@ -23,12 +23,14 @@ pub struct Cluster {
     connector: Arc<Connector>,
     /// Whether it is known which other clusters it replaces.
     reviewed: AtomicBool,
+    /// `--endpoints` led here, and now lead elsewhere.
+    pub(super) is_former_home: AtomicBool,
 }
 
 impl Cluster {
     pub(super) fn new(id: ClusterId, connector: Arc<Connector>) -> Self {
         let members = Mutex::new(Members::new(Instant::now()));
-        Self { id, members, aliases: Mutex::default(), connector, reviewed: AtomicBool::new(false) }
+        Self { id, members, aliases: Mutex::default(), connector, reviewed: false.into(), is_former_home: false.into() }
     }
 
     pub fn list(&self) -> Vec<Member> {
@@ -39,7 +41,7 @@ impl Cluster {
     pub fn target(&self, address: SocketAddr, member: Option<&Member>) -> Target {
         let mut claims = self.members.lock().claims();
         claims.extend(member.map(|member| claim(member, address.ip().to_string())));
-        Target { address, claims }
+        Target { address, server_name: None, claims }
     }
 
     /// The list, or until one is read, the members that have aliases.

@@ -18,7 +18,9 @@ use crate::net::{DialError, Dialer, Dialled, Dns, LoopMark, Signature};
 use crate::protocol::{Protocol, hello_random};
 use crate::relay::{Link, LinkStream, probe_when_silent};
 use crate::telemetry::{ConnectReason, Failure, TlsReason};
-use crate::tls::{Certificate, Claim, Fault, Identity, NameCheck, attach_kernel_tls, classify, handshake, trust};
+use crate::tls::{
+    Certificate, Claim, Fault, Identity, NameCheck, Session, attach_kernel_tls, classify, handshake, trust,
+};
 
 /// A resumed session shows the certificate that it began with, so sessions must not go on for ever.
 const SESSIONS_TTL: Duration = Duration::from_secs(300);
@@ -35,10 +37,11 @@ pub struct Connector {
     ktls: bool,
 }
 
-/// An address, and the names that its server may prove.
+/// An address, the name to ask it for, and the names that its server may prove.
 #[derive(Clone)]
 pub struct Target {
     pub address: SocketAddr,
+    pub server_name: Option<String>,
     pub claims: Vec<Claim>,
 }
 
@@ -53,6 +56,7 @@ pub struct Connected {
 pub struct Verified {
     pub certificate: Certificate,
     pub is_tls13: bool,
+    pub alpn: Option<Vec<u8>>,
     pub handshake_duration: Duration,
 }
 
@@ -87,21 +91,22 @@ impl Connector {
     pub async fn handshake(
         &self,
         Dialled { mut socket, address, mark }: Dialled,
-        claims: &[Claim],
-        protocol: Protocol,
+        target: &Target,
+        alpn: Vec<Vec<u8>>,
     ) -> Result<(Connected, Verified), Failure> {
         let in_kernel = self.ktls && attach_kernel_tls(&socket).is_ok();
         let started = Instant::now();
-        let mut connection =
-            UnbufferedClientConnection::new_with_alpn(self.config(), self.sni(address), protocol.alpn())
-                .map_err(|error| Failure::tls(TlsReason::ProtocolError, error))?;
+        let mut connection = UnbufferedClientConnection::new_with_alpn(self.config(), self.sni(target), alpn)
+            .map_err(|error| Failure::tls(TlsReason::ProtocolError, error))?;
         let mut hello_mark = None;
         let mark_hello = |flight: &[u8]| {
             if let (None, Some(random)) = (&hello_mark, hello_random(flight)) {
                 hello_mark = Some(self.dialer.loops.mark(Signature::OwnHello(random)));
             }
         };
-        if let Err(fault) = self.in_time(handshake::complete(&mut socket, &mut connection, mark_hello)).await {
+        if let Err(fault) =
+            self.in_time(handshake::complete(&mut socket, &mut connection, Vec::new(), mark_hello)).await
+        {
             return Err(if mark.has_returned() {
                 own_uid_is_captured()
             } else if hello_mark.is_some_and(|mark| mark.has_returned()) {
@@ -113,19 +118,17 @@ impl Connector {
         let handshake_duration = started.elapsed();
         // Every session is forgotten after a failure, so that the next handshake sees a fixed certificate.
         let certificate =
-            self.verify(&connection, address, claims).await.inspect_err(|_| self.tls.lock().config = None)?;
+            self.verify(&connection, address, &target.claims).await.inspect_err(|_| self.tls.lock().config = None)?;
         let is_tls13 = connection.protocol_version() == Some(ProtocolVersion::TLSv1_3);
-        let link = match in_kernel {
-            true => {
-                Link::kernel_tls(socket, connection).map_err(|fault| Failure::tls(TlsReason::ProtocolError, fault))?
-            }
-            false => Link::user_tls(socket, connection),
-        };
-        Ok((Connected { link, address, mark }, Verified { certificate, is_tls13, handshake_duration }))
+        let alpn = connection.alpn_protocol().map(Vec::from);
+        let mut link = Link::plain(socket);
+        link.encrypt(Session::Client(connection), in_kernel)
+            .map_err(|fault| Failure::tls(TlsReason::ProtocolError, fault))?;
+        Ok((Connected { link, address, mark }, Verified { certificate, is_tls13, alpn, handshake_duration }))
     }
 
     pub async fn connect(&self, target: &Target, protocol: Protocol) -> Result<(Connected, Verified), Failure> {
-        self.handshake(self.dial(target.address).await?, &target.claims, protocol).await
+        self.handshake(self.dial(target.address).await?, target, protocol.alpn()).await
     }
 
     /// Makes one HTTP/1 request on a connection of its own: a POST if there is a body, else a GET.
@@ -152,8 +155,9 @@ impl Connector {
     }
 
     /// An IP address sends no SNI, and keeps each member's sessions apart.
-    fn sni(&self, address: SocketAddr) -> ServerName<'static> {
-        self.settings.server_name.first().cloned().unwrap_or_else(|| address.ip().into())
+    fn sni(&self, target: &Target) -> ServerName<'static> {
+        let known = || ServerName::try_from(target.server_name.clone()?).ok();
+        self.settings.server_name.first().cloned().or_else(known).unwrap_or_else(|| target.address.ip().into())
     }
 
     async fn in_time<T>(&self, handshake: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {

@@ -32,7 +32,7 @@ pub struct Discovery {
     pub registry: Registry,
     channels: Channels,
     /// The sidecar's own, which must not be taken for members.
-    listeners: Vec<SocketAddr>,
+    pub(super) listeners: Vec<SocketAddr>,
     /// By address, and by the member whose names the server may prove, if any.
     probes: Cache<(SocketAddr, Option<MemberId>), Probe>,
     settling: Cache<ClusterId, ()>,
@@ -89,8 +89,8 @@ impl Discovery {
 
     /// Reads the member list at an address that is new, or where an unknown member has answered.
     pub async fn discover(self: &Arc<Self>, address: SocketAddr, responder: Option<Responder>) -> Probe {
-        let keeps_list_back = matches!(self.probes.last(&(address, None)), Some(Ok(last)) if last.list.is_err() || last.responder.is_none());
-        let is_news = responder.is_some() && !keeps_list_back;
+        let gives_list = |probe: Probe| probe.is_ok_and(|last| last.list.is_ok() && last.responder.is_some());
+        let is_news = responder.is_some() && self.probes.last(&(address, None)).is_none_or(gives_list);
         let answer = self.probe(address, if is_news { ANSWER_TTL } else { REFRESH_INTERVAL }).await?;
         if let Some(cluster) = self.registry.get(answer.cluster()) {
             self.settle(cluster, ANSWER_TTL).await;
@@ -163,6 +163,12 @@ impl Discovery {
         self.channels.close_idle(Instant::now());
     }
 
+    /// For an address where a new connection has met someone else than the kept one does.
+    pub fn ask_again(self: &Arc<Self>, address: SocketAddr) {
+        self.channels.close(address);
+        drop(self.probe(address, Duration::ZERO));
+    }
+
     /// A kept connection, or a new one.
     pub async fn channel(&self, address: SocketAddr) -> Result<Channel, CallError> {
         match self.channels.kept(address).filter(Channel::is_open) {
@@ -192,7 +198,8 @@ impl Discovery {
         let lists: Vec<_> = newer.map(|other| other.list()).collect();
         // Aliases that no list has claimed, while one has claimed others, are those of members that left.
         let were_left_out = cluster.id == ClusterId::NONE && self.registry.has_claimed_aliases();
-        if silence.members.is_empty() || were_left_out || silence.is_final(&lists) {
+        let is_unused = silence.members.is_empty() && self.registry.home() != Some(cluster.id);
+        if is_unused || were_left_out || silence.is_final(&lists) {
             self.registry.forget(&cluster);
         }
     }

@@ -9,6 +9,9 @@ use super::connector::Target;
 use super::discovery::Discovery;
 use crate::etcd::{ClusterId, MemberId, Responder};
 
+/// Enough to meet each of five members behind a Service, but once in a thousand times.
+const MAX_PROBES: usize = 32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Expected {
     /// [`ClusterId::NONE`] for any.
@@ -22,22 +25,30 @@ impl Expected {
             && self.member.is_none_or(|member| member == responder.member)
     }
 
-    /// Whether the server that has just shown a certificate at `target` is the expected one. If the
-    /// certificate alone does not tell, a new connection asks.
+    /// Whether the server that has just shown a certificate at `target` is the expected one. Unless only
+    /// that one has shown it before, new connections ask until they meet it again.
     pub async fn confirm(self, discovery: &Arc<Discovery>, target: &Target, fingerprint: u64) -> Result<(), String> {
-        let clusters = discovery.registry.all();
-        let is_known = clusters.iter().any(|cluster| cluster.id == self.cluster)
-            && clusters.iter().all(|cluster| {
-                let is_own = cluster.id == self.cluster;
-                cluster.members.lock().has_shown(fingerprint, self.member.filter(|_| is_own)) == is_own
-            });
-        if is_known || self == (Self { cluster: ClusterId::NONE, member: None }) {
+        if self == (Self { cluster: ClusterId::NONE, member: None }) {
             return Ok(());
         }
-        match discovery.probe_anew(target).await.map_err(|error| format!("{}: {error}", target.address))?.responder {
-            Some(responder) if self.is(responder) => Ok(()),
-            other => Err(self.complaint(target.address, other)),
+        for attempt in 0..=MAX_PROBES {
+            let (mut by_own, mut by_other) = (false, false);
+            for cluster in discovery.registry.all() {
+                let is_own = self.cluster == cluster.id || self.cluster == ClusterId::NONE;
+                let has_shown = cluster.members.lock().has_shown(fingerprint, self.member.filter(|_| is_own));
+                *(if is_own { &mut by_own } else { &mut by_other }) |= has_shown;
+            }
+            // With one certificate for both, the last answer at the address is all there is to go by.
+            if by_own && (!by_other || attempt > 0) {
+                return Ok(());
+            }
+            match discovery.probe_anew(target).await.map_err(|error| format!("{}: {error}", target.address))?.responder
+            {
+                Some(responder) if self.is(responder) => {}
+                other => return Err(self.complaint(target.address, other)),
+            }
         }
+        Err(format!("{} showed a certificate that no member of cluster {} has", target.address, self.cluster))
     }
 
     pub fn complaint(self, address: SocketAddr, found: Option<Responder>) -> String {

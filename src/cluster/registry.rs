@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -120,6 +121,7 @@ impl Registry {
             Some(owner) => owner.target(address, None),
             None => Target {
                 address,
+                server_name: None,
                 claims: clusters.iter().flat_map(|cluster| cluster.members.lock().claims()).collect(),
             },
         }
@@ -151,21 +153,24 @@ impl Registry {
 
     /// An app that kept the last home's aliases would go on writing there, so they are withdrawn.
     pub(super) fn set_home(&self, home: ClusterId) {
-        match self.home.lock().replace(home) {
-            Some(last) if last == home => return,
-            Some(last) if last != ClusterId::NONE => {
-                self.get(last).inspect(|last| _ = last.aliases.lock().follow(&[]));
-            }
-            _ => {}
+        let last = self.home.lock().replace(home);
+        if last == Some(home) {
+            return;
         }
+        if let Some(last) = last.filter(|last| *last != ClusterId::NONE).and_then(|last| self.get(last)) {
+            last.aliases.lock().follow(&[]);
+            last.is_former_home.store(true, Ordering::Relaxed);
+        }
+        self.get(home).inspect(|home| home.is_former_home.store(false, Ordering::Relaxed));
         self.changed();
     }
 
     /// Past the limit, the cluster that has been silent for longest goes.
     pub fn get_or_add(&self, id: ClusterId) -> Arc<Cluster> {
-        let mut clusters = self.clusters.lock();
+        let (home, mut clusters) = (self.home(), self.clusters.lock());
         if !clusters.contains_key(&id) && clusters.len() >= MAX_CLUSTERS {
-            let stalest = clusters.values().min_by_key(|cluster| cluster.last_heard()).map(|cluster| cluster.id);
+            let others = clusters.values().filter(|cluster| Some(cluster.id) != home);
+            let stalest = others.min_by_key(|cluster| cluster.last_heard()).map(|cluster| cluster.id);
             stalest.inspect(|id| _ = clusters.remove(id).map(|cluster| cluster.aliases.lock().follow(&[])));
             self.changed();
         }
@@ -174,6 +179,7 @@ impl Registry {
 
     pub(super) fn forget(&self, cluster: &Cluster) {
         self.clusters.lock().remove(&cluster.id);
+        self.home.lock().take_if(|home| *home == cluster.id);
         cluster.aliases.lock().follow(&[]);
         self.changed();
     }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -36,6 +37,8 @@ pub struct Origin {
     pub responder: Option<Responder>,
     /// The `--listen` address or the alias that the app dialled, unless it was captured.
     pub listener: Option<SocketAddr>,
+    /// `https` if the app's own TLS was ended here, else `http`.
+    pub scheme: &'static str,
 }
 
 /// What is the same for every URL of one list.
@@ -101,23 +104,30 @@ impl UrlChooser {
         let (Some(endpoint), Some((_, rest))) = (HostPort::from_url(url), url.split_once("://")) else {
             return url.to_owned();
         };
+        let scheme = job.origin.scheme;
         // A server with no id can have no alias, but the way that the app came still leads to it.
         if let (MemberId::NONE, Some(listener)) = (member.id, job.origin.listener) {
-            return format!("http://{listener}");
+            return format!("{scheme}://{listener}");
+        }
+        // A connection that was open when --endpoints moved must not teach its app the way back.
+        if let (Some(_), Some(listener)) = (job.origin.listener, self.discovery.listeners.first())
+            && job.cluster.is_former_home.load(Ordering::Relaxed)
+        {
+            return format!("{scheme}://{listener}");
         }
         if self.leads_to(&endpoint, member, job).await {
-            let same = format!("http://{rest}");
+            let same = format!("{scheme}://{rest}");
             // Without a port, the scheme was what chose it.
             return if HostPort::from_url(&same).as_ref() == Some(&endpoint) {
                 same
             } else {
-                format!("http://{endpoint}")
+                format!("{scheme}://{endpoint}")
             };
         }
         match self.aliases.assign(job.cluster, member) {
             Ok(alias) => {
                 _ = timeout(SAVE_TIMEOUT, self.aliases.saved(alias)).await;
-                format!("http://{alias}")
+                format!("{scheme}://{alias}")
             }
             // As it is, the URL fails or uses TLS; as `http` it could carry plaintext out of the pod.
             Err(problem) => {

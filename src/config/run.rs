@@ -1,7 +1,8 @@
 //! The settings of the running sidecar.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use super::{CaptureSettings, ClusterSettings};
@@ -29,7 +30,19 @@ pub struct RunSettings {
     #[arg(long)]
     pub no_rewrite: bool,
 
-    /// Directory that keeps the members' aliases across restarts
+    /// What becomes of an app's own TLS: pass it through, or end it here and go on as the mounted identity
+    #[arg(long, value_enum, default_value_t = AppTls::Pass)]
+    pub app_tls: AppTls,
+
+    /// Where the CA bundle that such apps must trust is written [default: app-ca.crt in --state-dir]
+    #[arg(long, value_name = "FILE")]
+    pub app_ca_file: Option<PathBuf>,
+
+    /// Folders to mirror beside --app-ca-file, each with that bundle in place of one FILE; set by injection
+    #[arg(long, value_name = "DIR:FILE,…", value_delimiter = ',', value_parser = Overlay::parse)]
+    pub app_ca_overlays: Vec<Overlay>,
+
+    /// Directory that keeps the members' aliases, and the CA for apps, across restarts
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
 
@@ -84,6 +97,21 @@ impl RunSettings {
         if !self.listen.is_empty() && self.cluster.endpoints.is_empty() {
             return Err("--listen needs --endpoints, the members that it leads to".to_owned());
         }
+        if self.app_tls == AppTls::Terminate && self.state_dir.is_none() {
+            return Err(
+                "--app-tls terminate needs --state-dir, since apps read their CA once and it must outlive restarts"
+                    .to_owned(),
+            );
+        }
+        if self.app_tls == AppTls::Pass && (self.app_ca_file.is_some() || !self.app_ca_overlays.is_empty()) {
+            return Err("--app-ca-file and --app-ca-overlays need --app-tls terminate".to_owned());
+        }
+        let files = &self.cluster.files;
+        if self.app_ca_path().is_some_and(|path| {
+            [&files.cacert, &files.cert, &files.key].into_iter().any(|file| is_same_file(file, &path))
+        }) {
+            return Err("--app-ca-file is a file of the identity, which it would overwrite: name a new one".to_owned());
+        }
         let is_listener = |endpoint: &&HostPort| {
             self.listen.iter().any(|listen| {
                 listen.port() == endpoint.port && endpoint.ip().map_or(endpoint.is_local(), |ip| ip == listen.ip())
@@ -95,6 +123,12 @@ impl RunSettings {
             ));
         }
         self.capture.check()
+    }
+
+    /// The file that apps must trust, if their TLS is ended here.
+    pub fn app_ca_path(&self) -> Option<PathBuf> {
+        let default = || Some(self.state_dir.as_ref()?.join("app-ca.crt"));
+        self.app_ca_file.clone().or_else(default).filter(|_| self.app_tls == AppTls::Terminate)
     }
 
     /// Reads an address to listen on. A port alone means every address, written `[::]`.
@@ -127,6 +161,32 @@ pub enum Mode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum AppTls {
+    Pass,
+    Terminate,
+}
+
+/// One of an app's volumes, and the file in it that the app takes for its CA.
+#[derive(Clone, Debug)]
+pub struct Overlay {
+    pub volume: PathBuf,
+    pub file: PathBuf,
+}
+
+impl Overlay {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_inside = |file: &str| {
+            !file.is_empty() && Path::new(file).components().all(|part| matches!(part, Component::Normal(_)))
+        };
+        let (volume, file) = text
+            .split_once(':')
+            .filter(|(_, file)| is_inside(file))
+            .ok_or("expected DIR:FILE, with a FILE inside DIR")?;
+        Ok(Self { volume: volume.into(), file: file.into() })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Ktls {
     Auto,
     On,
@@ -137,6 +197,11 @@ pub enum Ktls {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let id = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    id(one).is_some_and(|one| id(other) == Some(one))
 }
 
 /// A day at most, so that adding it to a clock cannot overflow.

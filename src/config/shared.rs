@@ -1,7 +1,7 @@
 //! The settings that `doctor` shares with `run`, and the form in which a sidecar tells them.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, FromArgMatches};
 use serde_json::{Map, Value, json};
@@ -24,6 +24,8 @@ pub struct Published {
     pub uid: u32,
     pub no_capture: bool,
     pub listen: Vec<SocketAddr>,
+    /// Set if apps' TLS is ended here.
+    pub app_ca_file: Option<PathBuf>,
     /// The capture and cluster flags, by name.
     pub flags: Map<String, Value>,
 }
@@ -36,6 +38,7 @@ impl Published {
             uid: nix::unistd::geteuid().as_raw(),
             no_capture: settings.no_capture,
             listen: settings.listen.clone(),
+            app_ca_file: settings.app_ca_path().and_then(|path| std::path::absolute(path).ok()),
             flags: shared.flags(),
         }
     }

@@ -46,6 +46,7 @@ pub struct Vantage {
     pub captured: Vec<SocketAddr>,
     pub sidecar_is_down: bool,
     pub under_other_uid: bool,
+    pub sidecar_ends_tls: bool,
     /// What the sidecar has counted while doctor ran.
     pub new_problems: Vec<Counted>,
 }
@@ -66,7 +67,7 @@ impl Probed {
             let started = Instant::now();
             let dialled = connector.dial(target.address).await?;
             connect_time = Some(started.elapsed());
-            let secured = connector.handshake(dialled, &target.claims, Protocol::Http2).await?;
+            let secured = connector.handshake(dialled, target, Protocol::Http2.alpn()).await?;
             let (channel, asked) = (Channel::over(connector, secured).await?, Instant::now());
             Ok((probe::ask(&channel).await?, asked.elapsed(), channel))
         };
@@ -117,6 +118,10 @@ impl Probed {
         match failure.reason {
             Reason::Connect(ConnectReason::Refused) if vantage.sidecar_is_down => {
                 Some(self.tcp_check(wording, "the rules refuse it while no sidecar runs").not_checked())
+            }
+            Reason::Tls(TlsReason::ServerUntrusted) if vantage.under_other_uid && vantage.sidecar_ends_tls => {
+                let detail = "the sidecar ended doctor's TLS: run doctor under its uid, or with no settings of its own";
+                Some(Check::new(Topic::Tls, wording.subject, detail).not_checked())
             }
             Reason::Tls(TlsReason::ServerNotTls) => {
                 let loops = vantage.new_problems.iter().filter(|new| new.problem == Problem::Refused(Refusal::Loop));

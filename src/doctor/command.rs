@@ -104,6 +104,7 @@ async fn vantage(pod: &Pod<'_>, addresses: &[SocketAddr]) -> Vantage {
             captured,
             new_problems: sidecar.counted_since().await,
             under_other_uid: !sidecar.has_own_uid(),
+            sidecar_ends_tls: sidecar.status.settings.app_ca_file.is_some(),
             sidecar_is_down: false,
         },
         _ => Vantage::default(),

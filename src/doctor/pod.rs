@@ -69,6 +69,9 @@ impl<'a> Pod<'a> {
         {
             checks.extend(self.gaps_in_capture(rules, members));
         }
+        if let Some(file) = self.sidecar.ok().and_then(|sidecar| sidecar.status.settings.app_ca_file.as_ref()) {
+            checks.push(Check::new(Topic::AppTls, "", format!("is ended here; apps must trust {}", file.display())));
+        }
         checks.push(self.kernel_tls_check());
         checks
     }

@@ -29,6 +29,8 @@ pub struct Check {
 pub enum Topic {
     Sidecar,
     Capture,
+    #[serde(rename = "app-tls")]
+    AppTls,
     Ktls,
     Proxy,
     Identity,

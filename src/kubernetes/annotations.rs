@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use clap::{Args, FromArgMatches, ValueEnum};
 use serde_json::Value;
 
-use super::keys::PREFIX;
+use super::app_ca;
+use super::keys::{PREFIX, STATE_DIR};
 use super::resources::{Quantity, Resources};
-use crate::config::{CaptureSettings, Ktls, Mode, RunSettings, server_name};
+use crate::config::{AppTls, CaptureSettings, Ktls, Mode, RunSettings, server_name};
 use crate::net::{HostPort, ProxyAddress, port};
 
 const KNOWN: &str = "secret, secret-cacert, secret-cert, secret-key, capture, endpoints, server-name, etcd-ports, \
-    include-cidrs, exclude-cidrs, capture-local, http-proxy, listen, mode, ktls, cpu-request, cpu-limit, \
+    include-cidrs, exclude-cidrs, capture-local, http-proxy, listen, mode, ktls, app-tls, app-ca-path, cpu-request, cpu-limit, \
     memory-request and memory-limit";
 const DEFAULT_LISTEN: &str = "127.0.0.1:2379";
 
@@ -25,6 +26,7 @@ pub struct Annotations {
     pub secret_cert: Option<String>,
     pub secret_key: Option<String>,
     pub no_capture: bool,
+    pub app_ca_path: Option<String>,
     /// Replaces what the app's variables say, even if it is empty.
     pub http_proxies: Option<Vec<ProxyAddress>>,
     /// For `init` and `run` alike.
@@ -52,6 +54,9 @@ impl Annotations {
             read.run_flags.insert("no-capture".to_owned(), "true".to_owned());
             read.run_flags.entry("listen".to_owned()).or_insert_with(|| DEFAULT_LISTEN.to_owned());
         }
+        if read.app_ca_path.is_some() && read.run_flags.get("app-tls").is_none_or(|mode| mode != "terminate") {
+            return Err(format!("{PREFIX}app-ca-path needs {PREFIX}app-tls: terminate"));
+        }
         read.resources.check()?;
         Ok(read)
     }
@@ -69,7 +74,9 @@ impl Annotations {
             _ => format!("--{flag}={value}"),
         });
         let parser = RunSettings::augment_args(clap::Command::new("run").no_binary_name(true));
-        let parsed = parser.try_get_matches_from(arguments).and_then(|matches| RunSettings::from_arg_matches(&matches));
+        let parsed = parser
+            .try_get_matches_from(arguments.chain([format!("--state-dir={STATE_DIR}")]))
+            .and_then(|matches| RunSettings::from_arg_matches(&matches));
         let settings = parsed.map_err(|error| error.to_string().lines().take(1).collect::<String>());
         settings.and_then(|settings| settings.check().map(|()| settings)).map_err(|problem| {
             format!("with these annotations and proxy variables the sidecar would not start: {problem}")
@@ -95,6 +102,8 @@ impl Annotations {
             "listen" => insert(run, name, list(text, RunSettings::listen_address)?),
             "mode" => insert(run, name, optional(text, choice::<Mode>)?.unwrap_or_default()),
             "ktls" => insert(run, name, optional(text, choice::<Ktls>)?.unwrap_or_default()),
+            "app-tls" => insert(run, name, optional(text, choice::<AppTls>)?.unwrap_or_default()),
+            "app-ca-path" => self.app_ca_path = optional(text, file_path)?,
             "cpu-request" => resources.cpu.request = optional(text, Quantity::parse)?,
             "cpu-limit" => resources.cpu.limit = optional(text, Quantity::parse)?,
             "memory-request" => resources.memory.request = optional(text, Quantity::parse)?,
@@ -121,6 +130,17 @@ fn secret_key(text: &str) -> Result<String, String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if text.len() > 253 || text == "." || text.starts_with("..") || !text.chars().all(allowed) {
         return Err("expected the name of a key in the Secret, such as tls.crt".to_owned());
+    }
+    Ok(text.to_owned())
+}
+
+fn file_path(text: &str) -> Result<String, String> {
+    let parts = text.strip_prefix('/').map(|rest| rest.split('/'));
+    if !parts.is_some_and(|mut parts| parts.all(|part| !["", ".", ".."].contains(&part))) || text.contains([':', ',']) {
+        return Err("expected a file's absolute path, such as /etc/ssl/etcd/ca.pem, with no `:` or `,`".to_owned());
+    }
+    if text.starts_with(app_ca::DIR) {
+        return Err(format!("expected the file that the app names; {}/{} is there anyway", app_ca::DIR, app_ca::FILE));
     }
     Ok(text.to_owned())
 }

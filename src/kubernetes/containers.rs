@@ -3,6 +3,8 @@
 use serde_json::{Value, json};
 
 use super::annotations::{Annotations, Flags};
+use super::app_ca::{self, Mirrored};
+use super::keys::STATE_DIR;
 use super::settings::SidecarSettings;
 
 pub const INIT: &str = "etcd-sidecar-init";
@@ -13,7 +15,6 @@ pub const STATE_VOLUME: &str = "etcd-sidecar-state";
 
 /// Where `run` looks for its identity by default.
 const TLS_DIR: &str = "/etc/etcd-sidecar/tls";
-const STATE_DIR: &str = "/var/lib/etcd-sidecar";
 
 pub fn init(settings: &SidecarSettings, annotations: &Annotations) -> Value {
     let mut env = vec![variable("proxy-uid", &settings.proxy_uid.to_string())];
@@ -34,9 +35,26 @@ pub fn init(settings: &SidecarSettings, annotations: &Annotations) -> Value {
     })
 }
 
-pub fn sidecar(settings: &SidecarSettings, annotations: &Annotations, admin_port: u16) -> Value {
+/// `app_ca` is given if apps' TLS is ended here.
+pub fn sidecar(
+    settings: &SidecarSettings,
+    annotations: &Annotations,
+    admin_port: u16,
+    app_ca: Option<&[Mirrored]>,
+) -> Value {
     let mut env = vec![variable("state-dir", STATE_DIR)];
     env.extend(variables(&annotations.capture_flags).chain(variables(&annotations.run_flags)));
+    let mut mounts = vec![
+        json!({"name": TLS_VOLUME, "mountPath": TLS_DIR, "readOnly": true}),
+        json!({"name": STATE_VOLUME, "mountPath": STATE_DIR}),
+    ];
+    if let Some(mirrored) = app_ca {
+        env.push(variable("app-ca-file", &format!("{}/{}", app_ca::DIR, app_ca::FILE)));
+        mounts.push(json!({"name": app_ca::VOLUME, "mountPath": app_ca::DIR}));
+        mounts.extend(mirrored.iter().map(|volume| volume.mount.clone()));
+        let overlays: Vec<_> = mirrored.iter().map(|volume| volume.flag.as_str()).collect();
+        env.extend((!overlays.is_empty()).then(|| variable("app-ca-overlays", &overlays.join(","))));
+    }
     let probe = |path, period, failures| {
         json!({
             "httpGet": {"path": path, "port": admin_port},
@@ -59,10 +77,7 @@ pub fn sidecar(settings: &SidecarSettings, annotations: &Annotations, admin_port
         "resources": annotations.resources.to_json(),
         "securityContext": security_context(settings.proxy_uid),
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [
-            {"name": TLS_VOLUME, "mountPath": TLS_DIR, "readOnly": true},
-            {"name": STATE_VOLUME, "mountPath": STATE_DIR},
-        ],
+        "volumeMounts": mounts,
     })
 }
 
@@ -78,11 +93,12 @@ pub fn volumes(settings: &SidecarSettings, annotations: &Annotations) -> [Value;
         "defaultMode": 0o444,
         "items": files.map(|(key, path)| json!({"key": key.as_deref().unwrap_or(path), "path": path})),
     });
-    [
-        json!({"name": TLS_VOLUME, "secret": secret}),
-        // In memory, because the cluster autoscaler does not move pods that have local storage.
-        json!({"name": STATE_VOLUME, "emptyDir": {"medium": "Memory", "sizeLimit": "4Mi"}}),
-    ]
+    [json!({"name": TLS_VOLUME, "secret": secret}), empty_dir(STATE_VOLUME)]
+}
+
+/// In memory, because the cluster autoscaler does not move pods that have local storage.
+pub fn empty_dir(name: &str) -> Value {
+    json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": "4Mi"}})
 }
 
 /// Spells everything out, so that nothing is inherited from the pod's context.

@@ -1,6 +1,7 @@
-//! The keys of our labels and annotations.
+//! The names that injection shares: labels, annotations, paths.
 
 pub const PREFIX: &str = "etcd-sidecar/";
 pub const INJECT_LABEL: &str = "etcd-sidecar/inject";
 /// Lets a PodMonitor find the pods, however they opted in.
 pub const INJECTED_LABEL: &str = "etcd-sidecar/injected";
+pub const STATE_DIR: &str = "/var/lib/etcd-sidecar";

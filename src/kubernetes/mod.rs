@@ -2,10 +2,12 @@
 
 mod admission;
 mod annotations;
+mod app_ca;
 mod containers;
 mod json;
 mod keys;
 mod manifests;
+mod overlay;
 mod pod;
 mod proxies;
 mod resources;
@@ -15,5 +17,6 @@ mod workload;
 mod yaml;
 
 pub use manifests::manifests;
+pub use overlay::keep_mirrored;
 pub use server::webhook;
 pub use settings::{InjectSettings, WebhookSettings};

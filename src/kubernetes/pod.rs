@@ -3,12 +3,15 @@
 use serde_json::{Value, json};
 
 use super::annotations::Annotations;
+use super::app_ca;
 use super::containers::{self, INIT, SIDECAR, STATE_VOLUME, TLS_VOLUME};
 use super::json::items;
 use super::keys::{INJECT_LABEL, INJECTED_LABEL, PREFIX};
 use super::proxies;
 use super::settings::SidecarSettings;
-use crate::config::RunSettings;
+use crate::config::{AppTls, RunSettings};
+
+const VOLUMES: [&str; 3] = [TLS_VOLUME, STATE_VOLUME, app_ca::VOLUME];
 
 /// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
 pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, String> {
@@ -17,7 +20,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
         return Err(format!("{reason}; label the pod {INJECT_LABEL}: \"false\" to leave it alone"));
     }
     let mut annotations = Annotations::read(&pod["metadata"]["annotations"])?;
-    let app = App::of(pod);
+    let mut app = App::of(pod);
     let mut warnings = Vec::new();
     let proxies = match annotations.http_proxies.take() {
         Some(proxies) => proxies,
@@ -34,9 +37,18 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
         app.check_uid(settings.proxy_uid)?;
         init_containers.push(containers::init(settings, &annotations));
     }
-    init_containers.push(containers::sidecar(settings, &annotations, run.admin.port()));
-    init_containers.extend(app.init_containers.into_iter().cloned());
-    let volumes = app.volumes.into_iter().cloned().chain(containers::volumes(settings, &annotations)).collect();
+    let mut mirrored = (run.app_tls == AppTls::Terminate).then(Vec::new);
+    if let Some(mirrored) = &mut mirrored {
+        for container in app.init_containers.iter_mut().chain(&mut app.containers) {
+            app_ca::mount(container, &app.volumes, annotations.app_ca_path.as_deref(), mirrored)?;
+        }
+    }
+    init_containers.push(containers::sidecar(settings, &annotations, run.admin.port(), mirrored.as_deref()));
+    init_containers.extend(app.init_containers);
+    let mut volumes = app.volumes;
+    volumes.extend(containers::volumes(settings, &annotations));
+    volumes.extend(mirrored.map(|_| containers::empty_dir(app_ca::VOLUME)));
+    pod["spec"]["containers"] = Value::Array(app.containers);
     pod["spec"]["initContainers"] = Value::Array(init_containers);
     pod["spec"]["volumes"] = Value::Array(volumes);
     pod["metadata"]["labels"][INJECTED_LABEL] = json!("true");
@@ -48,8 +60,9 @@ pub fn remove(pod: &mut Value) {
     if !is_injected(pod) {
         return;
     }
-    let App { init_containers, volumes, .. } = App::of(pod);
-    let kept = [("initContainers", json!(init_containers)), ("volumes", json!(volumes))];
+    let App { containers, init_containers, volumes, .. } = App::of(pod);
+    let kept =
+        [("containers", json!(containers)), ("initContainers", json!(init_containers)), ("volumes", json!(volumes))];
     for (list, kept) in kept {
         match pod["spec"].as_object_mut() {
             Some(spec) if items(&kept).is_empty() => _ = spec.shift_remove(list),
@@ -104,6 +117,12 @@ fn check_shape(pod: &Value) -> Result<(), String> {
     for pointer in ["/metadata", "/metadata/labels", "/metadata/annotations"] {
         has(pointer, "mapping", Value::is_object)?;
     }
+    let mut containers = items(&pod["spec"]["containers"]).iter().chain(items(&pod["spec"]["initContainers"]));
+    let has_mounts =
+        |mounts: &Value| mounts.is_null() || mounts.as_array().is_some_and(|all| all.iter().all(Value::is_object));
+    if !containers.all(|container| container.is_object() && has_mounts(&container["volumeMounts"])) {
+        return Err("one of the pod's containers, or of their volumeMounts, is not a mapping".to_owned());
+    }
     has("/spec/initContainers", "list", Value::is_array)?;
     has("/spec/volumes", "list", Value::is_array)
 }
@@ -111,24 +130,31 @@ fn check_shape(pod: &Value) -> Result<(), String> {
 /// The pod, without what an earlier injection added.
 struct App<'a> {
     spec: &'a Value,
-    init_containers: Vec<&'a Value>,
-    volumes: Vec<&'a Value>,
+    containers: Vec<Value>,
+    init_containers: Vec<Value>,
+    volumes: Vec<Value>,
 }
 
 impl<'a> App<'a> {
     fn of(pod: &'a Value) -> Self {
         let (spec, injected) = (&pod["spec"], is_injected(pod));
-        let without =
-            |list: &str, added| items(&spec[list]).iter().filter(|item| !injected || !is_named(item, added)).collect();
-        Self {
+        let without = |list: &str, added| {
+            items(&spec[list]).iter().filter(|item| !injected || !is_named(item, added)).cloned().collect()
+        };
+        let mut app = Self {
             spec,
+            containers: without("containers", &[]),
             init_containers: without("initContainers", &[INIT, SIDECAR]),
-            volumes: without("volumes", &[TLS_VOLUME, STATE_VOLUME]),
+            volumes: without("volumes", &VOLUMES),
+        };
+        if injected {
+            app.init_containers.iter_mut().chain(&mut app.containers).for_each(app_ca::unmount);
         }
+        app
     }
 
-    fn all_containers(&self) -> Vec<&'a Value> {
-        self.init_containers.iter().copied().chain(items(&self.spec["containers"])).collect()
+    fn all_containers(&self) -> Vec<&Value> {
+        self.init_containers.iter().chain(&self.containers).collect()
     }
 
     fn check_names(&self) -> Result<(), String> {
@@ -137,8 +163,8 @@ impl<'a> App<'a> {
         let uses: [(_, _, &[&str]); 4] = [
             ("container", containers.clone(), &[INIT, SIDECAR]),
             ("port", within("ports"), &[SIDECAR]),
-            ("volume", self.volumes.clone(), &[TLS_VOLUME, STATE_VOLUME]),
-            ("volume mount", within("volumeMounts"), &[TLS_VOLUME, STATE_VOLUME]),
+            ("volume", self.volumes.iter().collect(), &VOLUMES),
+            ("volume mount", within("volumeMounts"), &VOLUMES),
         ];
         for (kind, used, reserved) in uses {
             if let Some(item) = used.iter().find(|item| is_named(item, reserved)) {

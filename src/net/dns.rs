@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dns_lookup::{LookupError, LookupErrorKind};
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
@@ -23,9 +24,16 @@ pub enum Age {
 }
 
 pub struct Dns {
-    forward: Cache<String, Arc<[IpAddr]>>,
-    reverse: Cache<IpAddr, Option<String>>,
+    forward: Cache<String, Answer<Arc<[IpAddr]>>>,
+    reverse: Cache<IpAddr, Answer<Option<String>>>,
     threads: Arc<Semaphore>,
+}
+
+#[derive(Clone)]
+struct Answer<V> {
+    value: V,
+    /// The resolver failed, and this is an earlier answer.
+    stands_in: bool,
 }
 
 impl Default for Dns {
@@ -62,6 +70,11 @@ impl Dns {
         }
     }
 
+    /// Whether the last look-up of a name failed, so that its addresses may be anyone's by now.
+    pub fn is_stale(&self, host: &str) -> bool {
+        self.forward.last_ever(&host.to_owned()).is_some_and(|answer| answer.stands_in)
+    }
+
     /// The PTR name, not yet confirmed.
     pub async fn name_of(&self, ip: IpAddr, age: Age) -> Option<String> {
         self.look_up(&self.reverse, ip, age, |ip| Ok(Some(dns_lookup::lookup_addr(&ip)?.to_ascii_lowercase()))).await
@@ -69,7 +82,7 @@ impl Dns {
 
     fn look_up<K, V>(
         &self,
-        cache: &Cache<K, V>,
+        cache: &Cache<K, Answer<V>>,
         key: K,
         age: Age,
         ask: fn(K) -> Result<V, LookupError>,
@@ -82,17 +95,18 @@ impl Dns {
         let ask = move || async move {
             let _thread = threads.acquire().await;
             match tokio::task::spawn_blocking(move || ask(question)).await {
-                Ok(Ok(answer)) => answer,
+                Ok(Ok(value)) => Answer { value, stands_in: false },
                 Ok(Err(error)) if matches!(error.kind(), LookupErrorKind::NoName | LookupErrorKind::NoData) => {
-                    V::default()
+                    Answer { value: V::default(), stands_in: false }
                 }
                 // A resolver that is down or failing does not make the last answer wrong.
-                _ => last.unwrap_or_default(),
+                _ => Answer { value: last.map(|last| last.value).unwrap_or_default(), stands_in: true },
             }
         };
-        match age {
+        let answer = match age {
             Age::Recent => cache.recent(key, REFRESH_AFTER, ask),
             Age::Fresh => cache.fresh(key, RETRY_AFTER, ask),
-        }
+        };
+        answer.map(|answer| answer.value).boxed()
     }
 }

@@ -23,6 +23,8 @@ pub enum Notice {
     ListUnchanged(Malformed),
     /// The rest of the connection is relayed blind.
     Unparsed(Malformed),
+    /// The member ended the app's own handshake with an alert.
+    AppTlsRefused,
     GatewayCommonName,
     V2Disabled,
     V2KeyNotFound(Vec<u8>),

@@ -8,6 +8,7 @@ mod http1;
 mod http2;
 mod list_body;
 mod observer;
+mod own_tls;
 mod parsing;
 mod side;
 mod sniff;

@@ -1,10 +1,12 @@
 //! Follows one connection in both directions.
 
+use super::own_tls::OwnTls;
 use super::{Flow, Http1, Http2, ListId, Malformed, Protocol, Report, Side, Tape};
 use crate::etcd::ClientUrls;
 
 pub enum Observer {
     Blind,
+    Tls(Box<OwnTls>),
     Http1(Box<Http1>),
     Http2(Box<Http2>),
 }
@@ -14,7 +16,8 @@ impl Observer {
         match protocol {
             Protocol::Http2 => Self::Http2(Box::new(Http2::new(rewrite))),
             Protocol::Http1 => Self::Http1(Box::new(Http1::new(rewrite, None))),
-            Protocol::Tls | Protocol::Other => Self::Blind,
+            Protocol::Tls => Self::Tls(Box::default()),
+            Protocol::Other => Self::Blind,
         }
     }
 
@@ -22,6 +25,7 @@ impl Observer {
     pub fn feed(&mut self, from: Side, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
         match self {
             Self::Blind => Ok(tape.pass_rest()),
+            Self::Tls(observer) => Ok(observer.feed(from, tape, report)),
             Self::Http1(observer) => observer.feed(from, tape, report),
             Self::Http2(observer) => observer.feed(from, tape, report),
         }
@@ -30,7 +34,7 @@ impl Observer {
     /// Whether feeding an empty tape would produce output.
     pub fn has_output(&self, from: Side) -> bool {
         match self {
-            Self::Blind => false,
+            Self::Blind | Self::Tls(_) => false,
             Self::Http1(observer) => observer.has_output(from),
             Self::Http2(observer) => observer.has_output(from),
         }
@@ -46,6 +50,7 @@ impl Observer {
     pub fn opaque(&self, from: Side) -> usize {
         match self {
             Self::Blind => usize::MAX,
+            Self::Tls(observer) => observer.opaque(),
             Self::Http1(observer) => observer.opaque(from),
             Self::Http2(observer) => observer.opaque(from),
         }
@@ -54,7 +59,7 @@ impl Observer {
     /// Notes that `count` opaque bytes went by. Feed an empty tape next: they may have ended a call.
     pub fn skip(&mut self, from: Side, count: usize) {
         match self {
-            Self::Blind => {}
+            Self::Blind | Self::Tls(_) => {}
             Self::Http1(observer) => observer.skip(from, count),
             Self::Http2(observer) => observer.skip(from, count),
         }
@@ -63,7 +68,7 @@ impl Observer {
     /// Answers [`super::Notice::MemberList`].
     pub fn rewrite(&mut self, list: ListId, urls: &ClientUrls) {
         match self {
-            Self::Blind => {}
+            Self::Blind | Self::Tls(_) => {}
             Self::Http1(observer) => observer.rewrite(urls),
             Self::Http2(observer) => observer.rewrite(list, urls),
         }
@@ -72,7 +77,7 @@ impl Observer {
     /// Ends the calls that are still open, because `gone` has left.
     pub fn abandon(&mut self, gone: Side, report: &mut Report) {
         match self {
-            Self::Blind => {}
+            Self::Blind | Self::Tls(_) => {}
             Self::Http1(observer) => observer.abandon(gone, report),
             Self::Http2(observer) => observer.abandon(gone, report),
         }

@@ -47,6 +47,11 @@ impl Protocol {
         }
     }
 
+    /// What a TLS connection carries, by the ALPN protocol that was agreed.
+    pub fn negotiated(alpn: Option<&[u8]>) -> Self {
+        if alpn == Some(b"h2") { Self::Http2 } else { Self::Http1 }
+    }
+
     /// etcd mishandles a client that offers both, so exactly one is offered.
     pub fn alpn(self) -> Vec<Vec<u8>> {
         match self {

@@ -9,12 +9,15 @@ use crate::capture::{Monitor, Policy};
 use crate::cluster::{AliasStore, Balancer, Discovery, Locator, UrlChooser};
 use crate::config::RunSettings;
 use crate::telemetry::Telemetry;
+use crate::tls::AppServer;
 
 pub struct Proxy {
     pub settings: Arc<RunSettings>,
     pub telemetry: Arc<Telemetry>,
     pub discovery: Arc<Discovery>,
     pub capacity: Capacity,
+    /// Set if apps' TLS is ended here.
+    pub(super) app_server: Option<AppServer>,
     pub(super) policy: Policy,
     pub(super) balancer: Arc<Balancer>,
     pub(super) locator: Locator,
@@ -28,6 +31,7 @@ impl Proxy {
         telemetry: Arc<Telemetry>,
         discovery: Arc<Discovery>,
         aliases: Arc<AliasStore>,
+        app_server: Option<AppServer>,
     ) -> Arc<Self> {
         let capture = (!settings.no_capture).then(|| Monitor::new(settings.capture.clone()));
         Arc::new(Self {
@@ -37,6 +41,7 @@ impl Proxy {
             locator: Locator::new(discovery.clone(), telemetry.clone()),
             urls: UrlChooser { discovery: discovery.clone(), aliases, telemetry: telemetry.clone(), capture },
             v2_check: V2Check::new(discovery.clone(), telemetry.clone()),
+            app_server,
             settings,
             telemetry,
             discovery,

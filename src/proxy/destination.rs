@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Proxy;
-use crate::cluster::{Cluster, Connected, Expected, Target};
+use crate::cluster::{Cluster, Connected, Expected, Target, Verified};
 use crate::etcd::{ClusterId, Member};
 use crate::net::{Dialled, LoopMark, Signature};
 use crate::protocol::Protocol;
@@ -63,15 +63,21 @@ impl<'a> Route<'a> {
 
     /// Over mTLS, unless this is an HTTP proxy. `None` if every address failed; each failure has been counted.
     pub async fn connect(mut self, protocol: Protocol) -> Option<Upstream> {
+        if matches!(self.destination, Destination::HttpProxy(_)) {
+            self.dial().await?;
+            return self.dialled.take().map(|dialled| self.arrive(Connected::plain(*dialled), protocol));
+        }
+        self.secure(None, &protocol.alpn()).await.map(|(upstream, _)| Upstream { protocol, ..upstream })
+    }
+
+    /// The same, for an app that has said which name it dialled. The upstream's protocol is left to the caller.
+    pub async fn secure(mut self, name: Option<&str>, alpn: &[Vec<u8>]) -> Option<(Upstream, Verified)> {
         let discovery = &self.proxy.discovery;
         loop {
             self.dial().await?;
             let dialled = *self.dialled.take()?;
-            if matches!(self.destination, Destination::HttpProxy(_)) {
-                return Some(self.arrive(Connected::plain(dialled), protocol));
-            }
-            let target = self.target(dialled.address);
-            let (connected, server) = match discovery.connector.handshake(dialled, &target.claims, protocol).await {
+            let target = self.target(dialled.address, name);
+            let (connected, server) = match discovery.connector.handshake(dialled, &target, alpn.to_vec()).await {
                 Ok(secured) => secured,
                 Err(failure) => {
                     self.failed(target.address, &failure);
@@ -86,21 +92,26 @@ impl<'a> Route<'a> {
             }
             let handshake =
                 Handshake { duration: server.handshake_duration, server_expiry: server.certificate.not_after };
-            return Some(Upstream { handshake: Some(handshake), ..self.arrive(connected, protocol) });
+            return Some((Upstream { handshake: Some(handshake), ..self.arrive(connected, Protocol::Other) }, server));
         }
     }
 
-    /// For an app that brings its own TLS, with the random of its hello. A hello that the sidecar has
-    /// itself sent on is no app's: another proxy in the pod has brought it back.
-    pub async fn pass_through(mut self, random: Option<[u8; 32]>) -> Option<Upstream> {
+    /// A hello that the sidecar has itself sent is no app's: another proxy in the pod has brought it back.
+    pub fn refuse_loop(&self, random: Option<[u8; 32]>) -> Option<()> {
+        let (Some(random), Destination::Address(address)) = (random, &self.destination) else { return Some(()) };
+        let signatures = [Signature::OwnHello(random), Signature::AppHello(random, *address)];
         let loops = &self.proxy.discovery.connector.dialer.loops;
-        if let (Some(random), Destination::Address(address)) = (random, &self.destination) {
-            let signatures = [Signature::OwnHello(random), Signature::AppHello(random, *address)];
-            if signatures.into_iter().any(|signature| loops.is_loop(signature, || true)) {
-                self.proxy.telemetry.refused(Refusal::Loop);
-                return None;
-            }
+        if signatures.into_iter().any(|signature| loops.is_loop(signature, || true)) {
+            self.proxy.telemetry.refused(Refusal::Loop, None);
+            return None;
         }
+        Some(())
+    }
+
+    /// For an app that brings its own TLS, with the random of its hello.
+    pub async fn pass_through(mut self, random: Option<[u8; 32]>) -> Option<Upstream> {
+        self.refuse_loop(random)?;
+        let loops = &self.proxy.discovery.connector.dialer.loops;
         self.dial().await?;
         let dialled = *self.dialled.take()?;
         let mark = random.map(|random| loops.mark(Signature::AppHello(random, dialled.address)).into());
@@ -134,13 +145,20 @@ impl<'a> Route<'a> {
         }
     }
 
-    fn target(&self, address: SocketAddr) -> Target {
+    fn target(&self, address: SocketAddr, name: Option<&str>) -> Target {
         let mut target = match &self.cluster {
             Some(cluster) => cluster.target(address, self.member.as_deref()),
             None => self.proxy.discovery.registry.target(address),
         };
-        if let (Destination::Host(host, _), false) = (&self.destination, self.proxy.settings.cluster.no_dns_names) {
-            target.claims.push(Claim::own(host));
+        let name = match &self.destination {
+            Destination::Host(host, _) => name.or(Some(host)),
+            // That is the listener's name, not a member's.
+            Destination::Listener(_) => None,
+            _ => name,
+        };
+        if let Some(name) = name {
+            target.claims.extend((!self.proxy.settings.cluster.no_dns_names).then(|| Claim::own(name)));
+            target.server_name = Some(name.to_owned());
         }
         target
     }

@@ -42,9 +42,10 @@ pub async fn exchange(
     let (mut recorder, mut naming) = (Recorder::new(telemetry.clone(), connection), Naming::new(proxy, address));
     recorder.label(if is_http_proxy { Some(MemberLabel::HttpProxy) } else { naming.start(None) });
 
+    let scheme = if app.is_encrypted() { "https" } else { "http" };
     let links = Sides { app, member: &mut upstream.connected.link };
     let mut relay = Relay::new(links, first_bytes, observer, &mut recorder);
-    let mut rewrites = FuturesUnordered::new();
+    let (mut rewrites, mut was_refused) = (FuturesUnordered::new(), false);
     let reason = loop {
         let notice = tokio::select! {
             biased;
@@ -57,7 +58,7 @@ pub async fn exchange(
                 continue;
             }
             progress = relay.run() => match progress {
-                Progress::Notice(notice) if counts_calls => notice,
+                Progress::Notice(notice) if counts_calls || notice == Notice::AppTlsRefused => notice,
                 Progress::Notice(_) => continue,
                 Progress::Ended(reason) => break Some(reason),
             },
@@ -68,22 +69,28 @@ pub async fn exchange(
                 // Two servers with one certificate can be told apart only now.
                 if let Some((_, expected)) = listener.filter(|(_, expected)| !expected.is(responder)) {
                     telemetry.finding(Finding::ClusterMismatch, &expected.complaint(address, Some(responder)));
+                    proxy.discovery.ask_again(address);
                     break None;
                 }
             }
             Notice::MemberList(id, list) => {
-                let origin = Origin { address, responder: naming.responder, listener: listener.map(|(at, _)| at) };
+                let origin =
+                    Origin { address, responder: naming.responder, listener: listener.map(|(at, _)| at), scheme };
                 rewrites.push(proxy.urls.choose(list, origin).map(move |urls| (id, urls)).boxed());
             }
             Notice::ListUnchanged(problem) => telemetry.finding(Finding::MemberListUnchanged, problem.0),
             Notice::Unparsed(problem) => telemetry.finding(Finding::UnparsedTraffic, problem.0),
+            Notice::AppTlsRefused => {
+                was_refused = true;
+                telemetry.finding(Finding::AppTlsRefused, "");
+            }
             Notice::GatewayCommonName => telemetry.finding(Finding::GatewayCommonName, ""),
             Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
             Notice::V2KeyNotFound(key) => proxy.v2_check.consider(address, key),
         }
     };
 
-    let is_loss = relay.first_closed() != Some(Side::App) && !is_http_proxy;
+    let is_loss = relay.first_closed() != Some(Side::App) && !is_http_proxy && !was_refused;
     let outcome =
         reason.map_or(Outcome::Reset, |reason| conclude(proxy, reason, address, is_loss.then_some(&mut recorder)));
     if matches!(outcome, Outcome::Reset) {

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use tokio::time;
 
 use super::Proxy;
-use super::connection::{self, read_until};
+use super::connection;
 use super::destination::{Destination, Route};
 use super::exchange::{Outcome, exchange};
+use super::first_bytes::read_until;
 use crate::capture::Verdict;
 use crate::cluster::may_be_alias;
 use crate::config::Mode;
@@ -37,7 +38,10 @@ async fn serve_leg(
     address: SocketAddr,
     mut bytes: Vec<u8>,
 ) -> Result<Outcome, Outcome> {
-    let request = read_until(proxy, app, &mut bytes, |bytes| ProxyRequest::parse(bytes).transpose()).await?;
+    let request = read_until(proxy, app, &mut bytes, proxy.settings.first_byte_timeout, |bytes| {
+        ProxyRequest::parse(bytes).transpose()
+    })
+    .await?;
     let request = request.map_err(|problem| {
         proxy.telemetry.finding(Finding::UnparsedTraffic, problem.0);
         Outcome::Reset

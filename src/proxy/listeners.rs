@@ -73,7 +73,7 @@ async fn accept(proxy: Arc<Proxy>, mut listener: Listener, kind: Kind) {
             // A new socket's buffer always has room for this.
             Ok(None) => _ = socket2::SockRef::from(&accepted.socket).send(canary::REPLY),
             Err(refusal) => {
-                proxy.telemetry.refused(refusal);
+                proxy.telemetry.refused(refusal, None);
                 reset_on_close(&accepted.socket);
             }
         }

@@ -1,10 +1,12 @@
 //! The listeners, and each connection's life.
 
+mod app_tls;
 mod capacity;
 mod connection;
 mod context;
 mod destination;
 mod exchange;
+mod first_bytes;
 mod http_proxy;
 mod listeners;
 mod naming;

@@ -13,12 +13,12 @@ use crate::etcd::messages::RangeRequest;
 use crate::telemetry::{Finding, Telemetry};
 
 /// Missing keys are everyday business for v2 clients, and counting a prefix costs etcd a scan.
-const INTERVAL: Duration = Duration::from_secs(10);
+const INTERVAL: Duration = Duration::from_secs(60);
 /// Lets someone who tries a few keys by hand have an answer at once.
 const BURST: u32 = 3;
 /// A key is not checked again for this long. Otherwise one that a client polls, and that is in
 /// neither store, would take every turn.
-const CHECKED_TTL: Duration = Duration::from_secs(600);
+const CHECKED_TTL: Duration = Duration::from_secs(3600);
 
 pub struct V2Check {
     discovery: Arc<Discovery>,
@@ -94,7 +94,7 @@ mod tests {
     fn a_flood_of_keys_gets_a_burst_and_then_one_check_each_interval() {
         let (mut turns, start) = (Turns::default(), Instant::now());
         let checks = (0..=3600).filter(|second| turns.take(*second, start + Duration::from_secs(*second))).count();
-        assert_eq!(checks, 3 + 360);
+        assert_eq!(checks, 3 + 60);
         assert!(turns.checked.len() <= 63);
     }
 

@@ -5,13 +5,12 @@ use std::net::Shutdown;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use rustls::client::UnbufferedClientConnection;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::net::Pipe;
-use crate::tls::{Fault, KernelTls, UserTls};
+use crate::tls::{Fault, KernelTls, Session, UserTls};
 
 /// Room for a reply's headers and a full frame of the default size.
 const MAX_HELD: usize = 20 * 1024;
@@ -37,20 +36,25 @@ enum Cipher {
 
 impl Link {
     pub fn plain(socket: TcpStream) -> Self {
-        Self::new(socket, Cipher::None)
+        Self { socket, cipher: Cipher::None, unsent: Vec::new(), sent: 0, pipe: None, held: Vec::new(), closing: false }
     }
 
-    pub fn user_tls(socket: TcpStream, connection: UnbufferedClientConnection) -> Self {
-        Self::new(socket, Cipher::User(Box::new(UserTls::new(connection))))
-    }
-
-    pub fn kernel_tls(socket: TcpStream, connection: UnbufferedClientConnection) -> Result<Self, Fault> {
-        let tls = KernelTls::install(&socket, connection)?;
-        Ok(Self::new(socket, Cipher::Kernel(Box::new(tls))))
+    /// From here on, with the keys of a handshake that has just ended on the socket.
+    pub fn encrypt(&mut self, session: Session, in_kernel: bool) -> Result<(), Fault> {
+        self.cipher = match in_kernel {
+            true => Cipher::Kernel(KernelTls::install(&self.socket, session)?.into()),
+            false => Cipher::User(UserTls::new(session).into()),
+        };
+        Ok(())
     }
 
     pub fn socket(&self) -> &TcpStream {
         &self.socket
+    }
+
+    /// For a handshake.
+    pub fn socket_mut(&mut self) -> &mut TcpStream {
+        &mut self.socket
     }
 
     /// Writes a few bytes of the sidecar's own.
@@ -63,7 +67,7 @@ impl Link {
         std::future::poll_fn(|cx| self.poll_flush(cx)).await
     }
 
-    pub(super) fn is_encrypted(&self) -> bool {
+    pub fn is_encrypted(&self) -> bool {
         !matches!(self.cipher, Cipher::None)
     }
 
@@ -71,7 +75,7 @@ impl Link {
     pub(super) fn has_control(&self) -> bool {
         match &self.cipher {
             Cipher::None => false,
-            Cipher::User(tls) => !tls.control.is_empty(),
+            Cipher::User(tls) => !tls.records.control.is_empty(),
             Cipher::Kernel(tls) => tls.has_control(),
         }
     }
@@ -101,8 +105,8 @@ impl Link {
             },
             Cipher::User(tls) => {
                 let mut opened = 0;
-                while opened == 0 && !tls.peer_closed {
-                    tls.failure.take().map_or(Ok(()), Err)?;
+                while opened == 0 && !tls.records.peer_closed {
+                    tls.records.failure.take().map_or(Ok(()), Err)?;
                     ready!(socket.poll_read_ready(cx))?;
                     let start = tls.prefill(wire);
                     match ready!(poll_receive(socket, cx, &mut wire[start..]))? {
@@ -148,7 +152,7 @@ impl Link {
                 tls.seal(&self.held, sealed)?
             };
             self.held.clear();
-            self.unsent.append(&mut tls.control);
+            self.unsent.append(&mut tls.records.control);
             wire = &sealed[..length];
         }
         if !self.is_flushed() {
@@ -219,7 +223,9 @@ impl Link {
                 written
             } else {
                 match &mut self.cipher {
-                    Cipher::User(tls) if !tls.control.is_empty() => self.unsent = std::mem::take(&mut tls.control),
+                    Cipher::User(tls) if !tls.records.control.is_empty() => {
+                        self.unsent = std::mem::take(&mut tls.records.control)
+                    }
                     Cipher::Kernel(tls) if tls.has_control() => {
                         ready!(poll_io(socket, cx, Interest::WRITABLE, || tls.send_control(socket)))??;
                     }
@@ -239,7 +245,7 @@ impl Link {
                 Cipher::None => {}
                 Cipher::User(tls) => {
                     let alert = tls.close_notify()?;
-                    tls.control.extend(alert);
+                    tls.records.control.extend(alert);
                 }
                 Cipher::Kernel(tls) => tls.close_notify(),
             }
@@ -250,10 +256,6 @@ impl Link {
             SockRef::from(&self.socket).shutdown(Shutdown::Write)?;
         }
         Poll::Ready(Ok(()))
-    }
-
-    fn new(socket: TcpStream, cipher: Cipher) -> Self {
-        Self { socket, cipher, unsent: Vec::new(), sent: 0, pipe: None, held: Vec::new(), closing: false }
     }
 
     fn is_flushed(&self) -> bool {

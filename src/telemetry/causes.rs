@@ -128,6 +128,15 @@ causes! {
         ProtocolError = "protocol_error",
             "the TLS connection broke",
             "look for something between the pod and the member that alters traffic";
+        AppDistrustsCa = "app_distrusts_ca",
+            "the app refused the sidecar's certificate, so it does not trust the local CA",
+            "have the app trust --app-ca-file, which in a pod is /var/run/etcd-sidecar/ca.crt, or name the app's own CA file in the annotation app-ca-path; then restart the app";
+        AppNameMismatch = "app_name_mismatch",
+            "the app asked for a name that the member's certificate does not have",
+            "have the app dial one of the member's names, or add that name to the member's certificate";
+        AppHandshakeFailed = "app_handshake_failed",
+            "the app did not finish its TLS handshake with the sidecar",
+            "read the app's log; it needs TLS 1.3, or TLS 1.2 with ECDHE, ECDSA and AES-GCM or ChaCha20, and must trust --app-ca-file";
     }
 }
 
@@ -188,6 +197,9 @@ causes! {
         FirstByteTimeout = "first_byte_timeout",
             "a client connected and sent nothing for --first-byte-timeout",
             "nothing, if it is a TCP health check; otherwise raise --first-byte-timeout";
+        BadClientHello = "bad_client_hello",
+            "an app's ClientHello was cut short, oversized or malformed",
+            "nothing, if it is a health check; otherwise have the app use TLS 1.2 or later";
     }
 }
 
@@ -202,7 +214,13 @@ causes! {
             "add etcd's hosts to NO_PROXY and no_proxy";
         AppUsesOwnTls = "app_uses_own_tls",
             "the app dials https://, so the mounted identity is not used and its calls are not timed",
-            "if etcd says \"bad certificate\", change the app's endpoints to http:// and drop its TLS flags";
+            "nothing, if that is meant; otherwise use --app-tls terminate, or change the app's endpoints to http://";
+        AppTlsRefused = "app_tls_refused",
+            "members refuse the app's own TLS, with \"bad certificate\" or \"certificate required\": it has no client certificate that they accept",
+            "use --app-tls terminate (in a pod, the annotations app-tls and app-ca-path), or change the app's endpoints to http:// and drop its TLS flags";
+        AppIdentityReplaced = "app_identity_replaced",
+            "the app brings a client certificate with another CN, and etcd sees the mounted identity instead",
+            "nothing, if that is meant; otherwise mount the app's certificate as the identity, or use --app-tls pass";
         V2KeyInV3 = "v2_key_in_v3",
             "a v2 client was told \"Key not found\" for a key or prefix that the v3 store holds; the two stores are separate",
             r#"use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key, or to the prefix with a / at its end, and run: curl -s "$ENDPOINT/v3/kv/range" -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s "$KEY" | sed -n 's,/$,0,p' | base64 -w0)'"}'"#;

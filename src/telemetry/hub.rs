@@ -34,6 +34,8 @@ pub struct Counted {
     pub member: String,
     pub address: String,
     pub count: u64,
+    /// Since the last time.
+    pub age: Duration,
 }
 
 /// Names and addresses are capped apart, so that stray destinations cannot crowd members out.
@@ -44,7 +46,7 @@ struct Labels {
     current_names: Vec<String>,
     member_info: Vec<MemberInfo>,
     /// By problem, member and address.
-    counts: BTreeMap<(Problem, String, String), u64>,
+    counts: BTreeMap<(Problem, String, String), (u64, Instant)>,
 }
 
 impl Telemetry {
@@ -103,12 +105,12 @@ impl Telemetry {
         }
     }
 
-    pub fn refused(&self, refusal: Refusal) {
+    pub fn refused(&self, refusal: Refusal, detail: Option<&str>) {
         let Cause { label: reason, cause, fix } = refusal.cause();
         self.families.connections_refused.with_label_values(&[reason]).inc();
         self.count(Problem::Refused(refusal), "", "");
         if let Some(suppressed) = self.may_log(reason, "", ERROR_LOG_INTERVAL) {
-            tracing::warn!(reason, fix, suppressed, "connection refused: {cause}");
+            tracing::warn!(reason, detail, fix, suppressed, "connection refused: {cause}");
         }
     }
 
@@ -154,7 +156,13 @@ impl Telemetry {
         let counts = self.labels.lock().counts.clone();
         counts
             .into_iter()
-            .map(|((problem, member, address), count)| Counted { problem, member, address, count })
+            .map(|((problem, member, address), (count, at))| Counted {
+                problem,
+                member,
+                address,
+                count,
+                age: at.elapsed(),
+            })
             .collect()
     }
 
@@ -195,7 +203,9 @@ impl Telemetry {
     }
 
     fn count(&self, problem: Problem, member: &str, address: &str) {
-        *self.labels.lock().counts.entry((problem, member.to_owned(), address.to_owned())).or_default() += 1;
+        let (mut labels, now) = (self.labels.lock(), Instant::now());
+        let counted = labels.counts.entry((problem, member.to_owned(), address.to_owned())).or_insert((0, now));
+        *counted = (counted.0 + 1, now);
     }
 
     pub(super) fn member_value(&self, member: &MemberLabel) -> Arc<str> {

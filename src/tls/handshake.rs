@@ -1,26 +1,26 @@
 //! Drives a TLS handshake one record at a time, so that nothing after it is read: from there on
 //! the kernel may be the one to decrypt.
 
-use rustls::client::UnbufferedClientConnection;
 use rustls::unbuffered::{ConnectionState, UnbufferedStatus};
 use rustls::{Error, InvalidMessage};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::Fault;
-use super::user_records::encode;
+use super::session::{Endpoint, encode};
 
 const RECORD_HEADER: usize = 5;
 
-/// `sending` is shown each flight before it leaves.
+/// `incoming` was read from the socket already. `sending` is shown each flight before it leaves.
 pub async fn complete(
     socket: &mut TcpStream,
-    connection: &mut UnbufferedClientConnection,
+    connection: &mut impl Endpoint,
+    mut incoming: Vec<u8>,
     mut sending: impl FnMut(&[u8]),
 ) -> Result<(), Fault> {
-    let (mut incoming, mut outgoing) = (Vec::new(), Vec::new());
+    let mut outgoing = Vec::new();
     loop {
-        let UnbufferedStatus { discard, state } = connection.process_tls_records(&mut incoming);
+        let UnbufferedStatus { discard, state } = connection.process(&mut incoming);
         let mut may_write = false;
         let needs_input = match state {
             Ok(ConnectionState::EncodeTlsData(mut record)) => {
@@ -39,9 +39,7 @@ pub async fn complete(
             Ok(_) => return Err(Fault::Io(std::io::ErrorKind::UnexpectedEof.into())),
             Err(error) => {
                 // The alert tells the member's log why.
-                if let Ok(ConnectionState::EncodeTlsData(mut alert)) =
-                    connection.process_tls_records(&mut incoming).state
-                {
+                if let Ok(ConnectionState::EncodeTlsData(mut alert)) = connection.process(&mut incoming).state {
                     encode(&mut alert, &mut outgoing);
                     _ = socket.try_write(&outgoing);
                 }
@@ -52,7 +50,7 @@ pub async fn complete(
         if needs_input {
             sending(&outgoing);
             socket.write_all(&std::mem::take(&mut outgoing)).await?;
-            if may_write && !connection.is_handshaking() {
+            if may_write && !connection.state().is_handshaking() {
                 return Ok(());
             }
             read_record(socket, &mut incoming).await?;

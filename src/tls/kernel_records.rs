@@ -5,14 +5,15 @@ use std::io::{self, IoSliceMut};
 use std::os::fd::AsRawFd;
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, TlsGetRecordType, recvmsg};
-use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
+use rustls::client::ClientConnectionData;
 use rustls::kernel::KernelConnection;
+use rustls::server::ServerConnectionData;
 use rustls::{AlertDescription, InvalidMessage, ProtocolVersion, SupportedCipherSuite};
 use tokio::net::TcpStream;
 
-use super::Fault;
 use super::kernel_keys::{Direction, set_key};
 use super::post_handshake::{KEY_UPDATE, Message, Reader};
+use super::{Fault, Session};
 use crate::net::sys::send_tls_record;
 
 const MAX_RECORD: usize = 16 * 1024;
@@ -25,7 +26,8 @@ const WARNING: u8 = 1;
 const CLOSE_NOTIFY: u8 = 0;
 
 pub struct KernelTls {
-    connection: KernelConnection<ClientConnectionData>,
+    connection: Connection,
+    version: ProtocolVersion,
     reader: Reader,
     queued: VecDeque<Control>,
     /// At least as many as the kernel has made with the current key.
@@ -34,9 +36,14 @@ pub struct KernelTls {
     pub peer_closed: bool,
 }
 
+enum Connection {
+    Client(KernelConnection<ClientConnectionData>),
+    Server(KernelConnection<ServerConnectionData>),
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Control {
-    /// Asked for by the member, or due to the cipher's usage limit.
+    /// Asked for by the peer, or due to the cipher's usage limit.
     KeyUpdate {
         at_limit: bool,
     },
@@ -45,17 +52,26 @@ enum Control {
 
 impl KernelTls {
     /// No byte past the handshake's last record may have been read from `socket`.
-    pub fn install(socket: &TcpStream, connection: UnbufferedClientConnection) -> Result<Self, Fault> {
-        let (secrets, connection) = connection.dangerous_into_kernel_connection().map_err(Fault::Tls)?;
-        let version = connection.protocol_version().into();
-        set_key(socket, Direction::Send, version, secrets.tx)?;
-        set_key(socket, Direction::Receive, version, secrets.rx)?;
-        let limit = match connection.negotiated_cipher_suite() {
+    pub fn install(socket: &TcpStream, session: Session) -> Result<Self, Fault> {
+        let (secrets, version, suite, connection) = match session {
+            Session::Client(connection) => {
+                let (secrets, own) = connection.dangerous_into_kernel_connection().map_err(Fault::Tls)?;
+                (secrets, own.protocol_version(), own.negotiated_cipher_suite(), Connection::Client(own))
+            }
+            Session::Server(connection) => {
+                let (secrets, own) = connection.dangerous_into_kernel_connection().map_err(Fault::Tls)?;
+                (secrets, own.protocol_version(), own.negotiated_cipher_suite(), Connection::Server(own))
+            }
+        };
+        set_key(socket, Direction::Send, version.into(), secrets.tx)?;
+        set_key(socket, Direction::Receive, version.into(), secrets.rx)?;
+        let limit = match suite {
             SupportedCipherSuite::Tls12(suite) => suite.common.confidentiality_limit,
             SupportedCipherSuite::Tls13(suite) => suite.common.confidentiality_limit,
         };
         Ok(Self {
             connection,
+            version,
             reader: Reader::default(),
             queued: VecDeque::new(),
             records_sent: 0,
@@ -125,7 +141,12 @@ impl KernelTls {
     fn on_handshake(&mut self, socket: &TcpStream, record: &[u8]) -> Result<(), Fault> {
         for message in self.reader.read(record).map_err(|error| Fault::Tls(error.into()))? {
             match message {
-                Message::Ticket(ticket) => self.connection.handle_new_session_ticket(&ticket).map_err(Fault::Tls)?,
+                Message::Ticket(ticket) => match &mut self.connection {
+                    Connection::Client(client) => client.handle_new_session_ticket(&ticket).map_err(Fault::Tls)?,
+                    Connection::Server(_) => {
+                        return Err(Fault::Tls(InvalidMessage::UnexpectedMessage("a ticket").into()));
+                    }
+                },
                 Message::KeyUpdate { reply_requested } => {
                     self.rekey(socket, Direction::Receive)?;
                     if reply_requested {
@@ -138,9 +159,11 @@ impl KernelTls {
     }
 
     fn rekey(&mut self, socket: &TcpStream, direction: Direction) -> Result<(), Fault> {
-        let secrets = match direction {
-            Direction::Send => self.connection.update_tx_secret(),
-            Direction::Receive => self.connection.update_rx_secret(),
+        let secrets = match (&mut self.connection, direction) {
+            (Connection::Client(client), Direction::Send) => client.update_tx_secret(),
+            (Connection::Client(client), Direction::Receive) => client.update_rx_secret(),
+            (Connection::Server(server), Direction::Send) => server.update_tx_secret(),
+            (Connection::Server(server), Direction::Receive) => server.update_rx_secret(),
         };
         set_key(socket, direction, libc::TLS_1_3_VERSION, secrets.map_err(Fault::Tls)?)
             .map_err(|_| Fault::KeyUpdateUnsupported)
@@ -153,6 +176,6 @@ impl KernelTls {
     }
 
     fn is_tls13(&self) -> bool {
-        self.connection.protocol_version() == ProtocolVersion::TLSv1_3
+        self.version == ProtocolVersion::TLSv1_3
     }
 }

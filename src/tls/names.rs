@@ -104,10 +104,7 @@ impl NameCheck<'_> {
     }
 
     fn is_valid_for(&self, name: &str) -> bool {
-        match (ParsedCertificate::try_from(self.der), ServerName::try_from(name)) {
-            (Ok(parsed), Ok(name)) => verify_server_name(&parsed, &name).is_ok(),
-            _ => false,
-        }
+        is_valid_for(self.der, name)
     }
 
     fn mismatch(&self, tried: &[String], note: &str) -> Failure {
@@ -116,5 +113,12 @@ impl NameCheck<'_> {
             names => names + note,
         };
         Failure::tls(TlsReason::ServerNameMismatch, format!("tried {}; presented {presented}", tried.join(", ")))
+    }
+}
+
+pub fn is_valid_for(der: &CertificateDer<'_>, name: &str) -> bool {
+    match (ParsedCertificate::try_from(der), ServerName::try_from(name)) {
+        (Ok(parsed), Ok(name)) => verify_server_name(&parsed, &name).is_ok(),
+        _ => false,
     }
 }

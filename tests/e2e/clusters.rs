@@ -1,7 +1,9 @@
 //! Clusters that are rebuilt, that move, and that take each other's addresses.
 
+use std::io::Write;
+
 use crate::aliases::{client_urls, distinct_members};
-use crate::lab::{ClusterPlan, Lab, Sidecar, eventually, http_get, read, sh, spawn};
+use crate::lab::{ClusterPlan, Lab, Sidecar, connect, eventually, http_get, keep_alive_call, read, sh, spawn};
 use crate::listen::{members_reached, settles_on};
 
 const NAMES: &str = "10.79.0.10 etcd-0.lab\n10.79.0.11 etcd-1.lab\n10.79.0.12 etcd-2.lab";
@@ -69,8 +71,13 @@ fn a_listener_follows_its_endpoints_to_another_cluster_and_the_old_aliases_go() 
     eventually(|| sh("etcdctl member list").result());
     expect_aliases(3);
 
+    let open = connect("127.0.0.1:2379");
+    keep_alive_call(&open).unwrap();
+
     lab.set_hosts("10.79.0.12 etcd.lab");
     settles_on(&["strang"]);
+    (&open).write_all(b"GET /v2/members HTTP/1.0\r\n\r\n").unwrap();
+    assert_eq!(std::io::read_to_string(open).unwrap().matches("http://127.0.0.1:2379").count(), 3);
     expect_aliases(0);
 
     // The same, if it happens while the sidecar is down.
@@ -82,6 +89,25 @@ fn a_listener_follows_its_endpoints_to_another_cluster_and_the_old_aliases_go() 
     let _sidecar = lab.sidecar(&flags);
     http_get(&format!("127.0.0.1:{alias}"), "/version").unwrap_err();
     expect_aliases(0);
+}
+
+#[test]
+fn a_stranger_behind_the_same_name_or_service_gets_no_connection() {
+    let lab = Lab::new();
+    lab.set_hosts("10.79.0.12 etcd.lab\n10.79.0.10 etcd.lab\n10.79.0.11 etcd.lab");
+    let mut cluster = lab.cluster(3);
+    cluster.replace_with_stranger(2, &["10.79.0.12", "10.79.0.100"]);
+    crate::lab::write("nsswitch.conf", "hosts: dns\n");
+    crate::lab::write("resolv.conf", "nameserver 127.0.0.1\n");
+    let dns = spawn("dnsmasq -d -C /dev/null -R -a 127.0.0.1 -z");
+    dns.wait_for("started");
+    cluster.add_service();
+    for endpoints in ["etcd.lab", "10.79.0.10,10.79.0.11,10.79.0.100"] {
+        let _sidecar = lab.sidecar(&format!("{LISTEN} --endpoints={endpoints}"));
+        for _ in 0..5 {
+            assert!(!members_reached().contains(&"strang".to_owned()), "{endpoints}");
+        }
+    }
 }
 
 #[test]

@@ -136,10 +136,9 @@ fn an_app_that_dials_https_is_told_to_use_http() {
     let _cluster = lab.cluster(1);
     let sidecar = lab.sidecar("");
     let own_tls = "curl -fsS --cacert ca.crt https://10.79.0.10:2379/version";
-    sh(own_tls).fails();
     sh(&format!("{own_tls} --cert root.crt --key root.key")).ok();
     sh("curl -fsS $M0/version").ok();
-    assert!(assert_only_finding(&sidecar, "app_uses_own_tls", 2).contains("http://"));
+    assert!(assert_only_finding(&sidecar, "app_uses_own_tls", 1).contains("http://"));
 }
 
 #[tokio::test]

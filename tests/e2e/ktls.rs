@@ -82,3 +82,9 @@ fn auto_uses_the_kernel_and_member_lists_are_still_rewritten() {
         assert!(sh(list).ok().contains("http://10.79.0.10:2379"));
     }
 }
+
+#[test]
+fn an_apps_own_tls_is_ended_in_the_kernel_and_spliced() {
+    let sidecar = crate::app_tls::large_values_and_lists_arrive_whole(&Lab::new(), ON);
+    sidecar.expect_that("bytes_total path=splice", |bytes| bytes > MIB as f64);
+}

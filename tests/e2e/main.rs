@@ -4,6 +4,7 @@
 mod lab;
 
 mod aliases;
+mod app_tls;
 mod capture;
 mod clients;
 mod clusters;

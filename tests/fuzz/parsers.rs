@@ -3,6 +3,8 @@
 
 #![allow(dead_code, unused_imports, reason = "the modules serve the whole sidecar, which is not here")]
 
+#[path = "../../src/tls/client_hello.rs"]
+mod client_hello;
 #[path = "../../src/etcd/mod.rs"]
 mod etcd;
 #[path = "../../src/protocol/tests/harness.rs"]
@@ -85,6 +87,14 @@ pub fn member_list(input: &[u8]) {
     };
     let script = vec![(Side::App, request), (Side::Member, reply)];
     _ = Harness::new(Observer::new(protocol, true)).play(&script, &[]);
+}
+
+/// An app's own TLS, where it is ended and where it passes.
+pub fn app_tls(input: &[u8]) {
+    _ = client_hello::ClientHello::parse(input);
+    let Some((sizes, script)) = script(input) else { return };
+    let observed = assert_splits_agree(|| Observer::new(Protocol::Tls, false), &script, &sizes);
+    assert_unchanged(&script, &observed.expect("it never fails"));
 }
 
 pub fn pem(input: &[u8]) {

@@ -25,8 +25,8 @@ impl Caller {
         let dialer = &app.dialer;
         let (small, large) = (Call::range(dialer, "small", SMALL), Call::range(dialer, "large", LARGE));
         match workload {
-            Workload::Serial => Self::streams(dialer, 1, 1, small).await,
-            Workload::Busy => Self::streams(dialer, 4, 16, small).await,
+            Workload::Serial | Workload::HttpsSerial => Self::streams(dialer, 1, 1, small).await,
+            Workload::Busy | Workload::HttpsBusy => Self::streams(dialer, 4, 16, small).await,
             Workload::Bulk | Workload::OwnTls => Self::streams(&dialer.with_large_reads(), 1, 2, large).await,
             Workload::Put => Self::streams(dialer, 1, 2, Call::put(dialer, "written", LARGE)).await,
             Workload::Json => Ok(vec![Self::Json(JsonReader::open(dialer, "small", SMALL).await?)]),

@@ -33,15 +33,28 @@ impl Dialer {
     }
 
     pub fn mtls(wire: Wire) -> Result<Self> {
+        Self::tls(wire, true)
+    }
+
+    /// With no client certificate. It also trusts the CA of the sidecars.
+    pub fn https() -> Result<Self> {
+        Self::tls(Wire::Https, false)
+    }
+
+    fn tls(wire: Wire, has_identity: bool) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(format!("{DIR}/ca.crt"))?)?;
+        roots.add_parsable_certificates(CertificateDer::from_pem_file(format!("{DIR}/scratch/app-ca.crt")));
         let provider = CryptoProvider { kx_groups: vec![kx_group::X25519], ..default_provider() };
         let builder = ClientConfig::builder_with_provider(Arc::new(provider));
-        let mut config =
-            builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_client_auth_cert(
+        let builder = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots);
+        let mut config = match has_identity {
+            true => builder.with_client_auth_cert(
                 vec![CertificateDer::from_pem_file(format!("{DIR}/app.crt"))?],
                 PrivateKeyDer::from_pem_file(format!("{DIR}/app.key"))?,
-            )?;
+            )?,
+            false => builder.with_no_client_auth(),
+        };
         config.alpn_protocols = vec![wire.alpn().into()];
         Ok(Self { tls: Some(Arc::new(config).into()), read_buffer: UNBUFFERED })
     }

@@ -57,7 +57,11 @@ impl<'a> App<'a> {
         static APPS: AtomicU32 = AtomicU32::new(0);
         let watched = format!("watched-{:04}", APPS.fetch_add(1, Ordering::Relaxed));
         pod.enter()?;
-        let dialer = if proxy.is_none() || wire == Wire::OwnTls { Dialer::mtls(wire)? } else { Dialer::plaintext() };
+        let dialer = match (proxy, wire) {
+            (None, _) | (_, Wire::OwnTls) => Dialer::mtls(wire)?,
+            (_, Wire::Https) => Dialer::https()?,
+            _ => Dialer::plaintext(),
+        };
         Ok(Self { pod, outside, proxy, wire, dialer, watched })
     }
 

@@ -1,5 +1,6 @@
 //! `inject` and `webhook`, as far as they can be shown with no cluster. See also tests/kubernetes.
 
+mod app_ca;
 mod manifests;
 mod pods;
 mod webhook;

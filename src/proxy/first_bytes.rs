@@ -1,0 +1,45 @@
+//! Reads the plaintext start of an app's connection.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::time;
+
+use super::Proxy;
+use super::exchange::Outcome;
+use crate::relay::Link;
+use crate::telemetry::Refusal;
+
+/// Enough for most first requests, and little enough that a large payload is still spliced.
+const FIRST_READ: usize = 2048;
+
+/// Reads from the app until `decide` can.
+pub async fn read_until<T>(
+    proxy: &Proxy,
+    app: &Link,
+    bytes: &mut Vec<u8>,
+    timeout: Duration,
+    decide: impl Fn(&[u8]) -> Option<T>,
+) -> Result<T, Outcome> {
+    let reading = async {
+        loop {
+            if let Some(decision) = decide(bytes) {
+                return Ok(decision);
+            }
+            app.socket().readable().await.map_err(|_| Outcome::Reset)?;
+            bytes.reserve(FIRST_READ);
+            match app.socket().try_read_buf(bytes) {
+                Ok(0) => return Err(Outcome::Close),
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(Outcome::Reset),
+                _ => {}
+            }
+        }
+    };
+    let read = time::timeout(timeout, reading).await;
+    read.unwrap_or_else(|_| {
+        if bytes.is_empty() {
+            proxy.telemetry.refused(Refusal::FirstByteTimeout, None);
+        }
+        Err(Outcome::Reset)
+    })
+}

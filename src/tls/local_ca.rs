@@ -1,0 +1,120 @@
+//! The pod's own CA, which signs the certificates that apps are shown. Its file's format is in docs/app-tls.md.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, PublicKeyData, SanType,
+};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::sign::{CertifiedKey, SigningKey};
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use crate::state::{self, Loaded, StateError};
+
+const FILE: &str = "app-ca.json";
+const VERSION: u64 = 1;
+const OWNER_ONLY: u32 = 0o600;
+/// Nothing could renew it: apps read it once.
+const CA_LIFETIME: Duration = Duration::days(30 * 365);
+const LEAF_LIFETIME: Duration = Duration::days(30);
+/// For a clock that is set back.
+const BACKDATING: Duration = Duration::days(7);
+
+pub struct LocalCa {
+    pub certificate_pem: String,
+    issuer: Issuer<'static, KeyPair>,
+    /// All leaves share it, and it is never stored.
+    leaf_key: KeyPair,
+    leaf_signer: Arc<dyn SigningKey>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    version: u64,
+    certificate: String,
+    key: String,
+}
+
+impl LocalCa {
+    /// Makes one only if there is none that can be used.
+    pub fn open(directory: &Path) -> Result<Self, StateError> {
+        Self::open_file(&directory.join(FILE)).map_err(|source| StateError { directory: directory.to_owned(), source })
+    }
+
+    pub(super) fn issue(&self, names: Vec<SanType>) -> Result<CertifiedKey, rcgen::Error> {
+        let mut params = params("etcd-sidecar", LEAF_LIFETIME);
+        params.subject_alt_names = names;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        Ok(CertifiedKey::new(vec![params.signed_by(&self.leaf_key, &self.issuer)?.into()], self.leaf_signer.clone()))
+    }
+
+    fn open_file(path: &Path) -> io::Result<Self> {
+        match state::load(path, Self::parse)? {
+            Loaded::Whole(ca) => {
+                // A pod's fsGroup opens up the files in its volumes.
+                fs::set_permissions(path, Permissions::from_mode(OWNER_ONLY))?;
+                return Ok(ca);
+            }
+            Loaded::Damaged { problem, moved_to } => tracing::error!(
+                problem,
+                ?moved_to,
+                "the CA for apps is damaged, so a new one is made; apps that use https:// must be restarted, to read it"
+            ),
+            Loaded::Missing => {}
+        }
+        let bytes = serde_json::to_vec_pretty(&generate().map_err(io::Error::other)?)?;
+        state::replace(path, &bytes, OWNER_ONLY)?;
+        Self::parse(&bytes).map_err(io::Error::other)
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let Contents { certificate, key, .. } = state::parse_versioned(bytes, VERSION)?;
+        let key = KeyPair::from_pem(&key).map_err(|_| "its key cannot be read")?;
+        let der = CertificateDer::from_pem_slice(certificate.as_bytes()).map_err(|_| "it holds no certificate")?;
+        let is_whole = X509Certificate::from_der(&der).is_ok_and(|(_, own)| {
+            own.public_key().raw == key.subject_public_key_info() && own.verify_signature(None).is_ok()
+        });
+        if !is_whole {
+            return Err("its certificate was not signed with its key".to_owned());
+        }
+        let issuer = Issuer::from_ca_cert_der(&der, key).map_err(|error| error.to_string())?;
+        let leaf_key = KeyPair::generate().map_err(|error| error.to_string())?;
+        let leaf_signer = rustls::crypto::aws_lc_rs::sign::any_supported_type(
+            &PrivatePkcs8KeyDer::from(leaf_key.serialize_der()).into(),
+        );
+        Ok(Self {
+            certificate_pem: certificate,
+            issuer,
+            leaf_key,
+            leaf_signer: leaf_signer.map_err(|error| error.to_string())?,
+        })
+    }
+}
+
+fn generate() -> Result<Contents, rcgen::Error> {
+    let mut params = params(&format!("etcd-sidecar local CA {:08x}", fastrand::u32(..)), CA_LIFETIME);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    let key = KeyPair::generate()?;
+    Ok(Contents { version: VERSION, certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+}
+
+fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
+    let (mut params, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    params.serial_number = Some(fastrand::u64(1..).into());
+    (params.not_before, params.not_after) = (now - BACKDATING, now + lifetime);
+    params
+}

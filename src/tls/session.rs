@@ -1,0 +1,53 @@
+//! A TLS connection of either side. rustls gives the two different types.
+
+use std::ops::Deref;
+
+use rustls::CommonState;
+use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
+use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
+use rustls::unbuffered::{EncodeError, EncodeTlsData, UnbufferedStatus};
+
+pub enum Session {
+    Client(UnbufferedClientConnection),
+    Server(UnbufferedServerConnection),
+}
+
+pub trait Endpoint {
+    type Data;
+
+    fn process<'c, 'i>(&'c mut self, incoming: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, Self::Data>;
+    fn state(&self) -> &CommonState;
+}
+
+impl Endpoint for UnbufferedClientConnection {
+    type Data = ClientConnectionData;
+
+    fn process<'c, 'i>(&'c mut self, incoming: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, Self::Data> {
+        self.process_tls_records(incoming)
+    }
+
+    fn state(&self) -> &CommonState {
+        self.deref()
+    }
+}
+
+impl Endpoint for UnbufferedServerConnection {
+    type Data = ServerConnectionData;
+
+    fn process<'c, 'i>(&'c mut self, incoming: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, Self::Data> {
+        self.process_tls_records(incoming)
+    }
+
+    fn state(&self) -> &CommonState {
+        self.deref()
+    }
+}
+
+/// Appends a record that rustls made itself.
+pub fn encode<Data>(record: &mut EncodeTlsData<'_, Data>, output: &mut Vec<u8>) {
+    let start = output.len();
+    if let Err(EncodeError::InsufficientSize(size)) = record.encode(&mut []) {
+        output.resize(start + size.required_size, 0);
+        _ = record.encode(&mut output[start..]);
+    }
+}

@@ -11,7 +11,7 @@ SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 # Builds as the user, and runs the tests behind the given script.
 e2e = cargo test --locked --test e2e --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/$(1)"]' --
 
-.PHONY: bench bench-check demo demo-shell test test-e2e test-ktls test-install test-kubernetes lint
+.PHONY: bench bench-check demo demo-shell test test-e2e test-ktls test-patroni test-install test-kubernetes lint
 
 demo demo-shell:
 	@$(SCRIPTS)/install-packages $(DEMO_PACKAGES)
@@ -33,11 +33,15 @@ bench-check:
 # The tests mostly wait, so more of them run at once than there are cores.
 test-e2e:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
-	$(call e2e,isolate) --test-threads 4 --skip ktls:: $(TESTS)
+	$(call e2e,isolate) --test-threads 4 --skip ktls:: --skip patroni:: $(TESTS)
 
 test-ktls:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
 	$(call e2e,with-ktls) --test-threads 1 ktls::$(TESTS)
+
+test-patroni:
+	@$(SCRIPTS)/install-packages $(TEST_PACKAGES) patroni postgresql tini
+	$(call e2e,isolate) patroni::
 
 test-install:
 	$(SCRIPTS)/check-install

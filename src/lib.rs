@@ -12,6 +12,8 @@ mod admin;
 
 mod proxy;
 
+mod translate;
+
 mod cluster;
 
 mod relay;

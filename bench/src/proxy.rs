@@ -26,6 +26,7 @@ pub struct Setup<'a> {
     /// The directory of the peers' configurations.
     pub templates: &'a Path,
     pub wire: Wire,
+    pub translates: bool,
     pub connections: u64,
 }
 
@@ -34,7 +35,8 @@ impl Setup<'_> {
     pub fn start(&self, peer: &Peer) -> Result<Option<Process>> {
         let Programs { sidecars, etcd, haproxy, nginx, envoy } = self.programs;
         let app_tls = if self.wire == Wire::Https { "--app-tls terminate --state-dir scratch" } else { "" };
-        let sidecar = |flags| sidecars[peer.build].command(&format!("run {IDENTITY} {flags} {app_tls}"));
+        let translate = if self.translates { "--translate json" } else { "" };
+        let sidecar = |flags| sidecars[peer.build].command(&format!("run {IDENTITY} {flags} {app_tls} {translate}"));
         let haproxy = |file| anyhow::Ok(haproxy.command(&format!("-db -f {}", self.configure(file)?)));
         let nginx = |file| anyhow::Ok(nginx.command(&format!("-e stderr -p {DIR} -c {}", self.configure(file)?)));
         let envoy = |file| {

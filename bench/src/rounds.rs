@@ -101,6 +101,7 @@ impl Bench<'_> {
             programs: &self.lab.programs,
             templates: &self.options.repository.join("bench/peers"),
             wire,
+            translates: cell.workload == Workload::Translated,
             connections: self.idle_connections(cell.workload).unwrap_or(0) + SPARE_CONNECTIONS,
         };
         pod.enter()?;
@@ -204,6 +205,9 @@ fn obstacle(kind: Kind, workload: Workload, ktls: bool, envoy: bool) -> Option<&
         _ if kind.needs_ktls() && !ktls => Some("this kernel has no kTLS"),
         Kind::EnvoyTcp | Kind::EnvoyH2 if !envoy => Some("Envoy was not found"),
         Kind::Direct if workload.idle_connections().is_some() => Some("has no proxy"),
+        _ if workload == Workload::Translated && !kind.is_l7_sidecar() && kind != Kind::Direct => {
+            Some("does not translate")
+        }
         _ => kind.obstacle(workload.wire()),
     }
 }

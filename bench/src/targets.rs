@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use crate::peer::{Class, Peer};
 use crate::results::{Metric, Results, Series};
-use crate::workload::Workload::{self, Bulk, Busy, HttpsBusy, HttpsSerial, Idle1k, Idle10k, Serial};
+use crate::workload::Workload::{self, Bulk, Busy, HttpsBusy, HttpsSerial, Idle1k, Idle10k, Serial, Translated};
 
-const TARGETS: [Target; 12] = [
+const TARGETS: [Target; 13] = [
     Target::new("CPU per call: serial", Serial, Metric::ProxyCpuUs, Goal::AtMost(0.75, Rivals::Tunnels)),
     Target::new("CPU per call: busy", Busy, Metric::ProxyCpuUs, Goal::AtMost(0.95, Rivals::Tunnels)),
     Target::new("CPU per call: bulk", Bulk, Metric::ProxyCpuUs, Goal::AtMost(0.90, Rivals::All)),
@@ -15,6 +15,7 @@ const TARGETS: [Target; 12] = [
     Target::new("p50: serial", Serial, Metric::P50Us, Goal::BelowAll),
     Target::new("CPU per call: https-serial", HttpsSerial, Metric::ProxyCpuUs, Goal::BelowAll),
     Target::new("CPU per call: https-busy", HttpsBusy, Metric::ProxyCpuUs, Goal::BelowAll),
+    Target::new("p50: translated", Translated, Metric::P50Us, Goal::AtMost(1.0, Rivals::Direct)),
     // Bulk is the last of the three in one process.
     Target::new("peak RSS over serial, busy and bulk", Bulk, Metric::PeakRssMib, Goal::Within(10.0, "MiB")),
     Target::new("per idle connection: idle-1k", Idle1k, Metric::KibPerConnection, Goal::Within(24.0, "KiB")),
@@ -118,6 +119,7 @@ impl Goal {
             Self::AtMost(limit, Rivals::Tunnels) => format!("≤ {limit:.2} × the cheapest TCP tunnel"),
             Self::AtMost(limit, Rivals::Http2Proxies) => format!("≤ {limit:.2} × the cheapest HTTP/2 proxy"),
             Self::AtMost(limit, Rivals::All) => format!("≤ {limit:.2} × the cheapest proxy"),
+            Self::AtMost(limit, Rivals::Direct) => format!("≤ {limit:.2} × the app's own mTLS"),
             Self::BelowAll => "below every proxy's".to_owned(),
             Self::Within(limit, unit) => format!("≤ {limit} {unit}"),
             Self::Flat(limit, smaller) => format!("no growth: ≤ {limit:.2} × {smaller}"),
@@ -130,14 +132,16 @@ enum Rivals {
     Tunnels,
     Http2Proxies,
     All,
+    Direct,
 }
 
 impl Rivals {
     fn include(self, class: Class) -> bool {
         match class {
-            Class::Tunnel => self != Self::Http2Proxies,
-            Class::Http2Proxy => self != Self::Tunnels,
-            Class::Sidecar | Class::NoProxy => false,
+            Class::Tunnel => matches!(self, Self::Tunnels | Self::All),
+            Class::Http2Proxy => matches!(self, Self::Http2Proxies | Self::All),
+            Class::NoProxy => self == Self::Direct,
+            Class::Sidecar => false,
         }
     }
 }

@@ -15,6 +15,7 @@ pub enum Workload {
     Put,
     Watch,
     Json,
+    Translated,
     Connect,
     OwnTls,
     HttpsSerial,
@@ -49,6 +50,7 @@ impl Workload {
             Self::Put => "a Put of 1 MiB, on 2 streams",
             Self::Watch => "an event of 256 B, to 4 connections × 4 watch streams",
             Self::Json => "a Range of 256 B as HTTP/1.1 JSON, one at a time",
+            Self::Translated => "json, with --translate json",
             Self::Connect => "a Range of 256 B, each on a new connection",
             Self::OwnTls => "a Range of 1 MiB, on 2 streams inside the app's own TLS",
             Self::HttpsSerial => "serial, from an https:// app whose TLS the proxy ends",
@@ -59,7 +61,7 @@ impl Workload {
 
     pub fn wire(self) -> Wire {
         match self {
-            Self::Json => Wire::Json,
+            Self::Json | Self::Translated => Wire::Json,
             Self::OwnTls => Wire::OwnTls,
             Self::HttpsSerial | Self::HttpsBusy => Wire::Https,
             _ => Wire::Grpc,

@@ -18,6 +18,8 @@ use crate::{admin, doctor, kubernetes};
 
 /// A hung resolver must leave threads for scrapes, probes and the state file.
 const MAX_BLOCKING_THREADS: usize = Dns::MAX_THREADS + 32;
+/// The main thread's, since deeply nested JSON may be converted on any.
+const STACK_SIZE: usize = 8 * 1024 * 1024;
 
 pub fn run(settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
     let mut builder = match settings.threads {
@@ -25,7 +27,7 @@ pub fn run(settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
         _ => Builder::new_multi_thread(),
     };
     builder.worker_threads(settings.threads.into()).max_blocking_threads(MAX_BLOCKING_THREADS);
-    let runtime = builder.enable_all().build()?;
+    let runtime = builder.thread_stack_size(STACK_SIZE).enable_all().build()?;
     let served = runtime.block_on(serve(Arc::new(settings)));
     // Does not wait for a look-up that hangs.
     runtime.shutdown_background();

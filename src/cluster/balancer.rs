@@ -11,7 +11,7 @@ use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::channel::CallError;
+use super::call::CallError;
 use super::discovery::{ANSWER_TTL, Discovery};
 use super::expected::mismatch;
 use super::home::{self, Vote};

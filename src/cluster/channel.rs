@@ -1,43 +1,39 @@
-//! One gRPC connection for the sidecar's own calls. It closes when its last clone is dropped.
+//! One gRPC connection that the sidecar itself speaks on. It closes when its last clone is dropped.
 
-use std::net::SocketAddr;
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
-use http::HeaderMap;
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, Uri, header};
 use prost::Message;
 use tokio::time;
 
+use super::call::{CallError, Replies, Requests};
 use super::connector::{Connected, Connector, Target, Verified};
-use crate::etcd::errors::EtcdError;
+use crate::etcd::Method;
 use crate::etcd::messages::Request;
 use crate::net::HostPort;
-use crate::protocol::{Code, Protocol, grpc};
+use crate::protocol::Protocol;
 use crate::relay::{LinkStream, Receipt};
 use crate::telemetry::Failure;
-use crate::tls::classify;
+use crate::tls::{Fault, classify};
 
+/// For the sidecar's own calls.
 const MAX_REPLY: usize = 1024 * 1024;
+/// What a member may send ahead of a slow reader.
+const WINDOW: u32 = 1024 * 1024;
+/// h2 charges for small frames, and a window full of watch events must not end the connection.
+const FRAME_BUDGET: usize = 16 * WINDOW as usize;
 
 #[derive(Clone)]
 pub struct Channel {
     pub server: Arc<Verified>,
-    address: SocketAddr,
+    authority: Authority,
     sender: SendRequest<Bytes>,
     receipt: Arc<Receipt>,
     connector: Arc<Connector>,
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum CallError {
-    #[error(transparent)]
-    Unreachable(#[from] Failure),
-    /// The server's own answer.
-    #[error("{message}")]
-    Status { code: Code, message: String },
-    #[error("{0}")]
-    Broken(String),
 }
 
 /// Whether a member without a leader should refuse the call.
@@ -52,92 +48,104 @@ impl Channel {
         Self::over(connector, connector.connect(target, Protocol::Http2).await?).await
     }
 
-    pub async fn over(
+    pub async fn over(connector: &Arc<Connector>, connected: (Connected, Verified)) -> Result<Self, CallError> {
+        let (channel, connection) = Self::driven(connector, connected).await?;
+        tokio::spawn(connection);
+        Ok(channel)
+    }
+
+    /// The caller runs the connection. Dropping that closes it at once.
+    pub async fn driven(
         connector: &Arc<Connector>,
         (connected, server): (Connected, Verified),
-    ) -> Result<Self, CallError> {
+    ) -> Result<(Self, impl Future<Output = ()> + use<>), CallError> {
         let Connected { link, address, mark } = connected;
+        let authority = HostPort::from(address).to_string().parse().map_err(CallError::broken)?;
         let (stream, receipt) = LinkStream::new(link);
-        let (sender, connection) = h2::client::handshake(stream).await.map_err(broken)?;
-        tokio::spawn(async move {
+        let mut builder = h2::client::Builder::new();
+        builder.initial_window_size(WINDOW).initial_connection_window_size(WINDOW).data_frame_budget(FRAME_BUDGET);
+        let (sender, connection) = builder.handshake(stream).await?;
+        let connection = async move {
             _ = connection.await;
             drop(mark);
-        });
-        Ok(Self { server: server.into(), address, sender, receipt, connector: connector.clone() })
+        };
+        Ok((Self { server: server.into(), authority, sender, receipt, connector: connector.clone() }, connection))
     }
 
     pub fn is_open(&self) -> bool {
         !self.receipt.has_ended()
     }
 
-    /// The first reply. A stream is cancelled after it.
+    /// The first reply, in time. A stream is cancelled after it.
     pub async fn call<R: Request>(&self, request: &R, leader: Leader) -> Result<R::Reply, CallError> {
         let timeout = self.connector.timeout;
-        let exchange = time::timeout(timeout, self.exchange(request, leader)).await;
-        exchange.unwrap_or_else(|_| Err(broken(format!("no reply in {timeout:?}"))))
+        match time::timeout(timeout, self.exchange(request, leader, MAX_REPLY)).await {
+            Ok(Err(error @ CallError::Broken(_))) => Err(self.tls_failure().map_or(error, CallError::Unreachable)),
+            Ok(reply) => reply,
+            Err(_) => Err(CallError::broken(format!("no reply in {timeout:?}"))),
+        }
     }
 
-    async fn exchange<R: Request>(&self, request: &R, leader: Leader) -> Result<R::Reply, CallError> {
+    /// The same, with no time limit.
+    pub async fn exchange<R: Request>(
+        &self,
+        request: &R,
+        leader: Leader,
+        max_reply: usize,
+    ) -> Result<R::Reply, CallError> {
+        let mut replies = self.send(request, leader, max_reply).await?;
+        if R::METHOD.is_long_lived() {
+            return replies.expect().await;
+        }
+        R::Reply::decode(replies.only().await?).map_err(|_| CallError::not_etcds())
+    }
+
+    /// Starts a call with its one request. A stream stays open.
+    pub async fn send<R: Request>(&self, request: &R, leader: Leader, max_reply: usize) -> Result<Replies, CallError> {
+        let (mut requests, replies) = self.start(R::METHOD, leader.metadata(), max_reply).await?;
+        requests.send_first(&request.encode_to_vec(), !R::METHOD.is_long_lived());
+        Ok(replies)
+    }
+
+    pub async fn start(
+        &self,
+        method: Method,
+        mut metadata: HeaderMap,
+        max_reply: usize,
+    ) -> Result<(Requests, Replies), CallError> {
+        for (name, value) in [
+            (header::CONTENT_TYPE, "application/grpc"),
+            (header::TE, "trailers"),
+            (header::USER_AGENT, concat!("etcd-sidecar/", env!("CARGO_PKG_VERSION"))),
+        ] {
+            metadata.insert(name, HeaderValue::from_static(value));
+        }
+        let uri = Uri::builder().scheme("https").authority(self.authority.clone()).path_and_query(method.grpc_path());
         let mut head =
-            http::Request::post(format!("https://{}{}", HostPort::from(self.address), R::METHOD.grpc_path()))
-                .header("content-type", "application/grpc")
-                .header("te", "trailers")
-                .header("user-agent", concat!("etcd-sidecar/", env!("CARGO_PKG_VERSION")));
-        if leader == Leader::Required {
-            head = head.header("hasleader", "true");
-        }
-        let (is_stream, failed) = (R::METHOD.is_long_lived(), |error| self.explain(&error));
-        let mut sender = self.sender.clone().ready().await.map_err(failed)?;
-        let (response, mut body) = sender.send_request(head.body(()).map_err(broken)?, false).map_err(failed)?;
-        // A server may have answered already, and its answer says more than this error.
-        _ = body.send_data(grpc::frame(false, &request.encode_to_vec()).into(), !is_stream);
-
-        let (head, mut stream) = response.await.map_err(failed)?.into_parts();
-        let mut reply = Vec::new();
-        while !(is_stream && grpc::split_message(&reply).is_some()) {
-            let Some(data) = stream.data().await.transpose().map_err(failed)? else {
-                let trailers = stream.trailers().await.map_err(failed)?;
-                check_status(trailers.as_ref().unwrap_or(&head.headers), head.status)?;
-                break;
-            };
-            reply.extend_from_slice(&data);
-            if reply.len() > MAX_REPLY {
-                return Err(broken("the reply is larger than 1 MiB"));
-            }
-            stream.flow_control().release_capacity(data.len()).map_err(failed)?;
-        }
-        let reply = grpc::split_message(&reply).and_then(|(_, message, _)| R::Reply::decode(message).ok());
-        reply.ok_or_else(|| broken("the reply is not etcd's"))
+            http::Request::post(uri.build().map_err(CallError::broken)?).body(()).map_err(CallError::broken)?;
+        *head.headers_mut() = metadata;
+        let (response, body) = self.sender.clone().ready().await?.send_request(head, false)?;
+        Ok((Requests(body), Replies::new(response, max_reply)))
     }
 
-    fn explain(&self, error: &h2::Error) -> CallError {
+    /// What TLS has to do with the connection's end, if anything.
+    pub fn tls_failure(&self) -> Option<Failure> {
         let failure = self.receipt.fault().and_then(|fault| self.connector.explain(fault));
-        let failure = failure.or_else(|| self.receipt.ended_without_data().then(classify::closed_after_handshake));
-        failure.map_or_else(|| broken(error), CallError::Unreachable)
+        failure.or_else(|| self.receipt.ended_without_data().then(classify::closed_after_handshake))
     }
-}
 
-impl CallError {
-    pub fn etcd_error(&self) -> Option<EtcdError> {
-        match self {
-            Self::Status { message, .. } => EtcdError::of(message),
+    /// How the socket failed, if it did.
+    pub fn io_error(&self) -> Option<ErrorKind> {
+        match self.receipt.fault()? {
+            Fault::Io(error) => Some(error.kind()),
             _ => None,
         }
     }
 }
 
-fn check_status(trailers: &HeaderMap, http_status: http::StatusCode) -> Result<(), CallError> {
-    let text = |name| trailers.get(name).and_then(|value| value.to_str().ok());
-    match text("grpc-status").and_then(|code| code.parse().ok()) {
-        Some(0) => Ok(()),
-        Some(code) => {
-            let message = percent_encoding::percent_decode_str(text("grpc-message").unwrap_or_default());
-            Err(CallError::Status { code: Code::Grpc(code), message: message.decode_utf8_lossy().into_owned() })
-        }
-        None => Err(broken(format!("the reply is HTTP {http_status} and not gRPC"))),
+impl Leader {
+    pub fn metadata(self) -> HeaderMap {
+        let required = (header::HeaderName::from_static("hasleader"), HeaderValue::from_static("true"));
+        (self == Self::Required).then_some(required).into_iter().collect()
     }
-}
-
-fn broken(problem: impl ToString) -> CallError {
-    CallError::Broken(problem.to_string())
 }

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::channel::{CallError, Channel};
+use super::call::CallError;
+use super::channel::Channel;
 use super::connector::{Connector, Target};
 use crate::tls::Identity;
 

@@ -53,6 +53,7 @@ pub struct Connected {
 }
 
 /// What a server has proved.
+#[derive(Clone)]
 pub struct Verified {
     pub certificate: Certificate,
     pub is_tls13: bool,

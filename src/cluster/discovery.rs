@@ -9,7 +9,8 @@ use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use tokio::time::timeout;
 
-use super::channel::{CallError, Channel};
+use super::call::CallError;
+use super::channel::Channel;
 use super::channels::Channels;
 use super::cluster::Cluster;
 use super::connector::{Connector, Target};

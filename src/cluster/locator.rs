@@ -9,7 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time;
 
 use super::balancer::STAGGER;
-use super::channel::CallError;
+use super::call::CallError;
 use super::cluster::Cluster;
 use super::discovery::{ANSWER_TTL, Discovery};
 use super::expected::Expected;

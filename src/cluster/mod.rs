@@ -6,6 +6,7 @@ mod alias_file;
 mod alias_store;
 mod aliases;
 mod balancer;
+mod call;
 mod channel;
 mod channels;
 #[allow(clippy::module_inception, reason = "a mod.rs only re-exports")]
@@ -25,7 +26,8 @@ mod urls;
 pub use alias_store::{AliasStore, NewAlias};
 pub use aliases::may_be_alias;
 pub use balancer::Balancer;
-pub use channel::{CallError, Channel, Leader};
+pub use call::{CallError, Replies, Requests};
+pub use channel::{Channel, Leader};
 pub use cluster::Cluster;
 pub use connector::{Connected, Connector, Target, Verified};
 pub use discovery::Discovery;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::channel::{CallError, Channel, Leader};
+use super::call::CallError;
+use super::channel::{Channel, Leader};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{MemberListRequest, StatusRequest, WatchCreateRequest, WatchRequest};
 use crate::etcd::{ClusterId, Member, Responder};
@@ -54,7 +55,7 @@ pub async fn ask(channel: &Channel) -> Probe {
         }
         // Even a watch that is refused gets a header.
         Err(CallError::Status { code, message }) if code != Code::UNIMPLEMENTED => {
-            let watch = WatchRequest { create: WatchCreateRequest { key: WATCHED_KEY.into() } };
+            let watch = WatchRequest { create: WatchCreateRequest { key: WATCHED_KEY.into(), ..Default::default() } };
             (channel.call(&watch, Leader::Optional).await?.header, Err(message))
         }
         Err(error) => return Err(error),

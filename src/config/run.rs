@@ -42,6 +42,10 @@ pub struct RunSettings {
     #[arg(long, value_name = "DIR:FILE,…", value_delimiter = ',', value_parser = Overlay::parse)]
     pub app_ca_overlays: Vec<Overlay>,
 
+    /// Serve these APIs here, over gRPC: json, so that the CN is the user; v2, as a read-only view of the v3 store
+    #[arg(long, value_enum, value_name = "API,…", value_delimiter = ',')]
+    pub translate: Vec<Translate>,
+
     /// Directory that keeps the members' aliases, and the CA for apps, across restarts
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
@@ -106,6 +110,9 @@ impl RunSettings {
         if self.app_tls == AppTls::Pass && (self.app_ca_file.is_some() || !self.app_ca_overlays.is_empty()) {
             return Err("--app-ca-file and --app-ca-overlays need --app-tls terminate".to_owned());
         }
+        if self.mode == Mode::L4 && !self.translate.is_empty() {
+            return Err("--translate needs --mode l7, since it reads every request".to_owned());
+        }
         let files = &self.cluster.files;
         if self.app_ca_path().is_some_and(|path| {
             [&files.cacert, &files.cert, &files.key].into_iter().any(|file| is_same_file(file, &path))
@@ -164,6 +171,13 @@ pub enum Mode {
 pub enum AppTls {
     Pass,
     Terminate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Translate {
+    Json,
+    V2,
 }
 
 /// One of an app's volumes, and the file in it that the app takes for its CA.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, FromArgMatches};
 use serde_json::{Map, Value, json};
 
-use super::{CaptureSettings, ClusterSettings, RunSettings};
+use super::{CaptureSettings, ClusterSettings, RunSettings, Translate};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct SharedSettings {
@@ -26,6 +26,7 @@ pub struct Published {
     pub listen: Vec<SocketAddr>,
     /// Set if apps' TLS is ended here.
     pub app_ca_file: Option<PathBuf>,
+    pub translate: Vec<Translate>,
     /// The capture and cluster flags, by name.
     pub flags: Map<String, Value>,
 }
@@ -39,6 +40,7 @@ impl Published {
             no_capture: settings.no_capture,
             listen: settings.listen.clone(),
             app_ca_file: settings.app_ca_path().and_then(|path| std::path::absolute(path).ok()),
+            translate: settings.translate.clone(),
             flags: shared.flags(),
         }
     }

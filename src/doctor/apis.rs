@@ -6,11 +6,13 @@ use tokio::time::{Instant, timeout_at};
 
 use super::counters;
 use super::report::{Check, Status, Topic};
+use crate::admin;
 use crate::cluster::{CallError, Channel, Connector, Leader, Target};
+use crate::config::Translate;
 use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::messages::{RangeReply, RangeRequest};
 use crate::net::http::Reply;
-use crate::telemetry::{Counted, Diagnosis, Finding};
+use crate::telemetry::{Diagnosis, Finding};
 
 /// Only ever read, and it need not exist.
 const KEY: &str = "/etcd-sidecar-doctor";
@@ -24,17 +26,25 @@ pub struct Apis {
 }
 
 /// One line for each API, and more only where the members differ.
-pub fn checks(members: &[(String, &Apis)], counted: &[Counted]) -> Vec<Check> {
+pub fn checks(members: &[(String, &Apis)], sidecar: Option<&admin::Status>) -> Vec<Check> {
     if members.is_empty() {
         return [Topic::Grpc, Topic::Gateway, Topic::V2]
             .map(|api| Check::new(api, "", "no member answered").not_checked())
             .into();
     }
-    let counted = |finding| counters::has(counted, finding);
-    let judges: [&dyn Fn(&Apis) -> Check; 3] =
-        [&Apis::grpc_check, &|apis| apis.gateway_check(counted(Finding::GatewayCommonName)), &|apis| {
-            apis.v2_check(counted(Finding::V2Disabled))
-        }];
+    let counted = |finding| sidecar.is_some_and(|sidecar| counters::has(&sidecar.counted, finding));
+    let translated = |api, topic| {
+        let translates = sidecar.is_some_and(|sidecar| sidecar.settings.translate.contains(&api));
+        translates.then(|| Check::new(topic, "", "translated by the sidecar, so it works as gRPC does"))
+    };
+    let gateway = |apis: &Apis| {
+        translated(Translate::Json, Topic::Gateway)
+            .unwrap_or_else(|| apis.gateway_check(counted(Finding::GatewayCommonName)))
+    };
+    let v2 = |apis: &Apis| {
+        translated(Translate::V2, Topic::V2).unwrap_or_else(|| apis.v2_check(counted(Finding::V2Disabled)))
+    };
+    let judges: [&dyn Fn(&Apis) -> Check; 3] = [&Apis::grpc_check, &gateway, &v2];
     let mut checks = Vec::new();
     for judge in judges {
         let mut each: Vec<_> =

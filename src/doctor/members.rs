@@ -110,7 +110,7 @@ impl<'a> Evidence<'a> {
         for seed in &self.seeded.seeds {
             checks.extend(self.seed_checks(seed, vantage, &mut shown));
         }
-        checks.extend(apis::checks(&self.answers(), self.sidecar.map_or(&[], |sidecar| &sidecar.counted)));
+        checks.extend(apis::checks(&self.answers(), self.sidecar));
         if vantage.under_other_uid && !vantage.captured.is_empty() {
             let detail = "with settings of its own under this uid, doctor's connections are captured and count as app_uses_own_tls";
             checks.push(Check::new(Topic::Capture, "doctor", detail).not_checked());

@@ -8,6 +8,7 @@ pub enum EtcdError {
     /// Auth is on, and the call had neither a token nor a certificate that counts as a user.
     NoUser,
     PermissionDenied,
+    Compacted,
     /// Any other of etcd's own.
     Other,
 }
@@ -20,8 +21,14 @@ impl EtcdError {
             "rpc not supported for learner" => Self::Learner,
             "user name is empty" => Self::NoUser,
             "permission denied" => Self::PermissionDenied,
+            "mvcc: required revision has been compacted" => Self::Compacted,
             _ => Self::Other,
         })
+    }
+
+    /// The reason for a cancelled watch may be a whole status, as Go prints it.
+    pub fn of_watch(reason: &str) -> Option<Self> {
+        Self::of(reason.split_once(" desc = ").map_or(reason, |(_, message)| message))
     }
 }
 

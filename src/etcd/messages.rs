@@ -1,5 +1,6 @@
 //! The messages of the sidecar's own calls, with only the fields that it reads. None of them writes.
 
+use bytes::Bytes;
 use prost::Message;
 
 use super::{MemberId, Method, Responder};
@@ -16,6 +17,10 @@ pub struct ResponseHeader {
     pub cluster_id: u64,
     #[prost(uint64, tag = "2")]
     pub member_id: u64,
+    #[prost(int64, tag = "3")]
+    pub revision: i64,
+    #[prost(uint64, tag = "4")]
+    pub raft_term: u64,
 }
 
 impl ResponseHeader {
@@ -90,14 +95,39 @@ pub struct RangeRequest {
     pub key: Vec<u8>,
     #[prost(bytes, tag = "2")]
     pub range_end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub limit: i64,
+    /// 0 for the newest.
+    #[prost(int64, tag = "4")]
+    pub revision: i64,
     #[prost(bool, tag = "7")]
     pub serializable: bool,
+    #[prost(bool, tag = "8")]
+    pub keys_only: bool,
     #[prost(bool, tag = "9")]
     pub count_only: bool,
 }
 
 #[derive(Clone, Message)]
+pub struct KeyValue {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub key: Bytes,
+    #[prost(int64, tag = "2")]
+    pub create_revision: i64,
+    #[prost(int64, tag = "3")]
+    pub mod_revision: i64,
+    #[prost(bytes = "bytes", tag = "5")]
+    pub value: Bytes,
+}
+
+#[derive(Clone, Message)]
 pub struct RangeReply {
+    #[prost(message, required, tag = "1")]
+    pub header: ResponseHeader,
+    #[prost(message, repeated, tag = "2")]
+    pub kvs: Vec<KeyValue>,
+    #[prost(bool, tag = "3")]
+    pub more: bool,
     #[prost(int64, tag = "4")]
     pub count: i64,
 }
@@ -105,7 +135,7 @@ pub struct RangeReply {
 impl RangeRequest {
     /// Asks one member how many keys there are, so that no key or value comes back.
     pub fn count(key: Vec<u8>, range_end: Vec<u8>) -> Self {
-        Self { key, range_end, serializable: true, count_only: true }
+        Self { key, range_end, serializable: true, count_only: true, ..Self::default() }
     }
 }
 
@@ -124,12 +154,37 @@ pub struct WatchRequest {
 pub struct WatchCreateRequest {
     #[prost(bytes, tag = "1")]
     pub key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub range_end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub start_revision: i64,
+    #[prost(bool, tag = "6")]
+    pub prev_kv: bool,
+}
+
+#[derive(Clone, Message)]
+pub struct WatchEvent {
+    /// An enum of two values, of which the first is a put.
+    #[prost(bool, tag = "1")]
+    pub is_delete: bool,
+    #[prost(message, required, tag = "2")]
+    pub kv: KeyValue,
+    #[prost(message, optional, tag = "3")]
+    pub prev_kv: Option<KeyValue>,
 }
 
 #[derive(Clone, Message)]
 pub struct WatchReply {
     #[prost(message, required, tag = "1")]
     pub header: ResponseHeader,
+    #[prost(bool, tag = "4")]
+    pub canceled: bool,
+    #[prost(int64, tag = "5")]
+    pub compact_revision: i64,
+    #[prost(string, tag = "6")]
+    pub cancel_reason: String,
+    #[prost(message, repeated, tag = "11")]
+    pub events: Vec<WatchEvent>,
 }
 
 impl Request for WatchRequest {

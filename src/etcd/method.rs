@@ -6,7 +6,7 @@ macro_rules! methods {
         pub enum Method { $($($method,)*)* }
 
         impl Method {
-            const ALL: &[Self] = &[$($(Self::$method,)*)*];
+            pub const ALL: &[Self] = &[$($(Self::$method,)*)*];
 
             pub fn name(self) -> &'static str {
                 match self { $($(Self::$method => stringify!($method),)*)* }

@@ -1,6 +1,7 @@
 //! All that is known about etcd's API: its methods, messages, member lists and errors.
 
 pub mod errors;
+pub mod json;
 mod member;
 mod member_list;
 pub mod messages;

@@ -8,11 +8,11 @@ use serde_json::Value;
 use super::app_ca;
 use super::keys::{PREFIX, STATE_DIR};
 use super::resources::{Quantity, Resources};
-use crate::config::{AppTls, CaptureSettings, Ktls, Mode, RunSettings, server_name};
+use crate::config::{AppTls, CaptureSettings, Ktls, Mode, RunSettings, Translate, server_name};
 use crate::net::{HostPort, ProxyAddress, port};
 
 const KNOWN: &str = "secret, secret-cacert, secret-cert, secret-key, capture, endpoints, server-name, etcd-ports, \
-    include-cidrs, exclude-cidrs, capture-local, http-proxy, listen, mode, ktls, app-tls, app-ca-path, cpu-request, cpu-limit, \
+    include-cidrs, exclude-cidrs, capture-local, http-proxy, listen, mode, ktls, app-tls, app-ca-path, translate, cpu-request, cpu-limit, \
     memory-request and memory-limit";
 const DEFAULT_LISTEN: &str = "127.0.0.1:2379";
 
@@ -103,6 +103,7 @@ impl Annotations {
             "mode" => insert(run, name, optional(text, choice::<Mode>)?.unwrap_or_default()),
             "ktls" => insert(run, name, optional(text, choice::<Ktls>)?.unwrap_or_default()),
             "app-tls" => insert(run, name, optional(text, choice::<AppTls>)?.unwrap_or_default()),
+            "translate" => insert(run, name, list(text, choice::<Translate>)?),
             "app-ca-path" => self.app_ca_path = optional(text, file_path)?,
             "cpu-request" => resources.cpu.request = optional(text, Quantity::parse)?,
             "cpu-limit" => resources.cpu.limit = optional(text, Quantity::parse)?,

@@ -11,10 +11,18 @@ pub enum Code {
 impl Code {
     pub const CANCELED: Self = Self::Grpc(1);
     pub const UNKNOWN: Self = Self::Grpc(2);
+    pub const INVALID_ARGUMENT: Self = Self::Grpc(3);
     pub const DEADLINE_EXCEEDED: Self = Self::Grpc(4);
     pub const UNIMPLEMENTED: Self = Self::Grpc(12);
     pub const INTERNAL: Self = Self::Grpc(13);
     pub const UNAVAILABLE: Self = Self::Grpc(14);
+
+    pub fn number(self) -> u16 {
+        match self {
+            Self::Grpc(code) => code.into(),
+            Self::Http(status) => status,
+        }
+    }
 }
 
 impl fmt::Display for Code {

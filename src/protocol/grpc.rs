@@ -1,5 +1,9 @@
 //! gRPC's framing of messages.
 
+use std::time::Duration;
+
+use super::decimal;
+
 /// What comes before a message: a flag and its length.
 pub const MESSAGE_PREFIX: usize = 5;
 
@@ -15,6 +19,27 @@ pub fn message_start(body: &[u8]) -> Option<&[u8]> {
     body.strip_prefix(&[0])?.get(MESSAGE_PREFIX - 1..)
 }
 
+/// The length that a body's first message declares.
+pub fn message_length(body: &[u8]) -> Option<usize> {
+    let &[_, a, b, c, d] = body.first_chunk()?;
+    Some(u32::from_be_bytes([a, b, c, d]) as usize)
+}
+
 pub fn frame(compressed: bool, message: &[u8]) -> Vec<u8> {
     [&[u8::from(compressed)][..], &(message.len() as u32).to_be_bytes(), message].concat()
+}
+
+/// The value of `grpc-timeout`.
+pub fn timeout(value: &[u8]) -> Option<Duration> {
+    let (unit, digits) = value.split_last()?;
+    let unit = match unit {
+        b'H' => Duration::from_secs(3600),
+        b'M' => Duration::from_secs(60),
+        b'S' => Duration::from_secs(1),
+        b'm' => Duration::from_millis(1),
+        b'u' => Duration::from_micros(1),
+        b'n' => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(decimal(digits)?.try_into().ok()?)
 }

@@ -29,8 +29,13 @@ pub async fn terminate(
     let hello = hello.unwrap_or(Err("it is cut short"));
     let hello = hello.inspect_err(|problem| proxy.telemetry.refused(Refusal::BadClientHello, Some(problem))).ok()?;
     route.refuse_loop(hello_random(&bytes))?;
-    let (mut upstream, member) = route.secure(hello.server_name.as_deref(), &hello.alpn).await?;
-    upstream.protocol = Protocol::negotiated(member.alpn.as_deref());
+    // gRPC clients never offer HTTP/1.
+    let http1 = Protocol::Http1.alpn().into_iter().find(|http1| hello.alpn.contains(http1));
+    let takes_http1 = http1.is_some() || hello.alpn.is_empty();
+    let (upstream, mut member) = route.secure(hello.server_name.as_deref(), &hello.alpn, takes_http1).await?;
+    if upstream.translated.is_some() {
+        member.alpn = http1;
+    }
     if let Err(failure) = answer(proxy, server, app, bytes, &hello, &upstream, member).await {
         let address = upstream.connected.address;
         proxy.telemetry.failure(&proxy.discovery.registry.label_at(address), &address.to_string(), &failure);

@@ -26,6 +26,8 @@ pub struct Upstream {
     pub protocol: Protocol,
     pub handshake: Option<Handshake>,
     pub is_http_proxy: bool,
+    /// Set if the member is spoken to in gRPC, though the app speaks HTTP/1.
+    pub translated: Option<Box<(Target, Verified)>>,
     /// The listener that the app dialled, and whom that stands for.
     pub listener: Option<(SocketAddr, Expected)>,
     _hello_mark: Option<Box<LoopMark>>,
@@ -67,12 +69,20 @@ impl<'a> Route<'a> {
             self.dial().await?;
             return self.dialled.take().map(|dialled| self.arrive(Connected::plain(*dialled), protocol));
         }
-        self.secure(None, &protocol.alpn()).await.map(|(upstream, _)| Upstream { protocol, ..upstream })
+        self.secure(None, &protocol.alpn(), protocol == Protocol::Http1)
+            .await
+            .map(|(upstream, _)| Upstream { protocol, ..upstream })
     }
 
-    /// The same, for an app that has said which name it dialled. The upstream's protocol is left to the caller.
-    pub async fn secure(mut self, name: Option<&str>, alpn: &[Vec<u8>]) -> Option<(Upstream, Verified)> {
-        let discovery = &self.proxy.discovery;
+    /// The same, for an app that has said which name it dialled. The upstream's protocol is the one that the app gets.
+    pub async fn secure(
+        mut self,
+        name: Option<&str>,
+        alpn: &[Vec<u8>],
+        takes_http1: bool,
+    ) -> Option<(Upstream, Verified)> {
+        let (discovery, translates) = (&self.proxy.discovery, takes_http1 && !self.proxy.settings.translate.is_empty());
+        let alpn = if translates { &Protocol::Http2.alpn() } else { alpn };
         loop {
             self.dial().await?;
             let dialled = *self.dialled.take()?;
@@ -92,7 +102,12 @@ impl<'a> Route<'a> {
             }
             let handshake =
                 Handshake { duration: server.handshake_duration, server_expiry: server.certificate.not_after };
-            return Some((Upstream { handshake: Some(handshake), ..self.arrive(connected, Protocol::Other) }, server));
+            let protocol = if translates { Protocol::Http1 } else { Protocol::negotiated(server.alpn.as_deref()) };
+            let translated = translates.then(|| Box::new((target, server.clone())));
+            return Some((
+                Upstream { handshake: Some(handshake), translated, ..self.arrive(connected, protocol) },
+                server,
+            ));
         }
     }
 
@@ -171,7 +186,15 @@ impl<'a> Route<'a> {
 
     fn arrive(&self, connected: Connected, protocol: Protocol) -> Upstream {
         let is_http_proxy = matches!(self.destination, Destination::HttpProxy(_));
-        Upstream { connected, protocol, handshake: None, is_http_proxy, listener: self.listener(), _hello_mark: None }
+        Upstream {
+            connected,
+            protocol,
+            handshake: None,
+            is_http_proxy,
+            translated: None,
+            listener: self.listener(),
+            _hello_mark: None,
+        }
     }
 
     fn failed(&self, address: SocketAddr, failure: &Failure) {

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures_util::future::{BoxFuture, Fuse};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
@@ -11,13 +12,14 @@ use super::Proxy;
 use super::destination::Upstream;
 use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
-use crate::cluster::Origin;
-use crate::config::Mode;
+use crate::cluster::{Connected, Expected, Origin, Target, Verified};
+use crate::config::{Mode, Translate};
 use crate::net::reset_on_close;
 use crate::protocol::{Notice, Observer, Side, Sides};
 use crate::relay::{CloseReason, Link, Progress, Relay};
-use crate::telemetry::{Finding, Loss, MemberLabel};
+use crate::telemetry::{Finding, Loss, MemberLabel, Refusal};
 use crate::tls::{Fault, classify};
+use crate::translate::{self, Forwarder, Stop};
 
 /// How the app's connection goes on after an upstream is done with it.
 pub enum Outcome {
@@ -43,7 +45,16 @@ pub async fn exchange(
     recorder.label(if is_http_proxy { Some(MemberLabel::HttpProxy) } else { naming.start(None) });
 
     let scheme = if app.is_encrypted() { "https" } else { "http" };
-    let links = Sides { app, member: &mut upstream.connected.link };
+    let (mut member, mut translator, _mark) = match upstream.translated.take() {
+        None => (upstream.connected.link, Fuse::terminated(), Some(upstream.connected.mark)),
+        Some(verified) => {
+            match translator(proxy, upstream.connected, *verified, listener.map(|(_, expected)| expected)) {
+                Some((link, translator)) => (link, translator.fuse(), None),
+                None => return Outcome::Reset,
+            }
+        }
+    };
+    let links = Sides { app, member: &mut member };
     let mut relay = Relay::new(links, first_bytes, observer, &mut recorder);
     let (mut rewrites, mut was_refused) = (FuturesUnordered::new(), false);
     let reason = loop {
@@ -51,6 +62,17 @@ pub async fn exchange(
             biased;
             Some((list, urls)) = rewrites.next(), if !rewrites.is_empty() => {
                 relay.rewrite(list, &urls);
+                continue;
+            }
+            Err(stop) = &mut translator => {
+                relay.member_failed(Fault::Io(match stop {
+                    Stop::Lost(kind) => kind.into(),
+                    Stop::Unreachable(failure) => {
+                        was_refused = true;
+                        telemetry.failure(&proxy.discovery.registry.label_at(address), &address.to_string(), &failure);
+                        ErrorKind::ConnectionRefused.into()
+                    }
+                }));
                 continue;
             }
             label = naming.next() => {
@@ -85,6 +107,7 @@ pub async fn exchange(
                 telemetry.finding(Finding::AppTlsRefused, "");
             }
             Notice::GatewayCommonName => telemetry.finding(Finding::GatewayCommonName, ""),
+            Notice::V2Disabled | Notice::V2KeyNotFound(_) if proxy.settings.translate.contains(&Translate::V2) => {}
             Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
             Notice::V2KeyNotFound(key) => proxy.v2_check.consider(address, key),
         }
@@ -94,13 +117,31 @@ pub async fn exchange(
     let outcome =
         reason.map_or(Outcome::Reset, |reason| conclude(proxy, reason, address, is_loss.then_some(&mut recorder)));
     if matches!(outcome, Outcome::Reset) {
-        reset_on_close(upstream.connected.link.socket());
+        reset_on_close(member.socket());
     }
     // The calls of a short connection are counted when its name comes.
     if let Some(lookup) = naming.into_lookup().filter(|_| recorder.awaits_label()) {
         tokio::spawn(async move { recorder.label(Some(lookup.await)) });
     }
     outcome
+}
+
+/// The link that the relay takes for the member's, and what serves it. `None` for a failure, which has been counted.
+fn translator(
+    proxy: &Proxy,
+    connected: Connected,
+    (target, verified): (Target, Verified),
+    expected: Option<Expected>,
+) -> Option<(Link, BoxFuture<'_, Result<(), Stop>>)> {
+    let (link, app) = connected
+        .link
+        .through_translator()
+        .inspect_err(|_| proxy.telemetry.refused(Refusal::FileDescriptors, None))
+        .ok()?;
+    let forwarder = Forwarder::new(proxy.discovery.clone(), target, expected);
+    let serving =
+        translate::serve(app, &proxy.settings.translate, &proxy.discovery.connector, (connected, verified), forwarder);
+    Some((link, serving.boxed()))
 }
 
 /// `losses` is given unless the app had left already.

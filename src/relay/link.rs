@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use socket2::SockRef;
-use tokio::io::{AsyncRead, Interest, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::net::Pipe;
@@ -14,10 +14,12 @@ use crate::tls::{Fault, KernelTls, Session, UserTls};
 
 /// Room for a reply's headers and a full frame of the default size.
 const MAX_HELD: usize = 20 * 1024;
+/// In each direction.
+const TRANSLATOR_BUFFER: usize = 64 * 1024;
 
 pub struct Link {
     socket: TcpStream,
-    cipher: Cipher,
+    layer: Layer,
     /// What the socket would not take yet, from `sent` on. Nothing more is read until it has.
     unsent: Vec<u8>,
     sent: usize,
@@ -28,22 +30,32 @@ pub struct Link {
     closing: bool,
 }
 
-enum Cipher {
-    None,
-    User(Box<UserTls>),
-    Kernel(Box<KernelTls>),
+/// What lies between the plaintext and the socket.
+enum Layer {
+    Plain,
+    UserTls(Box<UserTls>),
+    KernelTls(Box<KernelTls>),
+    /// That has the connection, and the socket here only tells how it is doing.
+    Translator(DuplexStream),
 }
 
 impl Link {
     pub fn plain(socket: TcpStream) -> Self {
-        Self { socket, cipher: Cipher::None, unsent: Vec::new(), sent: 0, pipe: None, held: Vec::new(), closing: false }
+        Self { socket, layer: Layer::Plain, unsent: Vec::new(), sent: 0, pipe: None, held: Vec::new(), closing: false }
+    }
+
+    /// A link that stands for this one, and the end at which a translator serves it.
+    pub fn through_translator(&self) -> io::Result<(Self, DuplexStream)> {
+        let socket = TcpStream::from_std(SockRef::from(&self.socket).try_clone()?.into())?;
+        let (near, far) = tokio::io::duplex(TRANSLATOR_BUFFER);
+        Ok((Self { layer: Layer::Translator(near), ..Self::plain(socket) }, far))
     }
 
     /// From here on, with the keys of a handshake that has just ended on the socket.
     pub fn encrypt(&mut self, session: Session, in_kernel: bool) -> Result<(), Fault> {
-        self.cipher = match in_kernel {
-            true => Cipher::Kernel(KernelTls::install(&self.socket, session)?.into()),
-            false => Cipher::User(UserTls::new(session).into()),
+        self.layer = match in_kernel {
+            true => Layer::KernelTls(KernelTls::install(&self.socket, session)?.into()),
+            false => Layer::UserTls(UserTls::new(session).into()),
         };
         Ok(())
     }
@@ -68,32 +80,33 @@ impl Link {
     }
 
     pub fn is_encrypted(&self) -> bool {
-        !matches!(self.cipher, Cipher::None)
+        matches!(self.layer, Layer::UserTls(_) | Layer::KernelTls(_))
     }
 
     /// Whether TLS has records of its own to send.
     pub(super) fn has_control(&self) -> bool {
-        match &self.cipher {
-            Cipher::None => false,
-            Cipher::User(tls) => !tls.records.control.is_empty(),
-            Cipher::Kernel(tls) => tls.has_control(),
+        match &self.layer {
+            Layer::Plain | Layer::Translator(_) => false,
+            Layer::UserTls(tls) => !tls.records.control.is_empty(),
+            Layer::KernelTls(tls) => tls.has_control(),
         }
     }
 
     pub(super) fn can_splice(&self) -> bool {
-        match &self.cipher {
-            Cipher::None => true,
-            Cipher::User(_) => false,
-            Cipher::Kernel(tls) => !tls.peer_closed,
+        match &self.layer {
+            Layer::Plain => true,
+            Layer::UserTls(_) | Layer::Translator(_) => false,
+            Layer::KernelTls(tls) => !tls.peer_closed,
         }
     }
 
     /// The next plaintext, which is empty at the end of the stream.
     pub(super) fn poll_read<'b>(&mut self, cx: &mut Context<'_>, wire: &'b mut [u8]) -> Poll<Result<&'b [u8], Fault>> {
         let socket = &mut self.socket;
-        let length = match &mut self.cipher {
-            Cipher::None => ready!(poll_receive(socket, cx, wire))?,
-            Cipher::Kernel(tls) => loop {
+        let length = match &mut self.layer {
+            Layer::Plain => ready!(poll_receive(socket, cx, wire))?,
+            Layer::Translator(stream) => ready!(poll_receive(stream, cx, wire))?,
+            Layer::KernelTls(tls) => loop {
                 if tls.peer_closed {
                     break 0;
                 }
@@ -103,7 +116,7 @@ impl Link {
                     read => break read?,
                 }
             },
-            Cipher::User(tls) => {
+            Layer::UserTls(tls) => {
                 let mut opened = 0;
                 while opened == 0 && !tls.records.peer_closed {
                     tls.records.failure.take().map_or(Ok(()), Err)?;
@@ -143,7 +156,7 @@ impl Link {
     /// `more` says that bytes follow which may share its packet: the kernel waits up to 200 ms for them.
     pub(super) fn send(&mut self, data: &[u8], more: bool, sealed: &mut Vec<u8>) -> Result<(), Fault> {
         let mut wire = data;
-        if let Cipher::User(tls) = &mut self.cipher {
+        if let Layer::UserTls(tls) = &mut self.layer {
             // One record for both costs the peer less than two.
             let length = if self.held.is_empty() {
                 tls.seal(data, sealed)?
@@ -155,7 +168,7 @@ impl Link {
             self.unsent.append(&mut tls.records.control);
             wire = &sealed[..length];
         }
-        if !self.is_flushed() {
+        if !self.is_flushed() || matches!(self.layer, Layer::Translator(_)) {
             self.unsent.append(&mut self.held);
             self.unsent.extend_from_slice(wire);
             return Ok(());
@@ -213,20 +226,24 @@ impl Link {
                 written
             } else if !self.unsent.is_empty() {
                 let rest = &self.unsent[self.sent..];
-                let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || {
-                    SockRef::from(socket).send_with_flags(rest, libc::MSG_NOSIGNAL)
-                }))?;
+                let written = match &mut self.layer {
+                    // If it has stopped reading, what it wrote last says why.
+                    Layer::Translator(stream) => ready!(Pin::new(stream).poll_write(cx, rest)).unwrap_or(rest.len()),
+                    _ => ready!(poll_io(socket, cx, Interest::WRITABLE, || {
+                        SockRef::from(socket).send_with_flags(rest, libc::MSG_NOSIGNAL)
+                    }))?,
+                };
                 self.sent += written;
                 if self.sent == self.unsent.len() {
                     (self.unsent, self.sent) = (Vec::new(), 0);
                 }
                 written
             } else {
-                match &mut self.cipher {
-                    Cipher::User(tls) if !tls.records.control.is_empty() => {
+                match &mut self.layer {
+                    Layer::UserTls(tls) if !tls.records.control.is_empty() => {
                         self.unsent = std::mem::take(&mut tls.records.control)
                     }
-                    Cipher::Kernel(tls) if tls.has_control() => {
+                    Layer::KernelTls(tls) if tls.has_control() => {
                         ready!(poll_io(socket, cx, Interest::WRITABLE, || tls.send_control(socket)))??;
                     }
                     _ => return Poll::Ready(Ok(())),
@@ -241,19 +258,21 @@ impl Link {
     pub(super) fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         if !std::mem::replace(&mut self.closing, true) {
             self.release()?;
-            match &mut self.cipher {
-                Cipher::None => {}
-                Cipher::User(tls) => {
+            match &mut self.layer {
+                Layer::Plain | Layer::Translator(_) => {}
+                Layer::UserTls(tls) => {
                     let alert = tls.close_notify()?;
                     tls.records.control.extend(alert);
                 }
-                Cipher::Kernel(tls) => tls.close_notify(),
+                Layer::KernelTls(tls) => tls.close_notify(),
             }
         }
         ready!(self.poll_flush(cx))?;
-        // A FIN could overtake records that the kernel has yet to push, and close_notify says it all.
-        if !matches!(self.cipher, Cipher::Kernel(_)) {
-            SockRef::from(&self.socket).shutdown(Shutdown::Write)?;
+        match &mut self.layer {
+            // A FIN could overtake records that the kernel has yet to push, and close_notify says it all.
+            Layer::KernelTls(_) => {}
+            Layer::Translator(stream) => ready!(Pin::new(stream).poll_shutdown(cx))?,
+            Layer::Plain | Layer::UserTls(_) => SockRef::from(&self.socket).shutdown(Shutdown::Write)?,
         }
         Poll::Ready(Ok(()))
     }
@@ -263,7 +282,7 @@ impl Link {
     }
 
     fn count_write(&mut self, length: usize) {
-        if let Cipher::Kernel(tls) = &mut self.cipher {
+        if let Layer::KernelTls(tls) = &mut self.layer {
             tls.count_write(length);
         }
     }
@@ -278,7 +297,11 @@ fn unwritten(first: &[u8], second: &[u8], written: usize) -> Vec<u8> {
 }
 
 /// tokio takes a short read to mean that the socket is empty, which saves the read that says EAGAIN.
-fn poll_receive(socket: &mut TcpStream, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+fn poll_receive(
+    socket: &mut (impl AsyncRead + Unpin),
+    cx: &mut Context<'_>,
+    buffer: &mut [u8],
+) -> Poll<io::Result<usize>> {
     let mut buffer = ReadBuf::new(buffer);
     Pin::new(socket).poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len())
 }

@@ -89,6 +89,11 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.observer.rewrite(list, urls);
     }
 
+    /// For a translator that has lost its member. What it wrote before is passed on first.
+    pub fn member_failed(&mut self, fault: Fault) {
+        self.close_reason = self.write_failed(Side::Member, fault).err();
+    }
+
     pub fn first_closed(&self) -> Option<Side> {
         self.lifecycle.first_closed().map(|(side, _)| side)
     }

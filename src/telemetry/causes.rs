@@ -187,7 +187,7 @@ causes! {
             "find the client that leaks connections, or raise --max-connections";
         FileDescriptors = "file_descriptors",
             "the sidecar is out of file descriptors",
-            "raise the limit on open files to twice --max-connections and 500 more";
+            "raise the limit on open files to twice --max-connections (four times, with --translate) and 500 more";
         Loop = "loop",
             "the sidecar's own connection came back to it",
             "run the sidecar as the uid that init was given in --proxy-uid, give init any mesh proxy's uid in --exempt-uids, and keep the sidecar's own listeners out of --endpoints";
@@ -223,13 +223,13 @@ causes! {
             "nothing, if that is meant; otherwise mount the app's certificate as the identity, or use --app-tls pass";
         V2KeyInV3 = "v2_key_in_v3",
             "a v2 client was told \"Key not found\" for a key or prefix that the v3 store holds; the two stores are separate",
-            r#"use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key, or to the prefix with a / at its end, and run: curl -s "$ENDPOINT/v3/kv/range" -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s "$KEY" | sed -n 's,/$,0,p' | base64 -w0)'"}'"#;
+            r#"use --translate v2 if the client only reads, or use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key, or to the prefix with a / at its end, and run: curl -s "$ENDPOINT/v3/kv/range" -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s "$KEY" | sed -n 's,/$,0,p' | base64 -w0)'"}'"#;
         V2Disabled = "v2_disabled",
             "a client uses the v2 API, which this member does not serve",
-            "use a v3 client (ETCDCTL_API=3), or start etcd 3.4 or 3.5 with --enable-v2";
+            "use --translate v2 if the client only reads, or use a v3 client (ETCDCTL_API=3), or start etcd 3.4 or 3.5 with --enable-v2";
         GatewayCommonName = "gateway_common_name",
             "with auth on, etcd's JSON gateway refuses every client certificate that has a CN",
-            "use gRPC, or mount a certificate with no CN and send a token from /v3/auth/authenticate";
+            "use --translate json, or use gRPC, or mount a certificate with no CN and send a token from /v3/auth/authenticate";
         UnparsedTraffic = "unparsed_traffic",
             "traffic could not be parsed: on the way to etcd it is relayed untimed inside mTLS, on the way to an HTTP proxy it is reset",
             "check that only etcd clients use --etcd-ports, and only HTTP/1 clients the --http-proxy ports";
@@ -280,7 +280,7 @@ causes! {
             "check the member's CPU and memory, and packet loss on the way";
         GatewayBroken = "gateway_broken",
             "the JSON gateway cannot reach its own member, which it dials with the server's certificate",
-            "give the member's certificate clientAuth too, and a name that --client-cert-allowed-hostname allows";
+            "use --translate json, or give the member's certificate clientAuth too, and a name that --client-cert-allowed-hostname allows";
         SidecarDown = "sidecar_down",
             "no sidecar is serving here",
             "start `etcd-sidecar run` and read its log; in a pod, check for the label etcd-sidecar/inject";

@@ -29,3 +29,4 @@ mod passwords;
 mod rotation;
 mod server_names;
 mod tls_errors;
+mod translate;

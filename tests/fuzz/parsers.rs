@@ -20,6 +20,7 @@ mod protocol;
 #[path = "../../src/kubernetes/yaml/mod.rs"]
 mod yaml;
 
+use etcd::json::{Objects, Signature};
 use harness::{Harness, Script, assert_splits_agree, assert_unchanged};
 use net::{HostPort, ProxyAddress};
 use protocol::{Http1, Observer, PREFACE, Protocol, ProxyLeg, ProxyRequest, Side};
@@ -95,6 +96,29 @@ pub fn app_tls(input: &[u8]) {
     let Some((sizes, script)) = script(input) else { return };
     let observed = assert_splits_agree(|| Observer::new(Protocol::Tls, false), &script, &sizes);
     assert_unchanged(&script, &observed.expect("it never fails"));
+}
+
+/// As a body of requests in pieces, and as a member's reply.
+pub fn json(input: &[u8]) {
+    let [method, piece, bytes @ ..] = input else { return };
+    let Some(signature) = etcd::Method::ALL.get(usize::from(*method)).and_then(|method| Signature::of(*method)) else {
+        return;
+    };
+    let split = |piece: usize| {
+        let (mut objects, mut found) = (Objects::default(), Vec::new());
+        for piece in bytes.chunks(piece) {
+            objects.push(piece);
+            found.extend(std::iter::from_fn(|| objects.next().ok()?));
+        }
+        found
+    };
+    let objects = split(usize::MAX);
+    assert_eq!(objects.first(), split(usize::from(*piece) + 1).first());
+    objects.iter().for_each(|object| _ = signature.request(object));
+    let mut json = Vec::new();
+    if signature.reply(bytes, &mut json).is_ok() {
+        serde_json::from_slice::<serde::de::IgnoredAny>(&json).expect("what is written is JSON");
+    }
 }
 
 pub fn pem(input: &[u8]) {

@@ -29,7 +29,9 @@ impl Caller {
             Workload::Busy | Workload::HttpsBusy => Self::streams(dialer, 4, 16, small).await,
             Workload::Bulk | Workload::OwnTls => Self::streams(&dialer.with_large_reads(), 1, 2, large).await,
             Workload::Put => Self::streams(dialer, 1, 2, Call::put(dialer, "written", LARGE)).await,
-            Workload::Json => Ok(vec![Self::Json(JsonReader::open(dialer, "small", SMALL).await?)]),
+            Workload::Json | Workload::Translated => {
+                Ok(vec![Self::Json(JsonReader::open(dialer, "small", SMALL).await?)])
+            }
             Workload::Connect => Ok(vec![Self::Reconnecting(dialer.clone(), small)]),
             Workload::Watch => {
                 let ((writer, put), mut watches) = (app.writer().await?, Vec::new());

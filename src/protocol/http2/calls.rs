@@ -8,7 +8,7 @@ use crate::etcd::Api;
 use crate::protocol::call::OpenCall;
 use crate::protocol::grpc::MESSAGE_PREFIX;
 use crate::protocol::list_body::Encoding;
-use crate::protocol::{Code, Malformed, Report, decimal, recycle};
+use crate::protocol::{Code, Malformed, Report, decimal, grpc, recycle};
 
 const MAX_OPEN_CALLS: usize = 65_536;
 
@@ -38,7 +38,7 @@ impl Fields {
             b":path" => value.clone_into(&mut self.path),
             b":status" => self.status = decimal(value).and_then(|status| status.try_into().ok()),
             b"content-type" => self.grpc = value.starts_with(b"application/grpc"),
-            b"grpc-timeout" => self.timeout = grpc_timeout(value),
+            b"grpc-timeout" => self.timeout = grpc::timeout(value),
             b"grpc-status" => self.grpc_status = decimal(value).and_then(|code| code.try_into().ok()),
             b"grpc-encoding" | b"content-encoding" => self.encoding = Encoding::named(value),
             _ => {}
@@ -136,18 +136,4 @@ impl Calls {
     fn index(&self, stream: u32) -> Option<usize> {
         self.open.binary_search_by_key(&stream, |(stream, _)| *stream).ok()
     }
-}
-
-fn grpc_timeout(value: &[u8]) -> Option<Duration> {
-    let (unit, digits) = value.split_last()?;
-    let unit = match unit {
-        b'H' => Duration::from_secs(3600),
-        b'M' => Duration::from_secs(60),
-        b'S' => Duration::from_secs(1),
-        b'm' => Duration::from_millis(1),
-        b'u' => Duration::from_micros(1),
-        b'n' => Duration::from_nanos(1),
-        _ => return None,
-    };
-    unit.checked_mul(decimal(digits)?.try_into().ok()?)
 }

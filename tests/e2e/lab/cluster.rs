@@ -60,9 +60,14 @@ impl Lab {
 impl Cluster<'_> {
     /// Ends every member, and starts a new cluster with the same names and URLs.
     pub fn rebuild(&mut self) {
+        self.builds += 1;
+        self.wipe();
+    }
+
+    /// The same, and with the same ids.
+    pub fn wipe(&mut self) {
         self.members.clear();
         sh("rm -r data-?").ok();
-        self.builds += 1;
         self.start();
     }
 

@@ -5,6 +5,7 @@
 
 mod cluster;
 pub mod grpc;
+pub mod http1;
 mod pki;
 mod process;
 mod selector;

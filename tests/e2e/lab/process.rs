@@ -83,8 +83,16 @@ impl Process {
     }
 
     pub fn resident_bytes(&self) -> usize {
+        self.memory("RssAnon")
+    }
+
+    pub fn peak_bytes(&self) -> usize {
+        self.memory("VmHWM")
+    }
+
+    fn memory(&self, figure: &str) -> usize {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("RssAnon")).unwrap();
+        let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
     }
 

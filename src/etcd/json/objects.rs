@@ -1,0 +1,125 @@
+//! Finds where each JSON object of a body ends, and refuses one that would cost too much to parse.
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::{BadRequest, MAX_DEPTH};
+
+/// Of JSON text. etcd takes 1.5 MiB by default, which is 2 MiB in base64.
+pub const MAX_REQUEST: usize = 32 * 1024 * 1024;
+/// Fields and list items. Once parsed, each takes some hundred bytes, however short its text.
+const MAX_ITEMS: usize = 200_000;
+
+#[derive(Default)]
+pub struct Objects {
+    buffer: BytesMut,
+    scan: Scan,
+}
+
+/// How far the first object in the buffer has been followed.
+#[derive(Default)]
+struct Scan {
+    position: usize,
+    depth: usize,
+    items: usize,
+    in_string: bool,
+}
+
+impl Objects {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// `None` until the next one is whole.
+    pub fn next(&mut self) -> Result<Option<Bytes>, BadRequest> {
+        let Self { buffer, scan } = self;
+        if scan.position == 0 {
+            buffer.advance(buffer.len() - buffer.trim_ascii_start().len());
+            if buffer.first().is_some_and(|first| *first != b'{') {
+                return Err(BadRequest::Malformed("the request is not a JSON object".to_owned()));
+            }
+        }
+        let is_whole = scan.follow(&buffer[..buffer.len().min(MAX_REQUEST)])?;
+        if !is_whole && buffer.len() > MAX_REQUEST {
+            return Err(BadRequest::too_long());
+        }
+        Ok(is_whole.then(|| buffer.split_to(std::mem::take(scan).position).freeze()))
+    }
+
+    /// At the end of the body, once [`Self::next`] has no more.
+    pub fn finish(&self) -> Result<(), BadRequest> {
+        match self.buffer.is_empty() {
+            true => Ok(()),
+            false => {
+                Err(BadRequest::Malformed("the JSON ends inside an object: check its quotes and braces".to_owned()))
+            }
+        }
+    }
+}
+
+impl Scan {
+    fn follow(&mut self, bytes: &[u8]) -> Result<bool, BadRequest> {
+        while let Some(byte) = bytes.get(self.position) {
+            self.position += 1;
+            match (self.in_string, byte) {
+                (_, b'"') => self.in_string = !self.in_string,
+                (true, b'\\') => self.position += 1,
+                (true, _) => {
+                    let rest = &bytes[self.position..];
+                    self.position += memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
+                }
+                (false, b'{' | b'[') => (self.depth, self.items) = (self.depth + 1, self.items + 1),
+                (false, b'}' | b']') if self.depth == 1 => return Ok(true),
+                (false, b'}' | b']') => self.depth -= 1,
+                (false, b',') => self.items += 1,
+                (false, _) => {}
+            }
+            if self.depth > MAX_DEPTH {
+                return Err(BadRequest::TooLarge(format!("the request is nested more than {MAX_DEPTH} levels deep")));
+            }
+            if self.items > MAX_ITEMS {
+                return Err(BadRequest::TooLarge(format!("the request has more than {MAX_ITEMS} fields and items")));
+            }
+        }
+        Ok(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn split(body: &[u8], piece: usize) -> Result<Vec<Bytes>, BadRequest> {
+        let (mut objects, mut found) = (Objects::default(), Vec::new());
+        for piece in body.chunks(piece) {
+            objects.push(piece);
+            while let Some(object) = objects.next()? {
+                found.push(object);
+            }
+        }
+        objects.finish().map(|()| found)
+    }
+
+    #[test]
+    fn objects_are_found_however_the_body_is_split() {
+        let objects = [r#"{"a":"}\"\\","b":[{},"["]}"#, "{}", "{ \"\":{} }"];
+        let body = format!("\r\n{} {}{}\n", objects[0], objects[1], objects[2]);
+        for piece in 1..=body.len() {
+            assert_eq!(split(body.as_bytes(), piece).unwrap(), objects);
+        }
+    }
+
+    #[test]
+    fn what_is_past_a_limit_or_no_object_is_refused() {
+        for (body, words) in [
+            (format!("{{{}", "[".repeat(MAX_DEPTH)), "400 levels"),
+            (format!("{{{}", ",".repeat(MAX_ITEMS)), "200000 fields"),
+            (format!("{{\"{}\"}}", "a".repeat(MAX_REQUEST)), "32 MiB"),
+            ("[]".to_owned(), "not a JSON object"),
+            ("{}}".to_owned(), "not a JSON object"),
+            ("{\"a}".to_owned(), "ends inside"),
+        ] {
+            let problem = split(body.as_bytes(), 1 << 20).unwrap_err().to_string();
+            assert!(problem.contains(words), "{problem}");
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The messages of each method.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use prost_reflect::{DescriptorPool, MethodDescriptor};
+
+use super::{BadRequest, reply, request};
+use crate::etcd::Method;
+
+static METHODS: LazyLock<HashMap<String, Signature>> = LazyLock::new(|| {
+    let pool = DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/api.bin"))[..]);
+    let pool = pool.expect("build.rs has checked api.proto");
+    let methods = pool.services().flat_map(|service| service.methods().collect::<Vec<_>>());
+    methods.map(|method| (method.name().to_owned(), Signature(method))).collect()
+});
+
+pub struct Signature(MethodDescriptor);
+
+impl Signature {
+    /// `None` for a method that the gateway does not serve.
+    pub fn of(method: Method) -> Option<&'static Self> {
+        METHODS.get(method.name())
+    }
+
+    pub fn streams_requests(&self) -> bool {
+        self.0.is_client_streaming()
+    }
+
+    pub fn streams_replies(&self) -> bool {
+        self.0.is_server_streaming()
+    }
+
+    /// From an object that [`super::Objects`] has found, and so has measured, to protobuf.
+    pub fn request(&self, object: &[u8]) -> Result<Vec<u8>, BadRequest> {
+        request::encode(self.0.input(), object)
+    }
+
+    /// Appends a protobuf reply to `json`.
+    pub fn reply(&self, message: &[u8], json: &mut Vec<u8>) -> serde_json::Result<()> {
+        reply::write(self.0.output(), message, json)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_method_of_the_gateway_has_its_messages() {
+        let missing: Vec<_> = Method::ALL.iter().filter(|method| Signature::of(**method).is_none()).collect();
+        assert_eq!(missing, [&Method::RangeStream]);
+        assert_eq!(METHODS.len(), Method::ALL.len() - 1);
+    }
+}

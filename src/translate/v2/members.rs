@@ -1,0 +1,46 @@
+//! The member paths that v2 clients start with. The relay rewrites their URLs as it does etcd's own.
+
+use http::{HeaderValue, StatusCode, header};
+use serde_json::{Value, json};
+
+use super::answer::{Error, ErrorCode, with_headers};
+use crate::cluster::{Channel, Leader};
+use crate::etcd::MemberId;
+use crate::etcd::messages::{Member, MemberListReply, MemberListRequest, StatusRequest};
+use crate::translate::MAX_REPLY;
+use crate::translate::reply::{self, Reply};
+
+pub async fn list(channel: &Channel) -> Result<Reply, Error> {
+    let list = read(channel).await?;
+    Ok(answer(&list, json!({"members": list.members.iter().map(in_v2).collect::<Value>()}).to_string() + "\n"))
+}
+
+pub async fn leader(channel: &Channel) -> Result<Reply, Error> {
+    let (status, list) =
+        (channel.exchange(&StatusRequest {}, Leader::Optional, MAX_REPLY).await?, read(channel).await?);
+    let leader = list.members.iter().find(|member| member.id == status.leader);
+    let leader = leader.ok_or_else(|| ErrorCode::Internal.at(status.header, "the member has no leader"))?;
+    Ok(answer(&list, in_v2(leader).to_string() + "\n"))
+}
+
+pub async fn machines(channel: &Channel) -> Result<Reply, Error> {
+    let list = read(channel).await?;
+    let mut urls: Vec<_> = list.members.iter().flat_map(|member| &member.client_urls).map(String::as_str).collect();
+    urls.sort_unstable();
+    let mut reply = answer(&list, urls.join(", "));
+    reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    Ok(reply)
+}
+
+async fn read(channel: &Channel) -> Result<MemberListReply, Error> {
+    Ok(channel.exchange(&MemberListRequest {}, Leader::Optional, MAX_REPLY).await?)
+}
+
+fn answer(list: &MemberListReply, body: String) -> Reply {
+    with_headers(reply::json(StatusCode::OK, body), list.header)
+}
+
+fn in_v2(member: &Member) -> Value {
+    let id = MemberId(member.id).to_string();
+    json!({"id": id, "name": member.name, "peerURLs": member.peer_urls, "clientURLs": member.client_urls})
+}

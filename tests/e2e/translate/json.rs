@@ -1,0 +1,255 @@
+//! What `--translate json` does that the gateway cannot, and how it fails.
+
+use std::io::{BufRead, BufReader, Write};
+
+use serde_json::{Value, json};
+
+use super::grpc_only;
+use crate::lab::grpc::Client;
+use crate::lab::http1::{Http1, base64};
+use crate::lab::{
+    Ca, Cluster, ClusterPlan, Lab, Leaf, connect, eventually, exchange, keep_alive_call, noise, sh, spawn, write,
+};
+
+const MIB: usize = 1 << 20;
+
+async fn client() -> Http1 {
+    Http1::connect(&Cluster::address(0)).await
+}
+
+#[tokio::test]
+async fn the_cn_is_the_user_and_a_token_wins_with_the_gateway_off() {
+    let lab = Lab::new();
+    let cluster = lab.cluster_with(grpc_only());
+    cluster.enable_auth();
+    let sidecar = lab.sidecar("--translate=json");
+    let (mut client, put) = (client().await, |key| json!({"key": base64(key), "value": base64("secret")}));
+    assert_eq!(client.post("kv/put", put("/app/a")).await.0, 200);
+    assert_eq!(client.post("kv/put", put("/other")).await.1["message"], "etcdserver: permission denied");
+    let (_, login) = client.post("auth/authenticate", json!({"name": "root", "password": "secret"})).await;
+    client.headers.insert("authorization", login["token"].as_str().unwrap().parse().unwrap());
+    assert_eq!(client.post("kv/put", put("/other")).await.0, 200);
+    assert_eq!(
+        client.post("cluster/member/list", "").await.1["members"][0]["clientURLs"],
+        json!(["http://10.79.0.10:2379"])
+    );
+
+    let etcd3gw = "from etcd3gw.client import Etcd3Client; c = Etcd3Client('10.79.0.10', api_path='/v3/'); \
+                   print(c.put('/app/b', 'x', c.lease(60)), c.get('/app/a'))";
+    assert_eq!(sh(&format!("/usr/bin/python3 -c \"{etcd3gw}\"")).ok(), "True [b'secret']");
+    sidecar.expect("requests_total member=etcd-0 api=json method=Put code=200", 3);
+    sidecar.expect("requests_total member=etcd-0 api=json method=Put code=403", 1);
+    sidecar.expect("requests_total api=grpc", 0);
+    sidecar.expect("findings_total", 0);
+    assert!(!sidecar.output().contains("secret"));
+    let report = sh("etcd-sidecar doctor").ok();
+    assert!(report.contains("translated by the sidecar"), "{report}");
+}
+
+#[test]
+fn it_works_from_https_through_a_proxy_and_a_listener_with_a_broken_gateway() {
+    let lab = Lab::new();
+    lab.ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]).only_server_auth());
+    let cluster =
+        lab.cluster_with(ClusterPlan { size: 1, names: &[], flags: "--enable-v2=false", ..ClusterPlan::default() });
+    cluster.admin(0, "put /a b").ok();
+    sh("install -d -o 2379 state").ok();
+    let sidecar = lab.sidecar(
+        "--translate=json,v2 --app-tls=terminate --state-dir=state --http-proxy=10.79.0.200:3128 \
+         --listen=127.0.0.1:2379 --endpoints=10.79.0.10",
+    );
+    for (options, url) in [
+        ("", "https://10.79.0.10:2379"),
+        ("--no-alpn", "https://localhost:2379"),
+        ("-x 10.79.0.200:3128", "https://10.79.0.10:2379"),
+        ("-x 10.79.0.200:3128", "http://10.79.0.10:2379"),
+        ("--http1.0", "http://127.0.0.1:2379"),
+    ] {
+        let curl = format!("curl -fsS --cacert state/app-ca.crt {options} {url}");
+        assert!(sh(&format!(r#"{curl}/v3/kv/range -d '{{"key":"L2E="}}'"#)).ok().contains(r#""value":"Yg==""#));
+        assert!(sh(&format!("{curl}/v2/keys/a")).ok().contains(r#""value":"b""#));
+        assert!(sh(&format!("{curl}/version")).ok().contains("etcdserver"));
+        assert!(sh(&format!("{curl}/v2/machines")).ok().starts_with(&url[..5]));
+    }
+    sh("etcdctl --endpoints https://10.79.0.10:2379 --cacert state/app-ca.crt get /a").ok();
+    sidecar.expect("requests_total member=etcd-0 api=json method=Range code=200", 5);
+    sidecar.expect("tls_errors_total", 0);
+}
+
+#[test]
+fn other_paths_and_a_websocket_reach_the_member_on_the_same_connection() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("--translate=json");
+    let mut socket = connect(&Cluster::address(0));
+    for _ in 0..2 {
+        assert!(keep_alive_call(&socket).unwrap().contains("etcdserver"));
+        socket.write_all(b"POST /v3/kv/put HTTP/1.1\r\nContent-Length: 14\r\n\r\n{\"key\":\"YQ==\"}").unwrap();
+        let mut reply = Vec::new();
+        let mut reader = BufReader::new(&socket);
+        while !reply.ends_with(b"}}") {
+            assert!(reader.read_until(b'}', &mut reply).unwrap() > 0);
+        }
+    }
+    let upgrade = "GET /v3/watch HTTP/1.1\r\nHost: etcd\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+                   Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n";
+    socket.write_all(upgrade.as_bytes()).unwrap();
+    let mut socket = BufReader::new(socket);
+    let head: Vec<_> = (&mut socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    assert!(head[0].contains("101"), "{head:?}");
+    let create = br#"{"create_request":{"key":"YQ=="}}"#;
+    socket.get_mut().write_all(&[&[0x81, 0x80 | create.len() as u8, 0, 0, 0, 0][..], create].concat()).unwrap();
+    let mut pieces = socket.split(b'}').map(|piece| String::from_utf8_lossy(&piece.unwrap()).into_owned());
+    assert!(pieces.any(|piece| piece.contains("\"created\"")));
+    cluster.admin(0, "put a later").ok();
+    assert!(pieces.any(|piece| piece.contains(&base64("later"))));
+    sidecar.expect("connections_total protocol=http1", 1);
+    sidecar.expect("requests_total api=json method=Put code=200", 2);
+
+    assert!(sh("curl -fsS -X PUT $M0/v2/keys/a -d value=own").ok().contains("own"));
+    assert!(sh("curl -sS $M0/v3/kv/range").ok().contains("Method Not Allowed"));
+}
+
+#[tokio::test]
+async fn an_app_that_leaves_gives_up_its_place_in_a_locks_queue() {
+    let lab = Lab::new();
+    let cluster = lab.cluster_with(grpc_only());
+    let sidecar = lab.sidecar("--translate=json");
+    let mut client = client().await;
+    for lease in 1..=2 {
+        client.post("lease/grant", json!({"ID": lease, "TTL": 600})).await;
+    }
+    assert_eq!(client.post("lock/lock", json!({"name": base64("m"), "lease": 1})).await.0, 200);
+    let queue_is = |expected: &str| {
+        eventually(|| {
+            let keys = cluster.admin(0, "get m/ --prefix --keys-only").ok().replace("\n\n", " ");
+            if keys == expected { Ok(()) } else { Err(keys) }
+        })
+    };
+    let before = sidecar.descriptors();
+    let waiter = spawn(r#"curl -sS $M0/v3/lock/lock -d '{"name":"bQ==","lease":2}'"#);
+    queue_is("m/1 m/2");
+    drop(waiter);
+    queue_is("m/1");
+    sidecar.expect("requests_total method=Lock code=Canceled", 1);
+    sidecar.expect("connections_lost_total", 0);
+    eventually(|| (sidecar.descriptors() <= before + 1).then_some(()).ok_or("sockets are left open".into()));
+}
+
+#[test]
+fn a_streams_requests_are_answered_while_its_body_is_still_open() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(grpc_only());
+    let _sidecar = lab.sidecar("--translate=json");
+    let socket = connect(&Cluster::address(0));
+    let mut lines = BufReader::new(&socket).lines().map(Result::unwrap).filter(|line| line.starts_with('{'));
+    let send = |chunk: &str| (&socket).write_all(format!("{:x}\r\n{chunk}\r\n", chunk.len()).as_bytes()).unwrap();
+    (&socket).write_all(b"POST /v3/lease/keepalive HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n").unwrap();
+    for id in 1..=3 {
+        [r#"{"I"#, &format!(r#"D":{id}}}"#)].into_iter().for_each(send);
+        assert!(lines.next().unwrap().contains(&format!(r#""ID":"{id}""#)));
+    }
+    send(r#"{"ID":"four"}"#);
+    assert!(lines.next().unwrap().contains(r#""http_code":400,"message":"etcd-sidecar: field ID"#));
+}
+
+#[tokio::test]
+async fn a_slow_reader_slows_its_watch_and_misses_nothing() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(grpc_only());
+    let sidecar = lab.sidecar("--translate=json");
+    let (mut reader, writer) = (client().await, Client::connect(&Cluster::address(0)).await.unwrap());
+    let mut watch = reader.send("POST", "/v3/watch", json!({"create_request": {"key": base64("k")}})).await.unwrap();
+    let before = sidecar.resident_bytes();
+    // The large ones fill every buffer on the way, and the small ones then the window.
+    let sizes = [vec![MIB / 2; 20], vec![1; 3000], vec![MIB / 2; 80]].concat();
+    for size in &sizes {
+        writer.put("k", &vec![7; *size]).await.unwrap();
+    }
+    assert!(sidecar.resident_bytes() < before + 12 * MIB, "{before} to {}", sidecar.resident_bytes());
+    let mut versions = Vec::new();
+    while versions.len() < sizes.len() {
+        let reply = watch.next().await.unwrap().unwrap();
+        let events = reply["result"]["events"].as_array().into_iter().flatten();
+        versions.extend(events.map(|event| event["kv"]["version"].as_str().unwrap().parse::<usize>().unwrap()));
+    }
+    assert!(versions.into_iter().eq(1..=sizes.len()));
+}
+
+#[tokio::test]
+async fn a_member_that_is_gone_or_refuses_the_identity_is_a_reset() {
+    let lab = Lab::new();
+    let mut cluster = lab.cluster_with(grpc_only());
+    let sidecar = lab.sidecar("--translate=json,v2");
+    let watch = json!({"create_request": {"key": "YQ=="}});
+    let call = || exchange(&Cluster::address(0), b"POST /v3/kv/range HTTP/1.0\r\n\r\n").map_err(|error| error.kind());
+
+    let mut dark = client().await.send("POST", "/v3/watch", &watch).await.unwrap();
+    dark.next().await.unwrap();
+    cluster.black_hole(0);
+    dark.next().await.unwrap_err();
+    sidecar.expect("connections_lost_total member=etcd-0 reason=timeout", 1);
+    cluster.restore_network();
+
+    let mut killed = client().await.send("POST", "/v3/watch", &watch).await.unwrap();
+    killed.next().await.unwrap();
+    cluster.members[0].kill();
+    killed.next().await.unwrap_err();
+    assert_eq!(call(), Err(std::io::ErrorKind::ConnectionReset));
+    sidecar.expect("requests_total method=Watch code=Unavailable", 2);
+
+    cluster.restart(0);
+    Ca::new("other").issue("tls/tls", Leaf::client("app"));
+    sidecar.expect("identity_reloads_total result=ok", 1);
+    assert_eq!(call(), Err(std::io::ErrorKind::ConnectionReset));
+    sidecar.expect("tls_errors_total member=etcd-0", 1);
+}
+
+#[tokio::test]
+async fn a_bad_request_names_its_field_and_the_connection_goes_on() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(grpc_only());
+    let _sidecar = lab.sidecar("--translate=json");
+    let mut client = client().await;
+    for (path, body, words) in [
+        ("kv/put", r#"{"key":"YQ==","value":"hello world"}"#, "field value: invalid base64"),
+        ("kv/txn", r#"{"success":[{},{"request_put":{"lease":"x"}}]}"#, "field success[1].request_put.lease"),
+        ("kv/range", r#"{"sort_order":"UP"}"#, "field sort_order"),
+        ("kv/range", r#"{"key":YQ}"#, "field key: expected value at line 1 column 8"),
+        ("watch", r#"{"create_request":{"key":"!"}}"#, "field create_request.key"),
+    ] {
+        let (status, error) = client.post(path, body).await;
+        assert!(status == 400 && error["code"] == 3 && error["message"].as_str().unwrap().contains(words), "{error}");
+    }
+    client.headers.insert("grpc-metadata-connection", "close".parse().unwrap());
+    assert_eq!(client.post("maintenance/status", "").await.0, 200);
+    client.headers.insert("grpc-timeout", "soon".parse().unwrap());
+    assert!(client.post("maintenance/status", "").await.1.to_string().contains("Grpc-Timeout"));
+}
+
+#[test]
+fn the_limits_are_above_etcds_and_memory_stays_in_proportion() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(ClusterPlan { flags: "--max-request-bytes 20000000", ..grpc_only() });
+    let sidecar = lab.sidecar("--translate=json --threads=2");
+    let post = |path: &str, body: String| {
+        write("body", body);
+        let reply = sh(&format!("curl -sS -w '\n%{{http_code}}' -H Expect: $M0/v3/{path} --data-binary @body")).ok();
+        reply.rsplit_once('\n').map(|(body, status)| (status.parse::<u16>().unwrap(), body.to_owned())).unwrap()
+    };
+    let nested = |depth| r#"{"success":[{"request_txn":"#.repeat(depth) + "{}" + &"}]}".repeat(depth);
+    let (status, reply) = post("kv/txn", nested(127));
+    assert_eq!((status, reply.matches("response_txn").count()), (200, 127));
+    assert!(post("kv/txn", nested(133)).1.contains("too many operations"));
+    assert_eq!(post("kv/txn", nested(100_000)).0, 413);
+
+    let (before, value) = (sidecar.peak_bytes(), base64(noise(15 * MIB)));
+    assert_eq!(post("kv/put", json!({"key": "YQ==", "value": value}).to_string()).0, 200);
+    let reply: Value = serde_json::from_str(&post("kv/range", json!({"key": "YQ=="}).to_string()).1).unwrap();
+    assert!(reply["kvs"][0]["value"] == value);
+    assert!(sidecar.peak_bytes() < before + 5 * value.len(), "{before} to {}", sidecar.peak_bytes());
+
+    let head = "POST /v3/kv/put HTTP/1.1\r\nContent-Length: 40000000\r\n\r\n";
+    let refusal = exchange(&Cluster::address(0), head.as_bytes()).unwrap();
+    assert!(refusal.starts_with("HTTP/1.1 413") && refusal.contains("32 MiB"), "{refusal}");
+}

@@ -1,0 +1,13 @@
+//! `--translate`: JSON and v2 clients, served over gRPC.
+
+mod against_gateway;
+mod json;
+mod patroni;
+mod v2;
+
+use crate::lab::ClusterPlan;
+
+/// One member that serves nothing but gRPC, `/version` and the like.
+fn grpc_only() -> ClusterPlan {
+    ClusterPlan { size: 1, flags: "--enable-v2=false --enable-grpc-gateway=false", ..ClusterPlan::default() }
+}

@@ -11,7 +11,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::lab::{DIR, ETCD, PROXY_UID};
-use crate::peer::{Kind, Peer};
+use crate::peer::{Class, Kind, Peer};
 use crate::process::{PATIENCE, Process};
 use crate::programs::Programs;
 use crate::workload::Wire;
@@ -71,6 +71,10 @@ impl Setup<'_> {
         };
         let mut proxy = spawn(command)?;
         proxy.wait_until(|| Ok(TcpStream::connect(CAPTURE)?))?;
+        // It binds before it writes the CA for apps.
+        if peer.kind.class() == Class::Sidecar {
+            proxy.wait_until(|| sidecar_metric("build_info"))?;
+        }
         Ok(Some(proxy))
     }
 

@@ -48,7 +48,7 @@ impl Status {
 }
 
 impl From<Listing> for MemberRow {
-    fn from(Listing { label, cluster, member, addresses, alias }: Listing) -> Self {
+    fn from(Listing { label, cluster, member, addresses, alias, .. }: Listing) -> Self {
         Self {
             name: label.unwrap_or_default(),
             id: member.id.to_string(),

@@ -13,7 +13,7 @@ use crate::config::{Ktls, RunSettings};
 use crate::net::{Dns, Listener, StopSignals};
 use crate::proxy::{Listeners, Proxy};
 use crate::telemetry::{Health, Log, Telemetry};
-use crate::tls::{self, AppBundle, AppServer, Identity, LocalCa};
+use crate::tls::{self, AppBundle, AppServer, Contents, Identities, LocalCa};
 use crate::{admin, doctor, kubernetes};
 
 /// A hung resolver must leave threads for scrapes, probes and the state file.
@@ -38,8 +38,9 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     let mut stop_signals = StopSignals::catch()?;
 
     // All that can fail comes before the first log line, so that a failure is the only line.
-    let files = Identity::read(&settings.cluster.files)?;
-    let identity = Identity::parse(&files)?;
+    let sources = settings.cluster.identities();
+    let contents = sources.iter().map(Contents::read).collect::<Result<Vec<_>, _>>()?;
+    let identity = contents.iter().map(|contents| contents.parse().map(Arc::new)).collect::<Result<Identities, _>>()?;
     let without_ktls = match settings.ktls {
         Ktls::Off => Some("--ktls off".to_owned()),
         Ktls::Auto | Ktls::On => tls::probe_kernel_tls().err(),
@@ -56,12 +57,12 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
 
     let ktls = without_ktls.is_none();
     let telemetry = Telemetry::new(ktls);
-    let (identities, identity) = watch::channel(Arc::new(identity));
+    let (identities, identity) = watch::channel(identity);
     let app_ca = open_app_ca(&settings, &identity, &telemetry.health)?;
     let connector = Connector::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls);
     let discovery = Discovery::new(connector, settings.listen.clone());
     let (aliases, alias_listeners) = AliasStore::restore(discovery.clone(), settings.state_dir.as_deref())?;
-    tls::keep_loaded(identities, files, settings.cluster.files.clone(), telemetry.clone())?;
+    tls::keep_loaded(identities, sources.into_iter().zip(contents), &telemetry)?;
     cluster::start_upkeep(&discovery, &aliases, &telemetry);
     let proxy = Proxy::new(settings.clone(), telemetry, discovery, aliases, app_ca.map(|ca| AppServer::new(ca, ktls)));
     listeners.start(&proxy, alias_listeners);
@@ -90,7 +91,7 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
 /// With `--app-tls terminate`. What apps must trust is in place before the sidecar is ready.
 fn open_app_ca(
     settings: &RunSettings,
-    identity: &watch::Receiver<Arc<Identity>>,
+    identity: &watch::Receiver<Identities>,
     health: &Health,
 ) -> Result<Option<LocalCa>, Box<dyn Error>> {
     let (Some(path), Some(state_dir)) = (settings.app_ca_path(), &settings.state_dir) else { return Ok(None) };

@@ -17,7 +17,7 @@ use super::expected::mismatch;
 use super::home::{self, Vote};
 use super::probe::{Probe, State};
 use crate::etcd::{ClusterId, Member};
-use crate::net::{Age, Cache, HostPort};
+use crate::net::{Age, Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Telemetry};
 
 /// How long one member may keep a connection waiting before the next is asked as well.
@@ -28,7 +28,7 @@ pub struct Balancer {
     telemetry: Arc<Telemetry>,
     elections: Cache<(), Option<ClusterId>>,
     election_began: Mutex<Instant>,
-    checks: Cache<SocketAddr, Probe>,
+    checks: Cache<NamedAddress, Probe>,
     turn: AtomicUsize,
 }
 
@@ -65,12 +65,12 @@ impl Balancer {
 
     /// A voting member of `home` that has a leader, or failing that one that answers at all, so that
     /// the app hears etcd's own error. Failures have been counted.
-    pub async fn pick(self: &Arc<Self>, home: Option<ClusterId>, excluded: &[SocketAddr]) -> Option<SocketAddr> {
+    pub async fn pick(self: &Arc<Self>, home: Option<ClusterId>, excluded: &[NamedAddress]) -> Option<NamedAddress> {
         let mut queue = self.candidates(home, excluded).await.into_iter();
         let (mut racing, mut fallback, mut silent) = (FuturesUnordered::new(), None, None);
         loop {
             match queue.next() {
-                Some(address) => racing.push(self.check(address).map(move |probe| (address, probe))),
+                Some(address) => racing.push(self.check(&address).map(move |probe| (address, probe))),
                 None if racing.is_empty() => break,
                 None => {}
             }
@@ -84,8 +84,8 @@ impl Balancer {
                 _ => _ = fallback.get_or_insert(address),
             }
         }
-        if let (None, Some((address, error))) = (fallback, silent) {
-            self.count(address, &Failure::connect(ConnectReason::MemberNotFound, error));
+        if let (None, Some((address, error))) = (&fallback, silent) {
+            self.count(address.address, &Failure::connect(ConnectReason::MemberNotFound, error));
         }
         fallback
     }
@@ -118,8 +118,9 @@ impl Balancer {
         };
         let voting = FuturesUnordered::new();
         for address in &addresses {
-            let failed = matches!(self.checks.last(address), Some(Err(_)));
-            let check = self.check(*address);
+            let at = registry.names_at(*address).by(endpoint);
+            let failed = matches!(self.checks.last(&at), Some(Err(_)));
+            let check = self.check(&at);
             if !(failed && self.knows_members()) {
                 voting.push(check.map(vote_of));
             }
@@ -135,13 +136,21 @@ impl Balancer {
     }
 
     /// In turn, with those that could not serve last time at the end.
-    async fn candidates(self: &Arc<Self>, home: Option<ClusterId>, excluded: &[SocketAddr]) -> Vec<SocketAddr> {
+    async fn candidates(self: &Arc<Self>, home: Option<ClusterId>, excluded: &[NamedAddress]) -> Vec<NamedAddress> {
         let Discovery { connector, registry, .. } = &*self.discovery;
         let cluster = home.and_then(|home| registry.get(home));
-        let mut addresses = cluster.map(|cluster| cluster.members.lock().voters_addresses()).unwrap_or_default();
+        let voters = cluster.map(|cluster| cluster.members.lock().voters_addresses()).unwrap_or_default();
+        let named = |(address, id)| registry.names_at(address).by_members(|member| member.member == id);
+        let mut addresses: Vec<_> = voters.into_iter().flat_map(named).collect();
+        // Members behind a router are not meant to be reached at their peer URLs' hosts.
+        if addresses.iter().any(|at| at.name.is_some()) {
+            addresses.retain(|at| at.name.is_some() || registry.names_at(at.address).first().is_some());
+        }
         let resolve = |endpoint| timeout(STAGGER, connector.dns.addresses(endpoint, Age::Recent));
         let endpoints = &connector.settings.endpoints;
-        addresses.extend(join_all(endpoints.iter().map(resolve)).await.into_iter().flatten().flatten());
+        for (endpoint, resolved) in endpoints.iter().zip(join_all(endpoints.iter().map(resolve)).await) {
+            addresses.extend(resolved.into_iter().flatten().map(|address| registry.names_at(address).by(endpoint)));
+        }
         if addresses.is_empty() {
             for endpoint in endpoints.iter().map(HostPort::to_string) {
                 let failure = Failure::connect(ConnectReason::Dns, "it is in --endpoints");
@@ -162,24 +171,24 @@ impl Balancer {
                 (self.checks.last(address), home.and_then(|home| registry.get(home)))
                 && answer.cluster() != home.id
             {
-                self.telemetry.finding(Finding::ClusterMismatch, &mismatch(*address, answer.cluster(), home.id));
+                self.telemetry.finding(Finding::ClusterMismatch, &mismatch(address.address, answer.cluster(), home.id));
                 // Its member has probably moved.
                 drop(self.discovery.settle(home, ANSWER_TTL));
             }
             // Asked again in the background, so that one that has recovered comes back.
-            drop(self.check(*address));
+            drop(self.check(address));
         }
         good.extend(bad);
         good
     }
 
     /// A probe whose failure counts, since an app's connection would have gone there.
-    fn check(self: &Arc<Self>, address: SocketAddr) -> BoxFuture<'static, Probe> {
-        let balancer = self.clone();
-        self.checks.fresh(address, ANSWER_TTL, move || async move {
-            let probe = balancer.discovery.probe(address, Duration::ZERO).await;
+    fn check(self: &Arc<Self>, at: &NamedAddress) -> BoxFuture<'static, Probe> {
+        let (balancer, at) = (self.clone(), at.clone());
+        self.checks.fresh(at.clone(), ANSWER_TTL, move || async move {
+            let probe = balancer.discovery.probe(&at, Duration::ZERO).await;
             if let Err(CallError::Unreachable(failure)) = &probe {
-                balancer.count(address, failure);
+                balancer.count(at.address, failure);
             }
             probe
         })

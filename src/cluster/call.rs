@@ -6,6 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use h2::client::ResponseFuture;
 use h2::{RecvStream, SendStream};
 use http::HeaderMap;
+use http::header::CONTENT_TYPE;
 use http::response::Parts;
 use prost::Message;
 
@@ -144,6 +145,10 @@ fn check_status(trailers: &HeaderMap, head: &Parts) -> Result<(), CallError> {
         Some(code) => {
             let message = percent_encoding::percent_decode_str(text("grpc-message").unwrap_or_default());
             Err(CallError::Status { code: Code::Grpc(code), message: message.decode_utf8_lossy().into_owned() })
+        }
+        // As when the member shuts down.
+        None if head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) => {
+            Err(CallError::broken("the call ended with no status"))
         }
         None => Err(CallError::Unreadable(format!("the reply is HTTP {} and not gRPC", head.status))),
     }

@@ -63,7 +63,8 @@ impl Channel {
         let authority = HostPort::from(address).to_string().parse().map_err(CallError::broken)?;
         let (stream, receipt) = LinkStream::new(link);
         let mut builder = h2::client::Builder::new();
-        builder.initial_window_size(WINDOW).initial_connection_window_size(WINDOW).data_frame_budget(FRAME_BUDGET);
+        // One stream that nobody reads must leave room for the others.
+        builder.initial_window_size(WINDOW).initial_connection_window_size(2 * WINDOW).data_frame_budget(FRAME_BUDGET);
         let (sender, connection) = builder.handshake(stream).await?;
         let connection = async move {
             _ = connection.await;
@@ -130,7 +131,8 @@ impl Channel {
 
     /// What TLS has to do with the connection's end, if anything.
     pub fn tls_failure(&self) -> Option<Failure> {
-        let failure = self.receipt.fault().and_then(|fault| self.connector.explain(fault));
+        let failure =
+            self.receipt.fault().and_then(|fault| classify::after_handshake(fault, &self.server.trusted.identity));
         failure.or_else(|| self.receipt.ended_without_data().then(classify::closed_after_handshake))
     }
 

@@ -1,7 +1,6 @@
 //! Keeps the connections of the sidecar's own calls, since a handshake costs a member far more than a call.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,8 @@ use parking_lot::Mutex;
 use super::call::CallError;
 use super::channel::Channel;
 use super::connector::{Connector, Target};
-use crate::tls::Identity;
+use crate::net::NamedAddress;
+use crate::tls::Trust;
 
 /// Longer than the time between two refreshes.
 const IDLE_TTL: Duration = Duration::from_secs(90);
@@ -18,13 +18,13 @@ const MAX_KEPT: usize = 32;
 
 pub struct Channels {
     connector: Arc<Connector>,
-    kept: Mutex<HashMap<SocketAddr, Kept>>,
+    kept: Mutex<HashMap<NamedAddress, Kept>>,
 }
 
 struct Kept {
     channel: Channel,
     /// A new identity must be tried on a new connection.
-    identity: Arc<Identity>,
+    trust: Arc<Trust>,
     used: Instant,
 }
 
@@ -34,27 +34,27 @@ impl Channels {
     }
 
     /// It may have been closed since.
-    pub fn kept(&self, address: SocketAddr) -> Option<Channel> {
-        let (identity, mut kept) = (self.connector.identity(), self.kept.lock());
-        let kept = kept.get_mut(&address).filter(|kept| Arc::ptr_eq(&kept.identity, &identity))?;
+    pub fn kept(&self, at: &NamedAddress) -> Option<Channel> {
+        let (trust, mut kept) = (self.connector.trust(), self.kept.lock());
+        let kept = kept.get_mut(at).filter(|kept| Arc::ptr_eq(&kept.trust, &trust))?;
         kept.used = Instant::now();
         Some(kept.channel.clone())
     }
 
     /// Opens a new one, and keeps it in place of the last.
     pub async fn open(&self, target: &Target) -> Result<Channel, CallError> {
-        self.close(target.address);
-        let identity = self.connector.identity();
+        self.close(&target.at);
+        let trust = self.connector.trust();
         let channel = Channel::open(&self.connector, target).await?;
         let mut kept = self.kept.lock();
         if kept.len() < MAX_KEPT {
-            kept.insert(target.address, Kept { channel: channel.clone(), identity, used: Instant::now() });
+            kept.insert(target.at.clone(), Kept { channel: channel.clone(), trust, used: Instant::now() });
         }
         Ok(channel)
     }
 
-    pub fn close(&self, address: SocketAddr) {
-        self.kept.lock().remove(&address);
+    pub fn close(&self, at: &NamedAddress) {
+        self.kept.lock().remove(at);
     }
 
     pub fn close_idle(&self, now: Instant) {

@@ -13,7 +13,8 @@ use super::connector::{Connector, Target};
 use super::members::{Members, claim};
 use super::succession::Silence;
 use crate::etcd::{ClusterId, Member};
-use crate::net::{Age, HostPort};
+use crate::net::{Age, HostPort, NamedAddress};
+use crate::tls::Claim;
 
 pub struct Cluster {
     /// [`ClusterId::NONE`] holds the aliases whose cluster is not known yet.
@@ -38,10 +39,11 @@ impl Cluster {
     }
 
     /// Only this cluster's list vouches for the server. If that is thought to be `member`, it may prove its names.
-    pub fn target(&self, address: SocketAddr, member: Option<&Member>) -> Target {
-        let mut claims = self.members.lock().claims();
-        claims.extend(member.map(|member| claim(member, address.ip().to_string())));
-        Target { address, server_name: None, claims }
+    pub(super) fn claims(&self, address: SocketAddr, member: Option<&Member>) -> Vec<Claim> {
+        let members = self.members.lock();
+        let identity = Some(members.identity.clone()).filter(|_| !members.list().is_empty());
+        let own = member.map(|member| Claim { identity, ..claim(member, address.ip().to_string()) });
+        members.claims().into_iter().chain(own).collect()
     }
 
     /// The list, or until one is read, the members that have aliases.
@@ -77,7 +79,12 @@ impl Cluster {
         let members = if self.list().is_empty() { self.known_members() } else { Vec::new() };
         let resolve = async |(endpoint, member): (HostPort, &Member)| {
             let addresses = self.connector.dns.addresses(&endpoint, Age::Recent).await;
-            addresses.into_iter().map(|address| self.target(address, Some(member))).collect::<Vec<_>>()
+            let target = |address| Target {
+                at: NamedAddress { address, name: endpoint.server_name().map(str::to_owned) },
+                default_name: None,
+                claims: self.claims(address, Some(member)),
+            };
+            addresses.into_iter().map(target).collect::<Vec<_>>()
         };
         let endpoints = members.iter().flat_map(|member| member.endpoints().into_iter().map(move |url| (url, member)));
         join_all(endpoints.filter(|(endpoint, _)| !endpoint.is_local()).map(resolve).collect::<Vec<_>>()).await.concat()

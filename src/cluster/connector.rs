@@ -5,27 +5,33 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
+use rustls::ProtocolVersion;
 use rustls::client::UnbufferedClientConnection;
 use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, CommonState, ProtocolVersion};
 use tokio::sync::watch;
 use tokio::time;
 
+use super::sessions::{Sessions, Setup};
 use crate::config::ClusterSettings;
 use crate::net::http::{Reply, fetch};
-use crate::net::{DialError, Dialer, Dialled, Dns, LoopMark, Signature};
+use crate::net::{Age, DialError, Dialer, Dialled, Dns, HostPort, LoopMark, NamedAddress, Signature};
 use crate::protocol::{Protocol, hello_random};
 use crate::relay::{Link, LinkStream, probe_when_silent};
-use crate::telemetry::{ConnectReason, Failure, TlsReason};
+use crate::telemetry::{ConnectReason, Failure, Reason, TlsReason};
+use crate::tls::classify::{self, Attempt};
 use crate::tls::{
-    Certificate, Claim, Fault, Identity, NameCheck, Session, attach_kernel_tls, classify, handshake, trust,
+    Certificate, Claim, Fault, Identities, NameCheck, Rejection, Session, Trust, Trusted, attach_kernel_tls, handshake,
 };
 
-/// A resumed session shows the certificate that it began with, so sessions must not go on for ever.
-const SESSIONS_TTL: Duration = Duration::from_secs(300);
 /// A version or an error is all that a member is asked for over HTTP/1.
 const MAX_HTTP_REPLY: usize = 64 * 1024;
+/// How long a handshake that failed with no SNI waits to learn a name from `--endpoints`.
+const NAME_TIMEOUT: Duration = Duration::from_secs(1);
+/// To find the name, and to find the identity.
+const MAX_REDIALS: usize = 3;
 
 pub struct Connector {
     pub dns: Dns,
@@ -33,15 +39,16 @@ pub struct Connector {
     pub settings: ClusterSettings,
     /// For each of TCP, TLS and a call.
     pub timeout: Duration,
-    tls: Mutex<Tls>,
+    sessions: Mutex<Sessions>,
     ktls: bool,
 }
 
 /// An address, the name to ask it for, and the names that its server may prove.
 #[derive(Clone)]
 pub struct Target {
-    pub address: SocketAddr,
-    pub server_name: Option<String>,
+    pub at: NamedAddress,
+    /// The SNI, unless `at` has a name.
+    pub default_name: Option<String>,
     pub claims: Vec<Claim>,
 }
 
@@ -55,27 +62,28 @@ pub struct Connected {
 /// What a server has proved.
 #[derive(Clone)]
 pub struct Verified {
-    pub certificate: Certificate,
+    pub trusted: Arc<Trusted>,
     pub is_tls13: bool,
     pub alpn: Option<Vec<u8>>,
     pub handshake_duration: Duration,
 }
 
-/// The identity, and the configuration that was last made from it, and when.
-struct Tls {
-    identity: watch::Receiver<Arc<Identity>>,
-    config: Option<(Arc<ClientConfig>, Instant)>,
+/// Why one handshake did not give a link.
+enum Miss {
+    Failed(Failure),
+    /// The next will present the right one.
+    OtherIdentity,
 }
 
 impl Connector {
     pub fn new(
         settings: ClusterSettings,
-        identity: watch::Receiver<Arc<Identity>>,
+        identities: watch::Receiver<Identities>,
         timeout: Duration,
         ktls: bool,
     ) -> Arc<Self> {
-        let tls = Mutex::new(Tls { identity, config: None });
-        Arc::new(Self { dns: Dns::default(), dialer: Dialer::default(), settings, timeout, tls, ktls })
+        let sessions = Mutex::new(Sessions::new(identities, ktls));
+        Arc::new(Self { dns: Dns::default(), dialer: Dialer::default(), settings, timeout, sessions, ktls })
     }
 
     pub async fn dial(&self, address: SocketAddr) -> Result<Dialled, Failure> {
@@ -88,17 +96,60 @@ impl Connector {
         Ok(dialled)
     }
 
-    /// The link exists only once the server's chain and name hold.
+    /// The link exists only once the server's chain and name hold. It dials again if the first try has
+    /// shown which name or identity to use.
     pub async fn handshake(
         &self,
-        Dialled { mut socket, address, mark }: Dialled,
+        mut dialled: Dialled,
         target: &Target,
         alpn: Vec<Vec<u8>>,
     ) -> Result<(Connected, Verified), Failure> {
+        let mut server = NamedAddress { address: dialled.address, name: self.sni(target) };
+        for _ in 0..=MAX_REDIALS {
+            match self.attempt(dialled, &server, &target.claims, alpn.clone()).await {
+                Ok(secured) => return Ok(secured),
+                Err(Miss::OtherIdentity) => {}
+                Err(Miss::Failed(failure)) if server.name.is_none() && may_need_sni(&failure) => {
+                    server.name = Some(self.endpoint_at(server.address).await.ok_or(failure)?)
+                }
+                Err(Miss::Failed(failure)) => return Err(failure),
+            }
+            dialled = self.dial(server.address).await?;
+        }
+        Err(Failure::tls(TlsReason::ServerUntrusted, "servers of several identities take turns at this address")
+            .with_fix("give each cluster addresses of its own"))
+    }
+
+    pub async fn connect(&self, target: &Target, protocol: Protocol) -> Result<(Connected, Verified), Failure> {
+        self.handshake(self.dial(target.at.address).await?, target, protocol.alpn()).await
+    }
+
+    /// Makes one HTTP/1 request on a connection of its own: a POST if there is a body, else a GET.
+    pub async fn request(&self, target: &Target, path: &str, body: &str) -> Result<Reply, String> {
+        let (connected, _) = self.connect(target, Protocol::Http1).await.map_err(|failure| failure.to_string())?;
+        let fetching = fetch(LinkStream::new(connected.link).0, target.at.address, path, body, MAX_HTTP_REPLY);
+        time::timeout(self.timeout, fetching).await.unwrap_or_else(|_| Err(format!("no reply in {:?}", self.timeout)))
+    }
+
+    /// A new one after every change to an identity.
+    pub fn trust(&self) -> Arc<Trust> {
+        self.sessions.lock().trust()
+    }
+
+    async fn attempt(
+        &self,
+        Dialled { mut socket, address, mark }: Dialled,
+        server: &NamedAddress,
+        claims: &[Claim],
+        alpn: Vec<Vec<u8>>,
+    ) -> Result<(Connected, Verified), Miss> {
         let in_kernel = self.ktls && attach_kernel_tls(&socket).is_ok();
-        let started = Instant::now();
-        let mut connection = UnbufferedClientConnection::new_with_alpn(self.config(), self.sni(target), alpn)
-            .map_err(|error| Failure::tls(TlsReason::ProtocolError, error))?;
+        let (started, Setup { trust, identity, config }) = (Instant::now(), self.sessions.lock().setup(server));
+        // An IP address sends no SNI.
+        let name = server.name.clone().and_then(|name| ServerName::try_from(name).ok()).unwrap_or(address.ip().into());
+        let broke = |fault: Fault| Miss::Failed(Failure::tls(TlsReason::ProtocolError, fault));
+        let mut connection =
+            UnbufferedClientConnection::new_with_alpn(config, name, alpn).map_err(|error| broke(Fault::Tls(error)))?;
         let mut hello_mark = None;
         let mark_hello = |flight: &[u8]| {
             if let (None, Some(random)) = (&hello_mark, hello_random(flight)) {
@@ -108,57 +159,65 @@ impl Connector {
         if let Err(fault) =
             self.in_time(handshake::complete(&mut socket, &mut connection, Vec::new(), mark_hello)).await
         {
-            return Err(if mark.has_returned() {
+            if let Some(Rejection::OtherIdentity(other)) = Rejection::behind(&fault) {
+                self.sessions.lock().start_over(server, other);
+                return Err(Miss::OtherIdentity);
+            }
+            let attempt = Attempt {
+                identity: &identity,
+                sni: server.name.as_deref(),
+                spoke_tls: connection.protocol_version().is_some(),
+            };
+            return Err(Miss::Failed(if mark.has_returned() {
                 own_uid_is_captured()
             } else if hello_mark.is_some_and(|mark| mark.has_returned()) {
                 Failure::connect(ConnectReason::Loop, "another proxy in the pod took it, and was captured in turn")
             } else {
-                classify::in_handshake(&fault, connection.protocol_version().is_some(), &self.identity().pair.leaf)
-            });
+                classify::in_handshake(&fault, attempt)
+            }));
         }
         let handshake_duration = started.elapsed();
-        // Every session is forgotten after a failure, so that the next handshake sees a fixed certificate.
-        let certificate =
-            self.verify(&connection, address, &target.claims).await.inspect_err(|_| self.tls.lock().config = None)?;
+        // On every connection, since a resumed session has shown neither dates nor names.
+        let verifying = async {
+            let trusted = trust.check(connection.peer_certificates().unwrap_or_default())?;
+            let (certificate, identity) = (trusted.chain.leaf(), &*identity.name);
+            let check = NameCheck { settings: &self.settings, dns: &self.dns, ip: address.ip(), identity, certificate };
+            check.run(claims, self.timeout).await.map(|()| trusted.clone())
+        };
+        // Its sessions are forgotten after a failure, so that the next handshake sees a fixed certificate.
+        let trusted = verifying
+            .await
+            .inspect_err(|_| self.sessions.lock().start_over(server, &identity))
+            .map_err(Miss::Failed)?;
         let is_tls13 = connection.protocol_version() == Some(ProtocolVersion::TLSv1_3);
         let alpn = connection.alpn_protocol().map(Vec::from);
         let mut link = Link::plain(socket);
-        link.encrypt(Session::Client(connection), in_kernel)
-            .map_err(|fault| Failure::tls(TlsReason::ProtocolError, fault))?;
-        Ok((Connected { link, address, mark }, Verified { certificate, is_tls13, alpn, handshake_duration }))
+        link.encrypt(Session::Client(connection), in_kernel).map_err(broke)?;
+        Ok((Connected { link, address, mark }, Verified { trusted, is_tls13, alpn, handshake_duration }))
     }
 
-    pub async fn connect(&self, target: &Target, protocol: Protocol) -> Result<(Connected, Verified), Failure> {
-        self.handshake(self.dial(target.address).await?, target, protocol.alpn()).await
+    /// With `--server-name` it is one of those: the target's own, or else the first.
+    fn sni(&self, target: &Target) -> Option<String> {
+        let known = target.at.name.as_ref().or(target.default_name.as_ref());
+        let mut required = self.settings.server_name.iter().map(|name| name.to_str());
+        let is_allowed = |known: &&String| required.clone().any(|name| name.eq_ignore_ascii_case(known));
+        known.filter(is_allowed).cloned().or_else(|| required.next().map(Into::into)).or(known.cloned())
     }
 
-    /// Makes one HTTP/1 request on a connection of its own: a POST if there is a body, else a GET.
-    pub async fn request(&self, target: &Target, path: &str, body: &str) -> Result<Reply, String> {
-        let (connected, _) = self.connect(target, Protocol::Http1).await.map_err(|failure| failure.to_string())?;
-        let fetching = fetch(LinkStream::new(connected.link).0, target.address, path, body, MAX_HTTP_REPLY);
-        time::timeout(self.timeout, fetching).await.unwrap_or_else(|_| Err(format!("no reply in {:?}", self.timeout)))
-    }
-
-    /// The TLS failure behind a fault that came after the handshake, if there is one.
-    pub fn explain(&self, fault: &Fault) -> Option<Failure> {
-        classify::after_handshake(fault, &self.identity().pair.leaf)
-    }
-
-    pub fn identity(&self) -> Arc<Identity> {
-        self.tls.lock().identity.borrow().clone()
-    }
-
-    fn config(&self) -> Arc<ClientConfig> {
-        let Tls { identity, config } = &mut *self.tls.lock();
-        let identity = identity.borrow_and_update();
-        config.take_if(|(_, made)| identity.has_changed() || made.elapsed() > SESSIONS_TTL);
-        config.get_or_insert_with(|| (trust::client_config(identity.clone(), self.ktls), Instant::now())).0.clone()
-    }
-
-    /// An IP address sends no SNI, and keeps each member's sessions apart.
-    fn sni(&self, target: &Target) -> ServerName<'static> {
-        let known = || ServerName::try_from(target.server_name.clone()?).ok();
-        self.settings.server_name.first().cloned().or_else(known).unwrap_or_else(|| target.address.ip().into())
+    /// The first of `--endpoints` that turns out to lead here.
+    async fn endpoint_at(&self, address: SocketAddr) -> Option<String> {
+        let leads_here = async |endpoint: &HostPort| {
+            let name = endpoint.server_name()?;
+            self.dns.addresses(endpoint, Age::Fresh).await.contains(&address).then(|| name.to_owned())
+        };
+        let mut lookups = FuturesUnordered::new();
+        self.settings.endpoints.iter().for_each(|endpoint| lookups.push(leads_here(endpoint)));
+        let deadline = time::Instant::now() + NAME_TIMEOUT;
+        loop {
+            if let Some(name) = time::timeout_at(deadline, lookups.next()).await.ok()?? {
+                return Some(name);
+            }
+        }
     }
 
     async fn in_time<T>(&self, handshake: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
@@ -166,25 +225,11 @@ impl Connector {
             Err(io::Error::new(io::ErrorKind::TimedOut, format!("not finished in {:?}", self.timeout)).into())
         })
     }
+}
 
-    /// Dates and name, on every connection: a resumed session has shown neither.
-    async fn verify(
-        &self,
-        connection: &CommonState,
-        address: SocketAddr,
-        claims: &[Claim],
-    ) -> Result<Certificate, Failure> {
-        let der = connection.peer_certificates().and_then(|chain| chain.first());
-        let Some((der, certificate)) = der.and_then(|der| Some((der, Certificate::parse(der)?))) else {
-            return Err(Failure::tls(TlsReason::ServerCertInvalid, "it cannot be parsed"));
-        };
-        if let Some(problem) = certificate.date_problem() {
-            return Err(Failure::tls(TlsReason::ServerExpired, format!("it {problem}")));
-        }
-        NameCheck { settings: &self.settings, dns: &self.dns, ip: address.ip(), der, certificate: &certificate }
-            .run(claims, self.timeout)
-            .await?;
-        Ok(certificate)
+impl Verified {
+    pub fn certificate(&self) -> &Certificate {
+        self.trusted.chain.leaf()
     }
 }
 
@@ -193,6 +238,12 @@ impl Connected {
     pub fn plain(Dialled { socket, address, mark }: Dialled) -> Self {
         Self { link: Link::plain(socket), address, mark }
     }
+}
+
+/// A router with no name to go by closes, complains, or shows a certificate of its own.
+fn may_need_sni(failure: &Failure) -> bool {
+    use TlsReason::{ServerNameMismatch, ServerNotTls, ServerUntrusted, UnknownServerName};
+    matches!(failure.reason, Reason::Tls(ServerNotTls | UnknownServerName | ServerUntrusted | ServerNameMismatch))
 }
 
 fn own_uid_is_captured() -> Failure {

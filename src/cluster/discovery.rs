@@ -14,10 +14,10 @@ use super::channel::Channel;
 use super::channels::Channels;
 use super::cluster::Cluster;
 use super::connector::{Connector, Target};
-use super::probe::{self, Probe, State};
+use super::probe::{self, Answer, Probe, State};
 use super::registry::Registry;
 use crate::etcd::{ClusterId, Member, MemberId, Responder};
-use crate::net::Cache;
+use crate::net::{Cache, NamedAddress};
 
 /// How long an answer is good for where it decides a route.
 pub const ANSWER_TTL: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ pub struct Discovery {
     /// The sidecar's own, which must not be taken for members.
     pub(super) listeners: Vec<SocketAddr>,
     /// By address, and by the member whose names the server may prove, if any.
-    probes: Cache<(SocketAddr, Option<MemberId>), Probe>,
+    probes: Cache<(NamedAddress, Option<MemberId>), Probe>,
     settling: Cache<ClusterId, ()>,
 }
 
@@ -53,8 +53,8 @@ impl Discovery {
     }
 
     /// An answer no older than `max_age`. The asking starts at once, and goes on if nobody waits.
-    pub fn probe(self: &Arc<Self>, address: SocketAddr, max_age: Duration) -> BoxFuture<'static, Probe> {
-        self.probes.fresh((address, None), max_age, || self.clone().ask(self.registry.target(address)))
+    pub fn probe(self: &Arc<Self>, at: &NamedAddress, max_age: Duration) -> BoxFuture<'static, Probe> {
+        self.probes.fresh((at.clone(), None), max_age, || self.clone().ask(self.registry.target(at.clone())))
     }
 
     /// The same, where the server is thought to be `member`.
@@ -62,10 +62,10 @@ impl Discovery {
         self: &Arc<Self>,
         cluster: &Cluster,
         member: &Member,
-        address: SocketAddr,
+        at: &NamedAddress,
     ) -> BoxFuture<'static, Probe> {
-        self.probes
-            .fresh((address, Some(member.id)), ANSWER_TTL, || self.clone().ask(cluster.target(address, Some(member))))
+        let ask = || self.clone().ask(self.registry.target_in(cluster, at.clone(), Some(member)));
+        self.probes.fresh((at.clone(), Some(member.id)), ANSWER_TTL, ask)
     }
 
     /// Like [`Self::probe_member`], but an old answer stands in while a new one is fetched.
@@ -73,26 +73,26 @@ impl Discovery {
         self: &Arc<Self>,
         cluster: &Cluster,
         member: &Member,
-        address: SocketAddr,
+        at: &NamedAddress,
     ) -> BoxFuture<'static, Probe> {
-        let ask = || self.clone().ask(cluster.target(address, Some(member)));
-        self.probes.recent((address, Some(member.id)), REFRESH_INTERVAL, ask)
+        let ask = || self.clone().ask(self.registry.target_in(cluster, at.clone(), Some(member)));
+        self.probes.recent((at.clone(), Some(member.id)), REFRESH_INTERVAL, ask)
     }
 
     /// Asks on a new connection, which may lead elsewhere than a kept one.
     pub(super) async fn probe_anew(self: &Arc<Self>, target: &Target) -> Probe {
-        if self.listeners.contains(&target.address) {
+        if self.listeners.contains(&target.at.address) {
             return Err(CallError::Broken("this is the sidecar's own listener".to_owned()));
         }
         let channel = self.channels.open(target).await?;
-        self.ask_on(&channel, target.address).await.inspect_err(|_| self.channels.close(target.address))
+        self.ask_on(&channel, target.at.address).await.inspect_err(|_| self.channels.close(&target.at))
     }
 
     /// Reads the member list at an address that is new, or where an unknown member has answered.
-    pub async fn discover(self: &Arc<Self>, address: SocketAddr, responder: Option<Responder>) -> Probe {
+    pub async fn discover(self: &Arc<Self>, at: &NamedAddress, responder: Option<Responder>) -> Probe {
         let gives_list = |probe: Probe| probe.is_ok_and(|last| last.list.is_ok() && last.responder.is_some());
-        let is_news = responder.is_some() && self.probes.last(&(address, None)).is_none_or(gives_list);
-        let answer = self.probe(address, if is_news { ANSWER_TTL } else { REFRESH_INTERVAL }).await?;
+        let is_news = responder.is_some() && self.probes.last(&(at.clone(), None)).is_none_or(gives_list);
+        let answer = self.probe(at, if is_news { ANSWER_TTL } else { REFRESH_INTERVAL }).await?;
         if let Some(cluster) = self.registry.get(answer.cluster()) {
             self.settle(cluster, ANSWER_TTL).await;
         }
@@ -100,22 +100,22 @@ impl Discovery {
     }
 
     /// Waits for as long as it takes until the member at an address has a name.
-    pub async fn await_name(self: &Arc<Self>, address: SocketAddr, responder: Option<Responder>) -> String {
+    pub async fn await_name(self: &Arc<Self>, at: &NamedAddress, responder: Option<Responder>) -> String {
         let mut changes = self.registry.changes();
         loop {
-            let known = responder.or_else(|| self.registry.member_at(address));
+            let known = responder.or_else(|| self.registry.member_at(at.address));
             if let Some(name) = known.and_then(|member| self.registry.name_of(member)) {
                 return name;
             }
             if timeout(REFRESH_INTERVAL, changes.changed()).await.is_err() {
-                drop(self.probe(address, REFRESH_INTERVAL));
+                drop(self.probe(at, REFRESH_INTERVAL));
             }
         }
     }
 
-    /// Takes up a list that did not come from a probe.
-    pub fn adopt(self: &Arc<Self>, cluster: ClusterId, list: &[Member], current: bool) {
-        if self.registry.learn(cluster, list, current) {
+    /// Takes up a list that the server which gave `source` has sent, to the sidecar or to an app.
+    pub fn adopt(self: &Arc<Self>, cluster: ClusterId, list: &[Member], source: &Answer) {
+        if self.registry.learn(cluster, &source.identity, list, source.state == State::Serving) {
             let (discovery, cluster) = (self.clone(), self.registry.get_or_add(cluster));
             tokio::spawn(async move {
                 // One that is under way may have begun with no list, or the old one.
@@ -146,9 +146,8 @@ impl Discovery {
     /// Follows members that join, move and leave, with one call on a kept connection if all is well.
     pub(super) async fn refresh(self: &Arc<Self>, cluster: Arc<Cluster>) {
         _ = timeout(self.connector.timeout, self.resolve(&cluster)).await;
-        let addresses = cluster.members.lock().addresses();
-        for address in addresses {
-            let probe = self.probe(address, REFRESH_INTERVAL / 2).await;
+        for at in self.registry.addresses_of(&cluster) {
+            let probe = self.probe(&at, REFRESH_INTERVAL / 2).await;
             if probe.is_ok_and(|answer| answer.cluster() == cluster.id && answer.state == State::Serving) {
                 return;
             }
@@ -165,16 +164,16 @@ impl Discovery {
     }
 
     /// For an address where a new connection has met someone else than the kept one does.
-    pub fn ask_again(self: &Arc<Self>, address: SocketAddr) {
-        self.channels.close(address);
-        drop(self.probe(address, Duration::ZERO));
+    pub fn ask_again(self: &Arc<Self>, at: &NamedAddress) {
+        self.channels.close(at);
+        drop(self.probe(at, Duration::ZERO));
     }
 
     /// A kept connection, or a new one.
-    pub async fn channel(&self, address: SocketAddr) -> Result<Channel, CallError> {
-        match self.channels.kept(address).filter(Channel::is_open) {
+    pub async fn channel(&self, at: &NamedAddress) -> Result<Channel, CallError> {
+        match self.channels.kept(at).filter(Channel::is_open) {
             Some(channel) => Ok(channel),
-            None => self.channels.open(&self.registry.target(address)).await,
+            None => self.channels.open(&self.registry.target(at.clone())).await,
         }
     }
 
@@ -182,13 +181,14 @@ impl Discovery {
     async fn review(self: &Arc<Self>, cluster: Arc<Cluster>) {
         let started = Instant::now();
         let ask_all = async |targets: Vec<Target>| {
-            let probe =
-                |target: Target| self.probes.fresh((target.address, None), Duration::ZERO, || self.clone().ask(target));
+            let probe = |target: Target| {
+                self.probes.fresh((target.at.clone(), None), Duration::ZERO, || self.clone().ask(target))
+            };
             let mut probes: FuturesUnordered<_> = targets.into_iter().map(probe).collect();
             while cluster.last_heard() < started && probes.next().await.is_some() {}
         };
-        let addresses = cluster.members.lock().addresses();
-        let at_addresses = ask_all(addresses.into_iter().map(|address| cluster.target(address, None)).collect());
+        let addresses = self.registry.addresses_of(&cluster).into_iter();
+        let at_addresses = ask_all(addresses.map(|at| self.registry.target_in(&cluster, at, None)).collect());
         let at_urls = async { ask_all(cluster.remembered_targets().await).await };
         _ = timeout(SETTLE_TIMEOUT, async { tokio::join!(at_addresses, at_urls) }).await;
         if cluster.last_heard() >= started {
@@ -206,8 +206,8 @@ impl Discovery {
     }
 
     async fn ask(self: Arc<Self>, target: Target) -> Probe {
-        if let Some(kept) = self.channels.kept(target.address)
-            && let Ok(Ok(answer)) = timeout(KEPT_TIMEOUT, self.ask_on(&kept, target.address)).await
+        if let Some(kept) = self.channels.kept(&target.at)
+            && let Ok(Ok(answer)) = timeout(KEPT_TIMEOUT, self.ask_on(&kept, target.at.address)).await
         {
             return Ok(answer);
         }
@@ -218,10 +218,10 @@ impl Discovery {
         let answer = probe::ask(channel).await?;
         if let Some(responder) = answer.responder {
             if let Ok(list) = &answer.list {
-                self.adopt(responder.cluster, list, answer.state == State::Serving);
+                self.adopt(responder.cluster, list, &answer);
             }
             let cluster = self.registry.observe(address, responder);
-            cluster.members.lock().probed(address, responder.member, channel.server.certificate.fingerprint);
+            cluster.members.lock().probed(address, responder.member, channel.server.certificate().fingerprint);
         }
         Ok(answer)
     }

@@ -42,13 +42,17 @@ impl Expected {
             if by_own && (!by_other || attempt > 0) {
                 return Ok(());
             }
-            match discovery.probe_anew(target).await.map_err(|error| format!("{}: {error}", target.address))?.responder
+            match discovery
+                .probe_anew(target)
+                .await
+                .map_err(|error| format!("{}: {error}", target.at.address))?
+                .responder
             {
                 Some(responder) if self.is(responder) => {}
-                other => return Err(self.complaint(target.address, other)),
+                other => return Err(self.complaint(target.at.address, other)),
             }
         }
-        Err(format!("{} showed a certificate that no member of cluster {} has", target.address, self.cluster))
+        Err(format!("{} showed a certificate that no member of cluster {} has", target.at.address, self.cluster))
     }
 
     pub fn complaint(self, address: SocketAddr, found: Option<Responder>) -> String {

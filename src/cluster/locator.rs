@@ -15,7 +15,7 @@ use super::discovery::{ANSWER_TTL, Discovery};
 use super::expected::Expected;
 use super::probe::Probe;
 use crate::etcd::{Member, MemberId, Responder};
-use crate::net::{Cache, HostPort};
+use crate::net::{Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry};
 
 /// A Service of three members passes for one of them once in 6,561 tries.
@@ -26,7 +26,7 @@ pub struct Locator {
     discovery: Arc<Discovery>,
     telemetry: Arc<Telemetry>,
     /// Whether an address has led to the same member many times over.
-    steadiness: Cache<(SocketAddr, MemberId), bool>,
+    steadiness: Cache<(NamedAddress, MemberId), bool>,
 }
 
 /// Why an endpoint did not lead to the member, if it is to blame.
@@ -39,7 +39,7 @@ impl Locator {
 
     /// An address that answers as `member`: by its own URLs, or else among the other addresses known.
     /// A failure has been counted.
-    pub async fn locate(&self, cluster: &Cluster, member: &Member) -> Option<SocketAddr> {
+    pub async fn locate(&self, cluster: &Cluster, member: &Member) -> Option<NamedAddress> {
         let list = cluster.list();
         let own = member.own_endpoints(&list);
         let observed = cluster.members.lock().observed_addresses_of(member.id);
@@ -84,24 +84,25 @@ impl Locator {
         member: &Member,
         endpoint: &HostPort,
         is_own: bool,
-    ) -> Result<SocketAddr, Miss> {
+    ) -> Result<NamedAddress, Miss> {
         let mut miss = None;
         for address in self.discovery.connector.dns.addresses_to_dial(endpoint).await {
-            match self.discovery.probe_member(cluster, member, address).await {
+            let at = self.discovery.registry.names_at(address).by(endpoint);
+            match self.discovery.probe_member(cluster, member, &at).await {
                 Err(CallError::Unreachable(failure)) if is_own && !endpoint.is_local() => {
                     miss = Some((address, failure))
                 }
                 probe if !is_from(&probe, expected(cluster, member)) => {}
-                _ if is_own || self.is_steady(cluster, member, address).await => return Ok(address),
+                _ if is_own || self.is_steady(cluster, member, &at).await => return Ok(at),
                 _ => {}
             }
         }
         Err(miss)
     }
 
-    async fn is_steady(&self, cluster: &Cluster, member: &Member, address: SocketAddr) -> bool {
+    async fn is_steady(&self, cluster: &Cluster, member: &Member, at: &NamedAddress) -> bool {
         let (discovery, expected) = (self.discovery.clone(), expected(cluster, member));
-        let (key, target) = ((address, member.id), cluster.target(address, Some(member)));
+        let (key, target) = ((at.clone(), member.id), discovery.registry.target_in(cluster, at.clone(), Some(member)));
         let ask = move || async move {
             for _ in 0..STEADY_ANSWERS {
                 if !is_from(&discovery.probe_anew(&target).await, expected) {

@@ -1,7 +1,8 @@
 //! Who is in one cluster, and where. Plain data: it asks nobody, and is handed the time.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::etcd::{Member, MemberId};
@@ -13,8 +14,10 @@ const MAX_OBSERVED: usize = 256;
 pub struct Members {
     /// Empty until one has been read.
     list: Vec<Member>,
-    /// Addresses that a member's own URLs lead to.
-    resolved: BTreeMap<SocketAddr, MemberId>,
+    /// The name of the identity that trusts the list's source.
+    pub identity: Arc<str>,
+    /// Addresses that a member's own URLs lead to. Behind a router, several share one.
+    resolved: BTreeSet<(SocketAddr, MemberId)>,
     observed: BTreeMap<SocketAddr, Occupant>,
     /// The fingerprints that members have answered under, newest last.
     certificates: VecDeque<(u64, MemberId)>,
@@ -33,7 +36,8 @@ impl Members {
     pub fn new(now: Instant) -> Self {
         Self {
             list: Vec::new(),
-            resolved: BTreeMap::new(),
+            identity: Arc::default(),
+            resolved: BTreeSet::new(),
             observed: BTreeMap::new(),
             certificates: VecDeque::new(),
             last_heard: now,
@@ -60,7 +64,7 @@ impl Members {
         if list.values().copied().eq(&self.list) {
             return false;
         }
-        self.resolved.retain(|_, id| list.contains_key(id));
+        self.resolved.retain(|(_, id)| list.contains_key(id));
         self.observed.retain(|_, occupant| !matches!(occupant, Occupant::Member(id) if !list.contains_key(id)));
         self.list = list.into_values().cloned().collect();
         true
@@ -76,14 +80,14 @@ impl Members {
     pub fn observe(&mut self, address: SocketAddr, member: MemberId, now: Instant) -> bool {
         self.last_heard = now;
         if self.observed.len() >= MAX_OBSERVED {
-            self.observed.retain(|address, _| self.resolved.contains_key(address));
+            self.observed.retain(|address, _| self.resolved.iter().any(|(resolved, _)| resolved == address));
         }
         self.occupy(address, Occupant::Member(member))
     }
 
     /// The same, for a member of another cluster.
     pub fn observe_other_cluster(&mut self, address: SocketAddr) -> bool {
-        (self.resolved.contains_key(&address) || self.observed.contains_key(&address))
+        (self.resolved_at(address).next().is_some() || self.observed.contains_key(&address))
             && self.occupy(address, Occupant::OtherCluster)
     }
 
@@ -103,10 +107,10 @@ impl Members {
     /// Notes addresses of a member's own URLs. If they are `all`, its others go. Returns whether anything changed.
     pub fn resolve(&mut self, member: MemberId, addresses: &[SocketAddr], all: bool) -> bool {
         let before = self.resolved.clone();
-        self.resolved.retain(|address, id| !all || *id != member || addresses.contains(address));
+        self.resolved.retain(|(address, id)| !all || *id != member || addresses.contains(address));
         for address in addresses {
             if self.get(member).is_some() && self.may_be_at(member, *address) {
-                self.resolved.insert(*address, member);
+                self.resolved.insert((*address, member));
             }
         }
         self.resolved != before
@@ -119,7 +123,8 @@ impl Members {
 
     /// The member that an address belongs to, unless another has answered there since.
     pub fn member_at(&self, address: SocketAddr) -> Option<MemberId> {
-        let owner = *self.resolved.get(&address)?;
+        let mut owners = self.resolved_at(address);
+        let owner = owners.next().filter(|_| owners.next().is_none())?;
         self.observed.get(&address).is_none_or(|seen| *seen == Occupant::Member(owner)).then_some(owner)
     }
 
@@ -131,21 +136,24 @@ impl Members {
     }
 
     pub fn addresses_of(&self, member: MemberId) -> Vec<SocketAddr> {
-        self.resolved.keys().copied().filter(|address| self.member_at(*address) == Some(member)).collect()
+        let is_its =
+            |address: &SocketAddr| self.member_at(*address).is_some() || self.resolved_at(*address).count() > 1;
+        self.resolved.iter().filter(|(_, id)| *id == member).map(|(address, _)| *address).filter(is_its).collect()
     }
 
     pub fn observed_addresses_of(&self, member: MemberId) -> Vec<SocketAddr> {
         self.observed.keys().copied().filter(|address| self.observed_at(*address) == Some(member)).collect()
     }
 
-    pub fn voters_addresses(&self) -> Vec<SocketAddr> {
+    pub fn voters_addresses(&self) -> Vec<(SocketAddr, MemberId)> {
         let votes = |id: &MemberId| self.get(*id).is_some_and(|member| !member.is_learner);
-        self.resolved.iter().filter(|(_, id)| votes(id)).map(|(address, _)| *address).collect()
+        self.resolved.iter().filter(|(_, id)| votes(id)).copied().collect()
     }
 
     /// Every address that the cluster is or was at. The first is where a connection may still be open.
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        let mut addresses: Vec<_> = self.resolved.keys().chain(self.observed.keys()).copied().collect();
+        let mut addresses: Vec<_> =
+            self.resolved.iter().map(|(address, _)| address).chain(self.observed.keys()).copied().collect();
         addresses.sort_by_key(|address| (Some(*address) != self.last_address, *address));
         addresses.dedup();
         addresses
@@ -159,7 +167,11 @@ impl Members {
     /// What the list says about the names at each member's hosts.
     pub fn claims(&self) -> Vec<Claim> {
         let of = |member| Member::endpoints(member).into_iter().map(move |endpoint| claim(member, endpoint.host));
-        self.list.iter().flat_map(of).collect()
+        self.list.iter().flat_map(of).map(|claim| Claim { identity: Some(self.identity.clone()), ..claim }).collect()
+    }
+
+    fn resolved_at(&self, address: SocketAddr) -> impl Iterator<Item = MemberId> {
+        self.resolved.range((address, MemberId::NONE)..=(address, MemberId(u64::MAX))).map(|(_, id)| *id)
     }
 
     fn occupy(&mut self, address: SocketAddr, occupant: Occupant) -> bool {
@@ -172,7 +184,7 @@ impl Members {
 /// Lets the server at `host` prove any name of `member`'s but `localhost`, which says nothing.
 pub fn claim(member: &Member, host: String) -> Claim {
     let names = member.endpoints().into_iter().filter(|endpoint| !endpoint.is_local() || endpoint.host == host);
-    Claim { names: names.map(|endpoint| endpoint.host).collect(), host }
+    Claim { names: names.map(|endpoint| endpoint.host).collect(), host, identity: None }
 }
 
 #[cfg(test)]

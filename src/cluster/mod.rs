@@ -19,6 +19,8 @@ mod locator;
 mod members;
 pub mod probe;
 mod registry;
+mod server_names;
+mod sessions;
 mod succession;
 mod upkeep;
 mod urls;

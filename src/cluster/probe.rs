@@ -19,6 +19,8 @@ pub struct Answer {
     /// `None` for a server that has no ids, such as kine or etcd's grpc-proxy.
     pub responder: Option<Responder>,
     pub state: State,
+    /// The name of the identity that trusts the server.
+    pub identity: Arc<str>,
     /// An error is the server's reason for keeping it back.
     pub list: Result<Arc<[Member]>, String>,
 }
@@ -60,5 +62,5 @@ pub async fn ask(channel: &Channel) -> Probe {
         }
         Err(error) => return Err(error),
     };
-    Ok(Answer { responder: header.responder(), state, list })
+    Ok(Answer { responder: header.responder(), state, list, identity: channel.server.trusted.identity.name.clone() })
 }

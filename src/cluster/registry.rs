@@ -11,8 +11,11 @@ use tokio::sync::watch;
 
 use super::cluster::Cluster;
 use super::connector::{Connector, Target};
+use super::server_names::ServerNames;
 use crate::etcd::{ClusterId, Member, MemberId, Responder};
+use crate::net::{HostPort, NamedAddress};
 use crate::telemetry::MemberLabel;
+use crate::tls::Claim;
 
 const MAX_CLUSTERS: usize = 16;
 const MAX_NAME: usize = 128;
@@ -31,6 +34,7 @@ pub struct Listing {
     /// The `member` label, if it has one yet.
     pub label: Option<String>,
     pub cluster: ClusterId,
+    pub identity: String,
     pub member: Member,
     pub addresses: Vec<SocketAddr>,
     pub alias: Option<SocketAddr>,
@@ -69,9 +73,13 @@ impl Registry {
 
     /// Takes up a cluster's list, and returns whether it is new. One that is not `current` is a cut-off
     /// member's, which is only better than none.
-    pub fn learn(&self, id: ClusterId, list: &[Member], current: bool) -> bool {
+    pub fn learn(&self, id: ClusterId, identity: &Arc<str>, list: &[Member], current: bool) -> bool {
         let cluster = self.get_or_add(id);
-        let is_new = (current || cluster.list().is_empty()) && cluster.members.lock().set_list(list);
+        let is_new = (current || cluster.list().is_empty()) && {
+            let mut members = cluster.members.lock();
+            members.identity = identity.clone();
+            members.set_list(list)
+        };
         let claimed = list.iter().filter(|member| self.claim_alias(&cluster, member.id)).count();
         let withdrawn = current && cluster.aliases.lock().follow(list);
         if is_new || withdrawn || claimed > 0 {
@@ -115,16 +123,43 @@ impl Registry {
     }
 
     /// Once a member has answered at the address, only its own cluster's list vouches for the server there.
-    pub fn target(&self, address: SocketAddr) -> Target {
-        let clusters = self.all();
-        match clusters.iter().find(|cluster| cluster.members.lock().observed_at(address).is_some()) {
-            Some(owner) => owner.target(address, None),
-            None => Target {
-                address,
-                server_name: None,
-                claims: clusters.iter().flat_map(|cluster| cluster.members.lock().claims()).collect(),
-            },
+    pub fn target(&self, at: NamedAddress) -> Target {
+        let (address, clusters) = (at.address, self.all());
+        let owner = clusters.iter().find(|cluster| cluster.members.lock().observed_at(address).is_some());
+        // Behind a router, the last to answer says nothing about the next.
+        match owner.filter(|_| at.name.is_none() || !self.names_at(address).is_ambiguous()) {
+            Some(owner) => self.target_in(owner, at, None),
+            None => self.with_claims(at, clusters.iter().flat_map(|cluster| cluster.claims(address, None)).collect()),
         }
+    }
+
+    /// Where the server is thought to be of `cluster`, and perhaps to be `member`.
+    pub fn target_in(&self, cluster: &Cluster, at: NamedAddress, member: Option<&Member>) -> Target {
+        let claims = cluster.claims(at.address, member);
+        self.with_claims(at, claims)
+    }
+
+    /// By what DNS has said so far.
+    pub fn names_at(&self, address: SocketAddr) -> ServerNames {
+        let name_here = |endpoint: &HostPort| {
+            endpoint.server_name().filter(|_| self.connector.dns.is_known_at(endpoint, address)).map(str::to_owned)
+        };
+        let mut of_members = Vec::new();
+        for cluster in self.all() {
+            for member in cluster.known_members() {
+                let responder = Responder { cluster: cluster.id, member: member.id };
+                of_members.extend(member.client_endpoints().iter().filter_map(name_here).map(|name| (responder, name)));
+            }
+        }
+        let of_endpoints = self.connector.settings.endpoints.iter().filter_map(name_here).collect();
+        ServerNames { address, of_endpoints, of_members }
+    }
+
+    /// Every address that a cluster is or was at, once for each of its members that has a name there.
+    pub fn addresses_of(&self, cluster: &Cluster) -> Vec<NamedAddress> {
+        let addresses = cluster.members.lock().addresses();
+        let named = |address| self.names_at(address).by_members(|member| member.cluster == cluster.id);
+        addresses.into_iter().flat_map(named).collect()
     }
 
     pub fn alias_at(&self, address: SocketAddr) -> Option<(Arc<Cluster>, Member)> {
@@ -141,7 +176,8 @@ impl Registry {
                 let label = self.name_of(Responder { cluster: cluster.id, member: member.id });
                 let addresses = cluster.members.lock().addresses_of(member.id);
                 let alias = cluster.aliases.lock().address_of(member.id);
-                listings.push(Listing { label, cluster: cluster.id, member, addresses, alias });
+                let identity = cluster.members.lock().identity.to_string();
+                listings.push(Listing { label, cluster: cluster.id, identity, member, addresses, alias });
             }
         }
         listings
@@ -192,6 +228,11 @@ impl Registry {
         self.changes.send_replace(());
     }
 
+    fn with_claims(&self, at: NamedAddress, claims: Vec<Claim>) -> Target {
+        let default_name = at.name.is_none().then(|| self.names_at(at.address).first().map(str::to_owned)).flatten();
+        Target { at, default_name, claims }
+    }
+
     /// Gives a cluster the alias that was made for its member before it was known.
     pub(super) fn claim_alias(&self, cluster: &Cluster, member: MemberId) -> bool {
         let alias = self.get(ClusterId::NONE).and_then(|unclaimed| unclaimed.aliases.lock().remove(member));
@@ -209,13 +250,19 @@ mod tests {
 
     fn registry() -> Registry {
         let settings: ClusterSettings = crate::config::parse("");
-        Registry::new(Connector::new(settings, watch::channel(Identity::self_signed().into()).1, Duration::ZERO, false))
+        Registry::new(Connector::new(
+            settings,
+            watch::channel(vec![Identity::self_signed().into()]).1,
+            Duration::ZERO,
+            false,
+        ))
     }
 
     fn learn(registry: &Registry, id: u64, name: &str, host: &str) -> Responder {
         let client_urls = vec![format!("https://{host}:2379")];
         registry.learn(
             ClusterId(id),
+            &Arc::default(),
             &[Member { id: MemberId(id), name: name.into(), client_urls, ..Member::default() }],
             true,
         );
@@ -243,7 +290,10 @@ mod tests {
         let own = learn(&registry, 1, "a", "a");
         learn(&registry, 2, "b", "10.0.0.1");
         registry.observe(address, own);
-        assert_eq!(registry.target(address).claims.into_iter().map(|claim| claim.host).collect::<Vec<_>>(), ["a"]);
+        assert_eq!(
+            registry.target(address.into()).claims.into_iter().map(|claim| claim.host).collect::<Vec<_>>(),
+            ["a"]
+        );
     }
 
     #[test]

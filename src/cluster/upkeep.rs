@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::time;
 
 use super::alias_store::AliasStore;
+use super::connector::Connector;
 use super::discovery::{Discovery, REFRESH_INTERVAL};
 use super::registry::Listing;
+use crate::net::Age;
 use crate::telemetry::{MemberInfo, Telemetry};
 
 pub fn start_upkeep(discovery: &Arc<Discovery>, aliases: &Arc<AliasStore>, telemetry: &Arc<Telemetry>) {
@@ -20,6 +23,9 @@ pub fn start_upkeep(discovery: &Arc<Discovery>, aliases: &Arc<AliasStore>, telem
 /// The first round is for restored aliases, whose members may have left meanwhile.
 async fn refresh(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) {
     loop {
+        // So that their names are known, for SNI, when an app dials their addresses.
+        let Connector { dns, settings, .. } = &*discovery.connector;
+        settings.endpoints.iter().for_each(|endpoint| _ = dns.addresses(endpoint, Age::Fresh).now_or_never());
         join_all(discovery.registry.all().into_iter().map(|cluster| discovery.refresh(cluster))).await;
         discovery.close_idle_connections();
         telemetry.expire(Instant::now());

@@ -11,10 +11,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::alias_store::AliasStore;
 use super::cluster::Cluster;
 use super::discovery::{ANSWER_TTL, Discovery};
-use super::probe::State;
+use super::server_names::ServerNames;
 use crate::capture::{Monitor, Observed, Verdict};
 use crate::etcd::{ClientUrls, ClusterId, Member, MemberId, MemberList, Responder};
-use crate::net::{Age, HostPort};
+use crate::net::{Age, HostPort, NamedAddress};
 use crate::telemetry::{Finding, Telemetry};
 
 /// How long a reply waits for DNS and for members to say who they are.
@@ -31,9 +31,9 @@ pub struct UrlChooser {
 }
 
 /// The connection that a list came by.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Origin {
-    pub address: SocketAddr,
+    pub at: NamedAddress,
     pub responder: Option<Responder>,
     /// The `--listen` address or the alias that the app dialled, unless it was captured.
     pub listener: Option<SocketAddr>,
@@ -54,7 +54,15 @@ struct Job<'a> {
 impl UrlChooser {
     pub async fn choose(&self, list: MemberList, origin: Origin) -> ClientUrls {
         let deadline = Instant::now() + TIMEOUT;
-        let (cluster, rules) = tokio::join!(self.cluster_of(&list, origin, deadline), self.rules(origin, deadline));
+        // Only all the names together show whether members share an address.
+        let endpoints: Vec<_> = list.members.iter().flat_map(Member::client_endpoints).collect();
+        let resolving =
+            join_all(endpoints.iter().map(|endpoint| self.discovery.connector.dns.addresses(endpoint, Age::Recent)));
+        let (cluster, rules, _) = tokio::join!(
+            self.cluster_of(&list, &origin, deadline),
+            self.rules(&origin, deadline),
+            timeout(TIMEOUT / 2, resolving)
+        );
         let mut list = list.members;
         identify(&mut list, &cluster.list());
         let job = Job { cluster: &cluster, list: &list, origin, rules, deadline };
@@ -66,7 +74,7 @@ impl UrlChooser {
     }
 
     /// Also has the list read again if the app's is news. Where etcd keeps it from the sidecar, the app's will do.
-    async fn cluster_of(&self, list: &MemberList, origin: Origin, deadline: Instant) -> Arc<Cluster> {
+    async fn cluster_of(&self, list: &MemberList, origin: &Origin, deadline: Instant) -> Arc<Cluster> {
         let registry = &self.discovery.registry;
         let agrees = |cluster: &Arc<Cluster>| {
             origin.responder.is_none_or(|responder| responder.cluster == cluster.id)
@@ -77,13 +85,13 @@ impl UrlChooser {
             return cluster;
         }
         let has_ids = list.members.iter().all(|member| member.id != MemberId::NONE);
-        let probe = self.discovery.probe(origin.address, if has_ids { Duration::ZERO } else { ANSWER_TTL });
-        let (discovery, list) = (self.discovery.clone(), list.clone());
+        let probe = self.discovery.probe(&origin.at, if has_ids { Duration::ZERO } else { ANSWER_TTL });
+        let (discovery, list, responder) = (self.discovery.clone(), list.clone(), origin.responder);
         let probing = tokio::spawn(async move {
             let answer = probe.await.ok()?;
-            let cluster = origin.responder.or(answer.responder)?.cluster;
+            let cluster = responder.or(answer.responder)?.cluster;
             if answer.list.is_err() && has_ids && list.is_complete {
-                discovery.adopt(cluster, &list.members, answer.state == State::Serving);
+                discovery.adopt(cluster, &list.members, &answer);
             }
             Some(cluster)
         });
@@ -91,7 +99,7 @@ impl UrlChooser {
         registry.get_or_add(probed.or(origin.responder.map(|responder| responder.cluster)).unwrap_or(ClusterId::NONE))
     }
 
-    async fn rules(&self, origin: Origin, deadline: Instant) -> Option<Observed> {
+    async fn rules(&self, origin: &Origin, deadline: Instant) -> Option<Observed> {
         let rules = timeout_at(deadline, self.capture.as_ref()?.observe()).await.ok()?.ok()?;
         if !rules.flags_match {
             self.telemetry.finding(Finding::CaptureFlagsDiffer, "");
@@ -158,13 +166,16 @@ impl UrlChooser {
         if !is_local && !(is_captured && (!has_id || member.own_endpoints(job.list).contains(endpoint))) {
             return false;
         }
-        let probe =
-            |address: &SocketAddr| timeout_at(job.deadline, self.discovery.recent_probe(job.cluster, member, *address));
-        let answers: Vec<_> = join_all(addresses.iter().map(probe)).await.into_iter().flatten().flatten().collect();
+        let names: Vec<_> = addresses.iter().map(|address| self.discovery.registry.names_at(*address)).collect();
+        let probe = |names: &ServerNames| {
+            timeout_at(job.deadline, self.discovery.recent_probe(job.cluster, member, &names.by(endpoint)))
+        };
+        let answers: Vec<_> = join_all(names.iter().map(probe)).await.into_iter().flatten().flatten().collect();
         let mut responders = answers.iter().filter_map(|answer| answer.responder);
         match (is_local, has_id && responders.any(|responder| responder.member != member.id)) {
-            // A member that is down keeps its URL: nothing says that it is wrong.
-            (false, false) => true,
+            // A member that is down keeps its URL: nothing says that it is wrong. A router's address does not
+            // tell the sidecar which member is meant.
+            (false, false) => !names.iter().any(ServerNames::is_ambiguous),
             (false, true) => unresolvable("leads to another member"),
             (true, false) if !answers.is_empty() => is_captured,
             (true, _) => unresolvable("is this pod"),

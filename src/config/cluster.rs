@@ -1,10 +1,14 @@
 //! How to reach etcd, and whom to trust.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use rustls::pki_types::ServerName;
 
 use crate::net::HostPort;
+
+/// With the default one, as many as there may be clusters.
+const MAX_EXTRA_IDENTITIES: usize = 15;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -12,11 +16,19 @@ pub struct ClusterSettings {
     #[command(flatten)]
     pub files: IdentityFiles,
 
+    /// Present no client certificate, for an etcd that takes passwords alone
+    #[arg(long)]
+    pub no_client_cert: bool,
+
+    /// Folders with ca.crt, tls.crt and tls.key for other clusters; a server is shown the identity whose CA signed it
+    #[arg(long, value_name = "DIR,…", value_delimiter = ',')]
+    pub extra_identities: Vec<PathBuf>,
+
     /// Members to ask first: needed by --listen, and a help in finding and verifying the others
     #[arg(long, value_name = "URL,…", value_delimiter = ',', value_parser = HostPort::endpoint)]
     pub endpoints: Vec<HostPort>,
 
-    /// Accept only server certificates that are valid for one of these names; the first is the SNI
+    /// Accept only server certificates that are valid for one of these names; one of them is the SNI
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = server_name)]
     pub server_name: Vec<ServerName<'static>>,
 
@@ -25,7 +37,47 @@ pub struct ClusterSettings {
     pub no_dns_names: bool,
 }
 
-/// Where the mounted identity is.
+impl ClusterSettings {
+    /// The default one first.
+    pub fn identities(&self) -> Vec<IdentitySource> {
+        let (IdentityFiles { cacert, cert, key }, pair_is_optional) = (self.files.clone(), self.no_client_cert);
+        let extra = self.extra_identities.iter().map(|folder| IdentitySource {
+            name: folder.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            cacert: folder.join("ca.crt"),
+            cert: folder.join("tls.crt"),
+            key: folder.join("tls.key"),
+            pair_is_optional,
+        });
+        [IdentitySource { name: String::new(), cacert, cert, key, pair_is_optional }].into_iter().chain(extra).collect()
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        if self.extra_identities.len() > MAX_EXTRA_IDENTITIES {
+            return Err(format!("--extra-identities takes at most {MAX_EXTRA_IDENTITIES} folders"));
+        }
+        let names: HashSet<_> = self.identities().into_iter().map(|source| source.name).collect();
+        match names.len() > self.extra_identities.len() {
+            true => Ok(()),
+            false => {
+                Err("each of --extra-identities must end in a name of its own, which becomes its label".to_owned())
+            }
+        }
+    }
+}
+
+/// Where one identity is.
+#[derive(Clone, Debug)]
+pub struct IdentitySource {
+    /// Its folder's, and empty for the default one.
+    pub name: String,
+    pub cacert: PathBuf,
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    /// Then the default identity has none, and another has one if its folder does.
+    pub pair_is_optional: bool,
+}
+
+/// Where the default identity is.
 #[derive(Clone, Debug, clap::Args)]
 pub struct IdentityFiles {
     /// CA bundle that signs the members' certificates

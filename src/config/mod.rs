@@ -6,7 +6,7 @@ mod run;
 mod shared;
 
 pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings};
-pub use cluster::{ClusterSettings, IdentityFiles, server_name};
+pub use cluster::{ClusterSettings, IdentitySource, server_name};
 pub use run::{AppTls, Ktls, LogFormat, Mode, Overlay, RunSettings, Translate};
 pub use shared::{Published, SharedSettings};
 

@@ -113,10 +113,9 @@ impl RunSettings {
         if self.mode == Mode::L4 && !self.translate.is_empty() {
             return Err("--translate needs --mode l7, since it reads every request".to_owned());
         }
-        let files = &self.cluster.files;
-        if self.app_ca_path().is_some_and(|path| {
-            [&files.cacert, &files.cert, &files.key].into_iter().any(|file| is_same_file(file, &path))
-        }) {
+        let mut files =
+            self.cluster.identities().into_iter().flat_map(|source| [source.cacert, source.cert, source.key]);
+        if self.app_ca_path().is_some_and(|path| files.any(|file| is_same_file(&file, &path))) {
             return Err("--app-ca-file is a file of the identity, which it would overwrite: name a new one".to_owned());
         }
         let is_listener = |endpoint: &&HostPort| {
@@ -129,7 +128,7 @@ impl RunSettings {
                 "--endpoints holds {endpoint}, the sidecar's own --listen address: name etcd's members there"
             ));
         }
-        self.capture.check()
+        self.cluster.check().and(self.capture.check())
     }
 
     /// The file that apps must trust, if their TLS is ended here.

@@ -86,13 +86,15 @@ impl SharedSettings {
     }
 }
 
-fn cluster_flags(cluster: &ClusterSettings) -> [(&'static str, Value); 6] {
+fn cluster_flags(cluster: &ClusterSettings) -> [(&'static str, Value); 8] {
     // Absolute, since the reader has a working directory of its own.
     let file = |path: &Path| json!(std::path::absolute(path).as_deref().unwrap_or(path).to_string_lossy());
     [
         ("cacert", file(&cluster.files.cacert)),
         ("cert", file(&cluster.files.cert)),
         ("key", file(&cluster.files.key)),
+        ("no-client-cert", json!(cluster.no_client_cert)),
+        ("extra-identities", cluster.extra_identities.iter().map(|folder| file(folder)).collect()),
         ("endpoints", texts(&cluster.endpoints)),
         ("server-name", texts(cluster.server_name.iter().map(|name| name.to_str()))),
         ("no-dns-names", json!(cluster.no_dns_names)),

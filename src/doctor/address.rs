@@ -14,7 +14,8 @@ use crate::cluster::{CallError, Channel, Connector, Leader, Target, Verified};
 use crate::etcd::messages::{StatusReply, StatusRequest};
 use crate::etcd::{MemberId, Responder};
 use crate::protocol::Protocol;
-use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Problem, Reason, Refusal, TlsReason};
+use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Finding, Problem, Reason, Refusal, TlsReason};
+use crate::tls::Identity;
 
 const SLOW: Duration = Duration::from_secs(1);
 
@@ -22,6 +23,8 @@ const SLOW: Duration = Duration::from_secs(1);
 pub struct Probed {
     address: SocketAddr,
     connect_time: Option<Duration>,
+    /// The name of the identity that was presented.
+    pub identity: Arc<str>,
     pub outcome: Result<Reached, CallError>,
 }
 
@@ -62,12 +65,13 @@ pub struct Wording<'a> {
 
 impl Probed {
     pub async fn run(connector: &Arc<Connector>, target: &Target, deadline: Instant) -> Self {
-        let mut connect_time = None;
+        let (mut connect_time, mut identity) = (None, Arc::default());
         let first_call = async {
             let started = Instant::now();
-            let dialled = connector.dial(target.address).await?;
+            let dialled = connector.dial(target.at.address).await?;
             connect_time = Some(started.elapsed());
             let secured = connector.handshake(dialled, target, Protocol::Http2.alpn()).await?;
+            identity = secured.1.trusted.identity.name.clone();
             let (channel, asked) = (Channel::over(connector, secured).await?, Instant::now());
             Ok((probe::ask(&channel).await?, asked.elapsed(), channel))
         };
@@ -81,7 +85,7 @@ impl Probed {
             Ok(Err(error)) => Err(error),
             Err(_) => Err(CallError::Broken("doctor's time ran out".to_owned())),
         };
-        Self { address: target.address, connect_time, outcome }
+        Self { address: target.at.address, connect_time, identity, outcome }
     }
 
     pub fn responder(&self) -> Option<Responder> {
@@ -143,16 +147,15 @@ impl Probed {
         }
     }
 
-    fn failed(&self, Failure { reason, detail }: &Failure, wording: &Wording<'_>) -> Check {
-        match reason {
-            Reason::Connect(_) if wording.dispensable => {
-                self.tcp_check(wording, detail).because(Status::Warn, reason.cause())
-            }
-            Reason::Connect(_) => self.tcp_check(wording, detail).failing(reason.cause()),
+    fn failed(&self, failure: &Failure, wording: &Wording<'_>) -> Check {
+        let (detail, cause) = (&failure.detail, failure.cause());
+        match failure.reason {
+            Reason::Connect(_) if wording.dispensable => self.tcp_check(wording, detail).because(Status::Warn, cause),
+            Reason::Connect(_) => self.tcp_check(wording, detail).failing(cause),
             Reason::Tls(TlsReason::ServerNameMismatch) => {
-                Check::new(Topic::Names, wording.subject, detail).failing(reason.cause())
+                Check::new(Topic::Names, wording.subject, detail).failing(cause)
             }
-            Reason::Tls(_) => Check::new(Topic::Tls, wording.subject, detail).failing(reason.cause()),
+            Reason::Tls(_) => Check::new(Topic::Tls, wording.subject, detail).failing(cause),
         }
     }
 
@@ -171,16 +174,35 @@ impl Reached {
         self.report.answer.state == State::Learner
     }
 
-    fn checks(&self, wording: &Wording<'_>) -> [Check; 3] {
-        let Verified { certificate, is_tls13, .. } = &*self.server;
-        let version = if *is_tls13 { "1.3" } else { "1.2" };
-        let tls =
-            Check::new(Topic::Tls, wording.subject, format!("TLS {version}, trusted both ways; its certificate is "));
-        [
-            with_expiry(tls, certificate),
-            Check::new(Topic::Names, wording.subject, certificate.names().join(", ")),
-            self.report.check(self.apis.version.as_deref(), wording),
-        ]
+    fn checks(&self, wording: &Wording<'_>) -> Vec<Check> {
+        let Verified { trusted, is_tls13, .. } = &*self.server;
+        let (version, tls) =
+            (if *is_tls13 { "1.3" } else { "1.2" }, |detail: &str| Check::new(Topic::Tls, wording.subject, detail));
+        let title = |identity: &Arc<Identity>| match &*identity.name {
+            "" => "the default identity".to_owned(),
+            name => format!("the identity {name}"),
+        };
+        let by = if trusted.identity.name.is_empty() {
+            String::new()
+        } else {
+            format!(" with {}", title(&trusted.identity))
+        };
+        let mut checks = vec![match &trusted.leniency {
+            Some(problem) => tls(problem).warning(Finding::EtcdctlWouldRefuse.cause()),
+            None => with_expiry(tls(&format!("TLS {version}, trusted both ways{by}; ")), &trusted.chain),
+        }];
+        if !trusted.shadowed.is_empty() {
+            let others: Vec<_> = trusted.shadowed.iter().map(title).collect();
+            let detail = format!(
+                "{} is presented, though it is also trusted by {}",
+                title(&trusted.identity),
+                others.join(", ")
+            );
+            checks.push(tls(&detail).warning(Diagnosis::IdentityShadowed.cause()));
+        }
+        checks.push(Check::new(Topic::Names, wording.subject, trusted.chain.leaf().names()));
+        checks.push(self.report.check(self.apis.version.as_deref(), wording));
+        checks
     }
 }
 
@@ -231,7 +253,7 @@ mod tests {
     ) -> (String, String) {
         let wording =
             Wording { subject: "a", dispensable: false, vantage: &Vantage::default(), name_of: &|_| "a".into() };
-        let answer = Answer { responder, state, list: Err(String::new()) };
+        let answer = Answer { responder, state, list: Err(String::new()), identity: Arc::default() };
         let check = MemberReport { answer, latency, status }.check(Some("3.5.30"), &wording);
         (check.detail, check.problem.map(|problem| problem.reason).unwrap_or_default())
     }

@@ -85,7 +85,7 @@ async fn diagnose(settings: &DoctorSettings) -> Vec<Check> {
 /// own TLS, and in another container the files may be missing. So the sidecar stands in, if it can.
 async fn stand_in<'a>(shared: &SharedSettings, sidecar: Option<&'a Sidecar>) -> Option<&'a Sidecar> {
     let sidecar = sidecar.filter(|sidecar| sidecar.status.settings.uses(&shared.cluster))?;
-    (!sidecar.has_own_uid() || identity::load(&shared.cluster.files).await.is_err()).then_some(sidecar)
+    (!sidecar.has_own_uid() || identity::load(&shared.cluster).await.is_err()).then_some(sidecar)
 }
 
 async fn ask(sidecar: &Sidecar) -> Examination {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::report::{Check, Status, Topic};
+use super::report::{self, Check, Status, Topic};
 use crate::net::HostPort;
 use crate::telemetry::{Counted, Finding, MemberLabel, Problem};
 
@@ -11,14 +11,15 @@ const RECENT: Duration = Duration::from_secs(300);
 
 /// Counts are the past, and may have been fixed since, so they only warn. But doctor cannot try an app's own TLS.
 pub fn checks(counted: Option<&[Counted]>) -> Vec<Check> {
-    let check = |Counted { problem, member, address, count, age }: &Counted| {
+    let check = |Counted { problem, member, address, count, age, fix }: &Counted| {
         let times = if *count == 1 { "once".to_owned() } else { format!("{count} times") };
         let at = if address == member || address.is_empty() { String::new() } else { format!(" at {address}") };
         let is_failing = *problem == Problem::Finding(Finding::AppTlsRefused) && *age < RECENT;
         let status = if is_failing { Status::Fail } else { Status::Warn };
         let subject = if member.is_empty() { "sidecar" } else { member };
-        Check::new(Topic::Counted, subject, format!("{times}{at} since the sidecar started"))
-            .because(status, problem.cause())
+        let check = Check::new(Topic::Counted, subject, format!("{times}{at} since the sidecar started"));
+        let check = check.because(status, problem.cause());
+        Check { problem: check.problem.map(|problem| report::Problem { fix: fix.clone(), ..problem }), ..check }
     };
     match counted {
         None => vec![Check::new(Topic::Counted, "", "only a running sidecar has errors and findings").not_checked()],

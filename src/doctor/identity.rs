@@ -1,120 +1,150 @@
-//! What can be told of the identity from its files.
+//! What can be told of the identities from their files.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::pki_types::UnixTime;
-use rustls::server::WebPkiClientVerifier;
-use rustls::{CertificateError, Error};
 use tokio::time;
 
 use super::report::{Check, Problem, Status, Topic};
-use crate::config::IdentityFiles;
+use crate::config::ClusterSettings;
 use crate::telemetry::{Diagnosis, TlsReason};
-use crate::tls::{Certificate, Identity, IdentityError, format_time};
+use crate::tls::{
+    Certificate, Chain, Contents, FlawKind, Identities, Identity, IdentityError, Purpose, format_time, unix_now,
+};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const DAY: i64 = 86_400;
 
-/// What the members made of the client certificate.
-#[derive(Clone, Copy)]
+/// What the members made of a client certificate.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     Accepted,
     Refused,
     Unknown,
 }
 
-pub async fn load(files: &IdentityFiles) -> Result<Identity, Box<Check>> {
-    let (files, unusable) = (files.clone(), Diagnosis::IdentityUnusable.cause());
-    let loading = tokio::task::spawn_blocking(move || Identity::parse(&Identity::read(&files)?));
+pub async fn load(settings: &ClusterSettings) -> Result<Identities, Box<Check>> {
+    let (sources, unusable) = (settings.identities(), Diagnosis::IdentityUnusable.cause());
+    let loading = tokio::task::spawn_blocking(move || {
+        sources.iter().map(|source| Contents::read(source)?.parse().map(Arc::new)).collect()
+    });
     let check = |detail| Check::new(Topic::Identity, "files", detail).failing(unusable);
     Err(Box::new(match time::timeout(READ_TIMEOUT, loading).await {
-        Ok(Ok(Ok(identity))) => return Ok(identity),
+        Ok(Ok(Ok(identities))) => return Ok(identities),
         Ok(Ok(Err(IdentityError { flag, path, cause, fix }))) => {
             let check = check(format!("{flag} {path:?}: {cause}"));
             Check { problem: Some(Problem { reason: unusable.label.into(), cause, fix: fix.into() }), ..check }
         }
-        _ => check(format!("--cacert, --cert and --key could not be read in {READ_TIMEOUT:?}")),
+        _ => check(format!("the identity's files could not be read in {READ_TIMEOUT:?}")),
     }))
 }
 
-pub fn checks(identity: &Identity, files: &IdentityFiles, verdict: Verdict) -> Vec<Check> {
-    let leaf = &identity.pair.leaf;
-    let usage = match leaf.client_auth {
-        true => Check::new(Topic::Identity, "key usage", "allows clientAuth"),
-        false => Check::new(Topic::Identity, "key usage", "no clientAuth").failing(Diagnosis::ClientCertUsage.cause()),
+/// An extra identity's subjects start with its name.
+pub fn checks(identity: &Identity, verdict: Verdict) -> Vec<Check> {
+    let mut checks = match &identity.pair {
+        Some(pair) => vec![
+            Check::new(Topic::Identity, "files", format!("the key matches {}", pair.chain.name(0))),
+            issuer(&pair.chain, verdict),
+            dates(&pair.chain, verdict),
+            usage(&pair.chain, verdict),
+            user(pair.chain.leaf()),
+        ],
+        None => {
+            vec![Check::new(Topic::Identity, "user", "there is no client certificate: with auth on, apps must log in")]
+        }
     };
+    checks.push(authority(identity));
+    let findings = identity.findings.iter();
+    checks.extend(
+        findings.map(|(finding, detail)| Check::new(Topic::Identity, "files", detail).warning(finding.cause())),
+    );
+    let named = |check: Check| Check {
+        subject: format!("{} {}", identity.name, check.subject).trim_start().to_owned(),
+        ..check
+    };
+    checks.into_iter().map(named).collect()
+}
+
+/// Goes by the link that ends first, but warns for any that should have been renewed by now.
+pub fn with_expiry(mut check: Check, chain: &Chain) -> Check {
+    let overdue = chain.links().iter().enumerate().filter(|(_, link)| is_overdue(link));
+    let overdue = overdue.min_by_key(|(_, link)| link.not_after).map(|(position, _)| position);
+    let until = |position: usize| {
+        format!("{} is valid until {}", chain.name(position), format_time(chain.links()[position].not_after))
+    };
+    let first = chain.first_to_expire();
+    check.detail += &until(first);
+    if let Some(other) = overdue.filter(|overdue| *overdue != first) {
+        check.detail += &format!("; {}", until(other));
+    }
+    if overdue.is_some() { check.warning(Diagnosis::ExpiresSoon.cause()) } else { check }
+}
+
+/// Short-lived certificates are always near their end.
+fn is_overdue(certificate: &Certificate) -> bool {
+    let life = certificate.not_after.saturating_sub(certificate.not_before);
+    certificate.not_after.saturating_sub(unix_now()) < (life / 10).min(14 * DAY)
+}
+
+/// etcd may trust another CA for clients than the one that signs its members, so they have the last word.
+fn issuer(chain: &Chain, verdict: Verdict) -> Check {
+    let check =
+        |remark: &str| Check::new(Topic::Identity, "chain", format!("issued by {:?}; {remark}", chain.leaf().issuer));
+    match verdict {
+        _ if chain.is_anchored => check("it leads to --cacert"),
+        Verdict::Accepted => check("the members accept it"),
+        Verdict::Refused => check("it does not lead to --cacert, and the members refuse it")
+            .failing(TlsReason::ClientCertUntrusted.cause()),
+        Verdict::Unknown => check("it does not lead to --cacert, and no member has judged it").not_checked(),
+    }
+}
+
+fn dates(chain: &Chain, verdict: Verdict) -> Check {
+    let check = |detail| Check::new(Topic::Identity, "dates", detail);
+    match chain.flaws(Purpose::Client).find(|flaw| flaw.kind == FlawKind::Dates) {
+        Some(flaw) => check(flaw.text).because(severity(flaw.is_leafs, verdict), TlsReason::ClientCertExpired.cause()),
+        None => with_expiry(check(String::new()), chain),
+    }
+}
+
+fn usage(chain: &Chain, verdict: Verdict) -> Check {
+    let check = |detail: &str| Check::new(Topic::Identity, "key usage", detail);
+    let Some(flaw) = chain.flaws(Purpose::Client).find(|flaw| flaw.kind != FlawKind::Dates) else {
+        return check("every link allows clientAuth");
+    };
+    let cause = if flaw.kind == FlawKind::Purpose { Diagnosis::ClientCertUsage } else { Diagnosis::ClientCertInvalid };
+    check(&flaw.text).because(severity(flaw.is_leafs, verdict), cause.cause())
+}
+
+/// A member may have another path for the issuers, or ask for no certificate at all.
+fn severity(is_leafs: bool, verdict: Verdict) -> Status {
+    match verdict {
+        Verdict::Refused => Status::Fail,
+        Verdict::Unknown if is_leafs => Status::Fail,
+        _ => Status::Warn,
+    }
+}
+
+fn user(leaf: &Certificate) -> Check {
     let user = match &leaf.common_name {
         Some(name) => format!("the CN makes the etcd user {name:?}"),
         None => "there is no CN, so no etcd user: with auth on, apps must send a token".to_owned(),
     };
-    vec![
-        Check::new(Topic::Identity, "files", format!("the key matches {}", files.cert.display())),
-        chain(identity, verdict),
-        dates(identity),
-        usage,
-        Check::new(Topic::Identity, "user", user),
-        authority(identity),
-    ]
-}
-
-/// Warns if the certificate should have been renewed by now. Short-lived ones are always near their end.
-pub fn with_expiry(mut check: Check, certificate: &Certificate) -> Check {
-    let left = certificate.not_after.saturating_sub(UnixTime::now().as_secs() as i64);
-    check.detail += &format!("valid until {}", format_time(certificate.not_after));
-    let life = certificate.not_after.saturating_sub(certificate.not_before);
-    if left < (life / 10).min(14 * DAY) { check.warning(Diagnosis::ExpiresSoon.cause()) } else { check }
-}
-
-/// etcd may trust another CA for clients than the one that signs its members, so they have the last word.
-fn chain(identity: &Identity, verdict: Verdict) -> Check {
-    let issuer = &identity.pair.leaf.issuer;
-    let check = |remark: &str| Check::new(Topic::Identity, "chain", format!("issued by {issuer:?}; {remark}"));
-    match (verify_chain(identity), verdict) {
-        (Ok(()), _) => check("it leads to --cacert"),
-        (Err(_), Verdict::Accepted) => check("the members accept it"),
-        (Err(Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature)), _) => {
-            match verdict {
-                Verdict::Refused => check("it does not lead to --cacert, and the members refuse it")
-                    .failing(TlsReason::ClientCertUntrusted.cause()),
-                _ => check("it does not lead to --cacert, and no member has judged it").not_checked(),
-            }
-        }
-        (Err(_), _) => check("only a chain of X.509 v3 with the right dates and usage can be followed").not_checked(),
-    }
-}
-
-fn verify_chain(identity: &Identity) -> Result<(), Error> {
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let verifier = WebPkiClientVerifier::builder_with_provider(identity.roots.clone().into(), provider).build();
-    let verifier = verifier.map_err(|error| Error::General(error.to_string()))?;
-    let (leaf, intermediates) = identity.pair.certified.cert.split_first().ok_or(Error::NoCertificatesPresented)?;
-    verifier.verify_client_cert(leaf, intermediates, UnixTime::now()).map(drop)
-}
-
-fn dates(identity: &Identity) -> Check {
-    let check = |detail| Check::new(Topic::Identity, "dates", detail);
-    let leaf = &identity.pair.leaf;
-    if let Some(problem) = leaf.date_problem() {
-        return check(format!("it {problem}")).failing(TlsReason::ClientCertExpired.cause());
-    }
-    // A verifier may have another path, so this alone is no failure.
-    let mut intermediates = identity.pair.certified.cert.iter().skip(1).filter_map(|der| Certificate::parse(der));
-    match intermediates.find_map(|link| Some((link.date_problem()?, link.subject))) {
-        Some((problem, subject)) => check(format!("the intermediate {subject:?} {problem}"))
-            .because(Status::Warn, TlsReason::ClientCertExpired.cause()),
-        None => with_expiry(check(String::new()), leaf),
-    }
+    Check::new(Topic::Identity, "user", user)
 }
 
 /// The sidecar goes on trusting a CA that has expired, but etcd and Go clients do not.
 fn authority(identity: &Identity) -> Check {
-    let current = identity.bundle.iter().map(|(_, ca)| ca).filter(|ca| ca.date_problem().is_none());
-    match current.max_by_key(|ca| ca.not_after) {
-        Some(ca) => with_expiry(Check::new(Topic::Identity, "CA", format!("{:?}, ", ca.subject)), ca),
+    let check = |detail| Check::new(Topic::Identity, "CA", detail);
+    match identity.bundle.iter().filter(|ca| ca.date_problem().is_none()).max_by_key(|ca| ca.not_after) {
+        Some(ca) => {
+            let check = check(format!("{:?}, valid until {}", ca.subject, format_time(ca.not_after)));
+            if is_overdue(ca) { check.warning(Diagnosis::ExpiresSoon.cause()) } else { check }
+        }
         None => {
-            let problem = identity.bundle.iter().find_map(|(_, ca)| ca.date_problem()).unwrap_or_default();
-            Check::new(Topic::Identity, "CA", format!("it {problem}")).warning(Diagnosis::CaExpired.cause())
+            let problem =
+                identity.bundle.iter().find_map(|ca| Some(format!("{:?} {}", ca.subject, ca.date_problem()?)));
+            check(problem.unwrap_or_default()).warning(Diagnosis::CaExpired.cause())
         }
     }
 }

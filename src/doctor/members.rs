@@ -18,8 +18,9 @@ use crate::admin;
 use crate::cluster::{Cluster, Connector, Discovery, claim};
 use crate::config::ClusterSettings;
 use crate::etcd::{Member, Responder};
-use crate::net::HostPort;
+use crate::net::{HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Diagnosis, Finding, Reason, TlsReason};
+use crate::tls::Identity;
 
 pub const BUDGET: Duration = Duration::from_secs(7);
 /// For each of TCP, TLS and a call. One fits in the budget even after the slowest discovery.
@@ -40,14 +41,14 @@ pub struct Evidence<'a> {
     seeded: Seeded,
     sidecar: Option<&'a admin::Status>,
     members: Vec<Sought>,
-    probes: BTreeMap<SocketAddr, Probed>,
+    probes: BTreeMap<NamedAddress, Probed>,
 }
 
 /// A member, and where to look for it.
 struct Sought {
     cluster: Arc<Cluster>,
     member: Member,
-    addresses: Vec<SocketAddr>,
+    addresses: Vec<NamedAddress>,
     /// Otherwise they are guesses, as the sidecar makes them for an alias.
     advertised: bool,
 }
@@ -56,11 +57,11 @@ impl<'a> Evidence<'a> {
     /// Probes every address at once. Without an identity, the error is all that there is to say.
     pub async fn gather(settings: &ClusterSettings, sidecar: Option<&'a admin::Status>) -> Result<Self, Examination> {
         let deadline = Instant::now() + BUDGET;
-        let identity = identity::load(&settings.files).await.map_err(|check| {
+        let identities = identity::load(settings).await.map_err(|check| {
             let members = Check::new(Topic::Members, "", "they cannot be checked without an identity").not_checked();
             Examination { checks: vec![*check, members], hosts: settings.endpoints.clone(), addresses: Vec::new() }
         })?;
-        let connector = Connector::new(settings.clone(), watch::channel(identity.into()).1, STEP_TIMEOUT, false);
+        let connector = Connector::new(settings.clone(), watch::channel(identities).1, STEP_TIMEOUT, false);
         let seeded = Seeded::run(Discovery::new(connector.clone(), Vec::new()), sidecar).await;
         let mut members = Vec::new();
         for cluster in seeded.discovery.registry.all() {
@@ -68,30 +69,31 @@ impl<'a> Evidence<'a> {
         }
         members.sort_by(|one, other| one.member.name.cmp(&other.member.name));
 
-        let of_members = members.iter().flat_map(|sought| &sought.addresses);
+        let of_members = members.iter().flat_map(|sought| sought.addresses.clone());
         let mut addresses = Vec::new();
         for address in of_members.chain(seeded.seeds.iter().flat_map(|seed| seeded.addresses(&seed.endpoint))) {
-            if addresses.len() < MAX_PROBES && !addresses.contains(address) {
-                addresses.push(*address);
+            if addresses.len() < MAX_PROBES && !addresses.contains(&address) {
+                addresses.push(address);
             }
         }
-        let probe = async |address: SocketAddr| {
-            let mut target = seeded.discovery.registry.target(address);
-            let guessed = members.iter().filter(|sought| !sought.advertised && sought.addresses.contains(&address));
-            target.claims.extend(guessed.map(|sought| claim(&sought.member, address.ip().to_string())));
-            (address, Probed::run(&connector, &target, deadline).await)
+        let probe = async |at: NamedAddress| {
+            let mut target = seeded.discovery.registry.target(at.clone());
+            let guessed = members.iter().filter(|sought| !sought.advertised && sought.addresses.contains(&at));
+            target.claims.extend(guessed.map(|sought| claim(&sought.member, at.address.ip().to_string())));
+            (at, Probed::run(&connector, &target, deadline).await)
         };
         let probes = join_all(addresses.into_iter().map(probe)).await.into_iter().collect();
         Ok(Self { seeded, sidecar, members, probes })
     }
 
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        self.probes.keys().copied().collect()
+        self.probes.keys().map(|at| at.address).collect()
     }
 
     pub fn judge(&self, vantage: &Vantage) -> Examination {
-        let connector = &self.seeded.discovery.connector;
-        let mut checks = identity::checks(&connector.identity(), &connector.settings.files, self.verdict());
+        let trust = self.seeded.discovery.connector.trust();
+        let mut checks: Vec<_> =
+            trust.identities.iter().flat_map(|own| identity::checks(own, self.verdict(own))).collect();
         if self.members.is_empty() && self.seeded.seeds.is_empty() {
             checks.push(match self.sidecar {
                 Some(_) => {
@@ -115,11 +117,11 @@ impl<'a> Evidence<'a> {
             let detail = "with settings of its own under this uid, doctor's connections are captured and count as app_uses_own_tls";
             checks.push(Check::new(Topic::Capture, "doctor", detail).not_checked());
         }
-        let addresses = self.addresses().into_iter().filter(|address| self.was_reached(address)).collect();
+        let addresses = self.probes.keys().filter(|at| self.was_reached(at)).map(|at| at.address).collect();
         Examination { checks, hosts: self.hosts(), addresses }
     }
 
-    fn member_checks(&self, sought: &Sought, vantage: &Vantage, shown: &mut Vec<SocketAddr>) -> Vec<Check> {
+    fn member_checks(&self, sought: &Sought, vantage: &Vantage, shown: &mut Vec<NamedAddress>) -> Vec<Check> {
         let (Sought { member, addresses, advertised, .. }, id) = (sought, sought.id());
         let name = self.name_of(id);
         if member.client_urls.is_empty() {
@@ -138,7 +140,7 @@ impl<'a> Evidence<'a> {
         // Clients try a member's other addresses, as with IPv4 and IPv6.
         let has_another = own.iter().any(|address| self.was_reached(address));
         for address in own {
-            checks.extend(self.address_checks(address, &name, has_another, vantage));
+            checks.extend(self.address_checks(&address, &name, has_another, vantage));
             shown.push(address);
         }
         checks
@@ -164,7 +166,7 @@ impl<'a> Evidence<'a> {
     }
 
     /// What is left to say of a seed that is no member's own, such as a Service.
-    fn seed_checks(&self, seed: &Seed, vantage: &Vantage, shown: &mut Vec<SocketAddr>) -> Vec<Check> {
+    fn seed_checks(&self, seed: &Seed, vantage: &Vantage, shown: &mut Vec<NamedAddress>) -> Vec<Check> {
         let (subject, addresses) = (seed.endpoint.to_string(), self.seeded.addresses(&seed.endpoint));
         let may_be_stale = !seed.is_given && self.probes.values().any(|probed| probed.outcome.is_ok());
         if let Some(problem) = self.seeded.dns_problem(&seed.endpoint) {
@@ -175,38 +177,43 @@ impl<'a> Evidence<'a> {
         let has_another = addresses.iter().any(|address| self.was_reached(address));
         let mut checks = Vec::new();
         for address in addresses {
-            if !shown.contains(address) {
-                checks.extend(self.address_checks(*address, &subject, may_be_stale || has_another, vantage));
-                shown.push(*address);
+            if !shown.contains(&address) {
+                checks.extend(self.address_checks(&address, &subject, may_be_stale || has_another, vantage));
+                shown.push(address);
             }
         }
         checks
     }
 
-    fn address_checks(&self, address: SocketAddr, subject: &str, dispensable: bool, vantage: &Vantage) -> Vec<Check> {
-        match self.probes.get(&address) {
+    fn address_checks(&self, at: &NamedAddress, subject: &str, dispensable: bool, vantage: &Vantage) -> Vec<Check> {
+        match self.probes.get(at) {
             Some(probed) => probed.checks(&Wording { subject, dispensable, vantage, name_of: &|id| self.name_of(id) }),
             None => {
-                vec![Check::new(Topic::Tcp, subject, format!("{address} is past the first {MAX_PROBES}")).not_checked()]
+                vec![
+                    Check::new(Topic::Tcp, subject, format!("{} is past the first {MAX_PROBES}", at.address))
+                        .not_checked(),
+                ]
             }
         }
     }
 
     /// Each member's answers, once. A learner serves too little to show anything.
     fn answers(&self) -> Vec<(String, &apis::Apis)> {
-        let named = self.probes.iter().filter_map(|(address, probed)| {
+        let named = self.probes.iter().filter_map(|(at, probed)| {
             let reached = probed.outcome.as_ref().ok().filter(|reached| !reached.is_learner())?;
-            Some((probed.responder().map_or_else(|| address.to_string(), |id| self.name_of(id)), &reached.apis))
+            Some((probed.responder().map_or_else(|| at.address.to_string(), |id| self.name_of(id)), &reached.apis))
         });
         named.collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 
-    fn verdict(&self) -> Verdict {
+    fn verdict(&self, identity: &Identity) -> Verdict {
+        use TlsReason::{ClientCertExpired, ClientCertRejected, ClientCertUntrusted};
         let is_refusal =
-            |reason| matches!(reason, Reason::Tls(TlsReason::ClientCertRejected | TlsReason::ClientCertUntrusted));
-        if self.probes.values().any(|probed| probed.outcome.is_ok()) {
+            |reason| matches!(reason, Reason::Tls(ClientCertRejected | ClientCertUntrusted | ClientCertExpired));
+        let met = || self.probes.values().filter(|probed| probed.identity == identity.name);
+        if met().any(|probed| probed.outcome.is_ok()) {
             Verdict::Accepted
-        } else if self.probes.values().filter_map(Probed::failure).any(is_refusal) {
+        } else if met().filter_map(Probed::failure).any(is_refusal) {
             Verdict::Refused
         } else {
             Verdict::Unknown
@@ -222,11 +229,11 @@ impl<'a> Evidence<'a> {
         hosts
     }
 
-    fn was_reached(&self, address: &SocketAddr) -> bool {
+    fn was_reached(&self, address: &NamedAddress) -> bool {
         self.probes.get(address).is_some_and(|probed| probed.outcome.is_ok())
     }
 
-    fn responder_at(&self, address: &SocketAddr) -> Option<Responder> {
+    fn responder_at(&self, address: &NamedAddress) -> Option<Responder> {
         self.probes.get(address)?.responder()
     }
 
@@ -245,7 +252,9 @@ impl Sought {
             endpoints.flat_map(|endpoint| sought.addresses_at(endpoint, seeded)).collect::<Vec<_>>()
         };
         let (mut addresses, advertised) = match at(true) {
-            addresses if addresses.is_empty() => ([at(false), observed].concat(), false),
+            addresses if addresses.is_empty() => {
+                (at(false).into_iter().chain(observed.into_iter().map(Into::into)).collect(), false)
+            }
             addresses => (addresses, true),
         };
         addresses.sort();
@@ -257,17 +266,12 @@ impl Sought {
         Responder { cluster: self.cluster.id, member: self.member.id }
     }
 
-    fn addresses_at(&self, endpoint: &HostPort, seeded: &Seeded) -> Vec<SocketAddr> {
-        let members = self.cluster.members.lock();
-        seeded
-            .addresses(endpoint)
-            .iter()
-            .copied()
-            .filter(|address| members.may_be_at(self.member.id, *address))
-            .collect()
+    fn addresses_at(&self, endpoint: &HostPort, seeded: &Seeded) -> Vec<NamedAddress> {
+        let addresses = seeded.addresses(endpoint).into_iter();
+        addresses.filter(|at| self.cluster.members.lock().may_be_at(self.member.id, at.address)).collect()
     }
 }
 
-fn list_ips(addresses: &[SocketAddr]) -> String {
-    addresses.iter().map(|address| address.ip().to_string()).collect::<Vec<_>>().join(", ")
+fn list_ips(addresses: &[NamedAddress]) -> String {
+    addresses.iter().map(|at| at.address.ip().to_string()).collect::<Vec<_>>().join(", ")
 }

@@ -14,7 +14,7 @@ use super::counters;
 use crate::admin::Status;
 use crate::cluster::{Discovery, Listing};
 use crate::etcd::{Member, Responder};
-use crate::net::{Age, HostPort};
+use crate::net::{Age, HostPort, NamedAddress};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(2);
 /// Once one list has come, how long the other seeds have to show another cluster.
@@ -59,8 +59,8 @@ impl Seeded {
         seeded
     }
 
-    pub fn addresses(&self, endpoint: &HostPort) -> &[SocketAddr] {
-        self.resolved.get(endpoint).and_then(Option::as_deref).unwrap_or_default()
+    pub fn addresses(&self, endpoint: &HostPort) -> Vec<NamedAddress> {
+        self.named(endpoint, self.resolved.get(endpoint).and_then(Option::as_deref).unwrap_or_default())
     }
 
     /// Says why an endpoint has no address, if it has none.
@@ -70,6 +70,10 @@ impl Seeded {
             Some(None) => Some("gets no answer from DNS"),
             None => Some("is past the number of names that are looked up"),
         }
+    }
+
+    fn named(&self, endpoint: &HostPort, addresses: &[SocketAddr]) -> Vec<NamedAddress> {
+        addresses.iter().map(|address| self.discovery.registry.names_at(*address).by(endpoint)).collect()
     }
 
     fn add(&mut self, endpoint: HostPort, is_given: bool) {
@@ -82,7 +86,7 @@ impl Seeded {
         let registry = &self.discovery.registry;
         for listings in sidecar.members.chunk_by(|one, other| one.cluster == other.cluster) {
             let list: Vec<_> = listings.iter().map(|listing| listing.member.clone()).collect();
-            registry.learn(listings[0].cluster, &list, true);
+            registry.learn(listings[0].cluster, &listings[0].identity.as_str().into(), &list, true);
             registry.get_or_add(listings[0].cluster).set_reviewed();
         }
         for Listing { cluster, member, addresses, .. } in &sidecar.members {
@@ -118,8 +122,9 @@ impl Seeded {
         for cluster in self.discovery.registry.all() {
             starts.extend(cluster.members.lock().addresses().into_iter().map(HostPort::from));
         }
-        let lookups: FuturesUnordered<_> = starts.iter().map(|endpoint| self.resolve(endpoint)).collect();
-        let probe = |address| self.discovery.probe(address, LIST_TIMEOUT);
+        let named = async |endpoint: &HostPort| self.named(endpoint, &self.resolve(endpoint).await);
+        let lookups: FuturesUnordered<_> = starts.iter().map(named).collect();
+        let probe = |at| self.discovery.probe(&at, LIST_TIMEOUT);
         let mut probes = lookups.flat_map(futures_util::stream::iter).map(probe).buffer_unordered(MAX_ENDPOINTS);
         let mut deadline = Instant::now() + LIST_TIMEOUT;
         while let Ok(Some(probe)) = timeout_at(deadline, probes.next()).await {

@@ -42,7 +42,7 @@ struct Given(Vec<String>);
 impl DoctorSettings {
     /// Refuses flags that contradict each other.
     pub fn check(&self) -> Result<(), String> {
-        self.shared.capture.check()
+        self.shared.cluster.check().and(self.shared.capture.check())
     }
 
     pub(super) fn was_given(&self, flag: &str) -> bool {

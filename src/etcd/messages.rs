@@ -160,6 +160,8 @@ pub struct WatchCreateRequest {
     pub start_revision: i64,
     #[prost(bool, tag = "6")]
     pub prev_kv: bool,
+    #[prost(bool, tag = "8")]
+    pub fragment: bool,
 }
 
 #[derive(Clone, Message)]
@@ -183,6 +185,8 @@ pub struct WatchReply {
     pub compact_revision: i64,
     #[prost(string, tag = "6")]
     pub cancel_reason: String,
+    #[prost(bool, tag = "7")]
+    pub fragment: bool,
     #[prost(message, repeated, tag = "11")]
     pub events: Vec<WatchEvent>,
 }

@@ -125,14 +125,14 @@ impl ServingCertificate {
             Ok((cert, IdentityFile::read("--serving-key", &settings.serving_key)?))
         };
         let parse =
-            |files: &Result<_, IdentityError>| files.clone().and_then(|(cert, key)| KeyPair::parse(&cert, &key));
+            |files: &Result<_, IdentityError>| files.clone().and_then(|(cert, key)| KeyPair::parse(&cert, &key, &[]));
         let files = read();
         let current = Arc::new(Self(Mutex::new(parse(&files)?.certified)));
         let shared = current.clone();
         on_change(health, files, read, move |files| match parse(files) {
             Ok(pair) => {
                 *shared.0.lock() = pair.certified;
-                tracing::info!(expires = format_time(pair.leaf.not_after), "serving certificate reloaded");
+                tracing::info!(expires = format_time(pair.chain.leaf().not_after), "serving certificate reloaded");
             }
             Err(error) => tracing::error!(
                 error = error.to_string(),

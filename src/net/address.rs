@@ -45,6 +45,11 @@ impl HostPort {
         self.host.parse().ok().map(|ip: IpAddr| ip.to_canonical())
     }
 
+    /// The host, if it can be sent as SNI.
+    pub fn server_name(&self) -> Option<&str> {
+        (self.ip().is_none() && !self.is_local()).then_some(&self.host)
+    }
+
     /// Whether the host means "this machine", whoever reads it.
     pub fn is_local(&self) -> bool {
         match self.ip() {
@@ -67,6 +72,19 @@ impl fmt::Display for HostPort {
         } else {
             write!(f, "{}:{}", self.host, self.port)
         }
+    }
+}
+
+/// An address, and where a router there goes by SNI, the name that picks the server.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NamedAddress {
+    pub address: SocketAddr,
+    pub name: Option<String>,
+}
+
+impl From<SocketAddr> for NamedAddress {
+    fn from(address: SocketAddr) -> Self {
+        Self { address, name: None }
     }
 }
 

@@ -70,6 +70,12 @@ impl Dns {
         }
     }
 
+    /// By the last answer alone: it asks nothing, and never waits.
+    pub fn is_known_at(&self, endpoint: &HostPort, address: SocketAddr) -> bool {
+        endpoint.port == address.port()
+            && self.forward.last_ever(&endpoint.host).is_some_and(|answer| answer.value.contains(&address.ip()))
+    }
+
     /// Whether the last look-up of a name failed, so that its addresses may be anyone's by now.
     pub fn is_stale(&self, host: &str) -> bool {
         self.forward.last_ever(&host.to_owned()).is_some_and(|answer| answer.stands_in)

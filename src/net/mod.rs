@@ -13,7 +13,7 @@ mod signals;
 mod source_ports;
 pub mod sys;
 
-pub use address::{HostPort, ProxyAddress, port};
+pub use address::{HostPort, NamedAddress, ProxyAddress, port};
 pub use cache::Cache;
 pub use dial::{DialError, Dialer, Dialled};
 pub use dns::{Age, Dns};

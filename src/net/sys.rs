@@ -1,4 +1,4 @@
-//! The system calls that no crate here wraps. All of the project's `unsafe` is in this file.
+//! The system calls that no crate here wraps.
 
 #![allow(unsafe_code)]
 

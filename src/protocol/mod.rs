@@ -24,5 +24,5 @@ pub use observer::Observer;
 pub use parsing::Malformed;
 use parsing::{MAX_HEAD, decimal, recycle};
 pub use side::{Side, Sides};
-pub use sniff::{Protocol, hello_random};
+pub use sniff::{Protocol, hello_random, request_host};
 pub use tape::{Flow, Tape};

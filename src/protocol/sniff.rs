@@ -1,9 +1,12 @@
 //! What a connection's first bytes decide.
 
 use super::PREFACE;
+use crate::net::HostPort;
 
 /// Longer than any registered HTTP method.
 const MAX_METHOD: usize = 20;
+/// Clients send `Host` first, or nearly.
+const MAX_BEFORE_HOST: usize = 8 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -68,9 +71,27 @@ pub fn hello_random(bytes: &[u8]) -> Option<[u8; 32]> {
     bytes.get(5 + 4 + 2..)?.first_chunk().copied()
 }
 
+/// The `Host` of the HTTP/1 request that `bytes` start with. `None` until there are enough bytes to tell.
+pub fn request_host(bytes: &[u8]) -> Option<Option<HostPort>> {
+    let mut headers = [httparse::EMPTY_HEADER; 32];
+    let is_partial = httparse::Request::new(&mut headers).parse(bytes).is_ok_and(|status| status.is_partial());
+    match headers.iter().find(|header| header.name.eq_ignore_ascii_case("host")) {
+        Some(host) => Some(str::from_utf8(host.value).ok().and_then(|host| HostPort::from_authority(host, 80))),
+        None => (!is_partial || bytes.len() > MAX_BEFORE_HOST).then_some(None),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_host_is_read_once_its_line_is_whole() {
+        let host = |head: &str| request_host(head.as_bytes()).map(|host| host.map(|host| host.host));
+        assert_eq!(host("GET / HTTP/1.1\r\nA: b\r\nHOST: Etcd.lab:2379\r\nMore"), Some(Some("etcd.lab".into())));
+        assert_eq!(host("GET / HTTP/1.1\r\nHost: etcd"), None);
+        assert_eq!([host("GET / HTTP/1.0\r\n\r\n"), host("GET \0")], [Some(None), Some(None)]);
+    }
 
     #[test]
     fn no_prefix_gives_another_answer_than_the_whole() {

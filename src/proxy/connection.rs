@@ -1,17 +1,21 @@
 //! A connection's life: sniff, route, connect, relay.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::destination::Route;
 use super::exchange::{Outcome, exchange};
 use super::first_bytes::read_until;
 use super::{Proxy, app_tls};
 use crate::config::Mode;
-use crate::protocol::{Observer, Protocol, hello_random};
+use crate::net::HostPort;
+use crate::protocol::{Observer, Protocol, hello_random, request_host};
 use crate::relay::Link;
 use crate::telemetry::Finding;
 
 const TLS_HANDSHAKE: u8 = 0x16;
+/// How long the first request's head may take to reach its `Host`, which is the SNI.
+const HOST_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Takes the app to a member. `first_bytes` are those that were read from it already.
 pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, route: Route<'_>, mut first_bytes: Vec<u8>) -> Outcome {
@@ -29,7 +33,11 @@ pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, route: Route<'_>, mut fir
             Box::pin(app_tls::terminate(proxy, server, app, route, std::mem::take(&mut first_bytes))).await
         }
         (Protocol::Tls, None) => Box::pin(route.pass_through(hello_random(&first_bytes))).await,
-        _ => Box::pin(route.connect(protocol)).await,
+        (Protocol::Http1, _) => {
+            let host = read_until(proxy, app, &mut first_bytes, HOST_TIMEOUT, request_host).await.unwrap_or_default();
+            Box::pin(route.connect(protocol, host.as_ref().and_then(HostPort::server_name))).await
+        }
+        _ => Box::pin(route.connect(protocol, None)).await,
     };
     let Some(upstream) = upstream else { return Outcome::Reset };
     let observer = match (upstream.protocol, proxy.settings.mode) {

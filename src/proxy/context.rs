@@ -2,6 +2,9 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
 
 use super::capacity::Capacity;
 use super::v2_check::V2Check;
@@ -18,6 +21,8 @@ pub struct Proxy {
     pub capacity: Capacity,
     /// Set if apps' TLS is ended here.
     pub(super) app_server: Option<AppServer>,
+    /// When an app last finished such a handshake.
+    pub(super) last_app_handshake: Mutex<Option<Instant>>,
     pub(super) policy: Policy,
     pub(super) balancer: Arc<Balancer>,
     pub(super) locator: Locator,
@@ -42,6 +47,7 @@ impl Proxy {
             urls: UrlChooser { discovery: discovery.clone(), aliases, telemetry: telemetry.clone(), capture },
             v2_check: V2Check::new(discovery.clone(), telemetry.clone()),
             app_server,
+            last_app_handshake: Mutex::default(),
             settings,
             telemetry,
             discovery,

@@ -1,15 +1,16 @@
 //! From where an app wants to go to a link with a member.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Proxy;
 use crate::cluster::{Cluster, Connected, Expected, Target, Verified};
 use crate::etcd::{ClusterId, Member};
-use crate::net::{Dialled, LoopMark, Signature};
+use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::protocol::Protocol;
-use crate::telemetry::{Failure, Finding, Handshake, MemberLabel, Refusal};
-use crate::tls::Claim;
+use crate::telemetry::{Failure, Finding, MemberLabel, Refusal};
+use crate::tls::{Claim, Trusted};
 
 pub enum Destination {
     Address(SocketAddr),
@@ -24,7 +25,12 @@ pub enum Destination {
 pub struct Upstream {
     pub connected: Connected,
     pub protocol: Protocol,
-    pub handshake: Option<Handshake>,
+    /// The name that was asked for, if the address alone would not have led to it.
+    pub name: Option<String>,
+    /// Set if the app gave only an address, and the sidecar chose the SNI.
+    pub is_nameless: bool,
+    /// With the time that the handshake took.
+    pub trusted: Option<(Arc<Trusted>, Duration)>,
     pub is_http_proxy: bool,
     /// Set if the member is spoken to in gRPC, though the app speaks HTTP/1.
     pub translated: Option<Box<(Target, Verified)>>,
@@ -41,7 +47,7 @@ pub struct Route<'a> {
     cluster: Option<Arc<Cluster>>,
     /// Behind an alias.
     member: Option<Box<Member>>,
-    tried: Vec<SocketAddr>,
+    tried: Vec<NamedAddress>,
     dialled: Option<Box<Dialled>>,
 }
 
@@ -53,8 +59,9 @@ impl<'a> Route<'a> {
     /// Opens a TCP connection for the next step to use. `None` if every address failed.
     pub async fn dial(&mut self) -> Option<()> {
         while self.dialled.is_none() {
-            let address = self.next_address().await?;
-            self.tried.push(address);
+            let at = self.next_address().await?;
+            let address = at.address;
+            self.tried.push(at);
             match self.proxy.discovery.connector.dial(address).await {
                 Ok(dialled) => self.dialled = Some(dialled.into()),
                 Err(failure) => self.failed(address, &failure),
@@ -64,12 +71,12 @@ impl<'a> Route<'a> {
     }
 
     /// Over mTLS, unless this is an HTTP proxy. `None` if every address failed; each failure has been counted.
-    pub async fn connect(mut self, protocol: Protocol) -> Option<Upstream> {
+    pub async fn connect(mut self, protocol: Protocol, name: Option<&str>) -> Option<Upstream> {
         if matches!(self.destination, Destination::HttpProxy(_)) {
             self.dial().await?;
             return self.dialled.take().map(|dialled| self.arrive(Connected::plain(*dialled), protocol));
         }
-        self.secure(None, &protocol.alpn(), protocol == Protocol::Http1)
+        self.secure(name, &protocol.alpn(), protocol == Protocol::Http1)
             .await
             .map(|(upstream, _)| Upstream { protocol, ..upstream })
     }
@@ -86,26 +93,31 @@ impl<'a> Route<'a> {
         loop {
             self.dial().await?;
             let dialled = *self.dialled.take()?;
-            let target = self.target(dialled.address, name);
+            let target = self.target(name)?;
             let (connected, server) = match discovery.connector.handshake(dialled, &target, alpn.to_vec()).await {
                 Ok(secured) => secured,
                 Err(failure) => {
-                    self.failed(target.address, &failure);
+                    self.failed(target.at.address, &failure);
                     continue;
                 }
             };
             if let Some((_, expected)) = self.listener()
-                && let Err(problem) = expected.confirm(discovery, &target, server.certificate.fingerprint).await
+                && let Err(problem) = expected.confirm(discovery, &target, server.certificate().fingerprint).await
             {
                 self.proxy.telemetry.finding(Finding::ClusterMismatch, &problem);
                 continue;
             }
-            let handshake =
-                Handshake { duration: server.handshake_duration, server_expiry: server.certificate.not_after };
+            if let Some(problem) = &server.trusted.leniency {
+                self.proxy.telemetry.finding(Finding::EtcdctlWouldRefuse, problem);
+            }
+            let trusted = Some((server.trusted.clone(), server.handshake_duration));
+            let is_nameless = target.at.name.is_none() && matches!(self.destination, Destination::Address(_));
+            let is_default = |name: &String| discovery.registry.names_at(target.at.address).first() == Some(name);
+            let name = target.at.name.clone().filter(|name| !is_default(name));
             let protocol = if translates { Protocol::Http1 } else { Protocol::negotiated(server.alpn.as_deref()) };
             let translated = translates.then(|| Box::new((target, server.clone())));
             return Some((
-                Upstream { handshake: Some(handshake), translated, ..self.arrive(connected, protocol) },
+                Upstream { name, is_nameless, trusted, translated, ..self.arrive(connected, protocol) },
                 server,
             ));
         }
@@ -133,12 +145,12 @@ impl<'a> Route<'a> {
         Some(Upstream { _hello_mark: mark, ..self.arrive(Connected::plain(dialled), Protocol::Tls) })
     }
 
-    async fn next_address(&mut self) -> Option<SocketAddr> {
+    async fn next_address(&mut self) -> Option<NamedAddress> {
         let (proxy, first_try) = (self.proxy, self.tried.is_empty());
         let registry = &proxy.discovery.registry;
         match self.destination {
-            Destination::Address(address) | Destination::HttpProxy(address) => first_try.then_some(address),
-            Destination::Host(_, ref addresses) => addresses.get(self.tried.len()).copied(),
+            Destination::Address(address) | Destination::HttpProxy(address) => first_try.then(|| address.into()),
+            Destination::Host(_, ref addresses) => addresses.get(self.tried.len()).copied().map(Into::into),
             Destination::Listener(address) if proxy.settings.listen.contains(&address) => {
                 let home = proxy.balancer.home().await;
                 self.cluster = home.map(|home| registry.get_or_add(home));
@@ -160,22 +172,22 @@ impl<'a> Route<'a> {
         }
     }
 
-    fn target(&self, address: SocketAddr, name: Option<&str>) -> Target {
-        let mut target = match &self.cluster {
-            Some(cluster) => cluster.target(address, self.member.as_deref()),
-            None => self.proxy.discovery.registry.target(address),
-        };
+    /// For the address that was dialled last. `name` is the one that the app gave.
+    fn target(&self, name: Option<&str>) -> Option<Target> {
         let name = match &self.destination {
             Destination::Host(host, _) => name.or(Some(host)),
             // That is the listener's name, not a member's.
             Destination::Listener(_) => None,
             _ => name,
         };
-        if let Some(name) = name {
-            target.claims.extend((!self.proxy.settings.cluster.no_dns_names).then(|| Claim::own(name)));
-            target.server_name = Some(name.to_owned());
-        }
-        target
+        let (mut at, registry) = (self.tried.last()?.clone(), &self.proxy.discovery.registry);
+        at.name = at.name.or(name.filter(|name| name.parse::<IpAddr>().is_err()).map(str::to_owned));
+        let mut target = match &self.cluster {
+            Some(cluster) => registry.target_in(cluster, at, self.member.as_deref()),
+            None => registry.target(at),
+        };
+        target.claims.extend(name.filter(|_| !self.proxy.settings.cluster.no_dns_names).map(Claim::own));
+        Some(target)
     }
 
     fn listener(&self) -> Option<(SocketAddr, Expected)> {
@@ -189,7 +201,9 @@ impl<'a> Route<'a> {
         Upstream {
             connected,
             protocol,
-            handshake: None,
+            name: None,
+            is_nameless: false,
+            trusted: None,
             is_http_proxy,
             translated: None,
             listener: self.listener(),

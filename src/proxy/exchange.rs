@@ -14,11 +14,11 @@ use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
 use crate::cluster::{Connected, Expected, Origin, Target, Verified};
 use crate::config::{Mode, Translate};
-use crate::net::reset_on_close;
+use crate::net::{NamedAddress, reset_on_close};
 use crate::protocol::{Notice, Observer, Side, Sides};
 use crate::relay::{CloseReason, Link, Progress, Relay};
-use crate::telemetry::{Finding, Loss, MemberLabel, Refusal};
-use crate::tls::{Fault, classify};
+use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal};
+use crate::tls::{Fault, Identity, classify};
 use crate::translate::{self, Forwarder, Stop};
 
 /// How the app's connection goes on after an upstream is done with it.
@@ -37,11 +37,25 @@ pub async fn exchange(
     first_bytes: Vec<u8>,
     observer: Observer,
 ) -> Outcome {
-    let Upstream { protocol, handshake, is_http_proxy, listener, .. } = upstream;
+    let Upstream { protocol, is_http_proxy, listener, mut is_nameless, .. } = upstream;
     let (address, telemetry) = (upstream.connected.address, &proxy.telemetry);
+    let at = NamedAddress { address, name: upstream.name.take() };
+    let handshake = upstream.trusted.as_ref().map(|(trusted, duration)| Handshake {
+        duration: *duration,
+        identity: trusted.identity.name.clone(),
+        server_expiry: trusted.expiry.clone(),
+    });
+    // The first connection is there before the member list is.
+    let mut check_ambiguity = || {
+        if is_nameless && proxy.discovery.registry.names_at(address).is_ambiguous() {
+            is_nameless = false;
+            telemetry.finding(Finding::AmbiguousAddress, &address.to_string());
+        }
+    };
+    check_ambiguity();
     let counts_calls = !is_http_proxy && proxy.settings.mode == Mode::L7;
     let connection = Connection { address, protocol, handshake, counts_calls, slow_call: proxy.settings.slow_request };
-    let (mut recorder, mut naming) = (Recorder::new(telemetry.clone(), connection), Naming::new(proxy, address));
+    let (mut recorder, mut naming) = (Recorder::new(telemetry.clone(), connection), Naming::new(proxy, at.clone()));
     recorder.label(if is_http_proxy { Some(MemberLabel::HttpProxy) } else { naming.start(None) });
 
     let scheme = if app.is_encrypted() { "https" } else { "http" };
@@ -62,6 +76,7 @@ pub async fn exchange(
             biased;
             Some((list, urls)) = rewrites.next(), if !rewrites.is_empty() => {
                 relay.rewrite(list, &urls);
+                check_ambiguity();
                 continue;
             }
             Err(stop) = &mut translator => {
@@ -77,6 +92,7 @@ pub async fn exchange(
             }
             label = naming.next() => {
                 relay.sink.label(Some(label));
+                check_ambiguity();
                 continue;
             }
             progress = relay.run() => match progress {
@@ -91,13 +107,17 @@ pub async fn exchange(
                 // Two servers with one certificate can be told apart only now.
                 if let Some((_, expected)) = listener.filter(|(_, expected)| !expected.is(responder)) {
                     telemetry.finding(Finding::ClusterMismatch, &expected.complaint(address, Some(responder)));
-                    proxy.discovery.ask_again(address);
+                    proxy.discovery.ask_again(&at);
                     break None;
                 }
             }
             Notice::MemberList(id, list) => {
-                let origin =
-                    Origin { address, responder: naming.responder, listener: listener.map(|(at, _)| at), scheme };
+                let origin = Origin {
+                    at: at.clone(),
+                    responder: naming.responder,
+                    listener: listener.map(|(at, _)| at),
+                    scheme,
+                };
                 rewrites.push(proxy.urls.choose(list, origin).map(move |urls| (id, urls)).boxed());
             }
             Notice::ListUnchanged(problem) => telemetry.finding(Finding::MemberListUnchanged, problem.0),
@@ -109,13 +129,14 @@ pub async fn exchange(
             Notice::GatewayCommonName => telemetry.finding(Finding::GatewayCommonName, ""),
             Notice::V2Disabled | Notice::V2KeyNotFound(_) if proxy.settings.translate.contains(&Translate::V2) => {}
             Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
-            Notice::V2KeyNotFound(key) => proxy.v2_check.consider(address, key),
+            Notice::V2KeyNotFound(key) => proxy.v2_check.consider(at.clone(), key),
         }
     };
 
     let is_loss = relay.first_closed() != Some(Side::App) && !is_http_proxy && !was_refused;
-    let outcome =
-        reason.map_or(Outcome::Reset, |reason| conclude(proxy, reason, address, is_loss.then_some(&mut recorder)));
+    let identity = upstream.trusted.as_ref().map(|(trusted, _)| &*trusted.identity);
+    let outcome = reason
+        .map_or(Outcome::Reset, |reason| conclude(proxy, reason, address, identity, is_loss.then_some(&mut recorder)));
     if matches!(outcome, Outcome::Reset) {
         reset_on_close(member.socket());
     }
@@ -145,15 +166,23 @@ fn translator(
 }
 
 /// `losses` is given unless the app had left already.
-fn conclude(proxy: &Proxy, reason: CloseReason, address: SocketAddr, losses: Option<&mut Recorder>) -> Outcome {
+fn conclude(
+    proxy: &Proxy,
+    reason: CloseReason,
+    address: SocketAddr,
+    identity: Option<&Identity>,
+    losses: Option<&mut Recorder>,
+) -> Outcome {
     let failure = match reason {
         CloseReason::Closed => return Outcome::Close,
         CloseReason::Diverted(bytes) => return Outcome::Divert(bytes),
         CloseReason::ClosedAfterHandshake => Some(classify::closed_after_handshake()),
-        CloseReason::Failed(Side::Member, fault) => proxy.discovery.connector.explain(&fault).or_else(|| {
-            losses?.lost(loss(&fault));
-            None
-        }),
+        CloseReason::Failed(Side::Member, fault) => {
+            identity.and_then(|identity| classify::after_handshake(&fault, identity)).or_else(|| {
+                losses?.lost(loss(&fault));
+                None
+            })
+        }
         CloseReason::Failed(Side::App, _) => None,
         CloseReason::Malformed(problem) => {
             proxy.telemetry.finding(Finding::UnparsedTraffic, problem.0);

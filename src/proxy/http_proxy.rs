@@ -62,7 +62,7 @@ async fn serve_leg(
         app.write(TUNNEL_OPEN).await.map_err(|_| Outcome::Reset)?;
         return Ok(connection::serve(proxy, app, route, bytes.split_off(request.head_length)).await);
     }
-    let upstream = Box::pin(route.connect(Protocol::Http1)).await.ok_or(Outcome::Reset)?;
+    let upstream = Box::pin(route.connect(Protocol::Http1, None)).await.ok_or(Outcome::Reset)?;
     let rewrite = direct && proxy.settings.mode == Mode::L7 && !proxy.settings.no_rewrite;
     let observer = Observer::Http1(Box::new(Http1::new(rewrite, Some(ProxyLeg { etcd_ports, target, direct }))));
     Ok(exchange(proxy, app, upstream, bytes, observer).await)

@@ -3,7 +3,6 @@
 //! The name may come later than the first calls: the member list has to be read, and behind a Service
 //! only a reply tells who answered.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Proxy;
 use crate::etcd::Responder;
+use crate::net::NamedAddress;
 use crate::telemetry::MemberLabel;
 
 /// Past this, calls are counted under the address.
@@ -23,23 +23,24 @@ const LOG_INTERVAL: Duration = Duration::from_secs(600);
 
 pub struct Naming<'a> {
     proxy: &'a Arc<Proxy>,
-    address: SocketAddr,
+    at: NamedAddress,
     pub responder: Option<Responder>,
     lookup: Option<BoxFuture<'static, MemberLabel>>,
 }
 
 impl<'a> Naming<'a> {
-    pub fn new(proxy: &'a Arc<Proxy>, address: SocketAddr) -> Self {
-        Self { proxy, address, responder: None, lookup: None }
+    pub fn new(proxy: &'a Arc<Proxy>, at: NamedAddress) -> Self {
+        Self { proxy, at, responder: None, lookup: None }
     }
 
     /// The name, if it is known. If not, it is looked up for [`Self::next`].
     pub fn start(&mut self, responder: Option<Responder>) -> Option<MemberLabel> {
         let registry = &self.proxy.discovery.registry;
         self.responder = responder;
-        responder.inspect(|responder| _ = registry.observe(self.address, *responder));
-        let name = responder.or_else(|| registry.member_at(self.address)).and_then(|member| registry.name_of(member));
-        self.lookup = name.is_none().then(|| look_up(self.proxy.clone(), self.address, responder).boxed());
+        responder.inspect(|responder| _ = registry.observe(self.at.address, *responder));
+        let name =
+            responder.or_else(|| registry.member_at(self.at.address)).and_then(|member| registry.name_of(member));
+        self.lookup = name.is_none().then(|| look_up(self.proxy.clone(), self.at.clone(), responder).boxed());
         name.map(MemberLabel::Name)
     }
 
@@ -47,8 +48,8 @@ impl<'a> Naming<'a> {
     pub async fn next(&mut self) -> MemberLabel {
         let Some(lookup) = &mut self.lookup else { return std::future::pending().await };
         let label = lookup.await;
-        let (discovery, address, responder) = (self.proxy.discovery.clone(), self.address, self.responder);
-        let later = async move { MemberLabel::Name(discovery.await_name(address, responder).await) };
+        let (discovery, at, responder) = (self.proxy.discovery.clone(), self.at.clone(), self.responder);
+        let later = async move { MemberLabel::Name(discovery.await_name(&at, responder).await) };
         self.lookup = matches!(label, MemberLabel::Address(_)).then(|| later.boxed());
         label
     }
@@ -58,9 +59,9 @@ impl<'a> Naming<'a> {
     }
 }
 
-async fn look_up(proxy: Arc<Proxy>, address: SocketAddr, responder: Option<Responder>) -> MemberLabel {
+async fn look_up(proxy: Arc<Proxy>, at: NamedAddress, responder: Option<Responder>) -> MemberLabel {
     let (discovery, mut deadline) = (&proxy.discovery, Instant::now() + NAME_TIMEOUT);
-    let refusal = match timeout_at(deadline, discovery.discover(address, responder)).await {
+    let refusal = match timeout_at(deadline, discovery.discover(&at, responder)).await {
         Ok(Ok(answer)) => answer.list.err(),
         _ => None,
     };
@@ -68,11 +69,11 @@ async fn look_up(proxy: Arc<Proxy>, address: SocketAddr, responder: Option<Respo
     if refusal.is_none() {
         deadline = deadline.min(Instant::now() + REPLY_TIMEOUT);
     }
-    if let Ok(name) = timeout_at(deadline, discovery.await_name(address, responder)).await {
+    if let Ok(name) = timeout_at(deadline, discovery.await_name(&at, responder)).await {
         return MemberLabel::Name(name);
     }
     if let Some(error) = refusal.filter(|_| proxy.telemetry.may_log("member_list", "", LOG_INTERVAL).is_some()) {
-        tracing::warn!(%address, error, "cannot read the member list, so members are labelled by address until the app reads it");
+        tracing::warn!(address = %at.address, error, "cannot read the member list, so members are labelled by address until the app reads it");
     }
-    MemberLabel::Address(address.to_string())
+    MemberLabel::Address(at.address.to_string())
 }

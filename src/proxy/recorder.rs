@@ -55,9 +55,10 @@ impl Recorder {
             self.backlog.get_or_insert_default();
             return;
         };
-        let Connection { protocol, handshake, .. } = self.connection;
-        let series =
-            self.series.get_or_insert_with(|| ConnectionSeries::open(&self.telemetry, &label, protocol, handshake));
+        let Connection { protocol, ref handshake, .. } = self.connection;
+        let series = self
+            .series
+            .get_or_insert_with(|| ConnectionSeries::open(&self.telemetry, &label, protocol, handshake.as_ref()));
         series.relabel(&label);
         let Some(backlog) = self.backlog.take() else { return };
         for from in Side::BOTH {

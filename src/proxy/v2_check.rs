@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::cluster::{CallError, Discovery, Leader};
 use crate::etcd::messages::RangeRequest;
+use crate::net::NamedAddress;
 use crate::telemetry::{Finding, Telemetry};
 
 /// Missing keys are everyday business for v2 clients, and counting a prefix costs etcd a scan.
@@ -41,9 +41,9 @@ impl V2Check {
     }
 
     /// Checks in the background, if it is this key's turn.
-    pub fn consider(&self, address: SocketAddr, key: Vec<u8>) {
+    pub fn consider(&self, at: NamedAddress, key: Vec<u8>) {
         if self.turns.lock().take(self.hasher.hash_one(&key), Instant::now()) {
-            tokio::spawn(check(self.discovery.clone(), self.telemetry.clone(), address, key));
+            tokio::spawn(check(self.discovery.clone(), self.telemetry.clone(), at, key));
         }
     }
 }
@@ -64,8 +64,8 @@ impl Turns {
     }
 }
 
-async fn check(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>, address: SocketAddr, key: Vec<u8>) {
-    let Ok(channel) = discovery.channel(address).await else { return };
+async fn check(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>, at: NamedAddress, key: Vec<u8>) {
+    let Ok(channel) = discovery.channel(&at).await else { return };
     for request in ranges(&key) {
         match channel.call(&request, Leader::Optional).await {
             Ok(reply) if reply.count > 0 => return telemetry.finding(Finding::V2KeyInV3, ""),

@@ -16,15 +16,26 @@ pub struct Cause {
 pub struct Failure {
     pub reason: Reason,
     pub detail: String,
+    /// Set where the reason's usual fix would not help.
+    pub fix: Option<&'static str>,
 }
 
 impl Failure {
     pub fn tls(reason: TlsReason, detail: impl ToString) -> Self {
-        Self { reason: Reason::Tls(reason), detail: detail.to_string() }
+        Self { reason: Reason::Tls(reason), detail: detail.to_string(), fix: None }
     }
 
     pub fn connect(reason: ConnectReason, detail: impl ToString) -> Self {
-        Self { reason: Reason::Connect(reason), detail: detail.to_string() }
+        Self { reason: Reason::Connect(reason), detail: detail.to_string(), fix: None }
+    }
+
+    pub fn with_fix(self, fix: &'static str) -> Self {
+        Self { fix: Some(fix), ..self }
+    }
+
+    pub fn cause(&self) -> Cause {
+        let cause = self.reason.cause();
+        Cause { fix: self.fix.unwrap_or(cause.fix), ..cause }
     }
 }
 
@@ -101,6 +112,9 @@ causes! {
         ServerNotTls = "server_not_tls",
             "the member does not speak TLS on this port",
             "give etcd https:// in --listen-client-urls, or leave this address out with --exclude-cidrs";
+        UnknownServerName = "unknown_server_name",
+            "the server, or a router in front of it, does not know the name that was asked for",
+            "dial, and give in --endpoints, a name that the router has a route for";
         ClientCertRejected = "client_cert_rejected",
             "the member refused the client certificate",
             "check that etcd's --trusted-ca-file signed it, that it has clientAuth, and --client-cert-allowed-hostname";
@@ -239,6 +253,15 @@ causes! {
         ClusterMismatch = "cluster_mismatch",
             "another cluster answers at an address that a listener or an alias would have used, so that address is left out",
             "correct --endpoints or DNS if they still name the address; restart the sidecar if the other cluster is the right one";
+        AmbiguousAddress = "ambiguous_address",
+            "several members' names lead to one address, and a connection named none of them, so it went to the first",
+            "point the app at a --listen address, or have it dial https:// with --app-tls terminate";
+        EtcdctlWouldRefuse = "etcdctl_would_refuse",
+            "the sidecar connects, but etcdctl and other Go clients would refuse these certificates",
+            "correct the certificate or the file that is named";
+        SubpathMount = "subpath_mount",
+            "a file of the identity is a subPath or bind mount, which a renewed Secret never reaches",
+            "mount the Secret's whole folder, with no subPath";
         CaptureFlagsDiffer = "capture_flags_differ",
             "the rules were made from other capture flags than the sidecar's or doctor's",
             "give init and run the same --etcd-ports, CIDR lists, --capture-local and --http-proxy, and run init again";
@@ -252,8 +275,14 @@ causes! {
             "the identity cannot be loaded",
             "fix the file that is named";
         ClientCertUsage = "client_cert_usage",
-            "the client certificate lacks the clientAuth key usage",
+            "the client certificate, or one of its issuers, lacks the clientAuth key usage",
             "issue it again with clientAuth";
+        ClientCertInvalid = "client_cert_invalid",
+            "a certificate in the client's chain has a fault that etcd does not accept",
+            "issue the named certificate again without that fault";
+        IdentityShadowed = "identity_shadowed",
+            "several identities trust a member's certificate, and the first is always presented",
+            "nothing, if that is meant; otherwise give each cluster a CA of its own, or put the right identity first";
         CaExpired = "ca_expired",
             "no certificate in --cacert is within its dates",
             "put the current CA in --cacert, and check the clock";

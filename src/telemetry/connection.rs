@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use prometheus::{Histogram, IntCounter, IntGauge};
 
-use super::{MemberLabel, Telemetry};
+use super::{Expiry, MemberLabel, Telemetry};
 use crate::etcd::Operation;
 use crate::protocol::{Call, Code, Protocol, Side, Sides};
 
@@ -20,10 +20,11 @@ pub enum Path {
 }
 
 /// What a finished TLS handshake showed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Handshake {
     pub duration: Duration,
-    pub server_expiry: i64,
+    pub identity: Arc<str>,
+    pub server_expiry: Arc<Expiry>,
 }
 
 /// Counts as an active connection until it is dropped.
@@ -51,14 +52,14 @@ impl ConnectionSeries {
         telemetry: &Arc<Telemetry>,
         member: &MemberLabel,
         protocol: Protocol,
-        handshake: Option<Handshake>,
+        handshake: Option<&Handshake>,
     ) -> Self {
         let series = Self::attach(telemetry.clone(), member, protocol);
         let (families, member) = (&telemetry.families, &*series.member);
         families.connections.with_label_values(&[member, protocol.label()]).inc();
         if let Some(handshake) = handshake {
             families.handshake_duration.with_label_values(&[member]).observe(handshake.duration.as_secs_f64());
-            families.certificate_expiry.with_label_values(&["server", member]).set(handshake.server_expiry);
+            telemetry.expiries.set(families, ["server", member, &handshake.identity], Some(&handshake.server_expiry));
         }
         series
     }

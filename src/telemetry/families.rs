@@ -2,6 +2,7 @@
 
 use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
 use prometheus::process_collector::ProcessCollector;
+use prometheus::proto::MetricFamily;
 use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
@@ -11,7 +12,7 @@ const BUCKETS: [f64; 17] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
 pub struct Families {
-    pub registry: Registry,
+    registry: Registry,
     pub request_duration: HistogramVec,
     pub requests: IntCounterVec,
     pub streams_active: IntGaugeVec,
@@ -27,6 +28,7 @@ pub struct Families {
     pub bytes: IntCounterVec,
     pub member_info: IntGaugeVec,
     pub certificate_expiry: IntGaugeVec,
+    pub certificate_info: IntGaugeVec,
     pub identity_reloads: IntCounterVec,
     pub findings: IntCounterVec,
     pub ktls_enabled: IntGauge,
@@ -98,10 +100,19 @@ impl Families {
             ),
             certificate_expiry: gauge(
                 "certificate_expiry_timestamp_seconds",
-                "When a certificate expires, in Unix time.",
-                &["role", "member"],
+                "When the first certificate of a chain expires, in Unix time.",
+                &["role", "member", "identity"],
             ),
-            identity_reloads: counter("identity_reloads_total", "Changes to the identity's files.", &["result"]),
+            certificate_info: gauge(
+                "certificate_info",
+                "Always 1, with the certificate that expires first in each chain.",
+                &["role", "member", "identity", "link", "subject"],
+            ),
+            identity_reloads: counter(
+                "identity_reloads_total",
+                "Changes to the identity's files.",
+                &["result", "identity"],
+            ),
             findings: counter("findings_total", "Diagnosed mistakes in the set-up.", &["kind"]),
             ktls_enabled: add(
                 &registry,
@@ -110,6 +121,17 @@ impl Families {
             tasks: add(&registry, IntGauge::with_opts(opts("tasks", "Live asynchronous tasks."))),
             registry,
         }
+    }
+
+    /// The default identity's series have no `identity` label.
+    pub fn gather(&self) -> Vec<MetricFamily> {
+        let mut families = self.registry.gather();
+        for series in families.iter_mut().flat_map(|family| family.mut_metric()) {
+            let mut labels = series.take_label();
+            labels.retain(|label| label.name() != "identity" || !label.value().is_empty());
+            series.set_label(labels);
+        }
+        families
     }
 
     /// Removes every series whose `member` or `address` is `value`.
@@ -127,7 +149,8 @@ impl Families {
         ] {
             forget(family, value);
         }
-        for family in [&self.streams_active, &self.connections_active, &self.certificate_expiry] {
+        for family in [&self.streams_active, &self.connections_active, &self.certificate_expiry, &self.certificate_info]
+        {
             forget(family, value);
         }
         forget(&self.member_rtt, value);

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::expiry::Expiries;
 use super::families::Families;
 use super::labels::LabelSet;
 use super::limiter::Limiter;
-use super::{Cause, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal, log};
+use super::{Cause, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal, log};
 use crate::protocol::Call;
 
 const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(30);
@@ -22,6 +23,7 @@ const SERIES_TTL: Duration = Duration::from_secs(15 * 60);
 pub struct Telemetry {
     pub health: Health,
     pub(super) families: Families,
+    pub(super) expiries: Expiries,
     labels: Mutex<Labels>,
     limiter: Limiter,
 }
@@ -36,6 +38,8 @@ pub struct Counted {
     pub count: u64,
     /// Since the last time.
     pub age: Duration,
+    /// As it was logged then.
+    pub fix: String,
 }
 
 /// Names and addresses are capped apart, so that stray destinations cannot crowd members out.
@@ -46,7 +50,7 @@ struct Labels {
     current_names: Vec<String>,
     member_info: Vec<MemberInfo>,
     /// By problem, member and address.
-    counts: BTreeMap<(Problem, String, String), (u64, Instant)>,
+    counts: BTreeMap<(Problem, String, String), (u64, Instant, &'static str)>,
 }
 
 impl Telemetry {
@@ -60,10 +64,13 @@ impl Telemetry {
         for refusal in Refusal::ALL {
             families.connections_refused.with_label_values(&[refusal.cause().label]);
         }
-        for result in ["ok", "error"] {
-            families.identity_reloads.with_label_values(&[result]);
-        }
-        Arc::new(Self { health: Health::default(), families, labels: Mutex::default(), limiter: Limiter::default() })
+        Arc::new(Self {
+            health: Health::default(),
+            families,
+            expiries: Expiries::default(),
+            labels: Mutex::default(),
+            limiter: Limiter::default(),
+        })
     }
 
     /// The Prometheus text format. It reads `/proc` and walks every series: keep it off the relay's thread.
@@ -76,11 +83,11 @@ impl Telemetry {
         let labels = self.labels.lock();
         counter.inc_by(dropped.saturating_sub(counter.get()));
         drop(labels);
-        prometheus::TextEncoder::new().encode_to_string(&self.families.registry.gather()).unwrap_or_default()
+        prometheus::TextEncoder::new().encode_to_string(&self.families.gather()).unwrap_or_default()
     }
 
     pub fn failure(&self, member: &MemberLabel, address: &str, failure: &Failure) {
-        let Cause { label: reason, cause, fix } = failure.reason.cause();
+        let Cause { label: reason, cause, fix } = failure.cause();
         let (family, problem) = match failure.reason {
             Reason::Tls(reason) => (&self.families.tls_errors, Problem::Tls(reason)),
             Reason::Connect(reason) => (&self.families.connect_errors, Problem::Connect(reason)),
@@ -88,7 +95,7 @@ impl Telemetry {
         let address_value = self.labels.lock().addresses.admit(address, Instant::now());
         let member_value = self.member_value(member);
         family.with_label_values(&[&member_value, &address_value, reason]).inc();
-        self.count(problem, &member_value, &address_value);
+        self.count(problem, &member_value, &address_value, fix);
         if let Some(suppressed) = self.may_log(reason, &address_value, ERROR_LOG_INTERVAL) {
             let (member, detail) = (member.as_str(), failure.detail.as_str());
             tracing::warn!(reason, member, address, detail, fix, suppressed, "{cause}");
@@ -99,7 +106,7 @@ impl Telemetry {
     pub fn lost(&self, member: &str, address: &str, loss: Loss) {
         let Cause { label: reason, cause, fix } = loss.cause();
         self.families.connections_lost.with_label_values(&[member, reason]).inc();
-        self.count(Problem::Lost(loss), member, "");
+        self.count(Problem::Lost(loss), member, "", fix);
         if let Some(suppressed) = self.may_log(cause, member, ERROR_LOG_INTERVAL) {
             tracing::warn!(reason, member, address, fix, suppressed, "connection lost: {cause}");
         }
@@ -108,7 +115,7 @@ impl Telemetry {
     pub fn refused(&self, refusal: Refusal, detail: Option<&str>) {
         let Cause { label: reason, cause, fix } = refusal.cause();
         self.families.connections_refused.with_label_values(&[reason]).inc();
-        self.count(Problem::Refused(refusal), "", "");
+        self.count(Problem::Refused(refusal), "", "", fix);
         if let Some(suppressed) = self.may_log(reason, "", ERROR_LOG_INTERVAL) {
             tracing::warn!(reason, detail, fix, suppressed, "connection refused: {cause}");
         }
@@ -117,7 +124,7 @@ impl Telemetry {
     /// Counted every time, and logged once for each `detail`.
     pub fn finding(&self, finding: Finding, detail: &str) {
         self.families.findings.with_label_values(&[finding.cause().label]).inc();
-        self.count(Problem::Finding(finding), "", "");
+        self.count(Problem::Finding(finding), "", "", finding.cause().fix);
         self.log_finding(finding, detail);
     }
 
@@ -156,12 +163,13 @@ impl Telemetry {
         let counts = self.labels.lock().counts.clone();
         counts
             .into_iter()
-            .map(|((problem, member, address), (count, at))| Counted {
+            .map(|((problem, member, address), (count, at, fix))| Counted {
                 problem,
                 member,
                 address,
                 count,
                 age: at.elapsed(),
+                fix: fix.to_owned(),
             })
             .collect()
     }
@@ -170,13 +178,16 @@ impl Telemetry {
         self.families.ktls_enabled.get() == 1
     }
 
-    pub fn identity_reloaded(&self, ok: bool) {
-        self.families.identity_reloads.with_label_values(&[if ok { "ok" } else { "error" }]).inc();
+    pub fn identity_reloaded(&self, identity: &str, ok: bool) {
+        self.families.identity_reloads.with_label_values(&[if ok { "ok" } else { "error" }, identity]).inc();
     }
 
-    pub fn set_identity_expiry(&self, client: i64, ca: i64) {
-        self.families.certificate_expiry.with_label_values(&["client", ""]).set(client);
-        self.families.certificate_expiry.with_label_values(&["ca", ""]).set(ca);
+    pub fn identity_loaded(&self, identity: &str, client: Option<&Expiry>, ca: Option<&Expiry>) {
+        for result in ["ok", "error"] {
+            self.families.identity_reloads.with_label_values(&[result, identity]);
+        }
+        self.expiries.set(&self.families, ["client", "", identity], client);
+        self.expiries.set(&self.families, ["ca", "", identity], ca);
     }
 
     /// Replaces `member_info`.
@@ -198,14 +209,15 @@ impl Telemetry {
         let departed = names.expire(now, SERIES_TTL, current_names);
         for value in departed.into_iter().chain(addresses.expire(now, SERIES_TTL, &[])) {
             self.families.forget(&value);
+            self.expiries.forget(&value);
             counts.retain(|(_, member, address), _| **member != *value && **address != *value);
         }
     }
 
-    fn count(&self, problem: Problem, member: &str, address: &str) {
+    fn count(&self, problem: Problem, member: &str, address: &str, fix: &'static str) {
         let (mut labels, now) = (self.labels.lock(), Instant::now());
-        let counted = labels.counts.entry((problem, member.to_owned(), address.to_owned())).or_insert((0, now));
-        *counted = (counted.0 + 1, now);
+        let counted = labels.counts.entry((problem, member.to_owned(), address.to_owned())).or_insert((0, now, fix));
+        *counted = (counted.0 + 1, now, fix);
     }
 
     pub(super) fn member_value(&self, member: &MemberLabel) -> Arc<str> {

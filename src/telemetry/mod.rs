@@ -2,6 +2,7 @@
 
 mod causes;
 mod connection;
+mod expiry;
 mod families;
 mod health;
 mod hub;
@@ -11,6 +12,7 @@ mod log;
 
 pub use causes::{Cause, ConnectReason, Diagnosis, Failure, Finding, Loss, Problem, Reason, Refusal, TlsReason};
 pub use connection::{ConnectionSeries, Handshake, Path};
+pub use expiry::Expiry;
 pub use health::Health;
 pub use hub::{Counted, Telemetry};
 pub use labels::{MemberInfo, MemberLabel};

@@ -1,14 +1,13 @@
-//! Writes `--app-ca-file`: the local CA, followed by `--cacert`.
+//! Writes `--app-ca-file`: the local CA, followed by every identity's CA bundle.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::Identity;
+use super::Identities;
 use crate::state;
 
 #[derive(Clone)]
@@ -18,14 +17,12 @@ pub struct AppBundle {
 }
 
 impl AppBundle {
-    pub fn write(&self, identity: &Identity) -> Result<(), String> {
+    pub fn write(&self, identities: &Identities) -> Result<(), String> {
         let lf = ::pem::EncodeConfig::new().set_line_ending(::pem::LineEnding::LF);
         let mut text = self.local_ca.clone();
         text.extend(
-            identity
-                .bundle
-                .iter()
-                .map(|(der, _)| ::pem::encode_config(&::pem::Pem::new("CERTIFICATE", der.to_vec()), lf)),
+            (identities.iter().flat_map(|identity| &identity.bundle))
+                .map(|ca| ::pem::encode_config(&::pem::Pem::new("CERTIFICATE", ca.der.to_vec()), lf)),
         );
         self.put(text.as_bytes()).map_err(|error| {
             format!(
@@ -37,7 +34,7 @@ impl AppBundle {
     }
 
     /// Writes it again whenever the identity changes.
-    pub async fn follow(self, mut identity: watch::Receiver<Arc<Identity>>) {
+    pub async fn follow(self, mut identity: watch::Receiver<Identities>) {
         while identity.changed().await.is_ok() {
             let (bundle, identity) = (self.clone(), identity.borrow_and_update().clone());
             if let Ok(Err(error)) = tokio::task::spawn_blocking(move || bundle.write(&identity)).await {

@@ -141,11 +141,12 @@ mod tests {
     fn a_leaf_has_the_members_names_and_the_dialled_address_and_leaves_are_bounded() {
         let directory = tempfile::tempdir().unwrap();
         let server = AppServer::new(LocalCa::open(directory.path()).unwrap(), false);
-        let member = Certificate { dns_names: vec!["*.etcd.svc".into()], ..Identity::self_signed().pair.leaf };
+        let member =
+            Certificate { dns_names: vec!["*.etcd.svc".into()], ..Identity::self_signed().leaf().unwrap().clone() };
         let leaf = |dialled: [u8; 4]| server.connection(&member, dialled.into(), None).unwrap().1;
         let names = |dialled| Certificate::parse(&leaf(dialled).cert[0]).unwrap().names();
-        assert_eq!(names([10, 0, 0, 1]), ["*.etcd.svc", "10.0.0.1"]);
-        assert_eq!(names([127, 0, 0, 1]), ["*.etcd.svc", "localhost", "127.0.0.1"]);
+        assert_eq!(names([10, 0, 0, 1]), "DNS:*.etcd.svc, IP:10.0.0.1");
+        assert_eq!(names([127, 0, 0, 1]), "DNS:*.etcd.svc, DNS:localhost, IP:127.0.0.1");
 
         assert!(Arc::ptr_eq(&leaf([10, 0, 0, 1]), &leaf([10, 0, 0, 1])));
         (0..100).for_each(|host| drop(leaf([10, 0, 1, host])));

@@ -4,12 +4,21 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer};
+use x509_parser::error::X509Error;
 use x509_parser::extensions::GeneralName;
+use x509_parser::oid_registry::{OID_PKCS1_MD5WITHRSAENC, OID_PKCS1_SHA1WITHRSA};
 use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
 use x509_parser::public_key::PublicKey;
 
+const MIN_RSA_BITS: usize = 2048;
+const ECDSA_WITH_SHA1: &str = "1.2.840.10045.4.1";
+/// The extensions under 2.5.29 that Go lets be critical.
+const UNDERSTOOD: [&str; 12] = ["14", "15", "17", "19", "30", "31", "32", "33", "35", "36", "37", "54"];
+
 #[derive(Clone, Debug)]
 pub struct Certificate {
+    pub der: CertificateDer<'static>,
     pub subject: String,
     pub issuer: String,
     pub common_name: Option<String>,
@@ -20,33 +29,49 @@ pub struct Certificate {
     pub server_auth: bool,
     pub dns_names: Vec<String>,
     pub ip_addresses: Vec<IpAddr>,
+    /// Those that no server is dialled by, each with its type.
+    pub(super) other_names: Vec<String>,
     /// Tells certificates apart within this process.
     pub fingerprint: u64,
-    /// As in Go: it has CA:TRUE, or is too old a version to say.
-    pub(super) may_sign: bool,
-    pub(super) rsa_bits: Option<usize>,
-    pub(super) public_key: Vec<u8>,
-    /// How much of the input was the certificate: OpenSSL's `TRUSTED CERTIFICATE` appends more.
-    pub(super) length: usize,
+    pub(super) is_ca: bool,
+    /// Too old a version to say whether it is a CA. As in Go, it may be a root.
+    pub(super) is_v1: bool,
+    /// True also where no key usage limits it.
+    pub(super) key_cert_sign: bool,
+    pub(super) max_path_length: Option<u32>,
+    pub(super) unknown_critical_extension: Option<String>,
+    /// The hash that it was signed with, if that is broken.
+    pub(super) weak_hash: Option<&'static str>,
+    /// The size of an RSA key that is too small.
+    pub(super) weak_rsa_bits: Option<usize>,
+    pub(super) public_key: SubjectPublicKeyInfoDer<'static>,
 }
 
 impl Certificate {
+    /// What follows it is left out: OpenSSL's `TRUSTED CERTIFICATE` appends more.
     pub fn parse(der: &[u8]) -> Option<Self> {
         let (rest, x509) = X509Certificate::from_der(der).ok()?;
+        let der = &der[..der.len() - rest.len()];
         let usage = x509.extended_key_usage().ok()?.map(|extension| extension.value);
-        let (mut dns_names, mut ip_addresses) = (Vec::new(), Vec::new());
+        let (mut dns_names, mut ip_addresses, mut other_names) = (Vec::new(), Vec::new(), Vec::new());
         for name in x509.subject_alternative_name().ok()?.iter().flat_map(|names| &names.value.general_names) {
             match *name {
                 GeneralName::DNSName(name) => dns_names.push(name.to_ascii_lowercase()),
                 GeneralName::IPAddress(bytes) => ip_addresses.extend(
                     <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)),
                 ),
-                _ => {}
+                GeneralName::URI(uri) => other_names.push(format!("URI:{uri}")),
+                GeneralName::RFC822Name(address) => other_names.push(format!("email:{address}")),
+                _ => other_names.push("a name of another type".to_owned()),
             }
         }
         // Of several, Go takes the last.
         let common_name = x509.subject().iter_common_name().last().and_then(|name| name.as_str().ok());
+        let critical = x509.extensions().iter().filter(|extension| extension.critical);
+        let is_understood = |oid: &String| oid.strip_prefix("2.5.29.").is_some_and(|last| UNDERSTOOD.contains(&last));
+        let signature = &x509.signature_algorithm.algorithm;
         Some(Self {
+            der: der.to_vec().into(),
             subject: x509.subject().to_string(),
             issuer: x509.issuer().to_string(),
             common_name: common_name.filter(|name| !name.is_empty()).map(str::to_owned),
@@ -56,34 +81,106 @@ impl Certificate {
             server_auth: usage.is_none_or(|usage| usage.any || usage.server_auth),
             dns_names,
             ip_addresses,
+            other_names,
             fingerprint: BuildHasherDefault::<DefaultHasher>::default().hash_one(der),
-            may_sign: x509.is_ca() || x509.version() == X509Version::V1,
-            rsa_bits: match x509.public_key().parsed() {
-                Ok(PublicKey::RSA(key)) => Some(key.modulus.iter().skip_while(|byte| **byte == 0).count() * 8),
+            is_ca: x509.is_ca(),
+            is_v1: x509.version() == X509Version::V1,
+            key_cert_sign: x509.key_usage().ok().flatten().is_none_or(|usage| usage.value.key_cert_sign()),
+            max_path_length: x509
+                .basic_constraints()
+                .ok()
+                .flatten()
+                .and_then(|limits| limits.value.path_len_constraint),
+            unknown_critical_extension: critical
+                .map(|extension| extension.oid.to_id_string())
+                .find(|oid| !is_understood(oid)),
+            weak_hash: match signature {
+                _ if *signature == OID_PKCS1_MD5WITHRSAENC => Some("MD5"),
+                _ if *signature == OID_PKCS1_SHA1WITHRSA || signature.to_id_string() == ECDSA_WITH_SHA1 => {
+                    Some("SHA-1")
+                }
                 _ => None,
             },
-            public_key: x509.public_key().raw.to_vec(),
-            length: der.len() - rest.len(),
+            weak_rsa_bits: match x509.public_key().parsed() {
+                Ok(PublicKey::RSA(key)) => Some(key.modulus.iter().skip_while(|byte| **byte == 0).count() * 8),
+                _ => None,
+            }
+            .filter(|bits| *bits < MIN_RSA_BITS),
+            public_key: x509.public_key().raw.to_vec().into(),
         })
     }
 
     /// Says so, if now is outside its dates.
     pub fn date_problem(&self) -> Option<String> {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64);
+        let now = unix_now();
         if now > self.not_after {
             return Some(format!("expired on {}", format_time(self.not_after)));
         }
         (now < self.not_before).then(|| format!("is not valid before {}", format_time(self.not_before)))
     }
 
-    /// Its subject alternative names.
-    pub fn names(&self) -> Vec<String> {
-        self.dns_names.iter().cloned().chain(self.ip_addresses.iter().map(IpAddr::to_string)).collect()
+    /// Its subject alternative names, each with its type.
+    pub fn names(&self) -> String {
+        let dns = self.dns_names.iter().map(|name| format!("DNS:{name}"));
+        let names: Vec<_> =
+            dns.chain(self.ip_addresses.iter().map(|ip| format!("IP:{ip}"))).chain(self.other_names.clone()).collect();
+        if names.is_empty() { "no subject alternative name".to_owned() } else { names.join(", ") }
     }
+
+    /// Its subject and its issuer.
+    pub fn title(&self) -> String {
+        format!("{:?}, issued by {:?}", self.subject, self.issuer)
+    }
+
+    /// As in Go: an address matches only an IP entry, and `*` is one whole label, before any number of others.
+    pub fn is_valid_for(&self, host: &str) -> bool {
+        if let Ok(ip) = host.parse::<IpAddr>() {
+            return self.ip_addresses.iter().any(|own| own.to_canonical() == ip.to_canonical());
+        }
+        let host = host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase();
+        let parent = host.split_once('.').filter(|(first, rest)| !first.is_empty() && !rest.is_empty());
+        self.dns_names.iter().any(|name| match name.strip_prefix("*.") {
+            Some(wildcard) => parent.is_some_and(|(_, parent)| parent == wildcard),
+            None => !host.is_empty() && *name == host,
+        })
+    }
+
+    /// For describing a chain, never for trusting one: a signature that cannot be checked here passes.
+    pub(super) fn seems_signed_by(&self, issuer: &Self) -> bool {
+        let verified = || {
+            let (own, issuer) =
+                (X509Certificate::from_der(&self.der).ok()?.1, X509Certificate::from_der(&issuer.der).ok()?.1);
+            Some(own.verify_signature(Some(issuer.public_key())))
+        };
+        self.issuer == issuer.subject
+            && (issuer.weak_rsa_bits.is_some() || verified() != Some(Err(X509Error::SignatureVerificationError)))
+    }
+}
+
+pub fn unix_now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
 }
 
 pub fn format_time(unix: i64) -> String {
     const END_OF_9999: i64 = 253_402_300_799;
     let time = UNIX_EPOCH + Duration::from_secs(unix.clamp(0, END_OF_9999) as u64);
     humantime::format_rfc3339_seconds(time).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wildcard_is_one_whole_label_and_an_address_needs_an_ip_entry() {
+        let made = rcgen::generate_simple_self_signed(["*.etcd", "e*.lab", "*", "A.b", "10.0.0.1"].map(String::from));
+        let mut certificate = Certificate::parse(made.unwrap().cert.der()).unwrap();
+        certificate.dns_names.push("10.0.0.2".into());
+        for host in ["a.etcd", "A.ETCD.", "a.b", "10.0.0.1", "::ffff:10.0.0.1"] {
+            assert!(certificate.is_valid_for(host), "{host}");
+        }
+        for host in ["etcd", ".etcd", "a.b.etcd", "etcd.lab", "a", "", "10.0.0.2"] {
+            assert!(!certificate.is_valid_for(host), "{host}");
+        }
+    }
 }

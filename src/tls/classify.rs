@@ -2,35 +2,67 @@
 
 use std::io;
 
-use rustls::pki_types::UnixTime;
-use rustls::{AlertDescription, CertificateError, Error};
+use rustls::{AlertDescription as Alert, Error};
 
-use super::{Certificate, Fault, format_time};
+use super::{Fault, FlawKind, Identity, Purpose, Rejection};
 use crate::telemetry::{Failure, TlsReason};
 
-/// `None` for a connection that was merely lost after its handshake. `own` is the client's
-/// certificate, since etcd 3.4 sends the same alert whatever it dislikes about it.
-pub fn after_handshake(fault: &Fault, own: &Certificate) -> Option<Failure> {
-    Some(match fault {
-        Fault::Tls(error) => of_tls_error(error, own),
-        Fault::KeyUpdateUnsupported => Failure::tls(TlsReason::KeyUpdateUnsupported, fault),
-        Fault::KeyUsageLimit => Failure::tls(TlsReason::KeyUsageLimit, fault),
-        // What the kernel says of a record that it cannot decrypt.
-        Fault::Io(error) if matches!(error.raw_os_error(), Some(libc::EBADMSG | libc::EMSGSIZE)) => {
-            Failure::tls(TlsReason::ProtocolError, error)
-        }
-        Fault::Io(_) => return None,
-    })
+const NEEDS_SNI: &str = "if a router is in front of etcd, name the members in --endpoints, so that SNI is sent; \
+    otherwise give etcd https:// in --listen-client-urls";
+
+/// How far a failed handshake came.
+#[derive(Clone, Copy)]
+pub struct Attempt<'a> {
+    pub identity: &'a Identity,
+    pub sni: Option<&'a str>,
+    /// At least one of the server's records was understood.
+    pub spoke_tls: bool,
 }
 
-/// `spoke_tls` says that at least one of the server's records was understood.
-pub fn in_handshake(fault: &Fault, spoke_tls: bool, own: &Certificate) -> Failure {
+/// `None` for a connection that was merely lost after its handshake.
+pub fn after_handshake(fault: &Fault, own: &Identity) -> Option<Failure> {
+    let reason = match fault {
+        Fault::Tls(Error::AlertReceived(alert)) => return Some(of_alert(*alert, fault, own)),
+        Fault::Tls(Error::InvalidCertificate(_) | Error::NoCertificatesPresented) => TlsReason::ServerCertInvalid,
+        Fault::Tls(Error::PeerIncompatible(_)) => TlsReason::Incompatible,
+        Fault::Tls(_) => TlsReason::ProtocolError,
+        Fault::KeyUpdateUnsupported => TlsReason::KeyUpdateUnsupported,
+        Fault::KeyUsageLimit => TlsReason::KeyUsageLimit,
+        // What the kernel says of a record that it cannot decrypt.
+        Fault::Io(error) if matches!(error.raw_os_error(), Some(libc::EBADMSG | libc::EMSGSIZE)) => {
+            TlsReason::ProtocolError
+        }
+        Fault::Io(_) => return None,
+    };
+    Some(Failure::tls(reason, fault))
+}
+
+pub fn in_handshake(fault: &Fault, Attempt { identity, sni, spoke_tls }: Attempt<'_>) -> Failure {
+    if let Some(Rejection::Failed(failure)) = Rejection::behind(fault) {
+        return failure.clone();
+    }
+    // A router that lacks a route closes, or sends this alert. So, at once, does a plaintext etcd.
+    let unrouted = |reason, what: String| match sni {
+        Some(name) => {
+            Failure::tls(reason, format!("{what}; the SNI was {name}, which a router in front of it must know"))
+        }
+        None => Failure::tls(reason, format!("{what}; no name is known for the address, so no SNI was sent"))
+            .with_fix(NEEDS_SNI),
+    };
     match fault {
         Fault::Io(error) if error.kind() == io::ErrorKind::TimedOut => Failure::tls(TlsReason::HandshakeTimeout, error),
-        Fault::Io(_) | Fault::Tls(Error::InvalidMessage(_)) if !spoke_tls => {
-            Failure::tls(TlsReason::ServerNotTls, fault)
+        Fault::Io(_) if !spoke_tls => {
+            unrouted(TlsReason::ServerNotTls, "it closed the connection at the ClientHello".to_owned())
         }
-        _ => after_handshake(fault, own).unwrap_or_else(|| Failure::tls(TlsReason::ProtocolError, fault)),
+        Fault::Tls(Error::InvalidMessage(_)) if !spoke_tls => Failure::tls(TlsReason::ServerNotTls, fault),
+        Fault::Tls(Error::AlertReceived(Alert::UnrecognisedName)) => {
+            unrouted(TlsReason::UnknownServerName, fault.to_string())
+        }
+        // In TLS 1.2, this is what a missing client certificate gets.
+        Fault::Tls(Error::AlertReceived(Alert::HandshakeFailure)) if spoke_tls && identity.pair.is_none() => {
+            of_alert(Alert::CertificateRequired, fault, identity)
+        }
+        _ => after_handshake(fault, identity).unwrap_or_else(|| Failure::tls(TlsReason::ProtocolError, fault)),
     }
 }
 
@@ -38,47 +70,36 @@ pub fn closed_after_handshake() -> Failure {
     Failure::tls(TlsReason::ClosedAfterHandshake, "it sent no data and no alert")
 }
 
-fn of_tls_error(error: &Error, own: &Certificate) -> Failure {
-    use AlertDescription as Alert;
-    use CertificateError as Cert;
-    let reason = match error {
-        Error::InvalidCertificate(Cert::UnknownIssuer | Cert::BadSignature) => TlsReason::ServerUntrusted,
-        Error::InvalidCertificate(Cert::ExpiredContext { not_after, .. }) => return outdated("expired on", *not_after),
-        Error::InvalidCertificate(Cert::NotValidYetContext { not_before, .. }) => {
-            return outdated("is not valid before", *not_before);
+/// etcd 3.4 sends the same alert whatever it dislikes, so the client's own chain is looked at.
+fn of_alert(alert: Alert, fault: &Fault, own: &Identity) -> Failure {
+    let reason = match alert {
+        Alert::UnknownCA => TlsReason::ClientCertUntrusted,
+        Alert::CertificateExpired => TlsReason::ClientCertExpired,
+        Alert::BadCertificate
+        | Alert::CertificateRequired
+        | Alert::CertificateRevoked
+        | Alert::CertificateUnknown
+        | Alert::UnsupportedCertificate
+        | Alert::AccessDenied => TlsReason::ClientCertRejected,
+        Alert::HandshakeFailure
+        | Alert::ProtocolVersion
+        | Alert::InsufficientSecurity
+        | Alert::NoApplicationProtocol => {
+            return Failure::tls(TlsReason::Incompatible, fault);
         }
-        Error::InvalidCertificate(Cert::Expired | Cert::NotValidYet) => TlsReason::ServerExpired,
-        Error::InvalidCertificate(_) | Error::NoCertificatesPresented => TlsReason::ServerCertInvalid,
-        Error::AlertReceived(Alert::UnknownCA) => TlsReason::ClientCertUntrusted,
-        Error::AlertReceived(Alert::CertificateExpired) => TlsReason::ClientCertExpired,
-        Error::AlertReceived(
-            Alert::BadCertificate
-            | Alert::CertificateRequired
-            | Alert::CertificateRevoked
-            | Alert::CertificateUnknown
-            | Alert::UnsupportedCertificate
-            | Alert::AccessDenied,
-        ) => match own.date_problem() {
-            Some(problem) => return Failure::tls(TlsReason::ClientCertExpired, format!("it {problem}")),
-            None if !own.client_auth => {
-                return Failure::tls(TlsReason::ClientCertRejected, "it lacks the clientAuth key usage");
-            }
-            None => TlsReason::ClientCertRejected,
-        },
-        Error::PeerIncompatible(_)
-        | Error::AlertReceived(
-            Alert::HandshakeFailure
-            | Alert::ProtocolVersion
-            | Alert::InsufficientSecurity
-            | Alert::NoApplicationProtocol,
-        ) => TlsReason::Incompatible,
-        _ => TlsReason::ProtocolError,
+        _ => return Failure::tls(TlsReason::ProtocolError, fault),
     };
-    Failure::tls(reason, error)
-}
-
-/// rustls gives the date in seconds.
-fn outdated(problem: &str, date: UnixTime) -> Failure {
-    let date = format_time(date.as_secs().try_into().unwrap_or(i64::MAX));
-    Failure::tls(TlsReason::ServerExpired, format!("it, or an intermediate, {problem} {date}"))
+    let Some(pair) = &own.pair else {
+        return Failure::tls(TlsReason::ClientCertRejected, format!("{fault}, and this identity has no certificate"))
+            .with_fix("mount a client certificate and its key, in place of --no-client-cert");
+    };
+    let whose = |text: &dyn ToString| format!("{}; the client is {}", text.to_string(), pair.chain.leaf().title());
+    let Some(flaw) = pair.chain.flaws(Purpose::Client).next() else { return Failure::tls(reason, whose(fault)) };
+    match flaw.kind {
+        FlawKind::Dates if flaw.is_leafs => Failure::tls(TlsReason::ClientCertExpired, whose(&flaw.text)),
+        FlawKind::Dates => Failure::tls(TlsReason::ClientCertExpired, whose(&flaw.text))
+            .with_fix("renew the named CA certificate, and check both clocks"),
+        _ => Failure::tls(TlsReason::ClientCertRejected, whose(&flaw.text))
+            .with_fix("issue the named certificate again without that fault"),
+    }
 }

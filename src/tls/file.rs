@@ -4,12 +4,14 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::PrivateKeyDer;
 
 use super::{Certificate, pem};
 
 /// Several times the largest public CA bundle.
 const MAX_FILE: u64 = 1024 * 1024;
+
+const MISSING: &str = "there is no such file";
 
 /// Why a file cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,6 +21,12 @@ pub struct IdentityError {
     pub path: PathBuf,
     pub cause: String,
     pub fix: &'static str,
+}
+
+impl IdentityError {
+    pub fn is_missing(&self) -> bool {
+        self.cause == MISSING
+    }
 }
 
 /// Not `Debug`, since it may hold a key.
@@ -39,7 +47,7 @@ impl IdentityFile {
             Ok(length) if length as u64 <= MAX_FILE => Ok(file),
             Ok(_) => Err(file.error("the file is larger than 1 MiB", "name a PEM file")),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(file.error("there is no such file", "mount the Secret there, or correct the path"))
+                Err(file.error(MISSING, "mount the Secret there, or correct the path"))
             }
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(file.error(
                 format!("uid {} may not read it", nix::unistd::geteuid()),
@@ -50,7 +58,7 @@ impl IdentityFile {
     }
 
     /// At least one.
-    pub fn certificates(&self) -> Result<Vec<(CertificateDer<'static>, Certificate)>, IdentityError> {
+    pub fn certificates(&self) -> Result<Vec<Certificate>, IdentityError> {
         let blocks = self.blocks()?;
         let mut certificates = Vec::new();
         for block in blocks.iter().filter(|block| block.label.ends_with("CERTIFICATE")) {
@@ -58,7 +66,7 @@ impl IdentityFile {
                 let cause = format!("certificate {} is not valid X.509", certificates.len() + 1);
                 return Err(self.error(cause, "copy the file again, whole"));
             };
-            certificates.push((block.der[..certificate.length].to_vec().into(), certificate));
+            certificates.push(certificate);
         }
         match certificates.as_slice() {
             [_, ..] => Ok(certificates),

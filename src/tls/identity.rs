@@ -3,85 +3,130 @@
 use std::sync::Arc;
 
 use rustls::RootCertStore;
-use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 
-use super::{Certificate, IdentityError, IdentityFile};
-use crate::config::IdentityFiles;
+use super::chain::{Chain, FlawKind, Purpose};
+use super::{Certificate, IdentityError, IdentityFile, mounts};
+use crate::config::IdentitySource;
+use crate::telemetry::{Expiry, Finding};
 
-const MIN_RSA_BITS: usize = 2048;
+/// The default one first.
+pub type Identities = Vec<Arc<Identity>>;
 
-/// Who the pod is, and whom it trusts.
+/// Who the pod is towards one cluster, and whom it trusts there.
 #[derive(Debug)]
 pub struct Identity {
-    pub pair: KeyPair,
+    /// Empty for the default one.
+    pub name: Arc<str>,
+    /// `None` with `--no-client-cert`.
+    pub pair: Option<KeyPair>,
     pub roots: RootCertStore,
-    pub bundle: Vec<(CertificateDer<'static>, Certificate)>,
+    pub bundle: Vec<Certificate>,
+    /// What is wrong with its files, though they work.
+    pub findings: Vec<(Finding, String)>,
 }
 
 /// A certificate chain and the key that belongs to it.
 #[derive(Debug)]
 pub struct KeyPair {
     pub certified: Arc<CertifiedKey>,
-    pub leaf: Certificate,
+    pub chain: Chain,
+    leaf_came_first: bool,
+}
+
+/// An identity's files, as they were read.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Contents {
+    name: Arc<str>,
+    cacert: IdentityFile,
+    pair: Option<[IdentityFile; 2]>,
+}
+
+impl Contents {
+    pub fn read(source: &IdentitySource) -> Result<Self, IdentityError> {
+        let flag = |own| if source.name.is_empty() { own } else { "--extra-identities" };
+        let cacert = IdentityFile::read(flag("--cacert"), &source.cacert)?;
+        let has_none = || !(source.cert.exists() || source.key.exists());
+        if source.pair_is_optional && (source.name.is_empty() || has_none()) {
+            return Ok(Self { name: source.name.as_str().into(), cacert, pair: None });
+        }
+        let cert = IdentityFile::read(flag("--cert"), &source.cert).map_err(|error| match has_none() {
+            true if error.is_missing() => IdentityError {
+                fix: "mount the Secret there, or correct the path; if etcd takes passwords alone, give --no-client-cert",
+                ..error
+            },
+            _ => error,
+        })?;
+        let pair = Some([cert, IdentityFile::read(flag("--key"), &source.key)?]);
+        Ok(Self { name: source.name.as_str().into(), cacert, pair })
+    }
+
+    pub fn parse(&self) -> Result<Identity, IdentityError> {
+        let bundle = self.cacert.certificates()?;
+        let mut roots = RootCertStore::empty();
+        // rustls lets every root sign. Any other certificate here vouches for itself alone.
+        roots.add_parsable_certificates(
+            bundle.iter().filter(|root| root.is_ca || root.is_v1).map(|root| root.der.clone()),
+        );
+        let pair = self.pair.as_ref().map(|[cert, key]| KeyPair::parse(cert, key, &bundle)).transpose()?;
+
+        let mut findings = Vec::new();
+        if let (Some([cert, _]), Some(KeyPair { leaf_came_first: false, chain, .. })) = (&self.pair, &pair) {
+            findings.push((
+                Finding::EtcdctlWouldRefuse,
+                format!("{} is not the first in {:?}", chain.name(0), cert.path()),
+            ));
+        }
+        let paths = self.pair.iter().flatten().chain([&self.cacert]).map(IdentityFile::path);
+        findings.extend(mounts::first_sub_path(paths).map(|path| (Finding::SubpathMount, format!("{path:?}"))));
+        Ok(Identity { name: self.name.clone(), pair, roots, bundle, findings })
+    }
 }
 
 impl Identity {
-    pub fn read(files: &IdentityFiles) -> Result<[IdentityFile; 3], IdentityError> {
-        Ok([
-            IdentityFile::read("--cacert", &files.cacert)?,
-            IdentityFile::read("--cert", &files.cert)?,
-            IdentityFile::read("--key", &files.key)?,
-        ])
+    /// The bundle's last certificate to expire: during a CA's rotation, the old one may lapse.
+    pub fn ca_expiry(&self) -> Option<Expiry> {
+        let last = self.bundle.iter().max_by_key(|ca| ca.not_after)?;
+        Some(Expiry { not_after: last.not_after, link: "root", subject: last.subject.clone() })
     }
 
-    pub fn parse([cacert, cert, key]: &[IdentityFile; 3]) -> Result<Self, IdentityError> {
-        let bundle = cacert.certificates()?;
-        let mut roots = RootCertStore::empty();
-        // rustls lets every root sign. Any other certificate here vouches for itself alone.
-        roots.add_parsable_certificates(bundle.iter().filter(|(_, root)| root.may_sign).map(|(der, _)| der.clone()));
-        Ok(Self { pair: KeyPair::parse(cert, key)?, roots, bundle })
+    pub fn leaf(&self) -> Option<&Certificate> {
+        Some(self.pair.as_ref()?.chain.leaf())
     }
 
-    /// When the bundle's last certificate expires: during a CA's rotation, the old one may lapse.
-    pub fn ca_expiry(&self) -> i64 {
-        self.bundle.iter().map(|(_, certificate)| certificate.not_after).max().unwrap_or(0)
-    }
-
-    /// What etcd will hold against the client certificate, though it can be loaded.
-    pub fn warnings(&self) -> Vec<(String, &'static str)> {
-        let leaf = &self.pair.leaf;
-        let dates = leaf.date_problem().map(|problem| (format!("the client certificate {problem}"), "renew it"));
-        let usage = (!leaf.client_auth).then(|| {
-            ("the client certificate lacks the clientAuth key usage".to_owned(), "issue it again with clientAuth")
-        });
-        dates.into_iter().chain(usage).collect()
+    /// What etcd will hold against the client's chain, though it can be loaded.
+    pub fn warnings(&self) -> impl Iterator<Item = (String, &'static str)> {
+        self.pair.iter().flat_map(|pair| pair.chain.flaws(Purpose::Client)).map(|flaw| {
+            let fix = if flaw.kind == FlawKind::Dates { "renew it" } else { "issue it again without that fault" };
+            (format!("in the client's chain, {}", flaw.text), fix)
+        })
     }
 }
 
 impl KeyPair {
-    pub fn parse(cert: &IdentityFile, key: &IdentityFile) -> Result<Self, IdentityError> {
-        let mut chain = cert.certificates()?;
+    /// `bundle` may hold the root of its chain.
+    pub fn parse(cert: &IdentityFile, key: &IdentityFile, bundle: &[Certificate]) -> Result<Self, IdentityError> {
+        let mut links = cert.certificates()?;
         let signer = rustls::crypto::aws_lc_rs::sign::any_supported_type(&key.private_key()?).map_err(|_| {
-            let cause = match chain[0].1.rsa_bits {
-                Some(bits @ ..MIN_RSA_BITS) => format!("RSA-{bits} is too weak"),
-                _ => "the key is damaged, or of a kind that TLS cannot use".to_owned(),
+            let cause = match links[0].weak_rsa_bits {
+                Some(bits) => format!("RSA-{bits} is too weak, in the certificate {:?}", links[0].subject),
+                None => "the key is damaged, or of a kind that TLS cannot use".to_owned(),
             };
             key.error(cause, "use RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519")
         })?;
         // Matched here because rustls's own check refuses X.509 v1, which Go accepts.
         let public_key = signer.public_key();
-        let Some(position) = chain.iter().position(|(_, link)| Some(&*link.public_key) == public_key.as_deref()) else {
-            let cause = format!("the key does not match the certificate in {:?}", cert.path());
+        let Some(position) = links.iter().position(|link| Some(&*link.public_key) == public_key.as_deref()) else {
+            let cause = format!("the key does not match the certificate in {:?}, {:?}", cert.path(), links[0].subject);
             return Err(key.error(
                 cause,
                 "use the key that the certificate was issued for, and check whether any arguments are swapped",
             ));
         };
-        chain[..=position].rotate_right(1);
-        let leaf = chain[0].1.clone();
-        let certified = CertifiedKey::new(chain.into_iter().map(|(der, _)| der).collect(), signer);
-        Ok(Self { certified: Arc::new(certified), leaf })
+        links[..=position].rotate_right(1);
+        let chain = Chain::assemble(links[0].clone(), &links[1..], bundle);
+        let certified = CertifiedKey::new(links.into_iter().map(|link| link.der).collect(), signer);
+        Ok(Self { certified: Arc::new(certified), chain, leaf_came_first: position == 0 })
     }
 }
 
@@ -91,6 +136,7 @@ impl Identity {
         let made = rcgen::generate_simple_self_signed([]).unwrap();
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
-        Self::parse(&[(); 3].map(|()| IdentityFile::read("", file.path()).unwrap())).unwrap()
+        let file = IdentityFile::read("", file.path()).unwrap();
+        Contents { name: "".into(), cacert: file.clone(), pair: Some([file.clone(), file]) }.parse().unwrap()
     }
 }

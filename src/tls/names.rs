@@ -1,13 +1,11 @@
 //! Which name a server must prove, when all that the app gave is an address.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use rustls::client::verify_server_name;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::server::ParsedCertificate;
 use tokio::time;
 
 use super::Certificate;
@@ -23,12 +21,14 @@ const MAX_SAN_LOOKUPS: usize = 64;
 pub struct Claim {
     pub host: String,
     pub names: Vec<String>,
+    /// For a claim from a list: the identity whose servers alone it holds for.
+    pub identity: Option<Arc<str>>,
 }
 
 impl Claim {
     /// A host may prove its own name.
     pub fn own(host: &str) -> Self {
-        Self { host: host.to_owned(), names: vec![host.to_owned()] }
+        Self { host: host.to_owned(), names: vec![host.to_owned()], identity: None }
     }
 }
 
@@ -36,7 +36,8 @@ pub struct NameCheck<'a> {
     pub settings: &'a ClusterSettings,
     pub dns: &'a Dns,
     pub ip: IpAddr,
-    pub der: &'a CertificateDer<'a>,
+    /// The name of the identity that trusts the certificate.
+    pub identity: &'a str,
     pub certificate: &'a Certificate,
 }
 
@@ -60,6 +61,7 @@ impl NameCheck<'_> {
             let exact = self.certificate.dns_names.iter().filter(|name| !name.starts_with('*'));
             claims.extend(exact.take(MAX_SAN_LOOKUPS).map(|name| Claim::own(name)));
         }
+        claims.retain(|claim| claim.identity.as_deref().is_none_or(|identity| identity == self.identity));
         claims.retain(|claim| claim.names.iter().any(|name| self.is_valid_for(name)));
 
         let mut tried = vec![self.ip.to_string()];
@@ -104,21 +106,29 @@ impl NameCheck<'_> {
     }
 
     fn is_valid_for(&self, name: &str) -> bool {
-        is_valid_for(self.der, name)
+        self.certificate.is_valid_for(name)
     }
 
     fn mismatch(&self, tried: &[String], note: &str) -> Failure {
-        let presented = match self.certificate.names().join(", ") {
-            names if names.is_empty() => "no subject alternative name".to_owned(),
-            names => names + note,
-        };
-        Failure::tls(TlsReason::ServerNameMismatch, format!("tried {}; presented {presented}", tried.join(", ")))
-    }
-}
-
-pub fn is_valid_for(der: &CertificateDer<'_>, name: &str) -> bool {
-    match (ParsedCertificate::try_from(der), ServerName::try_from(name)) {
-        (Ok(parsed), Ok(name)) => verify_server_name(&parsed, &name).is_ok(),
-        _ => false,
+        let certificate = self.certificate;
+        let has_names = !(certificate.dns_names.is_empty() && certificate.ip_addresses.is_empty());
+        let note = if has_names { note } else { "" };
+        let detail = format!(
+            "tried {}; presented {}{note}; it is {}",
+            tried.join(", "),
+            certificate.names(),
+            certificate.title()
+        );
+        let failure = Failure::tls(TlsReason::ServerNameMismatch, detail);
+        // An address in a DNS entry matches nothing, not even in --server-name.
+        if certificate.ip_addresses.is_empty()
+            && certificate.dns_names.iter().all(|name| name.parse::<IpAddr>().is_ok())
+        {
+            failure.with_fix("issue it again with the member's name as a DNS entry, or its address as an IP entry")
+        } else if !self.settings.server_name.is_empty() {
+            failure.with_fix("add one of the required names to the certificate, or make them the certificate's own")
+        } else {
+            failure
+        }
     }
 }

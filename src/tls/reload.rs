@@ -7,40 +7,39 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::{Identity, IdentityFile, format_time};
-use crate::config::IdentityFiles;
+use super::{Contents, Identities, Identity, format_time};
+use crate::config::IdentitySource;
 use crate::telemetry::{Health, Telemetry};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Keeps the last good identity in the channel, which starts with the one parsed from `contents`.
+/// Keeps each identity's last good version in the channel, which starts with those parsed from these contents.
 pub fn keep_loaded(
-    sender: watch::Sender<Arc<Identity>>,
-    contents: [IdentityFile; 3],
-    files: IdentityFiles,
-    telemetry: Arc<Telemetry>,
+    sender: watch::Sender<Identities>,
+    sources: impl Iterator<Item = (IdentitySource, Contents)>,
+    telemetry: &Arc<Telemetry>,
 ) -> io::Result<()> {
-    announce(&sender.borrow(), &telemetry);
-    on_change(
-        &telemetry.health.clone(),
-        Ok(contents),
-        move || Identity::read(&files),
-        move |contents| {
-            let loaded = contents.clone().and_then(|contents| Identity::parse(&contents));
+    sources.enumerate().try_for_each(|(position, (source, contents))| {
+        let (health, sender, telemetry) = (&telemetry.health, sender.clone(), telemetry.clone());
+        let name = source.name.clone();
+        announce(&sender.borrow()[position], &telemetry);
+        let reload = move |contents: &Result<Contents, _>| {
+            let loaded = contents.clone().and_then(|contents| contents.parse());
             let ok = loaded.is_ok();
             match loaded {
                 Ok(identity) => {
                     announce(&identity, &telemetry);
-                    sender.send_replace(Arc::new(identity));
+                    sender.send_modify(|identities| identities[position] = identity.into());
                 }
                 Err(error) => tracing::error!(
                     error = error.to_string(),
                     "the changed identity cannot be used; keeping the last good one"
                 ),
             }
-            telemetry.identity_reloaded(ok);
-        },
-    )
+            telemetry.identity_reloaded(&name, ok);
+        };
+        on_change(health, Ok(contents), move || Contents::read(&source), reload)
+    })
 }
 
 /// Calls `changed` for each new result of `read`, once it has been the same twice: a file that is
@@ -68,16 +67,18 @@ pub fn on_change<T: Clone + PartialEq + Send + 'static>(
 }
 
 fn announce(identity: &Identity, telemetry: &Telemetry) {
-    let leaf = &identity.pair.leaf;
-    telemetry.set_identity_expiry(leaf.not_after, identity.ca_expiry());
+    let (leaf, expiry) = (identity.leaf(), identity.pair.as_ref().map(|pair| pair.chain.expiry()));
+    telemetry.identity_loaded(&identity.name, expiry.as_ref(), identity.ca_expiry().as_ref());
     tracing::info!(
-        etcd_user = leaf.common_name,
-        subject = leaf.subject,
-        issuer = leaf.issuer,
-        expires = format_time(leaf.not_after),
+        identity = Some(&*identity.name).filter(|name| !name.is_empty()),
+        etcd_user = leaf.and_then(|leaf| leaf.common_name.as_ref()),
+        subject = leaf.map(|leaf| &leaf.subject),
+        issuer = leaf.map(|leaf| &leaf.issuer),
+        expires = expiry.map(|expiry| format_time(expiry.not_after)),
         "identity loaded"
     );
     for (warning, fix) in identity.warnings() {
         tracing::warn!(fix, "{warning}");
     }
+    identity.findings.iter().for_each(|(finding, detail)| telemetry.finding(*finding, detail));
 }

@@ -1,112 +1,156 @@
-//! The TLS configuration that an identity makes, with a verifier that checks the chain alone.
-//! Names need DNS, and a resumed session skips the verifier, so `names` checks them afterwards.
+//! Which identity's CA vouches for a server's chain. Names need DNS, so `names` checks them afterwards.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use parking_lot::Mutex;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
-use rustls::crypto::aws_lc_rs::{self, kx_group};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::crypto::aws_lc_rs;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::sign::SingleCertAndKey;
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
-use super::{Certificate, Identity};
+use super::certificate::unix_now;
+use super::chain::{Chain, FlawKind, Purpose};
+use super::{Certificate, Identities, Identity, aws_lc};
+use crate::telemetry::{Expiry, Failure, Reason, TlsReason};
 
-/// Each has a session cache of its own, so no session outlives the identity that made it.
-pub fn client_config(identity: Arc<Identity>, extract_secrets: bool) -> Arc<ClientConfig> {
-    // By default, a member with no ML-KEM would get P-384, which costs it about half a millisecond a handshake.
-    let kx_groups = vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
-    let provider = Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() });
-    let certified = SingleCertAndKey::from(identity.pair.certified.clone());
-    let verifier = ChainVerifier { identity, algorithms: provider.signature_verification_algorithms };
-    let mut config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .expect("the provider has TLS 1.2 and 1.3")
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier))
-        .with_client_cert_resolver(Arc::new(certified));
-    config.enable_secret_extraction = extract_secrets;
-    Arc::new(config)
+const MAX_REMEMBERED: usize = 32;
+
+#[derive(Debug)]
+pub struct Trust {
+    pub identities: Identities,
+    /// Every connection is checked, and members show the same few chains.
+    remembered: Mutex<VecDeque<Remembered>>,
+}
+
+/// A server's chain that holds.
+#[derive(Debug)]
+pub struct Trusted {
+    pub chain: Chain,
+    pub expiry: Arc<Expiry>,
+    /// The first that trusts it.
+    pub identity: Arc<Identity>,
+    /// The others that do.
+    pub shadowed: Vec<Arc<Identity>>,
+    /// Why Go would refuse it, if it would.
+    pub leniency: Option<String>,
 }
 
 #[derive(Debug)]
-struct ChainVerifier {
-    identity: Arc<Identity>,
-    algorithms: WebPkiSupportedAlgorithms,
+struct Remembered {
+    presented: Vec<CertificateDer<'static>>,
+    trusted: Arc<Trusted>,
+    /// When the next of its certificates expires.
+    until: i64,
 }
 
-impl ServerCertVerifier for ChainVerifier {
-    fn verify_server_cert(
-        &self,
-        end_entity: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        // As in Go, a certificate that is itself in the bundle needs no chain, even with CA:TRUE.
-        match self.identity.bundle.iter().find(|(der, _)| der == end_entity) {
-            Some((_, pinned)) if pinned.server_auth => {}
-            Some(_) => return Err(CertificateError::InvalidPurpose.into()),
-            None => {
-                let parsed = ParsedCertificate::try_from(end_entity)?;
-                verify_server_cert_signed_by_trust_anchor(
-                    &parsed,
-                    &self.identity.roots,
-                    intermediates,
-                    now,
-                    self.algorithms.all,
-                )
-                .map_err(|error| self.plainest(error, end_entity))?;
+impl Trust {
+    pub fn new(identities: Identities) -> Arc<Self> {
+        Arc::new(Self { identities, remembered: Mutex::default() })
+    }
+
+    /// `presented` starts with the leaf.
+    pub fn check(&self, presented: &[CertificateDer<'_>]) -> Result<Arc<Trusted>, Failure> {
+        let now = unix_now();
+        if let Some(known) =
+            self.remembered.lock().iter().find(|known| now <= known.until && known.presented == presented)
+        {
+            return Ok(known.trusted.clone());
+        }
+        let leaf = presented.first().and_then(|der| Certificate::parse(der));
+        let leaf = leaf.ok_or_else(|| Failure::tls(TlsReason::ServerCertInvalid, "it cannot be read as X.509"))?;
+        let intermediates: Vec<_> = presented[1..].iter().filter_map(|der| Certificate::parse(der)).collect();
+        let trusted = Arc::new(self.choose(&leaf, &intermediates)?);
+
+        let ends = trusted.chain.links().iter().chain(&intermediates).map(|link| link.not_after);
+        let until = ends.filter(|end| *end >= now).min().unwrap_or(now);
+        let presented = presented.iter().map(|der| der.clone().into_owned()).collect();
+        let mut remembered = self.remembered.lock();
+        remembered.truncate(MAX_REMEMBERED - 1);
+        remembered.push_front(Remembered { presented, trusted: trusted.clone(), until });
+        Ok(trusted)
+    }
+
+    fn choose(&self, leaf: &Certificate, intermediates: &[Certificate]) -> Result<Trusted, Failure> {
+        let (mut accepted, mut nearest) = (Vec::new(), None);
+        for identity in self.identities.iter() {
+            let chain = Chain::assemble(leaf.clone(), intermediates, &identity.bundle);
+            match verify(&chain, intermediates, identity) {
+                Ok(()) => accepted.push((chain, identity.clone())),
+                Err(failure) if failure.reason != Reason::Tls(TlsReason::ServerUntrusted) => nearest = Some(failure),
+                Err(failure) => _ = nearest.get_or_insert(failure),
             }
         }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, cert, signature, &self.algorithms).map_err(unusable_key)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, cert, signature, &self.algorithms).map_err(unusable_key)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        let mut accepted = accepted.into_iter();
+        let Some((chain, identity)) = accepted.next() else {
+            let failure = nearest.unwrap_or_else(|| Failure::tls(TlsReason::ServerUntrusted, "there is no identity"));
+            let is_unknown = failure.reason == Reason::Tls(TlsReason::ServerUntrusted) && self.identities.len() > 1;
+            let note = if is_unknown { "; none of --extra-identities trusts it either" } else { "" };
+            return Err(Failure { detail: failure.detail + note, ..failure });
+        };
+        let leniency = chain.flaws(Purpose::Server).next().map(|flaw| flaw.text);
+        let shadowed = accepted.map(|(_, identity)| identity).collect();
+        Ok(Trusted { expiry: chain.expiry().into(), chain, identity, shadowed, leniency })
     }
 }
 
-impl ChainVerifier {
-    /// webpki faults a self-signed stranger for its CA flag, when the trouble is that it is unknown.
-    fn plainest(&self, error: Error, end_entity: &CertificateDer<'_>) -> Error {
-        let self_signed = Certificate::parse(end_entity).is_some_and(|leaf| leaf.subject == leaf.issuer);
-        match error {
-            Error::InvalidCertificate(CertificateError::Other(_)) if self_signed => {
-                CertificateError::UnknownIssuer.into()
-            }
-            error => error,
-        }
+/// What webpki refuses gets a second look, and must then pass both AWS-LC and Go's own rules.
+fn verify(chain: &Chain, intermediates: &[Certificate], identity: &Identity) -> Result<(), Failure> {
+    let leaf = chain.leaf();
+    // As in Go, a certificate that is itself in the bundle needs no chain.
+    let is_pinned = chain.is_anchored && chain.links().len() == 1;
+    let is_usable = leaf.weak_rsa_bits.is_none() && leaf.server_auth && leaf.date_problem().is_none();
+    if is_usable
+        && (is_pinned && leaf.unknown_critical_extension.is_none() || webpki_accepts(leaf, intermediates, identity))
+    {
+        return Ok(());
     }
+    let whose = |text: String| format!("{text}; the member is {}, with {}", leaf.title(), leaf.names());
+    if !chain.is_anchored {
+        return Err(untrusted(chain, identity));
+    }
+    if let Some(flaw) = chain.flaws(Purpose::Server).next() {
+        let top = chain.top();
+        let reason = match flaw.kind {
+            _ if chain.links().len() > 1 && !(top.is_ca || top.is_v1) => TlsReason::ServerUntrusted,
+            FlawKind::Dates => TlsReason::ServerExpired,
+            _ => TlsReason::ServerCertInvalid,
+        };
+        let failure = Failure::tls(reason, whose(flaw.text));
+        return Err(match flaw.is_leafs {
+            true => failure,
+            false => failure.with_fix("issue the named CA certificate again without that fault, and check both clocks"),
+        });
+    }
+    aws_lc::verify(chain.links()).map_err(|refusal| {
+        Failure::tls(
+            TlsReason::ServerCertInvalid,
+            whose(format!("{} {}", chain.name(refusal.position), refusal.problem)),
+        )
+        .with_fix("issue the named certificate again, within what its issuers allow")
+    })
 }
 
-/// In a chain, a bad signature means another CA; in the handshake, a key such as RSA-1024.
-fn unusable_key(error: Error) -> Error {
-    match error {
-        Error::InvalidCertificate(CertificateError::BadSignature) => {
-            CertificateError::ApplicationVerificationFailure.into()
-        }
-        error => error,
+fn webpki_accepts(leaf: &Certificate, intermediates: &[Certificate], identity: &Identity) -> bool {
+    let intermediates: Vec<_> = intermediates.iter().map(|link| link.der.clone()).collect();
+    let algorithms = aws_lc_rs::default_provider().signature_verification_algorithms.all;
+    ParsedCertificate::try_from(&leaf.der).is_ok_and(|leaf| {
+        verify_server_cert_signed_by_trust_anchor(&leaf, &identity.roots, &intermediates, UnixTime::now(), algorithms)
+            .is_ok()
+    })
+}
+
+fn untrusted(chain: &Chain, identity: &Identity) -> Failure {
+    let (top, name) = (chain.top(), chain.name(chain.links().len() - 1));
+    let failure = |problem: String| {
+        Failure::tls(TlsReason::ServerUntrusted, format!("{name} {problem}; the member has {}", chain.leaf().names()))
+    };
+    if identity.bundle.iter().any(|ca| ca.subject == top.issuer) {
+        failure(format!("is issued by {:?}, and the CA of that name in --cacert has another key", top.issuer))
+    } else if top.subject == top.issuer {
+        failure("is self-signed, and is not in --cacert".to_owned())
+    } else {
+        failure(format!("is issued by {:?}, which is not in --cacert and was not sent", top.issuer))
+            .with_fix("put that issuer in --cacert, or if it is an intermediate, append it to the member's --cert-file")
     }
 }

@@ -69,7 +69,7 @@ impl Forwarder {
         let Self { discovery, target, .. } = self;
         let (Connected { link, mark, .. }, server) = discovery.connector.connect(target, Protocol::Http1).await?;
         if let Some(expected) = self.expected {
-            expected.confirm(discovery, target, server.certificate.fingerprint).await.map_err(CallError::Broken)?;
+            expected.confirm(discovery, target, server.certificate().fingerprint).await.map_err(CallError::Broken)?;
         }
         let stream = TokioIo::new(LinkStream::new(link).0);
         let (sender, connection) =

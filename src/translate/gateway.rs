@@ -66,10 +66,10 @@ impl Route {
 
     async fn start(self, request: Request<Incoming>, channel: &Channel) -> Result<Call, Error> {
         let (Self { method, signature }, (head, body)) = (self, request.into_parts());
-        let deadline = deadline(&head.headers)?;
         let mut body = RequestBody { signature, body, objects: Objects::default() };
         let is_stream = signature.streams_requests();
         let first = if is_stream { body.next().await? } else { Some(body.only().await?) };
+        let deadline = deadline(&head.headers)?;
         let (mut requests, replies) = channel.start(method, metadata(&head.headers), MAX_REPLY).await?;
         first.inspect(|first| requests.send_first(first, !is_stream));
         let feeding = if is_stream { body.feed(requests).boxed().fuse() } else { Fuse::terminated() };
@@ -131,10 +131,10 @@ impl RequestBody {
         if self.body.size_hint().lower() > MAX_REQUEST as u64 {
             return Err(BadRequest::too_long().into());
         }
-        let request = self.next().await?.unwrap_or_default();
-        // A call whose body is cut short must not be made.
+        let request = self.next().await;
+        // A call whose body is cut short must not be made, and a body that is left unread ends the connection.
         while self.read().await?.is_some() {}
-        Ok(request)
+        Ok(request?.unwrap_or_default())
     }
 
     async fn feed(mut self, mut requests: Requests) -> Result<(), Error> {

@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use http::{Request, header};
+use http::Request;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -37,7 +37,8 @@ pub async fn serve(
     let (channel, connection) =
         Channel::driven(connector, member).await.map_err(|_| Stop::Lost(ErrorKind::ConnectionReset))?;
     let mut member = pin!(connection.fuse());
-    let service = service_fn(|request| answer(request, apis, &channel, &forwarder).boxed());
+    let waiter = v2::Waiter::default();
+    let service = service_fn(|request| answer(request, apis, &channel, &waiter, &forwarder).boxed());
     let mut builder = http1::Builder::new();
     builder.header_read_timeout(None).auto_date_header(false).preserve_header_case(true).title_case_headers(true);
     let mut server = pin!(builder.serve_connection(TokioIo::new(app), service).with_upgrades());
@@ -71,13 +72,15 @@ async fn answer(
     request: Request<Incoming>,
     apis: &[Translate],
     channel: &Channel,
+    waiter: &v2::Waiter,
     forwarder: &Forwarder,
 ) -> Result<Reply, CallError> {
-    let translates = |api| apis.contains(&api) && !request.headers().contains_key(header::UPGRADE);
+    let translates = |api| apis.contains(&api);
+    // A WebSocket starts with a GET, so it has no route. Any other upgrade may be ignored.
     if let Some(route) = translates(Translate::Json).then(|| gateway::Route::of(&request)).flatten() {
         route.answer(request, channel).await
     } else if let Some(route) = translates(Translate::V2).then(|| v2::Route::of(request.uri().path())).flatten() {
-        route.answer(request, channel).await
+        route.answer(request, channel, waiter).await
     } else {
         forwarder.forward(request).await
     }

@@ -83,7 +83,8 @@ fn a_url_that_is_not_captured_or_is_another_members_becomes_an_alias() {
     let _sidecar = lab.sidecar("--exclude-cidrs=10.79.0.12");
     // Until a member has answered, its URL has the benefit of the doubt.
     let urls = eventually(|| Some(client_urls()).filter(|urls| urls[1].contains("127.0.0.1")).ok_or("no alias".into()));
-    assert_eq!(urls[0], "http://etcd-0.lab:2379");
+    // An address that two names lead to might be a router's.
+    assert!(urls[0].contains("127.0.0.1"));
     for (member, url) in urls.iter().enumerate() {
         assert!(
             sh(&format!("etcdctl --endpoints {url} endpoint status"))

@@ -100,7 +100,7 @@ fn an_app_fails_on_a_name_that_the_member_lacks_or_a_ca_that_it_does_not_trust()
 
     assert!(sh(&format!("{CURL} https://wrong.lab:2379/version")).fails().contains("wrong.lab"));
     sh(&format!("{ETCDCTL} --command-timeout 500ms --endpoints https://wrong.lab:2379 get a")).fails();
-    assert!(sidecar.wait_for("app_name_mismatch").contains("it asked for wrong.lab; the member has etcd-0.lab"));
+    assert!(sidecar.wait_for("app_name_mismatch").contains("it asked for wrong.lab; the member has DNS:etcd-0.lab"));
     sidecar.expect("requests_total", 0);
 
     let count = || sidecar.metrics().sum("tls_errors_total reason=app_distrusts_ca");

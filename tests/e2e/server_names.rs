@@ -30,7 +30,7 @@ fn a_dns_name_counts_if_it_resolves_to_the_dialled_address() {
     let _cluster = member_named(&lab, &["localhost", "etcd-0.lab"]);
     lab.set_hosts("10.79.0.11 etcd-0.lab");
     let line = assert_refused(&lab.sidecar(""));
-    assert!(line.contains("tried 10.79.0.10") && line.contains("presented localhost, etcd-0.lab"), "{line}");
+    assert!(line.contains("tried 10.79.0.10") && line.contains("presented DNS:localhost, DNS:etcd-0.lab"), "{line}");
 
     lab.set_hosts("10.79.0.10 other.lab etcd-0.lab");
     assert_accepted(&lab.sidecar(""));

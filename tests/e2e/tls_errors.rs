@@ -38,13 +38,13 @@ fn faults_of_the_clients_certificate() {
     let _cluster = lab.cluster(1);
     lab.ca.issue("tls/tls", Leaf::client("app").valid_for_days(-1));
     let sidecar = lab.sidecar("");
-    sidecar.wait_for("the client certificate expired on");
+    sidecar.wait_for("CN=app\" expired on");
     assert_fails_as(&sidecar, MEMBER, "client_cert_expired");
     drop(sidecar);
 
     lab.ca.issue("tls/tls", Leaf::client("app").only_server_auth());
     let sidecar = lab.sidecar("");
-    sidecar.wait_for("the client certificate lacks the clientAuth key usage");
+    sidecar.wait_for("CN=app\" lacks the clientAuth key usage");
     assert!(assert_fails_as(&sidecar, MEMBER, "client_cert_rejected").contains("lacks the clientAuth"));
     drop(sidecar);
 

@@ -131,6 +131,7 @@ pub fn first_bytes(input: &[u8]) {
     for length in 0..input.len().min(32) {
         assert!(Protocol::sniff(&input[..length]).is_none_or(|seen| Some(seen) == whole));
     }
+    _ = protocol::request_host(input);
     let text = String::from_utf8_lossy(input);
     _ = (ProxyAddress::parse(&text), HostPort::from_url(&text));
     if let Ok(endpoint) = HostPort::endpoint(&text) {

@@ -28,6 +28,12 @@ groups:
               and on (job, instance) etcd_sidecar_build_info offset 5m)
             or increase(etcd_sidecar_requests_total[5m])
           )
+      # With the link that ends first, where the sidecar is new enough to name it.
+      - record: link:etcd_sidecar_certificate_expiry:timestamp_seconds
+        expr: |
+          etcd_sidecar_certificate_expiry_timestamp_seconds
+            * ignoring (link, subject) group_left (link, subject) etcd_sidecar_certificate_info
+          or ignoring (link, subject) etcd_sidecar_certificate_expiry_timestamp_seconds
 
       - alert: EtcdSidecarTLSErrors
         expr: |
@@ -40,7 +46,7 @@ groups:
           summary: "TLS to {{ $labels.member }} fails: {{ $labels.reason }}"
           description: >-
             Read the log of the sidecar in {{ or $labels.pod $labels.instance }}: the line with this reason has the
-            evidence and the fix. For client_*, mend the pod's certificate. For server_*, mend the member's, or the
+            evidence and the fix. For client_*, fix the pod's certificate. For server_*, fix the member's, or the
             CA in the pod's Secret.
 
       - alert: EtcdSidecarMemberUnreachable
@@ -81,7 +87,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The slowest 1% of calls to {{ $labels.member }} take over {{ $value | humanizeDuration }}"
+          summary: "The p99 latency of {{ $labels.member }} is {{ $value | humanizeDuration }}"
           description: >-
             If etcd_sidecar_member_rtt_seconds is high too, check the network. If this member alone is slow, check its
             disk and CPU. If all are, check the leader's disk, and look for large ranges in the sidecars' "slow call"
@@ -89,28 +95,29 @@ groups:
 
       - alert: EtcdSidecarCertificateExpiring
         expr: |
-          min by (namespace, pod, instance, role) (
-            etcd_sidecar_certificate_expiry_timestamp_seconds{role!="server"}
+          min by (namespace, pod, instance, role, identity, link, subject) (
+            link:etcd_sidecar_certificate_expiry:timestamp_seconds{role!="server"}
           ) - time() < 7 * 86400
         labels:
           severity: warning
         annotations:
           summary: "The {{ $labels.role }} certificate in {{ or $labels.pod $labels.instance }} has {{ $value | humanizeDuration }} left"
           description: >-
-            Renew it in the pod's Secret. The sidecar loads it with no restart.
+            Renew {{ with $labels.link }}the {{ . }} "{{ $labels.subject }}"{{ else }}it{{ end }} in the pod's Secret. The sidecar loads it with no restart.
 
       # Each sidecar knows the certificate of its last handshake, so the latest date is the current one.
       - alert: EtcdSidecarMemberCertificateExpiring
         expr: |
-          max by (namespace, member) (
-            etcd_sidecar_certificate_expiry_timestamp_seconds{role="server", member!="http-proxy"}
-          ) - time() < 7 * 86400
+          topk by (namespace, member) (1, max by (namespace, member, link, subject) (
+            link:etcd_sidecar_certificate_expiry:timestamp_seconds{role="server", member!="http-proxy"}
+          )) - time() < 7 * 86400
         labels:
           severity: warning
         annotations:
           summary: "The certificate of {{ $labels.member }} has {{ $value | humanizeDuration }} left"
           description: >-
-            Renew the member's certificate. This clears at the next full handshake, which a restart of the member or
+            Renew {{ with $labels.link }}the {{ . }} "{{ $labels.subject }}"{{ else }}the member's certificate{{ end }}.
+            This clears at the next full handshake, which a restart of the member or
             of an app's pod brings about.
 
       # The second half keeps firing for as long as no reload has ever worked.
@@ -126,5 +133,5 @@ groups:
         annotations:
           summary: "The changed identity in {{ or $labels.pod $labels.instance }} could not be loaded"
           description: >-
-            Mend the Secret: the sidecar's log names the file and the fault. It goes on with the last good identity,
+            Fix the Secret: the sidecar's log names the file and the fault. It goes on with the last good identity,
             but new pods will not start.

@@ -28,7 +28,7 @@ pub fn encode(descriptor: MessageDescriptor, object: &[u8]) -> Result<Vec<u8>, B
     let mut parser = serde_json::Deserializer::from_slice(object);
     parser.disable_recursion_limit();
     let mut value = tracked(|track| Value::deserialize(serde_path_to_error::Deserializer::new(&mut parser, track)))?;
-    drop_unknown_fields(&descriptor, &mut value);
+    tidy(&Kind::Message(descriptor.clone()), &mut value);
     let message =
         tracked(|track| DynamicMessage::deserialize(descriptor, serde_path_to_error::Deserializer::new(value, track)))?;
     Ok(message.encode_to_vec())
@@ -47,17 +47,18 @@ fn tracked<T>(parse: impl FnOnce(&mut serde_path_to_error::Track) -> serde_json:
     })
 }
 
-/// The parser could skip them itself, but would then also take a misspelt enum value for the default.
-fn drop_unknown_fields(descriptor: &MessageDescriptor, value: &mut Value) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| drop_unknown_fields(descriptor, item)),
-        Value::Object(fields) => fields.retain(|name, value| {
-            let field = descriptor.get_field_by_name(name).or_else(|| descriptor.get_field_by_json_name(name));
-            if let Some(Kind::Message(inner)) = field.as_ref().map(|field| field.kind()) {
-                drop_unknown_fields(&inner, value);
-            }
-            field.is_some()
+/// Takes out what the gateway ignores: unknown fields, and line breaks in base64. The parser could skip the
+/// fields itself, but would then also take a misspelt enum value for the default.
+fn tidy(kind: &Kind, value: &mut Value) {
+    match (kind, value) {
+        (_, Value::Array(items)) => items.iter_mut().for_each(|item| tidy(kind, item)),
+        (Kind::Message(message), Value::Object(fields)) => fields.retain(|name, value| {
+            let field = message.get_field_by_name(name).or_else(|| message.get_field_by_json_name(name));
+            field.inspect(|field| tidy(&field.kind(), value)).is_some()
         }),
+        (Kind::Bytes, Value::String(text)) if memchr::memchr(b'\n', text.as_bytes()).is_some() => {
+            text.retain(|symbol| !matches!(symbol, '\r' | '\n'));
+        }
         _ => {}
     }
 }

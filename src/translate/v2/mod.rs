@@ -9,3 +9,4 @@ mod route;
 mod wait;
 
 pub use route::Route;
+pub use wait::Waiter;

@@ -5,7 +5,7 @@ use percent_encoding::percent_decode_str;
 
 use super::answer::{Error, ErrorCode};
 
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq)]
 pub struct Query {
     /// With a `/` before each name, so the root's is empty.
     pub key: Vec<u8>,

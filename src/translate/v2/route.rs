@@ -1,11 +1,13 @@
 //! The v2 paths that the view serves.
 
 use http::{Method, Request};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use super::answer::{Error, ErrorCode};
 use super::query::Query;
-use super::{members, read, wait};
+use super::wait::Waiter;
+use super::{members, read};
 use crate::cluster::{CallError, Channel};
 use crate::translate::reply::Reply;
 
@@ -29,18 +31,25 @@ impl Route {
         }
     }
 
-    pub async fn answer(self, request: Request<Incoming>, channel: &Channel) -> Result<Reply, CallError> {
-        self.try_answer(request, channel).await.or_else(Error::reply)
+    pub async fn answer(
+        self,
+        request: Request<Incoming>,
+        channel: &Channel,
+        waiter: &Waiter,
+    ) -> Result<Reply, CallError> {
+        self.try_answer(request, channel, waiter).await.or_else(Error::reply)
     }
 
-    async fn try_answer(self, request: Request<Incoming>, channel: &Channel) -> Result<Reply, Error> {
-        let (head, _) = request.into_parts();
+    async fn try_answer(self, request: Request<Incoming>, channel: &Channel, waiter: &Waiter) -> Result<Reply, Error> {
+        let (head, mut body) = request.into_parts();
+        // Left unread, it would end the connection.
+        while let Some(Ok(_)) = body.frame().await {}
         if !matches!(head.method, Method::GET | Method::HEAD) {
             return Err(ErrorCode::ReadOnly.because(format!("{} {}", head.method, head.uri.path())));
         }
         match self {
             Self::Keys => match Query::parse(&head.uri)? {
-                query if query.wait => wait::wait(&query, channel).await,
+                query if query.wait => waiter.wait(query, channel).await,
                 query => read::read(&query, channel).await,
             },
             Self::Members => members::list(channel).await,

@@ -1,5 +1,9 @@
 //! Waits for one change.
 
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+
 use super::answer::{Error, ErrorCode, Event};
 use super::node::{Node, is_hidden, names_beneath};
 use super::query::Query;
@@ -9,36 +13,89 @@ use crate::etcd::messages::{ResponseHeader, WatchCreateRequest, WatchEvent, Watc
 use crate::translate::MAX_REPLY;
 use crate::translate::reply::{Reply, convert};
 
-/// Even the reply's head waits, since the outcome may be an error.
-pub async fn wait(query: &Query, channel: &Channel) -> Result<Reply, Error> {
-    let (mut replies, created) = watch(query, channel).await?;
-    loop {
-        let reply: WatchReply = replies.expect().await?;
+/// Keeps one connection's last watch for the wait that follows on. A new one that starts in the past
+/// takes etcd 100 ms, and brings a whole batch of history.
+#[derive(Default)]
+pub struct Waiter(Mutex<Option<Watch>>);
+
+struct Watch {
+    /// Its index is the next that is wanted.
+    query: Query,
+    replies: Replies,
+    /// Of the last reply that had a revision.
+    header: ResponseHeader,
+    unread: VecDeque<WatchEvent>,
+    /// The last reply may have ended inside a revision.
+    is_fragment: bool,
+}
+
+impl Waiter {
+    /// Even the reply's head waits, since the outcome may be an error.
+    pub async fn wait(&self, query: Query, channel: &Channel) -> Result<Reply, Error> {
+        let kept = self.0.lock().take().filter(|kept| kept.query == query);
+        let mut watch = match kept {
+            Some(watch) => watch,
+            None => {
+                let (replies, header) = create(&query, channel).await?;
+                Watch { query, replies, header, unread: VecDeque::new(), is_fragment: false }
+            }
+        };
+        let event = watch.next().await?;
+        // Not the member's newest, so that a client that goes on from the header misses nothing either.
+        let header = ResponseHeader { revision: event.kv.mod_revision, ..watch.header };
+        if watch.has_another_at(header.revision).await? {
+            return Err(ErrorCode::IndexCleared
+                .at(header, format!("index {} changed several keys: read again", header.revision)));
+        }
+        watch.query.wait_index = header.revision.saturating_add(1);
+        *self.0.lock() = Some(watch);
+        let size = event.kv.value.len() + event.prev_kv.as_ref().map_or(0, |kv| kv.value.len());
+        Ok(convert(size, move || in_v2(event).reply(header)).await?)
+    }
+}
+
+impl Watch {
+    async fn next(&mut self) -> Result<WatchEvent, Error> {
+        loop {
+            match self.unread.pop_front() {
+                Some(event) if concerns(&self.query, &event) => return Ok(event),
+                Some(_) => {}
+                None => self.read().await?,
+            }
+        }
+    }
+
+    /// An index has room for one event.
+    async fn has_another_at(&mut self, revision: i64) -> Result<bool, Error> {
+        loop {
+            match self.unread.front() {
+                Some(event) if event.kv.mod_revision != revision => return Ok(false),
+                Some(event) if concerns(&self.query, event) => return Ok(true),
+                Some(_) => _ = self.unread.pop_front(),
+                None if self.is_fragment => self.read().await?,
+                None => return Ok(false),
+            }
+        }
+    }
+
+    async fn read(&mut self) -> Result<(), Error> {
+        let reply: WatchReply = self.replies.expect().await?;
         if reply.compact_revision != 0 {
-            let header = ResponseHeader { revision: created.revision.max(reply.compact_revision), ..created };
-            let (oldest, asked) = (reply.compact_revision + 1, query.wait_index);
+            let header = ResponseHeader { revision: self.header.revision.max(reply.compact_revision), ..self.header };
+            let (oldest, asked) = (reply.compact_revision.saturating_add(1), self.query.wait_index);
             return Err(ErrorCode::IndexCleared
                 .at(header, format!("the requested history has been cleared [{oldest}/{asked}]")));
         }
         if reply.canceled {
             return Err(refusal(&reply));
         }
-        let mut events = reply.events.into_iter().filter(|event| concerns(query, event));
-        let Some(event) = events.next() else { continue };
-        // Not the member's newest, so that a client that goes on from the header misses nothing either.
-        let header = ResponseHeader { revision: event.kv.mod_revision, ..reply.header };
-        // An index has room for one event. etcd sends all of a revision's in one message.
-        if events.next().is_some_and(|next| next.kv.mod_revision == header.revision) {
-            return Err(ErrorCode::IndexCleared
-                .at(header, format!("index {} changed several keys: read again", header.revision)));
-        }
-        let size = event.kv.value.len() + event.prev_kv.as_ref().map_or(0, |kv| kv.value.len());
-        return Ok(convert(size, move || in_v2(event).reply(header)).await?);
+        (self.header, self.unread, self.is_fragment) = (reply.header, reply.events.into(), reply.fragment);
+        Ok(())
     }
 }
 
 /// The widest range that the user's role allows: the key and what is beneath it, or only one of the two.
-async fn watch(query: &Query, channel: &Channel) -> Result<(Replies, ResponseHeader), Error> {
+async fn create(query: &Query, channel: &Channel) -> Result<(Replies, ResponseHeader), Error> {
     let (key, beneath) = ((query.key.clone(), Vec::new()), query.beneath());
     let ranges = match (query.key.is_empty(), query.recursive) {
         (true, _) => vec![beneath],
@@ -49,7 +106,9 @@ async fn watch(query: &Query, channel: &Channel) -> Result<(Replies, ResponseHea
     let start_revision = if query.wait_index > 1 { query.wait_index - 1 } else { query.wait_index };
     let mut refused = WatchReply::default();
     for (key, range_end) in ranges {
-        let request = WatchRequest { create: WatchCreateRequest { key, range_end, start_revision, prev_kv: true } };
+        let request = WatchRequest {
+            create: WatchCreateRequest { key, range_end, start_revision, prev_kv: true, fragment: true },
+        };
         let mut replies = channel.send(&request, Leader::Optional, MAX_REPLY).await?;
         let created: WatchReply = replies.expect().await?;
         if !created.canceled {

@@ -17,7 +17,7 @@ fn a_healthy_cluster_raises_nothing_and_is_not_written_to() {
     for number in 0..3 {
         report.says(&format!("ok dns etcd-{number}"), &format!("etcd-{number}.lab:2379, which is 10.79.0.1{number}"));
         report.says(&format!("ok tcp etcd-{number}"), " ms").says(&format!("ok tls etcd-{number}"), "both ways");
-        report.says(&format!("ok names etcd-{number}"), &format!("etcd-{number}.lab, 10.79.0.1{number}"));
+        report.says(&format!("ok names etcd-{number}"), &format!("DNS:etcd-{number}.lab, IP:10.79.0.1{number}"));
         report.says(&format!("ok status etcd-{number}"), &format!("etcd {version}"));
     }
     report.says("ok status", "the leader, replies in").says("ok status", "follows etcd-");
@@ -69,7 +69,9 @@ fn faults_of_a_members_certificate() {
     lab.ca.issue("etcd-0", Leaf::client("not a server"));
     diagnose().raises(&["fail server_cert_invalid"]);
     lab.ca.issue("etcd-0", Leaf::server(&["elsewhere.lab"]));
-    diagnose().raises(&["fail server_name_mismatch"]).says("fail names", "tried 10.79.0.10; presented elsewhere.lab");
+    diagnose()
+        .raises(&["fail server_name_mismatch"])
+        .says("fail names", "tried 10.79.0.10; presented DNS:elsewhere.lab");
     doctor("--endpoints $M0 --server-name elsewhere.lab").says("ok names etcd-0", "elsewhere.lab");
 }
 

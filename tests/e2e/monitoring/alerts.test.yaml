@@ -27,7 +27,7 @@ tests:
               summary: "TLS to m fails: server_expired"
               description: >-
                 Read the log of the sidecar in web: the line with this reason has the evidence and the fix. For
-                client_*, mend the pod's certificate. For server_*, mend the member's, or the CA in the pod's Secret.
+                client_*, fix the pod's certificate. For server_*, fix the member's, or the CA in the pod's Secret.
 
   - name: an error before the first scrape fires, and so does the same count after a restart
     interval: 1m
@@ -98,23 +98,24 @@ tests:
     interval: 1m
     input_series:
       - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="a", role="client"}', values: 605400x20}
+      - {series: 'etcd_sidecar_certificate_info{pod="a", role="client", link="intermediate", subject="CN=mid"}', values: 1x20}
       - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="a", role="ca"}', values: 9000000x20}
       - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="a", role="server", member="old"}', values: 605400x20}
       - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="a", role="server", member="new"}', values: 605400x20}
       - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{pod="b", role="server", member="new"}', values: 9000000x20}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 9m}
-      - expr: count by (alertname, role, member) (ALERTS{alertstate="firing"})
+      - expr: count by (alertname, role, member, link, subject) (ALERTS{alertstate="firing"})
         eval_time: 11m
         exp_samples:
-          - {labels: '{alertname="EtcdSidecarCertificateExpiring", role="client"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarCertificateExpiring", role="client", link="intermediate", subject="CN=mid"}', value: 1}
           - {labels: '{alertname="EtcdSidecarMemberCertificateExpiring", member="old"}', value: 1}
 
   - name: a failed reload fires, and goes on while none has worked
     interval: 1m
     input_series:
-      - {series: 'etcd_sidecar_identity_reloads_total{pod="mended", result="error"}', values: 0x4 1x60}
-      - {series: 'etcd_sidecar_identity_reloads_total{pod="mended", result="ok"}', values: 3x9 4x60}
+      - {series: 'etcd_sidecar_identity_reloads_total{pod="fixed", result="error"}', values: 0x4 1x60}
+      - {series: 'etcd_sidecar_identity_reloads_total{pod="fixed", result="ok"}', values: 3x9 4x60}
       - {series: 'etcd_sidecar_identity_reloads_total{pod="broken", result="error"}', values: 0x4 1x60}
       - {series: 'etcd_sidecar_identity_reloads_total{pod="broken", result="ok"}', values: 0x70}
     promql_expr_test:

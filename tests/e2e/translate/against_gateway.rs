@@ -29,6 +29,7 @@ const SCRIPT: &str = r#"
     kv/put {"key":"@b","ignore_value":true}
     kv/put {"key":"@b","lease":77}
     kv/put {"key":"/+8=","value":""}
+    kv/put {"key":"/+8=","value":"YWJj\r\nYWJj\n","prev_kv":true}
     kv/put
     kv/range {"key":"AA==","rangeEnd":"AA==","limit":1,"sort_order":2,"sort_target":"MOD"}
     kv/range {"key":"@a","revision":"99"}

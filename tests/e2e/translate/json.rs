@@ -60,6 +60,7 @@ fn it_works_from_https_through_a_proxy_and_a_listener_with_a_broken_gateway() {
     );
     for (options, url) in [
         ("", "https://10.79.0.10:2379"),
+        ("--http2", "http://10.79.0.10:2379"),
         ("--no-alpn", "https://localhost:2379"),
         ("-x 10.79.0.200:3128", "https://10.79.0.10:2379"),
         ("-x 10.79.0.200:3128", "http://10.79.0.10:2379"),
@@ -72,7 +73,7 @@ fn it_works_from_https_through_a_proxy_and_a_listener_with_a_broken_gateway() {
         assert!(sh(&format!("{curl}/v2/machines")).ok().starts_with(&url[..5]));
     }
     sh("etcdctl --endpoints https://10.79.0.10:2379 --cacert state/app-ca.crt get /a").ok();
-    sidecar.expect("requests_total member=etcd-0 api=json method=Range code=200", 5);
+    sidecar.expect("requests_total member=etcd-0 api=json method=Range code=200", 6);
     sidecar.expect("tls_errors_total", 0);
 }
 
@@ -197,6 +198,19 @@ async fn a_member_that_is_gone_or_refuses_the_identity_is_a_reset() {
     killed.next().await.unwrap_err();
     assert_eq!(call(), Err(std::io::ErrorKind::ConnectionReset));
     sidecar.expect("requests_total method=Watch code=Unavailable", 2);
+
+    cluster.restart(0);
+    let (mut stopped, mut waiting) = (client().await.send("POST", "/v3/watch", &watch).await.unwrap(), client().await);
+    stopped.next().await.unwrap();
+    let stopping = async {
+        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+        cluster.members[0].signal(nix::sys::signal::Signal::SIGTERM);
+    };
+    // Unless etcd itself has something to say.
+    if let (Ok(reply), ()) = tokio::join!(waiting.send("GET", "/v2/keys/a?wait=true", ""), stopping) {
+        assert!(!reply.whole().await.1.to_string().contains("not gRPC"));
+    }
+    assert!(stopped.next().await.ok().is_none_or(|last| last.unwrap()["error"]["grpc_code"] != 13));
 
     cluster.restart(0);
     Ca::new("other").issue("tls/tls", Leaf::client("app"));

@@ -164,6 +164,31 @@ async fn a_wait_misses_nothing_or_has_the_client_read_again() {
 }
 
 #[tokio::test]
+async fn a_client_that_is_behind_catches_up_on_one_watch_and_a_refused_write_keeps_the_connection() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(grpc_only());
+    let sidecar = lab.sidecar("--translate=json,v2");
+    let (mut client, grpc) = (client().await, Client::connect(&Cluster::address(0)).await.unwrap());
+    // Revisions 2 to 41, and then one whose two events come in fragments.
+    for number in 0..40 {
+        grpc.put(&format!("/d/{}", number % 2), &[b'x'; 1 << 20]).await.unwrap();
+    }
+    client.post("kv/deleterange", json!({"key": base64("/d/"), "range_end": base64("/d0")})).await;
+    let before = sidecar.peak_bytes();
+    for index in 2..=42 {
+        let (_, reply) = client.get(&format!("/v2/keys/d?wait=true&recursive=true&waitIndex={index}")).await;
+        assert_eq!(
+            if index < 42 { &reply["node"]["modifiedIndex"] } else { &reply["errorCode"] },
+            if index < 42 { index } else { 401 }
+        );
+        assert_eq!(client.send("PUT", "/v2/keys/a", "value=x".repeat(20_000)).await.unwrap().whole().await.0, 403);
+    }
+    assert!(sidecar.peak_bytes() < before + (30 << 20), "{before} to {}", sidecar.peak_bytes());
+    let watches = sh("curl -fsS $M0/metrics | grep '^grpc_server_started_total.*\"Watch\".*etcdserverpb'").ok();
+    assert!(watches.ends_with(" 1"), "{watches}");
+}
+
+#[tokio::test]
 async fn what_v2_cannot_hold_is_shown_as_documented() {
     let lab = Lab::new();
     let _cluster = lab.cluster_with(grpc_only());

@@ -1,0 +1,100 @@
+//! Hosted etcd: one address, and a router that picks the member by SNI.
+
+use std::collections::BTreeSet;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+
+use crate::lab::{Cluster, ClusterPlan, Lab, sh};
+
+const ENDPOINTS: &str = "--endpoints=etcd-0.lab,etcd-1.lab,etcd-2.lab";
+
+/// The pod reaches only the router, which closes a connection that names no member.
+fn behind_router(lab: &Lab) -> Cluster<'_> {
+    let plan = ClusterPlan { names: &["etcd-#.lab"], advertise: "https://etcd-#.lab:2379", ..ClusterPlan::default() };
+    let cluster = lab.cluster_with(plan);
+    lab.set_hosts("10.79.0.200 router.lab etcd-0.lab etcd-1.lab etcd-2.lab");
+    lab.outside(|| {
+        sh("iptables -A INPUT -i hosts -p tcp -d 10.79.0.8/29 -j REJECT").ok();
+        let listener = TcpListener::bind("10.79.0.200:2379").unwrap();
+        std::thread::spawn(move || {
+            listener.incoming().take(2000).flatten().for_each(|app| drop(std::thread::spawn(|| route(app))))
+        });
+    });
+    cluster
+}
+
+fn route(mut client: TcpStream) -> Option<()> {
+    let mut hello = vec![0; 5];
+    client.read_exact(&mut hello).ok()?;
+    (&client).take(u16::from_be_bytes([hello[3], hello[4]]).into()).read_to_end(&mut hello).ok()?;
+    let number =
+        (0..3).find(|number| memchr::memmem::find(&hello, format!("etcd-{number}.lab").as_bytes()).is_some())?;
+    let mut member = TcpStream::connect(Cluster::address(number)).ok()?;
+    member.write_all(&hello).ok()?;
+    let pump = |mut from: &TcpStream, mut to: &TcpStream| {
+        _ = (to.set_nodelay(true), std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write));
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| pump(&member, &client));
+        pump(&client, &member);
+    });
+    Some(())
+}
+
+/// The ids in all that a script prints.
+fn answerers(script: &str) -> BTreeSet<u64> {
+    let output = sh(script).ok().replace('"', "");
+    output.split("member_id:").skip(1).map(|rest| rest.split(',').next().unwrap().parse().unwrap()).collect()
+}
+
+#[test]
+fn an_app_that_gives_a_name_reaches_that_member_and_one_that_gives_none_is_told_of_sni() {
+    let lab = Lab::new();
+    let cluster = behind_router(&lab);
+    sh("install -d -o 2379 state").ok();
+    let sidecar = lab.sidecar("--app-tls=terminate --state-dir=state --http-proxy=10.79.0.200:3128");
+    sh("etcdctl --endpoints http://etcd-1.lab:2379 --command-timeout 500ms get a").fails();
+    assert!(sidecar.wait_for("server_not_tls").contains("name the members in --endpoints, so that SNI is sent"));
+
+    for number in [2, 1, 0] {
+        let url = format!("etcd-{number}.lab:2379");
+        let script = format!(
+            "curl -fsS http://{url}/v3/maintenance/status -d '{{}}'; \
+             curl -fsS -px 10.79.0.200:3128 http://{url}/v3/maintenance/status -d '{{}}'; \
+             etcdctl --endpoints https://{url} --cacert state/app-ca.crt endpoint status -w json"
+        );
+        assert_eq!(answerers(&script), [cluster.id(number)].into());
+        sidecar.expect(&format!("requests_total member=etcd-{number} method=Status"), 3);
+    }
+    sidecar.expect("findings_total kind=ambiguous_address", 0);
+    // The member list has given the names by now.
+    sh("etcdctl --endpoints http://etcd-1.lab:2379 get a").ok();
+    sidecar.expect("findings_total kind=ambiguous_address", 1);
+}
+
+#[test]
+fn aliases_a_listener_and_doctor_reach_each_member() {
+    let lab = Lab::new();
+    let mut cluster = behind_router(&lab);
+    let all: BTreeSet<_> = (0..3).map(|number| cluster.id(number)).collect();
+    for flags in
+        ["--endpoints=etcd-1.lab", ENDPOINTS, &format!("{ENDPOINTS} --server-name=etcd-0.lab,etcd-1.lab,etcd-2.lab")]
+    {
+        let sidecar = lab.sidecar(&format!("{flags} --listen=127.0.0.1:2379"));
+        assert_eq!(
+            answerers("etcdctl --endpoints http://etcd-0.lab:2379 endpoint status --cluster -w json"),
+            all,
+            "{flags}"
+        );
+        sidecar.expect_some("findings_total kind=ambiguous_address");
+        assert_eq!(answerers("for i in {1..9}; do etcdctl endpoint status -w json; done"), all, "{flags}");
+        sidecar.expect("findings_total kind=cluster_mismatch", 0);
+        sidecar.expect("connect_errors_total", 0);
+        sidecar.expect("findings_total kind=unresolvable_member", 0);
+        let report = sh("etcd-sidecar doctor").ok();
+        assert!((0..3).all(|number| report.contains(&format!("DNS:etcd-{number}.lab"))), "{report}");
+    }
+    let _sidecar = lab.sidecar(&format!("{ENDPOINTS} --listen=127.0.0.1:2379"));
+    cluster.members[0].kill();
+    sh("for i in {1..6}; do etcdctl get a --consistency s; done").ok();
+}

@@ -7,6 +7,7 @@ mod cli;
 
 mod doctor;
 mod kubernetes;
+mod tap;
 
 mod admin;
 

@@ -3,6 +3,7 @@
 mod readiness;
 mod server;
 mod status;
+pub mod tap;
 
 pub use server::serve;
 pub use status::Status;

@@ -1,11 +1,16 @@
 //! The admin port's routes.
 
 use std::convert::Infallible;
+use std::io::Read;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use flate2::Compression;
+use flate2::read::GzEncoder;
 use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
@@ -59,7 +64,7 @@ async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Ad
     _ = connection.await;
 }
 
-async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -> Response<String> {
+async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -> Response<Full<Bytes>> {
     let proxy = &admin.proxy;
     let text = |status, body: &str| (status, TEXT, format!("{body}\n"));
     let verdict = |checked: Result<(), String>| match checked {
@@ -70,7 +75,7 @@ async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             text(StatusCode::METHOD_NOT_ALLOWED, "use GET")
         }
-        "/metrics" => (StatusCode::OK, prometheus::TEXT_FORMAT, scrape(admin).await),
+        "/metrics" => return scrape(admin, accepts_gzip(request)).await,
         "/healthz" => verdict(proxy.telemetry.health.check()),
         "/readyz" => verdict(readiness::check(proxy).await),
         path @ ("/members" | "/settings" | "/status" | "/checkup") if !peer.ip().is_loopback() => {
@@ -82,15 +87,39 @@ async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -
         "/checkup" => (StatusCode::OK, JSON, checkup(admin).await),
         _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz, /members, /settings, /status or /checkup"),
     };
-    let mut response = Response::new(body);
+    reply(status, content_type, body.into())
+}
+
+fn reply(status: StatusCode, content_type: &'static str, body: Bytes) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::new(body));
     *response.status_mut() = status;
     response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
     response
 }
 
-async fn scrape(admin: &Admin) -> String {
+async fn scrape(admin: &Admin, gzip: bool) -> Response<Full<Bytes>> {
     let (_turn, telemetry) = (admin.scrapes.lock().await, admin.proxy.telemetry.clone());
-    spawn_blocking(move || telemetry.render()).await.unwrap_or_default()
+    let render = move || {
+        let (text, mut packed) = (telemetry.render(), Vec::new());
+        if !gzip {
+            return text.into_bytes();
+        }
+        GzEncoder::new(text.as_bytes(), Compression::fast()).read_to_end(&mut packed).expect("memory can be read");
+        packed
+    };
+    let mut response =
+        reply(StatusCode::OK, prometheus::TEXT_FORMAT, spawn_blocking(render).await.unwrap_or_default().into());
+    response.headers_mut().extend(gzip.then(|| (header::CONTENT_ENCODING, header::HeaderValue::from_static("gzip"))));
+    response
+}
+
+fn accepts_gzip(request: &Request<Incoming>) -> bool {
+    let values = request.headers().get_all(header::ACCEPT_ENCODING).into_iter().filter_map(|value| value.to_str().ok());
+    values.flat_map(|value| value.split(',')).any(|entry| {
+        let (coding, weight) = entry.split_once(';').unwrap_or((entry, ""));
+        coding.trim().eq_ignore_ascii_case("gzip")
+            && weight.trim().strip_prefix("q=").is_none_or(|weight| weight.parse() != Ok(0.0))
+    })
 }
 
 fn members(proxy: &Proxy) -> String {

@@ -12,7 +12,8 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 use crate::config::{InitSettings, RunSettings};
 use crate::doctor::DoctorSettings;
 use crate::kubernetes::{InjectSettings, WebhookSettings};
-use crate::{capture, doctor, kubernetes, tls};
+use crate::tap::TapSettings;
+use crate::{capture, doctor, kubernetes, tap, tls};
 
 /// A usage error, as distinct from a failure at work.
 const USAGE: u8 = 2;
@@ -32,6 +33,10 @@ enum Command {
     Webhook(WebhookSettings),
     /// Say what is wrong and how to fix it; only reads from etcd
     Doctor(DoctorSettings),
+    /// Print the app's calls as they end, with their keys
+    Tap(TapSettings),
+    /// Show a live table of the app's calls, watches and leases
+    Top(TapSettings),
 }
 
 /// Runs the command in this process's arguments.
@@ -46,6 +51,8 @@ pub fn main() -> ExitCode {
         Command::Inject(settings) => kubernetes::manifests(&settings).map(|()| ExitCode::SUCCESS),
         Command::Webhook(settings) => kubernetes::webhook(settings).map(|()| ExitCode::SUCCESS),
         Command::Doctor(settings) => doctor::run(settings),
+        Command::Tap(settings) => tap::tap(&settings).map(|()| ExitCode::SUCCESS),
+        Command::Top(settings) => tap::top(&settings).map(|()| ExitCode::SUCCESS),
     };
     done.unwrap_or_else(|error| fail(&error.to_string(), 1))
 }
@@ -75,7 +82,7 @@ fn parse() -> Result<Command, String> {
     match &command {
         Command::Init(settings) => settings.check()?,
         Command::Run(settings) => settings.check()?,
-        Command::Inject(_) | Command::Webhook(_) => {}
+        Command::Inject(_) | Command::Webhook(_) | Command::Tap(_) | Command::Top(_) => {}
         Command::Doctor(settings) => settings.check()?,
     }
     Ok(command)

@@ -56,7 +56,7 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     let _log = Log::start(settings.log_format)?;
 
     let ktls = without_ktls.is_none();
-    let telemetry = Telemetry::new(ktls);
+    let telemetry = Telemetry::new(ktls, &settings.latency_buckets);
     let (identities, identity) = watch::channel(identity);
     let app_ca = open_app_ca(&settings, &identity, &telemetry.health)?;
     let connector = Connector::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls);
@@ -66,6 +66,7 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     cluster::start_upkeep(&discovery, &aliases, &telemetry);
     let proxy = Proxy::new(settings.clone(), telemetry, discovery, aliases, app_ca.map(|ca| AppServer::new(ca, ktls)));
     listeners.start(&proxy, alias_listeners);
+    settings.state_dir.iter().for_each(|state_dir| admin::tap::start(state_dir, &proxy.telemetry));
     proxy.telemetry.health.spawn("admin", admin::serve(admin_listener, proxy.clone(), doctor::checkup));
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),

@@ -120,6 +120,11 @@ impl CallError {
         Self::Broken(problem.to_string())
     }
 
+    /// The caller is nobody, or may not make the call.
+    pub fn is_about_user(&self) -> bool {
+        matches!(self.etcd_error(), Some(EtcdError::PermissionDenied | EtcdError::NoUser))
+    }
+
     pub fn etcd_error(&self) -> Option<EtcdError> {
         match self {
             Self::Status { message, .. } => EtcdError::of(message),

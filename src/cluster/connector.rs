@@ -26,8 +26,6 @@ use crate::tls::{
     Certificate, Claim, Fault, Identities, NameCheck, Rejection, Session, Trust, Trusted, attach_kernel_tls, handshake,
 };
 
-/// A version or an error is all that a member is asked for over HTTP/1.
-const MAX_HTTP_REPLY: usize = 64 * 1024;
 /// How long a handshake that failed with no SNI waits to learn a name from `--endpoints`.
 const NAME_TIMEOUT: Duration = Duration::from_secs(1);
 /// To find the name, and to find the identity.
@@ -125,9 +123,9 @@ impl Connector {
     }
 
     /// Makes one HTTP/1 request on a connection of its own: a POST if there is a body, else a GET.
-    pub async fn request(&self, target: &Target, path: &str, body: &str) -> Result<Reply, String> {
+    pub async fn request(&self, target: &Target, path: &str, body: &str, limit: usize) -> Result<Reply, String> {
         let (connected, _) = self.connect(target, Protocol::Http1).await.map_err(|failure| failure.to_string())?;
-        let fetching = fetch(LinkStream::new(connected.link).0, target.at.address, path, body, MAX_HTTP_REPLY);
+        let fetching = fetch(LinkStream::new(connected.link).0, target.at.address, path, body, limit);
         time::timeout(self.timeout, fetching).await.unwrap_or_else(|_| Err(format!("no reply in {:?}", self.timeout)))
     }
 

@@ -214,7 +214,7 @@ impl Discovery {
         self.probe_anew(&target).await
     }
 
-    async fn ask_on(self: &Arc<Self>, channel: &Channel, address: SocketAddr) -> Probe {
+    pub(super) async fn ask_on(self: &Arc<Self>, channel: &Channel, address: SocketAddr) -> Probe {
         let answer = probe::ask(channel).await?;
         if let Some(responder) = answer.responder {
             if let Ok(list) = &answer.list {

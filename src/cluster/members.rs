@@ -104,6 +104,10 @@ impl Members {
         self.certificates.iter().any(|(shown, by)| *shown == fingerprint && member.is_none_or(|member| member == *by))
     }
 
+    pub fn has_shown_any(&self, member: MemberId) -> bool {
+        self.certificates.iter().any(|(_, by)| *by == member)
+    }
+
     /// Notes addresses of a member's own URLs. If they are `all`, its others go. Returns whether anything changed.
     pub fn resolve(&mut self, member: MemberId, addresses: &[SocketAddr], all: bool) -> bool {
         let before = self.resolved.clone();

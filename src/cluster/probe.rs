@@ -10,7 +10,7 @@ use crate::etcd::{ClusterId, Member, Responder};
 use crate::protocol::Code;
 
 /// It need not exist.
-const WATCHED_KEY: &[u8] = b"/etcd-sidecar";
+pub const WATCHED_KEY: &[u8] = b"/etcd-sidecar";
 
 pub type Probe = Result<Answer, CallError>;
 

@@ -37,6 +37,8 @@ pub struct Listing {
     pub identity: String,
     pub member: Member,
     pub addresses: Vec<SocketAddr>,
+    /// Where it has answered, such as at a balancer.
+    pub observed: Vec<SocketAddr>,
     pub alias: Option<SocketAddr>,
 }
 
@@ -175,9 +177,10 @@ impl Registry {
             for member in cluster.list() {
                 let label = self.name_of(Responder { cluster: cluster.id, member: member.id });
                 let addresses = cluster.members.lock().addresses_of(member.id);
+                let observed = cluster.members.lock().observed_addresses_of(member.id);
                 let alias = cluster.aliases.lock().address_of(member.id);
                 let identity = cluster.members.lock().identity.to_string();
-                listings.push(Listing { label, cluster: cluster.id, identity, member, addresses, alias });
+                listings.push(Listing { label, cluster: cluster.id, identity, member, addresses, observed, alias });
             }
         }
         listings

@@ -7,7 +7,7 @@ mod shared;
 
 pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings};
 pub use cluster::{ClusterSettings, IdentitySource, server_name};
-pub use run::{AppTls, Ktls, LogFormat, Mode, Overlay, RunSettings, Translate};
+pub use run::{AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};
 pub use shared::{Published, SharedSettings};
 
 #[cfg(test)]

@@ -8,6 +8,10 @@ use std::time::Duration;
 use super::{CaptureSettings, ClusterSettings};
 use crate::net::{HostPort, port};
 
+/// 0.15 is where etcd's own alert on slow calls fires.
+const LATENCY_BUCKETS: &str = "0.0001,0.00025,0.0005,0.001,0.0025,0.005,0.01,0.025,0.05,0.1,0.15,0.25,0.5,1,2.5,5,10";
+const MAX_BUCKETS: usize = 64;
+
 #[derive(Clone, Debug, clap::Args)]
 pub struct RunSettings {
     /// l7 times every call and rewrites member lists; l4 only relays
@@ -46,7 +50,15 @@ pub struct RunSettings {
     #[arg(long, value_enum, value_name = "API,…", value_delimiter = ',')]
     pub translate: Vec<Translate>,
 
-    /// Directory that keeps the members' aliases, and the CA for apps, across restarts
+    /// Reset and refuse connections to a member that has no leader while another has, so that clients fail over
+    #[arg(long)]
+    pub fence_leaderless: bool,
+
+    /// Upper bounds of the latency histograms, in seconds
+    #[arg(long, value_name = "SECONDS,…", value_delimiter = ',', default_value = LATENCY_BUCKETS, value_parser = bucket)]
+    pub latency_buckets: Vec<f64>,
+
+    /// Directory that keeps the members' aliases and the CA for apps across restarts, and has the socket for tap
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
 
@@ -109,6 +121,9 @@ impl RunSettings {
         }
         if self.app_tls == AppTls::Pass && (self.app_ca_file.is_some() || !self.app_ca_overlays.is_empty()) {
             return Err("--app-ca-file and --app-ca-overlays need --app-tls terminate".to_owned());
+        }
+        if self.latency_buckets.len() > MAX_BUCKETS || !self.latency_buckets.is_sorted_by(|one, next| one < next) {
+            return Err(format!("--latency-buckets takes up to {MAX_BUCKETS} bounds, each above the one before"));
         }
         if self.mode == Mode::L4 && !self.translate.is_empty() {
             return Err("--translate needs --mode l7, since it reads every request".to_owned());
@@ -212,9 +227,23 @@ pub enum LogFormat {
     Json,
 }
 
+/// Of the tools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Output {
+    Text,
+    Json,
+}
+
 fn is_same_file(one: &Path, other: &Path) -> bool {
     let id = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     id(one).is_some_and(|one| id(other) == Some(one))
+}
+
+fn bucket(text: &str) -> Result<f64, String> {
+    let seconds = text.trim().parse().ok().or_else(|| Some(duration(text).ok()?.as_secs_f64()));
+    seconds
+        .filter(|seconds: &f64| seconds.is_finite() && *seconds > 0.0)
+        .ok_or_else(|| "expected seconds above zero, such as 0.05".to_owned())
 }
 
 /// A day at most, so that adding it to a clock cannot overflow.
@@ -225,7 +254,7 @@ fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-fn timeout(text: &str) -> Result<Duration, String> {
+pub fn timeout(text: &str) -> Result<Duration, String> {
     match duration(text)? {
         Duration::ZERO => Err("expected a duration above zero".to_owned()),
         duration => Ok(duration),

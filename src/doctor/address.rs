@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::apis::Apis;
+use super::database::Database;
 use super::identity::with_expiry;
 use super::report::{Check, Status, Topic};
 use crate::cluster::probe::{self, Answer, State};
@@ -33,6 +34,7 @@ pub struct Reached {
     pub apis: Apis,
     server: Arc<Verified>,
     report: MemberReport,
+    database: Database,
 }
 
 struct MemberReport {
@@ -78,9 +80,13 @@ impl Probed {
         let outcome = match timeout_at(deadline, first_call).await {
             Ok(Ok((answer, latency, channel))) => {
                 let status = timeout_at(deadline, channel.call(&StatusRequest {}, Leader::Optional));
-                let (status, apis) = tokio::join!(status, Apis::probe(connector, target, &channel, deadline));
+                let (status, apis, database) = tokio::join!(
+                    status,
+                    Apis::probe(connector, target, &channel, deadline),
+                    Database::probe(connector, target, &channel, deadline)
+                );
                 let report = MemberReport { answer, latency, status: status.ok().and_then(Result::ok) };
-                Ok(Reached { apis, server: channel.server, report })
+                Ok(Reached { apis, server: channel.server, report, database })
             }
             Ok(Err(error)) => Err(error),
             Err(_) => Err(CallError::Broken("doctor's time ran out".to_owned())),
@@ -202,6 +208,7 @@ impl Reached {
         }
         checks.push(Check::new(Topic::Names, wording.subject, trusted.chain.leaf().names()));
         checks.push(self.report.check(self.apis.version.as_deref(), wording));
+        checks.push(self.database.check(wording.subject, self.report.status.as_ref()));
         checks
     }
 }
@@ -226,13 +233,10 @@ impl MemberReport {
         let answers_as = answerer.map(|name| format!("answers as {name}; ")).unwrap_or_default();
         let detail = format!("{answers_as}etcd {version}, {role}, replies in {}", milliseconds(*latency));
         let check = |detail: &str| Check::new(Topic::Status, subject, detail);
-        match status.as_ref().map(|status| status.errors.join("; ")) {
+        match *latency > SLOW {
             _ if leaderless => check(&detail).failing(Diagnosis::NoLeader.cause()),
-            Some(alarms) if !alarms.is_empty() => {
-                check(&format!("{detail}; {}", alarms.trim())).failing(Diagnosis::Alarm.cause())
-            }
-            _ if *latency > SLOW => check(&detail).warning(Diagnosis::SlowMember.cause()),
-            _ => check(&detail),
+            true => check(&detail).warning(Diagnosis::SlowMember.cause()),
+            false => check(&detail),
         }
     }
 }

@@ -12,10 +12,11 @@ use crate::config::Translate;
 use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::messages::{RangeReply, RangeRequest};
 use crate::net::http::Reply;
-use crate::telemetry::{Diagnosis, Finding};
+use crate::telemetry::Finding;
 
 /// Only ever read, and it need not exist.
 const KEY: &str = "/etcd-sidecar-doctor";
+const MAX_REPLY: usize = 64 * 1024;
 
 /// One member's answers.
 pub struct Apis {
@@ -32,18 +33,14 @@ pub fn checks(members: &[(String, &Apis)], sidecar: Option<&admin::Status>) -> V
             .map(|api| Check::new(api, "", "no member answered").not_checked())
             .into();
     }
-    let counted = |finding| sidecar.is_some_and(|sidecar| counters::has(&sidecar.counted, finding));
+    let counted = |finding| sidecar.is_some_and(|sidecar| counters::is_current(&sidecar.counted, finding));
     let translated = |api, topic| {
         let translates = sidecar.is_some_and(|sidecar| sidecar.settings.translate.contains(&api));
         translates.then(|| Check::new(topic, "", "translated by the sidecar, so it works as gRPC does"))
     };
-    let gateway = |apis: &Apis| {
-        translated(Translate::Json, Topic::Gateway)
-            .unwrap_or_else(|| apis.gateway_check(counted(Finding::GatewayCommonName)))
-    };
-    let v2 = |apis: &Apis| {
-        translated(Translate::V2, Topic::V2).unwrap_or_else(|| apis.v2_check(counted(Finding::V2Disabled)))
-    };
+    let gateway =
+        |apis: &Apis| translated(Translate::Json, Topic::Gateway).unwrap_or_else(|| apis.gateway_check(&counted));
+    let v2 = |apis: &Apis| translated(Translate::V2, Topic::V2).unwrap_or_else(|| apis.v2_check(&counted));
     let judges: [&dyn Fn(&Apis) -> Check; 3] = [&Apis::grpc_check, &gateway, &v2];
     let mut checks = Vec::new();
     for judge in judges {
@@ -62,7 +59,7 @@ impl Apis {
     pub async fn probe(connector: &Connector, target: &Target, channel: &Channel, deadline: Instant) -> Self {
         let late = || "doctor's time ran out".to_owned();
         let request = async |path: &str, body: &str| {
-            timeout_at(deadline, connector.request(target, path, body)).await.unwrap_or_else(|_| Err(late()))
+            timeout_at(deadline, connector.request(target, path, body, MAX_REPLY)).await.unwrap_or_else(|_| Err(late()))
         };
         let count = RangeRequest::count(KEY.into(), Vec::new());
         let json = format!(r#"{{"key":"{}","serializable":true,"count_only":true}}"#, STANDARD.encode(KEY));
@@ -90,35 +87,43 @@ impl Apis {
     }
 
     /// A refusal is a failure only if the app has been seen to meet it.
-    fn gateway_check(&self, app_was_refused: bool) -> Check {
+    fn gateway_check(&self, app_meets: &dyn Fn(Finding) -> bool) -> Check {
         let check = |detail: &str| Check::new(Topic::Gateway, "", detail);
         let reply = match &self.gateway {
             Ok(reply) => reply,
-            Err(problem) => return check(&format!("no HTTP answer on this port: {problem}")).not_checked(),
+            Err(problem) => return no_http(Topic::Gateway, problem, app_meets),
         };
         let message = json_text(reply, "message").unwrap_or_default();
         match reply.status.as_u16() {
             200 => check("takes this identity"),
-            400 if http_error(reply) == Some(HttpError::GatewayCommonName) => match app_was_refused {
-                true => check("refuses this identity, and the app uses it")
-                    .because(Status::Fail, Finding::GatewayCommonName.cause()),
-                false => check("refuses this identity; gRPC clients are not affected")
-                    .warning(Finding::GatewayCommonName.cause()),
-            },
+            400 if http_error(reply) == Some(HttpError::GatewayCommonName) => {
+                match app_meets(Finding::GatewayCommonName) {
+                    true => check("refuses this identity, and the app uses it")
+                        .because(Status::Fail, Finding::GatewayCommonName.cause()),
+                    false => check("refuses this identity; gRPC clients are not affected")
+                        .warning(Finding::GatewayCommonName.cause()),
+                }
+            }
             _ if EtcdError::of(&message) == Some(EtcdError::NoUser) => check("takes this identity, with a token"),
             403 => check("takes this identity"),
+            404 if app_meets(Finding::GatewayDisabled) => {
+                check("not served, and the app uses it").failing(Finding::GatewayDisabled.cause())
+            }
             404 => check("not served"),
             // A learner refuses calls with the same status, but in etcd's own words.
-            503 if EtcdError::of(&message).is_none() => check("HTTP 503 for every call; gRPC clients are not affected")
-                .warning(Diagnosis::GatewayBroken.cause()),
+            503 if EtcdError::of(&message).is_none() => match app_meets(Finding::GatewayBroken) {
+                true => check("HTTP 503 for every call, and the app uses it").failing(Finding::GatewayBroken.cause()),
+                false => check("HTTP 503 for every call; gRPC clients are not affected")
+                    .warning(Finding::GatewayBroken.cause()),
+            },
             status => check(&format!("HTTP {status} {message}")).not_checked(),
         }
     }
 
-    fn v2_check(&self, app_was_refused: bool) -> Check {
+    fn v2_check(&self, app_meets: &dyn Fn(Finding) -> bool) -> Check {
         let check = |detail: &str| Check::new(Topic::V2, "", detail);
         match &self.v2 {
-            Ok(reply) if http_error(reply) == Some(HttpError::NotServed) => match app_was_refused {
+            Ok(reply) if http_error(reply) == Some(HttpError::NotServed) => match app_meets(Finding::V2Disabled) {
                 true => check("not served, and the app uses it").failing(Finding::V2Disabled.cause()),
                 false => check("not served, as is etcd's default"),
             },
@@ -129,8 +134,17 @@ impl Apis {
                 check("served, from a store that is apart from v3's")
             }
             Ok(reply) => check(&format!("HTTP {}", reply.status)).not_checked(),
-            Err(problem) => check(&format!("no HTTP answer on this port: {problem}")).not_checked(),
+            Err(problem) => no_http(Topic::V2, problem, app_meets),
         }
+    }
+}
+
+fn no_http(topic: Topic, problem: &str, app_meets: &dyn Fn(Finding) -> bool) -> Check {
+    match app_meets(Finding::GrpcOnlyPort) {
+        true => Check::new(topic, "", "this port serves only gRPC, and the app sends it HTTP")
+            .failing(Finding::GrpcOnlyPort.cause()),
+        false => Check::new(topic, "", format!("no HTTP answer, as on a port that serves only gRPC: {problem}"))
+            .not_checked(),
     }
 }
 

@@ -9,11 +9,11 @@ use super::address::Vantage;
 use super::members::{Evidence, Examination};
 use super::pod::{Capture, Pod};
 use super::report::{Check, Report, Topic};
-use super::settings::{DoctorSettings, Output};
+use super::settings::DoctorSettings;
 use super::sidecar::{Absence, Sidecar};
 use super::{counters, identity, proxy_variables};
 use crate::admin;
-use crate::config::{ClusterSettings, SharedSettings};
+use crate::config::{ClusterSettings, Output, SharedSettings};
 use crate::telemetry::{Diagnosis, Problem, Refusal};
 
 pub fn run(settings: DoctorSettings) -> Result<ExitCode, Box<dyn Error>> {

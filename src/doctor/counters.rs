@@ -8,16 +8,25 @@ use crate::telemetry::{Counted, Finding, MemberLabel, Problem};
 
 /// Longer than a gRPC client waits between tries, and as long as a crashing container does.
 const RECENT: Duration = Duration::from_secs(300);
+const JUST_NOW: Duration = Duration::from_secs(10);
 
 /// Counts are the past, and may have been fixed since, so they only warn. But doctor cannot try an app's own TLS.
 pub fn checks(counted: Option<&[Counted]>) -> Vec<Check> {
-    let check = |Counted { problem, member, address, count, age, fix }: &Counted| {
+    let check = |counted: &Counted| {
+        let Counted { problem, member, address, count, age, fix } = counted;
         let times = if *count == 1 { "once".to_owned() } else { format!("{count} times") };
         let at = if address == member || address.is_empty() { String::new() } else { format!(" at {address}") };
-        let is_failing = *problem == Problem::Finding(Finding::AppTlsRefused) && *age < RECENT;
+        let is_failing = is_current(std::slice::from_ref(counted), Finding::AppTlsRefused);
         let status = if is_failing { Status::Fail } else { Status::Warn };
         let subject = if member.is_empty() { "sidecar" } else { member };
-        let check = Check::new(Topic::Counted, subject, format!("{times}{at} since the sidecar started"));
+        let check = Check::new(
+            Topic::Counted,
+            subject,
+            format!(
+                "{times}{at} since the sidecar started, last {} ago",
+                humantime::format_duration(Duration::from_secs(age.as_secs()))
+            ),
+        );
         let check = check.because(status, problem.cause());
         Check { problem: check.problem.map(|problem| report::Problem { fix: fix.clone(), ..problem }), ..check }
     };
@@ -28,8 +37,10 @@ pub fn checks(counted: Option<&[Counted]>) -> Vec<Check> {
     }
 }
 
-pub fn has(counted: &[Counted], finding: Finding) -> bool {
-    counted.iter().any(|counted| counted.problem == Problem::Finding(finding))
+/// Whether the app meets it now. One stray request in the past does not show that.
+pub fn is_current(counted: &[Counted], finding: Finding) -> bool {
+    let is_recent = |counted: &Counted| counted.age < if counted.count > 1 { RECENT } else { JUST_NOW };
+    counted.iter().any(|counted| counted.problem == Problem::Finding(finding) && is_recent(counted))
 }
 
 /// Where the app has failed to reach etcd.
@@ -48,7 +59,7 @@ mod tests {
 
     #[test]
     fn a_failure_at_the_http_proxy_is_shown_and_is_no_member_to_check() {
-        let (telemetry, refused) = (Telemetry::new(true), Failure::connect(ConnectReason::Refused, ""));
+        let (telemetry, refused) = (Telemetry::new(true, &[1.0]), Failure::connect(ConnectReason::Refused, ""));
         telemetry.failure(&MemberLabel::Name("a".into()), "[fd00::1]:2379", &refused);
         telemetry.failure(&MemberLabel::HttpProxy, "10.0.0.9:3128", &refused);
         let counted = telemetry.counted();

@@ -44,7 +44,7 @@ pub fn checks(identity: &Identity, verdict: Verdict) -> Vec<Check> {
     let mut checks = match &identity.pair {
         Some(pair) => vec![
             Check::new(Topic::Identity, "files", format!("the key matches {}", pair.chain.name(0))),
-            issuer(&pair.chain, verdict),
+            issuer(&pair.chain, &identity.file("--cacert", "ca.crt"), verdict),
             dates(&pair.chain, verdict),
             usage(&pair.chain, verdict),
             user(pair.chain.leaf()),
@@ -54,6 +54,9 @@ pub fn checks(identity: &Identity, verdict: Verdict) -> Vec<Check> {
         }
     };
     checks.push(authority(identity));
+    if verdict == Verdict::Unknown && !identity.name.is_empty() {
+        checks.push(Check::new(Topic::Identity, "members", "none that is known has been shown it").not_checked());
+    }
     let findings = identity.findings.iter();
     checks.extend(
         findings.map(|(finding, detail)| Check::new(Topic::Identity, "files", detail).warning(finding.cause())),
@@ -87,15 +90,15 @@ fn is_overdue(certificate: &Certificate) -> bool {
 }
 
 /// etcd may trust another CA for clients than the one that signs its members, so they have the last word.
-fn issuer(chain: &Chain, verdict: Verdict) -> Check {
+fn issuer(chain: &Chain, bundle: &str, verdict: Verdict) -> Check {
     let check =
         |remark: &str| Check::new(Topic::Identity, "chain", format!("issued by {:?}; {remark}", chain.leaf().issuer));
     match verdict {
-        _ if chain.is_anchored => check("it leads to --cacert"),
+        _ if chain.is_anchored => check(&format!("it leads to {bundle}")),
         Verdict::Accepted => check("the members accept it"),
-        Verdict::Refused => check("it does not lead to --cacert, and the members refuse it")
+        Verdict::Refused => check(&format!("it does not lead to {bundle}, and the members refuse it"))
             .failing(TlsReason::ClientCertUntrusted.cause()),
-        Verdict::Unknown => check("it does not lead to --cacert, and no member has judged it").not_checked(),
+        Verdict::Unknown => check(&format!("it does not lead to {bundle}, and no member has judged it")).not_checked(),
     }
 }
 

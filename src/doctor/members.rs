@@ -98,7 +98,7 @@ impl<'a> Evidence<'a> {
             checks.push(match self.sidecar {
                 Some(_) => {
                     let detail = "the app has dialled none yet, or none that is captured: give --endpoints";
-                    Check::new(Topic::Members, "", detail).not_checked()
+                    Check::new(Topic::Members, "", detail).warning(Diagnosis::NoEndpoints.cause())
                 }
                 None => {
                     Check::new(Topic::Members, "", "there are no --endpoints").failing(Diagnosis::NoEndpoints.cause())

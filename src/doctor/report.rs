@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use crate::telemetry::Cause;
+use crate::telemetry::{Cause, printable};
 
 /// Longer text is cut: much of it comes from servers and certificates.
 const MAX_TEXT: usize = 500;
@@ -40,6 +40,7 @@ pub enum Topic {
     Tls,
     Names,
     Status,
+    Database,
     Grpc,
     Gateway,
     V2,
@@ -100,7 +101,7 @@ impl Report {
     pub fn new(mut checks: Vec<Check>) -> Self {
         for Check { subject, detail, problem, .. } in &mut checks {
             let words = problem.iter_mut().flat_map(|Problem { reason, cause, fix }| [reason, cause, fix]);
-            [subject, detail].into_iter().chain(words).for_each(|text| *text = printable(text));
+            [subject, detail].into_iter().chain(words).for_each(|text| *text = shortened(text));
         }
         Self { ok: checks.iter().all(|check| check.status != Status::Fail), checks }
     }
@@ -169,15 +170,8 @@ impl Status {
     }
 }
 
-/// Escapes all that could move a terminal's cursor or reorder its text.
-fn printable(text: &str) -> String {
-    let mut shown = String::new();
-    for symbol in text.chars().take(MAX_TEXT) {
-        match symbol {
-            '"' | '\'' | '\\' => shown.push(symbol),
-            _ => shown.extend(symbol.escape_debug()),
-        }
-    }
+fn shortened(text: &str) -> String {
+    let mut shown = printable(text.chars().take(MAX_TEXT).collect::<String>());
     shown.extend(text.chars().nth(MAX_TEXT).map(|_| '…'));
     shown
 }

@@ -89,8 +89,8 @@ impl Seeded {
             registry.learn(listings[0].cluster, &listings[0].identity.as_str().into(), &list, true);
             registry.get_or_add(listings[0].cluster).set_reviewed();
         }
-        for Listing { cluster, member, addresses, .. } in &sidecar.members {
-            for address in addresses {
+        for Listing { cluster, member, addresses, observed, .. } in &sidecar.members {
+            for address in addresses.iter().chain(observed) {
                 registry.observe(*address, Responder { cluster: *cluster, member: member.id });
             }
         }

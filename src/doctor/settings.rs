@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
-use crate::config::{Published, RunSettings, SharedSettings};
+use crate::config::{Output, Published, RunSettings, SharedSettings};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct DoctorSettings {
@@ -27,12 +27,6 @@ pub struct DoctorSettings {
 
     #[command(flatten)]
     pub shared: SharedSettings,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Output {
-    Text,
-    Json,
 }
 
 /// The names of the flags that were set, by flag or variable, even if to their defaults.

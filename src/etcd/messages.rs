@@ -74,6 +74,8 @@ pub struct StatusReply {
     pub header: ResponseHeader,
     #[prost(string, tag = "2")]
     pub version: String,
+    #[prost(int64, tag = "3")]
+    pub db_size: i64,
     /// 0 if there is none.
     #[prost(uint64, tag = "4")]
     pub leader: u64,
@@ -82,6 +84,40 @@ pub struct StatusReply {
     pub errors: Vec<String>,
     #[prost(bool, tag = "10")]
     pub is_learner: bool,
+    /// From etcd 3.6.
+    #[prost(int64, tag = "12")]
+    pub db_quota: i64,
+}
+
+/// With no action, it only lists them.
+#[derive(Clone, Message)]
+pub struct AlarmRequest {}
+
+#[derive(Clone, Message)]
+pub struct Alarm {
+    #[prost(int32, tag = "2")]
+    pub kind: i32,
+}
+
+impl Alarm {
+    pub fn name(&self) -> &'static str {
+        match self.kind {
+            1 => "NOSPACE",
+            2 => "CORRUPT",
+            _ => "of an unknown kind",
+        }
+    }
+}
+
+#[derive(Clone, Message)]
+pub struct AlarmReply {
+    #[prost(message, repeated, tag = "2")]
+    pub alarms: Vec<Alarm>,
+}
+
+impl Request for AlarmRequest {
+    const METHOD: Method = Method::Alarm;
+    type Reply = AlarmReply;
 }
 
 impl Request for StatusRequest {

@@ -105,7 +105,7 @@ impl Method {
     /// A stream, or a call that blocks by design: its duration says nothing about the member.
     pub fn is_long_lived(self) -> bool {
         use Method::*;
-        matches!(self, Watch | LeaseKeepAlive | Snapshot | RangeStream | Observe | Lock | Campaign)
+        matches!(self, Watch | LeaseKeepAlive | Snapshot | Observe | Lock | Campaign)
     }
 
     pub fn lists_members(self) -> bool {

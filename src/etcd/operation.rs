@@ -10,9 +10,17 @@ const PATHS: &[&str] = &["/health", "/version", "/metrics", "/livez", "/readyz",
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Grpc(Option<Method>),
+    /// The stream of gRPC's health service.
+    HealthWatch,
     Json(Option<Method>),
-    V2 { verb: &'static str, waits: bool, list: Option<ListFormat> },
-    Http { path: &'static str },
+    V2 {
+        verb: &'static str,
+        waits: bool,
+        list: Option<ListFormat>,
+    },
+    Http {
+        path: &'static str,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +47,10 @@ impl Operation {
     pub fn of(verb: &[u8], target: &[u8], grpc: bool) -> Self {
         let (path, query) = split_query(target);
         if grpc {
-            return Self::Grpc(Method::at_grpc_path(path));
+            return match Method::at_grpc_path(path) {
+                None if path == b"/grpc.health.v1.Health/Watch" => Self::HealthWatch,
+                method => Self::Grpc(method),
+            };
         }
         let gateway = ["/v3/", "/v3beta/", "/v3alpha/"];
         if let Some(rest) = gateway.iter().find_map(|prefix| path.strip_prefix(prefix.as_bytes())) {
@@ -60,10 +71,17 @@ impl Operation {
 
     pub fn api(self) -> Api {
         match self {
-            Self::Grpc(_) => Api::Grpc,
+            Self::Grpc(_) | Self::HealthWatch => Api::Grpc,
             Self::Json(_) => Api::Json,
             Self::V2 { .. } => Api::V2,
             Self::Http { .. } => Api::Http,
+        }
+    }
+
+    pub fn method(self) -> Option<Method> {
+        match self {
+            Self::Grpc(method) | Self::Json(method) => method,
+            _ => None,
         }
     }
 
@@ -71,6 +89,7 @@ impl Operation {
     pub fn label(self) -> &'static str {
         match self {
             Self::Grpc(method) | Self::Json(method) => method.map_or(OTHER, Method::name),
+            Self::HealthWatch => "HealthWatch",
             Self::V2 { verb: label, .. } | Self::Http { path: label } => label,
         }
     }
@@ -79,6 +98,7 @@ impl Operation {
     pub fn is_long_lived(self) -> bool {
         match self {
             Self::Grpc(method) | Self::Json(method) => method.is_some_and(Method::is_long_lived),
+            Self::HealthWatch => true,
             Self::V2 { waits, .. } => waits,
             Self::Http { .. } => false,
         }
@@ -96,7 +116,7 @@ impl Operation {
 
     /// A gRPC call that is known to have one reply, which holds no member list.
     pub fn is_plain_unary(self) -> bool {
-        matches!(self, Self::Grpc(Some(method)) if !method.is_long_lived() && !method.lists_members())
+        matches!(self, Self::Grpc(Some(method)) if !method.is_long_lived() && !method.lists_members() && method != Method::RangeStream)
     }
 }
 
@@ -125,6 +145,8 @@ mod tests {
         for (verb, target, grpc, expected) in [
             ("POST", "/etcdserverpb.KV/DeleteRange", true, ("grpc", "DeleteRange", false)),
             ("POST", "/v3lockpb.Lock/Lock", true, ("grpc", "Lock", true)),
+            ("POST", "/grpc.health.v1.Health/Watch", true, ("grpc", "HealthWatch", true)),
+            ("POST", "/etcdserverpb.KV/RangeStream", true, ("grpc", "RangeStream", false)),
             ("POST", "/evil.KV/Range", true, ("grpc", "other", false)),
             ("POST", "/v3beta/kv/lease/revoke", false, ("json", "LeaseRevoke", false)),
             ("GET", "/v2/keys/a?recursive=true&wait=true", false, ("v2", "GET", true)),

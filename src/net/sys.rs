@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 pub struct TcpInfo {
+    /// The least of the last minutes. The smoothed one also has the peer's delayed ACKs in it.
     pub rtt: Duration,
     pub since_last_ack: Duration,
     /// Data, or a probe before the latest one, has not been acknowledged.
@@ -33,7 +34,7 @@ pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
         return Err(io::Error::last_os_error());
     }
     Ok(TcpInfo {
-        rtt: Duration::from_micros(info.tcpi_rtt.into()),
+        rtt: Duration::from_micros(info.tcpi_min_rtt.min(info.tcpi_rtt).into()),
         since_last_ack: Duration::from_millis(info.tcpi_last_ack_recv.into()),
         awaits_ack: info.tcpi_unacked > 0 || info.tcpi_probes > 1,
         window_is_shut: info.tcpi_backoff > 0,

@@ -2,26 +2,25 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Call, Code, Event, Notice, Report, grpc};
-use crate::etcd::errors::HttpError;
-use crate::etcd::{self, Api, Operation, Responder};
+use super::deframer::{Deframer, Follow};
+use super::dialogue::Dialogue;
+use super::{Call, Code, Event, Report, Side, Sides};
+use crate::etcd::errors::EtcdError;
+use crate::etcd::{self, Api, Key, Method, Operation};
 
-/// Enough of a reply to hold its header, or an error that the sidecar knows.
-pub(super) const PEEK: usize = 256;
-/// A longer key is not kept for [`Notice::V2KeyNotFound`].
-const MAX_V2_KEY: usize = 256;
+/// A header, and a lease's id and TTL.
+const HEADER_START: u16 = 72;
+/// A key and the end of its range; or a header, and the reason for a cancelled watch or an error.
+const LONG_START: u16 = 640;
 
 /// A call in flight. Finishing consumes it, so that it is reported exactly once.
 pub(super) struct OpenCall {
-    pub operation: Operation,
-    pub status: Option<u16>,
+    pub dialogue: Dialogue,
     pub timeout: Option<Duration>,
-    pub request_bytes: u64,
-    pub response_bytes: u64,
+    /// By sender.
+    pub bytes: Sides<u64>,
     started: Instant,
-    v2_key: Option<Box<[u8]>>,
-    /// The start of the reply's body, for as long as it may tell something.
-    peeked: Option<Vec<u8>>,
+    deframers: Sides<Deframer>,
 }
 
 impl OpenCall {
@@ -30,74 +29,86 @@ impl OpenCall {
         if operation.is_long_lived() {
             report.events.push(Event::StreamOpened(operation));
         }
-        let v2_key = match (operation.api(), verb) {
-            (Api::V2, b"GET") => etcd::v2_key(target).filter(|key| key.len() <= MAX_V2_KEY).map(Box::from),
-            _ => None,
+        let mut dialogue = Dialogue::new(operation);
+        if let Some(key) = etcd::v2_key(target) {
+            dialogue.key = Some(Key::new(&Vec::from_iter(percent_encoding::percent_decode(key)), None).into());
+        }
+        let follow = match operation.method() {
+            Some(Method::Watch | Method::LeaseKeepAlive) => Some(Follow::EveryMessage),
+            Some(Method::LeaseRevoke) => Some(Follow::FirstMessage),
+            method => method.filter(|_| report.wants_keys).map(|_| Follow::FirstMessage),
         };
-        Self {
-            operation,
-            status: None,
-            timeout: None,
-            request_bytes: 0,
-            response_bytes: 0,
-            started: report.now,
-            v2_key,
-            peeked: None,
+        let requests = match (operation.api(), follow) {
+            (Api::Grpc, Some(follow)) => Deframer::grpc(LONG_START, follow),
+            (_, Some(follow)) => Deframer::json(LONG_START, follow),
+            (_, None) => Deframer::default(),
+        };
+        let deframers = Sides { app: requests, member: Deframer::default() };
+        Self { dialogue, timeout: None, bytes: Sides::default(), started: report.now, deframers }
+    }
+
+    pub fn operation(&self) -> Operation {
+        self.dialogue.operation
+    }
+
+    pub fn status(&self) -> Option<u16> {
+        self.dialogue.status
+    }
+
+    pub fn answered(&mut self, status: u16) {
+        self.dialogue.status = Some(status);
+        let (keep, follow) = match self.operation().method() {
+            Some(Method::Watch) => (LONG_START, Follow::WatchReplies),
+            Some(Method::LeaseKeepAlive | Method::Observe) => (HEADER_START, Follow::EveryMessage),
+            _ => (HEADER_START, Follow::FirstMessage),
+        };
+        self.deframers.member = match (self.operation().api(), status) {
+            (Api::Grpc, 200) => Deframer::grpc(keep, follow),
+            (Api::Json, 200..) | (Api::V2, 404) => Deframer::json(LONG_START, follow),
+            _ => Deframer::default(),
+        };
+    }
+
+    /// How many of the next bytes of a body need not be seen.
+    pub fn opaque(&self, from: Side) -> usize {
+        self.deframers[from].opaque()
+    }
+
+    pub fn skip(&mut self, from: Side, count: usize) {
+        self.deframers[from].skip(count);
+    }
+
+    pub fn read(&mut self, from: Side, data: &[u8], report: &mut Report) {
+        let dialogue = &mut self.dialogue;
+        match from {
+            Side::App => self.deframers.app.feed(data, |piece| dialogue.request(piece, report)),
+            Side::Member => self.deframers.member.feed(data, |piece| dialogue.reply(piece, report)),
         }
     }
 
-    pub fn answered(&mut self, status: u16, report: &Report) {
-        self.status = Some(status);
-        let telling = match (self.operation.api(), status) {
-            (Api::Grpc | Api::Json, 200) => !report.identified,
-            (Api::Json, 400) | (Api::V2, 404) => true,
-            _ => false,
-        };
-        self.peeked = telling.then(Vec::new);
+    /// For a body whose bytes cannot all be read.
+    pub fn stop_reading(&mut self, from: Side) {
+        self.deframers[from] = Deframer::default();
     }
 
-    pub fn wants_body(&self) -> bool {
-        self.peeked.is_some()
-    }
-
-    pub fn peek(&mut self, data: &[u8], report: &mut Report) {
-        let Some(mut body) = self.peeked.take() else { return };
-        body.extend_from_slice(&data[..data.len().min(PEEK - body.len())]);
-        match self.read_body(&body) {
-            Some(Notice::Identified(_)) if report.identified => {}
-            Some(notice) => {
-                report.identified |= matches!(notice, Notice::Identified(_));
-                report.notice(notice);
-            }
-            None if body.len() < PEEK => self.peeked = Some(body),
-            None => {}
-        }
-    }
-
-    pub fn finish(self, code: Code, report: &mut Report) {
-        report.events.push(Event::Finished(Call {
-            operation: self.operation,
-            code,
-            duration: report.now.saturating_duration_since(self.started),
-            request_bytes: self.request_bytes,
-            response_bytes: self.response_bytes,
-        }));
+    pub fn finish(self, code: Code, error: Option<EtcdError>, report: &mut Report) {
+        self.end(code, error, !code.is_error(), report);
     }
 
     /// Ends a call that was cut short, as `code` unless it had run out of time.
     pub fn interrupt(self, code: Code, report: &mut Report) {
-        let elapsed = report.now.saturating_duration_since(self.started);
+        let (elapsed, by_app) = (report.now.saturating_duration_since(self.started), code == Code::CANCELED);
         // The app's clock started before the request got here, so its deadline falls a little early.
         let expired = self.timeout.is_some_and(|timeout| {
             elapsed + (timeout / 10).clamp(Duration::from_millis(5), Duration::from_millis(100)) >= timeout
         });
-        let code = match self.status {
+        let code = match self.status() {
             _ if expired => Code::DEADLINE_EXCEEDED,
             // Leaving is how an app ends an HTTP stream.
-            Some(status) if self.operation.api() != Api::Grpc && code == Code::CANCELED => Code::Http(status),
+            Some(status) if self.operation().api() != Api::Grpc && by_app => Code::Http(status),
             _ => code,
         };
-        self.finish(code, report);
+        self.end(code, None, by_app, report);
     }
 
     /// Takes time that the sidecar spent on something else out of the call's duration.
@@ -105,18 +116,19 @@ impl OpenCall {
         self.started = now.min(self.started + waited);
     }
 
-    fn read_body(&self, body: &[u8]) -> Option<Notice> {
-        match (self.operation.api(), self.status?) {
-            (Api::Grpc, _) => Responder::of_message(grpc::message_start(body)?).map(Notice::Identified),
-            (Api::Json, 200) => Responder::of_json(body).map(Notice::Identified),
-            (api, _) => match (api, HttpError::of(body)?) {
-                (Api::Json, HttpError::GatewayCommonName) => Some(Notice::GatewayCommonName),
-                (Api::V2, HttpError::NotServed) => Some(Notice::V2Disabled),
-                (Api::V2, HttpError::V2KeyNotFound) => {
-                    Some(Notice::V2KeyNotFound(percent_encoding::percent_decode(self.v2_key.as_ref()?).collect()))
-                }
-                _ => None,
-            },
-        }
+    fn end(self, code: Code, error: Option<EtcdError>, by_app: bool, report: &mut Report) {
+        let Self { mut dialogue, mut deframers, bytes, started, .. } = self;
+        deframers.member.finish(|piece| dialogue.reply(piece, report));
+        dialogue.error = dialogue.error.or(error);
+        dialogue.end(by_app, report);
+        report.events.push(Event::Finished(Call {
+            operation: dialogue.operation,
+            code,
+            error: dialogue.error,
+            key: dialogue.key,
+            duration: report.now.saturating_duration_since(started),
+            request_bytes: bytes.app,
+            response_bytes: bytes.member,
+        }));
     }
 }

@@ -9,6 +9,7 @@ pub enum Code {
 }
 
 impl Code {
+    pub const OK: Self = Self::Grpc(0);
     pub const CANCELED: Self = Self::Grpc(1);
     pub const UNKNOWN: Self = Self::Grpc(2);
     pub const INVALID_ARGUMENT: Self = Self::Grpc(3);
@@ -16,6 +17,15 @@ impl Code {
     pub const UNIMPLEMENTED: Self = Self::Grpc(12);
     pub const INTERNAL: Self = Self::Grpc(13);
     pub const UNAVAILABLE: Self = Self::Grpc(14);
+
+    /// By etcd's or the network's doing. These are the codes of etcd's own alert, and their HTTP statuses.
+    pub fn is_server_failure(self) -> bool {
+        matches!(self, Self::Grpc(2 | 4 | 8 | 13..=15) | Self::Http(429 | 500..))
+    }
+
+    pub fn is_error(self) -> bool {
+        matches!(self, Self::Grpc(2..) | Self::Http(400..))
+    }
 
     pub fn number(self) -> u16 {
         match self {

@@ -3,14 +3,61 @@
 use std::time::{Duration, Instant};
 
 use super::{Code, Malformed};
-use crate::etcd::{MemberList, Operation, Responder};
+use crate::etcd::errors::EtcdError;
+use crate::etcd::{Key, MemberList, Operation, Responder};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     /// A stream, or a call that blocks by design, has begun.
     StreamOpened(Operation),
     Finished(Call),
+    Fact(Fact),
     Notice(Notice),
+}
+
+/// What a message inside a call has told.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fact {
+    /// Either may be 0, for none.
+    Header {
+        revision: i64,
+        term: u64,
+    },
+    WatchOpened {
+        id: WatchId,
+        operation: Operation,
+        key: Option<Box<Key>>,
+    },
+    WatchEvents(u32),
+    WatchEnded(WatchId, WatchEnd),
+    LeaseGranted {
+        id: i64,
+        ttl: i64,
+        at: Instant,
+    },
+    /// With no TTL, it has expired.
+    LeaseRenewed {
+        operation: Operation,
+        id: i64,
+        ttl: i64,
+        at: Instant,
+        duration: Option<Duration>,
+    },
+    LeaseRevoked(i64),
+}
+
+/// Tells apart the watches of one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WatchId(u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WatchEnd {
+    Client,
+    /// By etcd, or refused from the start.
+    Cancelled(EtcdError),
+    /// The error is also the call's.
+    StreamFailed(EtcdError),
+    ConnectionLost,
 }
 
 /// An event that asks for more than being counted.
@@ -26,6 +73,10 @@ pub enum Notice {
     /// The member ended the app's own handshake with an alert.
     AppTlsRefused,
     GatewayCommonName,
+    GatewayDisabled,
+    GatewayBroken,
+    /// The member answered HTTP/1 with HTTP/2.
+    GrpcOnlyPort,
     V2Disabled,
     V2KeyNotFound(Vec<u8>),
 }
@@ -35,10 +86,12 @@ pub enum Notice {
 pub struct ListId(pub(super) u32);
 
 /// A finished call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Call {
     pub operation: Operation,
     pub code: Code,
+    pub error: Option<EtcdError>,
+    pub key: Option<Box<Key>>,
     pub duration: Duration,
     pub request_bytes: u64,
     pub response_bytes: u64,
@@ -47,13 +100,25 @@ pub struct Call {
 /// Hands an observer the time and collects what it saw.
 pub struct Report {
     pub now: Instant,
+    /// Whether a unary request is read for its key.
+    pub wants_keys: bool,
     pub events: Vec<Event>,
     pub(super) identified: bool,
+    watches: u64,
 }
 
 impl Report {
     pub fn new(now: Instant) -> Self {
-        Self { now, events: Vec::new(), identified: false }
+        Self { now, wants_keys: false, events: Vec::new(), identified: false, watches: 0 }
+    }
+
+    pub(super) fn fact(&mut self, fact: Fact) {
+        self.events.push(Event::Fact(fact));
+    }
+
+    pub(super) fn next_watch_id(&mut self) -> WatchId {
+        self.watches += 1;
+        WatchId(self.watches)
     }
 
     pub(super) fn notice(&mut self, notice: Notice) {

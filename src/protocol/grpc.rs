@@ -14,11 +14,6 @@ pub fn split_message(body: &[u8]) -> Option<(bool, &[u8], &[u8])> {
     Some((flag == 1, message, rest))
 }
 
-/// What there is of an uncompressed message, in the start of a body.
-pub fn message_start(body: &[u8]) -> Option<&[u8]> {
-    body.strip_prefix(&[0])?.get(MESSAGE_PREFIX - 1..)
-}
-
 /// The length that a body's first message declares.
 pub fn message_length(body: &[u8]) -> Option<usize> {
     let &[_, a, b, c, d] = body.first_chunk()?;

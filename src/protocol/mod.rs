@@ -2,6 +2,8 @@
 
 mod call;
 mod code;
+mod deframer;
+mod dialogue;
 mod event;
 pub mod grpc;
 mod http1;
@@ -17,7 +19,7 @@ mod tape;
 mod tests;
 
 pub use code::Code;
-pub use event::{Call, Event, ListId, Notice, Report};
+pub use event::{Call, Event, Fact, ListId, Notice, Report, WatchEnd, WatchId};
 pub use http1::{Http1, ProxyLeg, ProxyRequest};
 pub use http2::{Http2, PREFACE};
 pub use observer::Observer;

@@ -37,8 +37,7 @@ pub async fn terminate(
         member.alpn = http1;
     }
     if let Err(failure) = answer(proxy, server, app, bytes, &hello, &upstream, member).await {
-        let address = upstream.connected.address;
-        proxy.telemetry.failure(&proxy.discovery.registry.label_at(address), &address.to_string(), &failure?);
+        proxy.count_failure(upstream.connected.address, &failure?);
         return None;
     }
     Some(upstream)

@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use super::capacity::Capacity;
 use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
-use crate::cluster::{AliasStore, Balancer, Discovery, Locator, UrlChooser};
+use crate::cluster::{AliasStore, Balancer, Discovery, Leadership, Locator, UrlChooser};
 use crate::config::RunSettings;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{Failure, Telemetry};
 use crate::tls::AppServer;
 
 pub struct Proxy {
@@ -25,6 +25,7 @@ pub struct Proxy {
     pub(super) last_app_handshake: Mutex<Option<Instant>>,
     pub(super) policy: Policy,
     pub(super) balancer: Arc<Balancer>,
+    pub(super) leadership: Arc<Leadership>,
     pub(super) locator: Locator,
     pub(super) urls: UrlChooser,
     pub(super) v2_check: V2Check,
@@ -43,6 +44,7 @@ impl Proxy {
             capacity: Capacity::new(settings.max_connections),
             policy: Policy::new(&settings.capture),
             balancer: Balancer::new(discovery.clone(), telemetry.clone()),
+            leadership: Leadership::new(discovery.clone(), telemetry.clone(), settings.fence_leaderless),
             locator: Locator::new(discovery.clone(), telemetry.clone()),
             urls: UrlChooser { discovery: discovery.clone(), aliases, telemetry: telemetry.clone(), capture },
             v2_check: V2Check::new(discovery.clone(), telemetry.clone()),
@@ -52,6 +54,10 @@ impl Proxy {
             telemetry,
             discovery,
         })
+    }
+
+    pub(super) fn count_failure(&self, address: SocketAddr, failure: &Failure) {
+        self.telemetry.failure(&self.discovery.registry.label_at(address), &address.to_string(), failure);
     }
 
     /// Whether `--listen` or an alias is at this address.

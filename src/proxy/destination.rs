@@ -36,7 +36,7 @@ pub struct Upstream {
     pub translated: Option<Box<(Target, Verified)>>,
     /// The listener that the app dialled, and whom that stands for.
     pub listener: Option<(SocketAddr, Expected)>,
-    _hello_mark: Option<Box<LoopMark>>,
+    pub _hello_mark: Option<Box<LoopMark>>,
 }
 
 /// Works through a destination's addresses. No app byte has been sent, so trying another is no retry.

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, Fuse};
+use futures_util::future::{BoxFuture, Fuse, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
@@ -12,11 +12,14 @@ use super::Proxy;
 use super::destination::Upstream;
 use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
-use crate::cluster::{Connected, Expected, Origin, Target, Verified};
+use crate::capture::original_destination;
+use crate::cluster::{Connected, Expected, Fence, Origin, Target, Verified};
 use crate::config::{Mode, Translate};
+use crate::etcd::{ClientUrls, Responder};
 use crate::net::{NamedAddress, reset_on_close};
-use crate::protocol::{Notice, Observer, Side, Sides};
+use crate::protocol::{ListId, Notice, Observer, Side, Sides};
 use crate::relay::{CloseReason, Link, Progress, Relay};
+use crate::telemetry::activity::Caller;
 use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal};
 use crate::tls::{Fault, Identity, classify};
 use crate::translate::{self, Forwarder, Stop};
@@ -30,121 +33,187 @@ pub enum Outcome {
     Divert(Vec<u8>),
 }
 
+/// What goes on beside one relay.
+struct Exchange<'a> {
+    proxy: &'a Arc<Proxy>,
+    at: NamedAddress,
+    listener: Option<(SocketAddr, Expected)>,
+    /// For the URLs of member lists.
+    scheme: &'static str,
+    naming: Naming<'a>,
+    fence: Option<Fence>,
+    rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
+    /// Until `ambiguous_address` has been raised.
+    is_nameless: bool,
+    /// Set if the connection's end is no loss, or has been counted as something else.
+    is_explained: bool,
+}
+
 pub async fn exchange(
     proxy: &Arc<Proxy>,
     app: &mut Link,
-    mut upstream: Upstream,
+    upstream: Upstream,
     first_bytes: Vec<u8>,
     observer: Observer,
 ) -> Outcome {
-    let Upstream { protocol, is_http_proxy, listener, mut is_nameless, .. } = upstream;
-    let (address, telemetry) = (upstream.connected.address, &proxy.telemetry);
-    let at = NamedAddress { address, name: upstream.name.take() };
-    let handshake = upstream.trusted.as_ref().map(|(trusted, duration)| Handshake {
-        duration: *duration,
-        identity: trusted.identity.name.clone(),
-        server_expiry: trusted.expiry.clone(),
-    });
-    // The first connection is there before the member list is.
-    let mut check_ambiguity = || {
-        if is_nameless && proxy.discovery.registry.names_at(address).is_ambiguous() {
-            is_nameless = false;
-            telemetry.finding(Finding::AmbiguousAddress, &address.to_string());
-        }
+    let Upstream { connected, protocol, is_http_proxy, listener, name, is_nameless, trusted, translated, _hello_mark } =
+        upstream;
+    let (address, fences) = (connected.address, proxy.settings.fence_leaderless);
+    let at = NamedAddress { address, name };
+    let mut exchange = Exchange {
+        proxy,
+        naming: Naming::new(proxy, at.clone()),
+        at,
+        listener,
+        scheme: if app.is_encrypted() { "https" } else { "http" },
+        fence: None,
+        rewrites: FuturesUnordered::new(),
+        is_nameless,
+        is_explained: is_http_proxy,
     };
-    check_ambiguity();
+    let label = if is_http_proxy { Some(MemberLabel::HttpProxy) } else { exchange.identify(None) };
+    let has_fenced_certificate = || {
+        trusted
+            .as_ref()
+            .is_some_and(|(trusted, _)| proxy.leadership.fences_certificate(trusted.chain.leaf().fingerprint))
+    };
+    if fences && exchange.fence.as_ref().map_or_else(has_fenced_certificate, Fence::is_closed) {
+        proxy.telemetry.refused(Refusal::Fenced, Some(&address.to_string()));
+        return Outcome::Reset;
+    }
     let counts_calls = !is_http_proxy && proxy.settings.mode == Mode::L7;
-    let connection = Connection { address, protocol, handshake, counts_calls, slow_call: proxy.settings.slow_request };
-    let (mut recorder, mut naming) = (Recorder::new(telemetry.clone(), connection), Naming::new(proxy, at.clone()));
-    recorder.label(if is_http_proxy { Some(MemberLabel::HttpProxy) } else { naming.start(None) });
-
-    let scheme = if app.is_encrypted() { "https" } else { "http" };
-    let (mut member, mut translator, _mark) = match upstream.translated.take() {
-        None => (upstream.connected.link, Fuse::terminated(), Some(upstream.connected.mark)),
-        Some(verified) => {
-            match translator(proxy, upstream.connected, *verified, listener.map(|(_, expected)| expected)) {
-                Some((link, translator)) => (link, translator.fuse(), None),
-                None => return Outcome::Reset,
-            }
-        }
+    let connection = Connection {
+        address,
+        caller: Caller::new(app.socket().peer_addr().ok().zip(original_destination(app.socket()).ok())),
+        protocol,
+        handshake: trusted.as_ref().map(|(trusted, duration)| Handshake {
+            duration: *duration,
+            identity: trusted.identity.name.clone(),
+            server_expiry: trusted.expiry.clone(),
+        }),
+        counts_calls,
+        slow_call: proxy.settings.slow_request,
     };
-    let links = Sides { app, member: &mut member };
-    let mut relay = Relay::new(links, first_bytes, observer, &mut recorder);
-    let (mut rewrites, mut was_refused) = (FuturesUnordered::new(), false);
+    let mut recorder = Recorder::new(proxy.telemetry.clone(), connection);
+    recorder.label(label);
+
+    let (mut member, mut translator, _mark) = match translated {
+        None => (connected.link, Fuse::terminated(), Some(connected.mark)),
+        Some(verified) => match translator(proxy, connected, *verified, listener.map(|(_, expected)| expected)) {
+            Some((link, translator)) => (link, translator.fuse(), None),
+            None => return Outcome::Reset,
+        },
+    };
+    let mut relay = Relay::new(Sides { app, member: &mut member }, first_bytes, observer, &mut recorder);
     let reason = loop {
-        let notice = tokio::select! {
+        let fence = exchange.fence.as_mut().filter(|_| fences);
+        tokio::select! {
             biased;
-            Some((list, urls)) = rewrites.next(), if !rewrites.is_empty() => {
+            Some((list, urls)) = exchange.rewrites.next(), if !exchange.rewrites.is_empty() => {
                 relay.rewrite(list, &urls);
-                check_ambiguity();
-                continue;
+                exchange.check_ambiguity();
             }
-            Err(stop) = &mut translator => {
-                relay.member_failed(Fault::Io(match stop {
-                    Stop::Lost(kind) => kind.into(),
-                    Stop::Unreachable(failure) => {
-                        was_refused = true;
-                        telemetry.failure(&proxy.discovery.registry.label_at(address), &address.to_string(), &failure);
-                        ErrorKind::ConnectionRefused.into()
-                    }
-                }));
-                continue;
+            Some(()) = OptionFuture::from(fence.map(Fence::closed)) => {
+                (exchange.fence, exchange.is_explained) = (None, true);
+                relay.sink.lost(Loss::Fenced);
+                relay.abort();
             }
-            label = naming.next() => {
+            Err(stop) = &mut translator => relay.member_failed(exchange.fault_of(stop)),
+            label = exchange.naming.next() => {
+                exchange.named(&label);
                 relay.sink.label(Some(label));
-                check_ambiguity();
-                continue;
             }
             progress = relay.run() => match progress {
-                Progress::Notice(notice) if counts_calls || notice == Notice::AppTlsRefused => notice,
-                Progress::Notice(_) => continue,
-                Progress::Ended(reason) => break Some(reason),
+                Progress::Notice(notice) if counts_calls || notice == Notice::AppTlsRefused => exchange.act_on(notice, &mut relay),
+                Progress::Notice(_) => {}
+                Progress::Ended(reason) => break reason,
             },
-        };
-        match notice {
-            Notice::Identified(responder) => {
-                relay.sink.label(naming.start(Some(responder)));
-                // Two servers with one certificate can be told apart only now.
-                if let Some((_, expected)) = listener.filter(|(_, expected)| !expected.is(responder)) {
-                    telemetry.finding(Finding::ClusterMismatch, &expected.complaint(address, Some(responder)));
-                    proxy.discovery.ask_again(&at);
-                    break None;
-                }
-            }
-            Notice::MemberList(id, list) => {
-                let origin = Origin {
-                    at: at.clone(),
-                    responder: naming.responder,
-                    listener: listener.map(|(at, _)| at),
-                    scheme,
-                };
-                rewrites.push(proxy.urls.choose(list, origin).map(move |urls| (id, urls)).boxed());
-            }
-            Notice::ListUnchanged(problem) => telemetry.finding(Finding::MemberListUnchanged, problem.0),
-            Notice::Unparsed(problem) => telemetry.finding(Finding::UnparsedTraffic, problem.0),
-            Notice::AppTlsRefused => {
-                was_refused = true;
-                telemetry.finding(Finding::AppTlsRefused, "");
-            }
-            Notice::GatewayCommonName => telemetry.finding(Finding::GatewayCommonName, ""),
-            Notice::V2Disabled | Notice::V2KeyNotFound(_) if proxy.settings.translate.contains(&Translate::V2) => {}
-            Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
-            Notice::V2KeyNotFound(key) => proxy.v2_check.consider(at.clone(), key),
         }
     };
 
-    let is_loss = relay.first_closed() != Some(Side::App) && !is_http_proxy && !was_refused;
-    let identity = upstream.trusted.as_ref().map(|(trusted, _)| &*trusted.identity);
-    let outcome = reason
-        .map_or(Outcome::Reset, |reason| conclude(proxy, reason, address, identity, is_loss.then_some(&mut recorder)));
+    let is_loss = relay.first_closed() != Some(Side::App) && !exchange.is_explained;
+    let identity = trusted.as_ref().map(|(trusted, _)| &*trusted.identity);
+    let outcome = conclude(proxy, reason, address, identity, is_loss.then_some(&mut recorder));
     if matches!(outcome, Outcome::Reset) {
         reset_on_close(member.socket());
     }
     // The calls of a short connection are counted when its name comes.
-    if let Some(lookup) = naming.into_lookup().filter(|_| recorder.awaits_label()) {
+    if let Some(lookup) = exchange.naming.into_lookup().filter(|_| recorder.awaits_label()) {
         tokio::spawn(async move { recorder.label(Some(lookup.await)) });
     }
     outcome
+}
+
+impl Exchange<'_> {
+    fn act_on(&mut self, notice: Notice, relay: &mut Relay<'_, Recorder>) {
+        let Proxy { telemetry, discovery, settings, urls, v2_check, .. } = &**self.proxy;
+        let translates = |api| settings.translate.contains(&api);
+        match notice {
+            Notice::Identified(responder) => {
+                relay.sink.label(self.identify(Some(responder)));
+                // Two servers with one certificate can be told apart only now.
+                if let Some((_, expected)) = self.listener.filter(|(_, expected)| !expected.is(responder)) {
+                    telemetry.finding(Finding::ClusterMismatch, &expected.complaint(self.at.address, Some(responder)));
+                    discovery.ask_again(&self.at);
+                    relay.abort();
+                }
+            }
+            Notice::MemberList(id, list) => {
+                let listener = self.listener.map(|(address, _)| address);
+                let origin =
+                    Origin { at: self.at.clone(), responder: self.naming.responder, listener, scheme: self.scheme };
+                self.rewrites.push(urls.choose(list, origin).map(move |urls| (id, urls)).boxed());
+            }
+            Notice::ListUnchanged(problem) => telemetry.finding(Finding::MemberListUnchanged, problem.0),
+            Notice::Unparsed(problem) => telemetry.finding(Finding::UnparsedTraffic, problem.0),
+            Notice::AppTlsRefused => {
+                self.is_explained = true;
+                telemetry.finding(Finding::AppTlsRefused, "");
+            }
+            Notice::GrpcOnlyPort => {
+                self.is_explained = true;
+                telemetry.finding(Finding::GrpcOnlyPort, &self.at.address.to_string());
+            }
+            Notice::GatewayCommonName => telemetry.finding(Finding::GatewayCommonName, ""),
+            Notice::GatewayDisabled | Notice::GatewayBroken if translates(Translate::Json) => {}
+            Notice::GatewayDisabled => telemetry.finding(Finding::GatewayDisabled, ""),
+            Notice::GatewayBroken => telemetry.finding(Finding::GatewayBroken, ""),
+            Notice::V2Disabled | Notice::V2KeyNotFound(_) if translates(Translate::V2) => {}
+            Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
+            Notice::V2KeyNotFound(key) => v2_check.consider(self.at.clone(), key),
+        }
+    }
+
+    /// The label, if it is known at once.
+    fn identify(&mut self, responder: Option<Responder>) -> Option<MemberLabel> {
+        self.fence = None;
+        self.naming.start(responder).inspect(|label| self.named(label))
+    }
+
+    fn named(&mut self, label: &MemberLabel) {
+        self.fence = self.naming.follow(label);
+        self.check_ambiguity();
+    }
+
+    /// More than once, since the first connection is there before the member list is.
+    fn check_ambiguity(&mut self) {
+        if self.is_nameless && self.proxy.discovery.registry.names_at(self.at.address).is_ambiguous() {
+            self.is_nameless = false;
+            self.proxy.telemetry.finding(Finding::AmbiguousAddress, &self.at.address.to_string());
+        }
+    }
+
+    fn fault_of(&mut self, stop: Stop) -> Fault {
+        let kind = match stop {
+            Stop::Lost(kind) => kind,
+            Stop::Unreachable(failure) => {
+                self.is_explained = true;
+                self.proxy.count_failure(self.at.address, &failure);
+                ErrorKind::ConnectionRefused
+            }
+        };
+        Fault::Io(kind.into())
+    }
 }
 
 /// The link that the relay takes for the member's, and what serves it. `None` for a failure, which has been counted.
@@ -183,15 +252,13 @@ fn conclude(
                 None
             })
         }
-        CloseReason::Failed(Side::App, _) => None,
+        CloseReason::Failed(Side::App, _) | CloseReason::Aborted => None,
         CloseReason::Malformed(problem) => {
             proxy.telemetry.finding(Finding::UnparsedTraffic, problem.0);
             None
         }
     };
-    if let Some(failure) = failure {
-        proxy.telemetry.failure(&proxy.discovery.registry.label_at(address), &address.to_string(), &failure);
-    }
+    failure.inspect(|failure| proxy.count_failure(address, failure));
     Outcome::Reset
 }
 

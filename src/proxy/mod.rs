@@ -8,6 +8,7 @@ mod destination;
 mod exchange;
 mod first_bytes;
 mod http_proxy;
+mod ledger;
 mod listeners;
 mod naming;
 mod recorder;

@@ -11,6 +11,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
 use super::Proxy;
+use crate::cluster::Fence;
 use crate::etcd::Responder;
 use crate::net::NamedAddress;
 use crate::telemetry::MemberLabel;
@@ -52,6 +53,12 @@ impl<'a> Naming<'a> {
         let later = async move { MemberLabel::Name(discovery.await_name(&at, responder).await) };
         self.lookup = matches!(label, MemberLabel::Address(_)).then(|| later.boxed());
         label
+    }
+
+    /// Has the member's leadership followed, if it is known who that is.
+    pub fn follow(&self, label: &MemberLabel) -> Option<Fence> {
+        let member = self.responder.or_else(|| self.proxy.discovery.registry.member_at(self.at.address))?;
+        Some(self.proxy.leadership.follow(member, label, &self.at))
     }
 
     pub fn into_lookup(self) -> Option<BoxFuture<'static, MemberLabel>> {

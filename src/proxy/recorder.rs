@@ -4,9 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::ledger::Ledger;
 use crate::etcd::Operation;
-use crate::protocol::{Call, Protocol, Side, Sides};
+use crate::protocol::{Call, Fact, Protocol, Side, Sides};
 use crate::relay::EventSink;
+use crate::telemetry::activity::Caller;
 use crate::telemetry::{ConnectionSeries, Handshake, Loss, MemberLabel, Path, Telemetry};
 
 /// Past this, calls are counted under the address.
@@ -15,7 +17,7 @@ const MAX_WAITING: usize = 4096;
 pub struct Recorder {
     telemetry: Arc<Telemetry>,
     connection: Connection,
-    series: Option<ConnectionSeries>,
+    ledger: Option<Ledger>,
     /// Set while the label is being looked up.
     backlog: Option<Box<Backlog>>,
 }
@@ -23,6 +25,7 @@ pub struct Recorder {
 /// What is the same throughout.
 pub struct Connection {
     pub address: SocketAddr,
+    pub caller: Arc<Caller>,
     pub protocol: Protocol,
     pub handshake: Option<Handshake>,
     /// False where requests are parsed only to be routed.
@@ -40,13 +43,14 @@ struct Backlog {
 enum Entry {
     StreamOpened(Operation),
     Finished(Call),
+    Fact(Fact),
     Rtt(Duration),
     Lost(Loss),
 }
 
 impl Recorder {
     pub fn new(telemetry: Arc<Telemetry>, connection: Connection) -> Self {
-        Self { telemetry, connection, series: None, backlog: None }
+        Self { telemetry, connection, ledger: None, backlog: None }
     }
 
     /// Counts what has waited, and all that follows, under `label`. With `None`, what follows waits.
@@ -55,10 +59,12 @@ impl Recorder {
             self.backlog.get_or_insert_default();
             return;
         };
-        let Connection { protocol, ref handshake, .. } = self.connection;
-        let series = self
-            .series
-            .get_or_insert_with(|| ConnectionSeries::open(&self.telemetry, &label, protocol, handshake.as_ref()));
+        let Connection { protocol, ref handshake, ref caller, slow_call, .. } = self.connection;
+        let open = || {
+            let series = ConnectionSeries::open(&self.telemetry, &label, protocol, handshake.as_ref());
+            Ledger::new(series, self.telemetry.clone(), caller.clone(), slow_call)
+        };
+        let series = &mut self.ledger.get_or_insert_with(open).series;
         series.relabel(&label);
         let Some(backlog) = self.backlog.take() else { return };
         for from in Side::BOTH {
@@ -85,16 +91,13 @@ impl Recorder {
             }
             return;
         }
-        let Some(series) = &mut self.series else { return };
+        let Some(ledger) = &mut self.ledger else { return };
+        let series = &mut ledger.series;
         match entry {
-            Entry::StreamOpened(_) | Entry::Finished(_) if !self.connection.counts_calls => {}
+            Entry::StreamOpened(_) | Entry::Finished(_) | Entry::Fact(_) if !self.connection.counts_calls => {}
             Entry::StreamOpened(operation) => series.stream_opened(operation),
-            Entry::Finished(call) => {
-                series.finished(&call);
-                if call.duration > self.connection.slow_call && !call.operation.is_long_lived() {
-                    self.telemetry.slow_call(series.member(), &call);
-                }
-            }
+            Entry::Finished(call) => ledger.call(&call),
+            Entry::Fact(fact) => ledger.fact(fact),
             Entry::Rtt(rtt) => series.set_rtt(rtt),
             Entry::Lost(loss) => self.telemetry.lost(series.member(), &self.connection.address.to_string(), loss),
         }
@@ -110,10 +113,23 @@ impl EventSink for Recorder {
         self.record(Entry::Finished(call));
     }
 
+    fn learned(&mut self, fact: Fact) {
+        self.record(Entry::Fact(fact));
+    }
+
+    fn wants_keys(&mut self) -> bool {
+        let is_heard = self.telemetry.activity.is_heard();
+        // Now, since the app may be gone by the time that its call is told of.
+        if is_heard {
+            self.connection.caller.uid();
+        }
+        is_heard
+    }
+
     fn moved(&mut self, from: Side, path: Path, count: usize) {
-        match (&mut self.backlog, &self.series) {
+        match (&mut self.backlog, &self.ledger) {
             (Some(backlog), _) => backlog.bytes[from][path as usize] += count as u64,
-            (None, Some(series)) => series.moved(from, path, count as u64),
+            (None, Some(ledger)) => ledger.series.moved(from, path, count as u64),
             (None, None) => {}
         }
     }

@@ -21,6 +21,8 @@ pub enum CloseReason {
     ClosedAfterHandshake,
     Failed(Side, Fault),
     Malformed(Malformed),
+    /// By whoever runs the relay.
+    Aborted,
 }
 
 /// How far one direction has come.

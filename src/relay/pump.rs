@@ -8,7 +8,7 @@ use super::lifecycle::{CloseReason, Lifecycle, Stage};
 use super::liveness::{Liveness, probe_when_silent};
 use super::scratch::{Output, READ_SIZE, SCRATCH, Scratch};
 use crate::etcd::{ClientUrls, Operation};
-use crate::protocol::{Call, Event, Flow, ListId, Notice, Observer, Report, Side, Sides, Tape};
+use crate::protocol::{Call, Event, Fact, Flow, ListId, Notice, Observer, Report, Side, Sides, Tape};
 use crate::telemetry::Path;
 use crate::tls::Fault;
 
@@ -25,6 +25,9 @@ const ROUNDS_PER_TURN: usize = 16;
 pub trait EventSink {
     fn stream_opened(&mut self, operation: Operation);
     fn finished(&mut self, call: Call);
+    fn learned(&mut self, fact: Fact);
+    /// Asked whenever the app has sent something.
+    fn wants_keys(&mut self) -> bool;
     fn moved(&mut self, from: Side, path: Path, count: usize);
     fn rtt(&mut self, rtt: Duration);
 }
@@ -91,7 +94,12 @@ impl<'a, S: EventSink> Relay<'a, S> {
 
     /// For a translator that has lost its member. What it wrote before is passed on first.
     pub fn member_failed(&mut self, fault: Fault) {
-        self.close_reason = self.write_failed(Side::Member, fault).err();
+        self.write_failed(Side::Member, fault).unwrap_or_else(|reason| self.end(reason));
+    }
+
+    /// Ends it at the next run. The open calls are put down to the member.
+    pub fn abort(&mut self) {
+        self.end(CloseReason::Aborted);
     }
 
     pub fn first_closed(&self) -> Option<Side> {
@@ -108,11 +116,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
                 return Poll::Ready(Progress::Ended(reason));
             }
             match self.round(cx, scratch) {
-                Poll::Ready(Err(reason)) => {
-                    self.lifecycle.end(&reason, Instant::now());
-                    self.abandon_calls();
-                    self.close_reason = Some(reason);
-                }
+                Poll::Ready(Err(reason)) => self.end(reason),
                 Poll::Pending if self.report.events.is_empty() => return Poll::Pending,
                 _ => {}
             }
@@ -224,6 +228,9 @@ impl<'a, S: EventSink> Relay<'a, S> {
 
     /// Shows `input` to the observer and sends what comes out.
     fn forward(&mut self, from: Side, input: &[u8], output: &mut Output) -> Result<Forwarded, CloseReason> {
+        if from == Side::App {
+            self.report.wants_keys = self.sink.wants_keys();
+        }
         let mut tape = Tape::new(input, self.lifecycle.stage(from) == Stage::Draining, &mut output.edited);
         let flow = self.observer.feed(from, &mut tape, &mut self.report).map_err(CloseReason::Malformed)?;
         let (bytes, rest) = tape.finish();
@@ -290,6 +297,12 @@ impl<'a, S: EventSink> Relay<'a, S> {
         Ok(())
     }
 
+    fn end(&mut self, reason: CloseReason) {
+        self.lifecycle.end(&reason, Instant::now());
+        self.abandon_calls();
+        self.close_reason = Some(reason);
+    }
+
     fn abandon_calls(&mut self) {
         if let Some((gone, at)) = self.lifecycle.first_closed() {
             self.report.now = at;
@@ -306,6 +319,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             match event {
                 Event::StreamOpened(operation) => self.sink.stream_opened(operation),
                 Event::Finished(call) => self.sink.finished(call),
+                Event::Fact(fact) => self.sink.learned(fact),
                 Event::Notice(notice) => first_notice = Some(notice),
             }
         }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::etcd::errors::EtcdError;
+
 /// The words for one kind of problem, shared by the metrics, the log and `doctor`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cause {
@@ -63,6 +65,8 @@ pub enum Problem {
     Lost(Loss),
     Refused(Refusal),
     Finding(Finding),
+    Etcd(EtcdError),
+    Seen(Diagnosis),
 }
 
 impl Problem {
@@ -73,6 +77,8 @@ impl Problem {
             Self::Lost(reason) => reason.cause(),
             Self::Refused(reason) => reason.cause(),
             Self::Finding(kind) => kind.cause(),
+            Self::Etcd(error) => error.cause(),
+            Self::Seen(diagnosis) => diagnosis.cause(),
         }
     }
 }
@@ -190,6 +196,9 @@ causes! {
         Timeout = "timeout",
             "the member stopped acknowledging an open connection",
             "check the member's host, and the network on the way";
+        Fenced = "fenced",
+            "the member has no leader while another has, so --fence-leaderless reset the connection",
+            "repair that member's peer network";
     }
 }
 
@@ -211,6 +220,9 @@ causes! {
         FirstByteTimeout = "first_byte_timeout",
             "a client connected and sent nothing for --first-byte-timeout",
             "nothing, if it is a TCP health check; otherwise raise --first-byte-timeout";
+        Fenced = "fenced",
+            "the member has no leader while another has, so --fence-leaderless refused the connection",
+            "repair that member's peer network";
         BadClientHello = "bad_client_hello",
             "an app's ClientHello was cut short, oversized or malformed",
             "nothing, if it is a health check; otherwise have the app use TLS 1.2 or later";
@@ -244,6 +256,15 @@ causes! {
         GatewayCommonName = "gateway_common_name",
             "with auth on, etcd's JSON gateway refuses every client certificate that has a CN",
             "use --translate json, or use gRPC, or mount a certificate with no CN and send a token from /v3/auth/authenticate";
+        GatewayDisabled = "gateway_disabled",
+            "a client uses the JSON gateway, which this member does not serve",
+            "use --translate json, or start etcd with --enable-grpc-gateway, which a config file turns off unless it is set";
+        GatewayBroken = "gateway_broken",
+            "the JSON gateway cannot reach its own member, which it dials with the server's certificate",
+            "use --translate json, or make that certificate valid as a client's: with clientAuth, signed by --trusted-ca-file, within its dates, not in --client-crl-file, and allowed by --client-cert-allowed-hostname";
+        GrpcOnlyPort = "grpc_only_port",
+            "a client sent HTTP/1 to a port that serves only gRPC, since etcd has --listen-client-http-urls",
+            "have the client dial the HTTP port, with discovery off, and add that to --etcd-ports; JSON calls also work here with --translate json";
         UnparsedTraffic = "unparsed_traffic",
             "traffic could not be parsed: on the way to etcd it is relayed untimed inside mTLS, on the way to an HTTP proxy it is reset",
             "check that only etcd clients use --etcd-ports, and only HTTP/1 clients the --http-proxy ports";
@@ -269,7 +290,7 @@ causes! {
 }
 
 causes! {
-    /// What only `doctor` and `/readyz` look for. These are in no metric.
+    /// What `doctor`, `/readyz` and the log report. These are the label of no metric.
     Diagnosis {
         IdentityUnusable = "identity_unusable",
             "the identity cannot be loaded",
@@ -299,17 +320,23 @@ causes! {
             "the server does not answer a gRPC call as etcd would",
             "check that this is etcd's gRPC client port, not its peer, metrics or HTTP port, and read the member's log";
         NoLeader = "no_leader",
-            "the member has no leader, so it serves no write and no consistent read",
+            "the member has no leader: the cluster lost its quorum, or this member is cut off, with stale reads and silent watches",
             "bring back a majority of the members, and check the network between their peer URLs";
+        LeaseLate = "lease_late",
+            "a lease was renewed with under a third of its TTL left",
+            "if lease_renewal_duration_seconds is high, check the leader; otherwise look for pauses in the app, or give it a longer TTL";
+        CallsFailed = "calls_failed",
+            "calls timed out, or were lost with their connection",
+            "look at requests_total by code, and at the member's own checks";
+        NearQuota = "near_quota",
+            "the database is over 80% of its quota, at which writes stop",
+            "compact and defragment, or raise --quota-backend-bytes";
         Alarm = "alarm",
             "the cluster has raised an alarm, and refuses writes",
             "for NOSPACE, compact and defragment, or raise --quota-backend-bytes; for CORRUPT, replace the member; then run `etcdctl alarm disarm`";
         SlowMember = "slow_member",
             "the member took over a second for a call that needs no disk and no quorum",
             "check the member's CPU and memory, and packet loss on the way";
-        GatewayBroken = "gateway_broken",
-            "the JSON gateway cannot reach its own member, which it dials with the server's certificate",
-            "use --translate json, or give the member's certificate clientAuth too, and a name that --client-cert-allowed-hostname allows";
         SidecarDown = "sidecar_down",
             "no sidecar is serving here",
             "start `etcd-sidecar run` and read its log; in a pod, check for the label etcd-sidecar/inject";
@@ -338,16 +365,14 @@ mod tests {
     #[test]
     fn the_troubleshooting_page_has_exactly_one_row_for_every_cause() {
         let page = include_str!("../../docs/troubleshooting.md");
-        let sections: [(&str, Vec<Cause>); 6] = [
+        let sections: [(&str, Vec<Cause>); 7] = [
+            ("etcd's errors", EtcdError::ALL.iter().map(|error| error.cause()).collect()),
             ("TLS errors", TlsReason::ALL.iter().map(|reason| reason.cause()).collect()),
             ("Connect errors", ConnectReason::ALL.iter().map(|reason| reason.cause()).collect()),
             ("Lost connections", Loss::ALL.iter().map(|reason| reason.cause()).collect()),
             ("Refused connections", Refusal::ALL.iter().map(|reason| reason.cause()).collect()),
             ("Findings", Finding::ALL.iter().map(|kind| kind.cause()).collect()),
-            (
-                "Causes that only doctor and /readyz report",
-                Diagnosis::ALL.iter().map(|reason| reason.cause()).collect(),
-            ),
+            ("Other causes", Diagnosis::ALL.iter().map(|reason| reason.cause()).collect()),
         ];
         for (heading, causes) in sections {
             let section = page.split("\n## ").find(|section| section.starts_with(heading)).expect(heading);

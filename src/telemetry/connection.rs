@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use prometheus::{Histogram, IntCounter, IntGauge};
 
-use super::{Expiry, MemberLabel, Telemetry};
+use super::{Expiry, MemberLabel, Renewal, Telemetry};
 use crate::etcd::Operation;
-use crate::protocol::{Call, Code, Protocol, Side, Sides};
+use crate::protocol::{Call, Code, Protocol, Side, Sides, WatchEnd};
 
 /// More than any real client mixes on one connection.
 const MAX_CACHED_CALLS: usize = 32;
@@ -38,12 +38,18 @@ pub struct ConnectionSeries {
     calls: Vec<CallSeries>,
     /// How many streams of each method are open.
     streams: Vec<(&'static str, i64)>,
+    watches: i64,
+    /// These appear when they are first needed.
+    revision: Option<IntGauge>,
+    term: Option<IntGauge>,
+    watch_events: Option<IntCounter>,
 }
 
 struct CallSeries {
     operation: Operation,
     code: Code,
     count: IntCounter,
+    response_bytes: IntCounter,
     duration: Option<Histogram>,
 }
 
@@ -71,11 +77,12 @@ impl ConnectionSeries {
             for &(method, open) in &self.streams {
                 moved.count_streams(method, open);
             }
+            moved.count_watches(self.watches);
             *self = moved;
         }
     }
 
-    pub fn member(&self) -> &str {
+    pub fn member(&self) -> &Arc<str> {
         &self.member
     }
 
@@ -100,8 +107,49 @@ impl ConnectionSeries {
         let index = cached.unwrap_or_else(|| self.cache(call.operation, call.code));
         let series = &self.calls[index];
         series.count.inc();
+        series.response_bytes.inc_by(call.response_bytes);
         if let Some(histogram) = &series.duration {
             histogram.observe(call.duration.as_secs_f64());
+        }
+    }
+
+    pub fn set_header(&mut self, revision: i64, term: u64) {
+        let (families, member) = (&self.telemetry.families, [&*self.member]);
+        if revision != 0 {
+            self.revision.get_or_insert_with(|| families.member_revision.with_label_values(&member)).set(revision);
+        }
+        if term != 0 {
+            self.term.get_or_insert_with(|| families.member_raft_term.with_label_values(&member)).set(term as i64);
+        }
+    }
+
+    pub fn count_watches(&mut self, change: i64) {
+        if change != 0 {
+            self.telemetry.families.watches_active.with_label_values(&[&*self.member]).add(change);
+            self.watches += change;
+        }
+    }
+
+    pub fn watch_events(&mut self, count: u32) {
+        let family = &self.telemetry.families.watch_events;
+        self.watch_events.get_or_insert_with(|| family.with_label_values(&[&*self.member])).inc_by(count.into());
+    }
+
+    pub fn watch_ended(&mut self, end: WatchEnd) {
+        let reason = match end {
+            WatchEnd::Client => "client",
+            WatchEnd::Cancelled(error) | WatchEnd::StreamFailed(error) => error.cause().label,
+            WatchEnd::ConnectionLost => "connection_lost",
+        };
+        self.telemetry.families.watch_cancels.with_label_values(&[&self.member, reason]).inc();
+        self.count_watches(-1);
+    }
+
+    pub fn lease_renewed(&self, renewal: Renewal, duration: Option<Duration>) {
+        let families = &self.telemetry.families;
+        families.lease_renewals.with_label_values(&[&self.member, renewal.label()]).inc();
+        if let Some(duration) = duration {
+            families.lease_renewal_duration.with_label_values(&[&*self.member]).observe(duration.as_secs_f64());
         }
     }
 
@@ -121,6 +169,10 @@ impl ConnectionSeries {
             bytes: Sides { app, member: member_bytes },
             calls: Vec::new(),
             streams: Vec::new(),
+            watches: 0,
+            revision: None,
+            term: None,
+            watch_events: None,
         }
     }
 
@@ -132,7 +184,8 @@ impl ConnectionSeries {
         let labels = [&self.member, operation.api().label(), operation.label(), &code.to_string()];
         let count = families.requests.with_label_values(&labels);
         let duration = (!operation.is_long_lived()).then(|| families.request_duration.with_label_values(&labels[..3]));
-        self.calls.push(CallSeries { operation, code, count, duration });
+        let response_bytes = families.response_bytes.with_label_values(&[labels[0], labels[2]]);
+        self.calls.push(CallSeries { operation, code, count, response_bytes, duration });
         self.calls.len() - 1
     }
 
@@ -148,6 +201,7 @@ impl ConnectionSeries {
 impl Drop for ConnectionSeries {
     fn drop(&mut self) {
         self.active.dec();
+        self.count_watches(-self.watches);
         for (method, open) in std::mem::take(&mut self.streams) {
             self.count_streams(method, -open);
         }

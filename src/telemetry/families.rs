@@ -1,21 +1,32 @@
 //! The metrics' names, labels and help. They are a public contract: see docs/metrics.md.
 
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
 use prometheus::process_collector::ProcessCollector;
-use prometheus::proto::MetricFamily;
+use prometheus::proto::{Counter, MetricFamily};
 use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
-/// 0.15 is where etcd's own alert on slow calls fires.
-const BUCKETS: [f64; 17] =
-    [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
+/// Few, since each is a series for every member.
+const RENEWAL_BUCKETS: [f64; 5] = [0.005, 0.05, 0.25, 1.0, 5.0];
 
 pub struct Families {
     registry: Registry,
     pub request_duration: HistogramVec,
     pub requests: IntCounterVec,
     pub streams_active: IntGaugeVec,
+    pub response_bytes: IntCounterVec,
+    pub etcd_errors: IntCounterVec,
+    pub member_has_leader: IntGaugeVec,
+    pub member_revision: IntGaugeVec,
+    pub member_raft_term: IntGaugeVec,
+    pub watches_active: IntGaugeVec,
+    pub watch_events: IntCounterVec,
+    pub watch_cancels: IntCounterVec,
+    pub lease_renewals: IntCounterVec,
+    pub lease_renewal_duration: HistogramVec,
     pub tls_errors: IntCounterVec,
     pub connect_errors: IntCounterVec,
     pub handshake_duration: HistogramVec,
@@ -36,13 +47,13 @@ pub struct Families {
 }
 
 impl Families {
-    pub fn new() -> Self {
+    pub fn new(latency_buckets: &[f64]) -> Self {
         let registry = Registry::new();
         let opts = |name: &str, help: &str| Opts::new(name, help).namespace("etcd_sidecar");
         let counter = |name, help, labels: &[&str]| add(&registry, IntCounterVec::new(opts(name, help), labels));
         let gauge = |name, help, labels: &[&str]| add(&registry, IntGaugeVec::new(opts(name, help), labels));
-        let histogram = |name, help, labels: &[&str]| {
-            add(&registry, HistogramVec::new(HistogramOpts::from(opts(name, help)).buckets(BUCKETS.into()), labels))
+        let histogram = |name, help, labels: &[&str], buckets: &[f64]| {
+            add(&registry, HistogramVec::new(HistogramOpts::from(opts(name, help)).buckets(buckets.into()), labels))
         };
         _ = registry.register(Box::new(ProcessCollector::for_self()));
         gauge("build_info", "Always 1, with the sidecar's version.", &["version"])
@@ -54,6 +65,7 @@ impl Families {
                 "request_duration_seconds",
                 "Time from a request's head to the end of its reply, without streams and calls that block by design.",
                 &["member", "api", "method"],
+                latency_buckets,
             ),
             requests: counter("requests_total", "Finished calls.", &["member", "api", "method", "code"]),
             streams_active: gauge(
@@ -61,16 +73,43 @@ impl Families {
                 "Open streams and calls that block by design.",
                 &["member", "method"],
             ),
+            response_bytes: counter(
+                "response_bytes_total",
+                "Bytes in the replies of finished calls.",
+                &["member", "method"],
+            ),
+            etcd_errors: counter("etcd_errors_total", "Errors that etcd itself gave.", &["member", "method", "error"]),
+            member_has_leader: gauge("member_has_leader", "1 if a member that the app uses has a leader.", &["member"]),
+            member_revision: gauge("member_revision", "The revision in the member's last reply.", &["member"]),
+            member_raft_term: gauge(
+                "member_raft_term",
+                "The term in the member's last reply. Each election raises it.",
+                &["member"],
+            ),
+            watches_active: gauge("watches_active", "Open watches.", &["member"]),
+            watch_events: counter("watch_events_total", "Events that watches delivered.", &["member"]),
+            watch_cancels: counter("watch_cancels_total", "Watches that ended or were refused.", &["member", "reason"]),
+            lease_renewals: counter("lease_renewals_total", "Answered renewals of leases.", &["member", "result"]),
+            lease_renewal_duration: histogram(
+                "lease_renewal_duration_seconds",
+                "Time that renewals of leases took.",
+                &["member"],
+                &RENEWAL_BUCKETS,
+            ),
             tls_errors: counter("tls_errors_total", "TLS failures towards members.", failure),
             connect_errors: counter("connect_errors_total", "Failures to open a TCP connection.", failure),
             handshake_duration: histogram(
                 "tls_handshake_duration_seconds",
                 "Time that TLS handshakes took.",
                 &["member"],
+                latency_buckets,
             ),
             member_rtt: add(
                 &registry,
-                GaugeVec::new(opts("member_rtt_seconds", "The kernel's smoothed TCP round-trip time."), &["member"]),
+                GaugeVec::new(
+                    opts("member_rtt_seconds", "The least TCP round-trip time of the last five minutes."),
+                    &["member"],
+                ),
             ),
             connections: counter("connections_total", "Connections that reached a member.", &["member", "protocol"]),
             connections_active: gauge("connections_active", "Open connections.", &["member", "protocol"]),
@@ -126,6 +165,13 @@ impl Families {
     /// The default identity's series have no `identity` label.
     pub fn gather(&self) -> Vec<MetricFamily> {
         let mut families = self.registry.gather();
+        // The library gives whole seconds.
+        let cpu = families.iter_mut().filter(|family| family.name() == "process_cpu_seconds_total");
+        for (series, usage) in cpu.flat_map(|family| family.mut_metric()).zip(getrusage(UsageWho::RUSAGE_SELF)) {
+            let mut counter = Counter::default();
+            counter.set_value((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6);
+            series.set_counter(counter);
+        }
         for series in families.iter_mut().flat_map(|family| family.mut_metric()) {
             let mut labels = series.take_label();
             labels.retain(|label| label.name() != "identity" || !label.value().is_empty());
@@ -136,7 +182,7 @@ impl Families {
 
     /// Removes every series whose `member` or `address` is `value`.
     pub fn forget(&self, value: &str) {
-        for family in [&self.request_duration, &self.handshake_duration] {
+        for family in [&self.request_duration, &self.handshake_duration, &self.lease_renewal_duration] {
             forget(family, value);
         }
         for family in [
@@ -146,11 +192,23 @@ impl Families {
             &self.connections,
             &self.connections_lost,
             &self.bytes,
+            &self.response_bytes,
+            &self.etcd_errors,
+            &self.watch_events,
+            &self.watch_cancels,
+            &self.lease_renewals,
         ] {
             forget(family, value);
         }
-        for family in [&self.streams_active, &self.connections_active, &self.certificate_expiry, &self.certificate_info]
-        {
+        for family in [
+            &self.streams_active,
+            &self.connections_active,
+            &self.certificate_expiry,
+            &self.certificate_info,
+            &self.member_revision,
+            &self.member_raft_term,
+            &self.watches_active,
+        ] {
             forget(family, value);
         }
         forget(&self.member_rtt, value);

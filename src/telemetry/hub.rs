@@ -6,11 +6,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::activity::Activity;
 use super::expiry::Expiries;
 use super::families::Families;
 use super::labels::LabelSet;
 use super::limiter::Limiter;
-use super::{Cause, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal, log};
+use super::{
+    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal, log,
+};
+use crate::etcd::errors::EtcdError;
 use crate::protocol::Call;
 
 const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(30);
@@ -22,6 +26,7 @@ const SERIES_TTL: Duration = Duration::from_secs(15 * 60);
 
 pub struct Telemetry {
     pub health: Health,
+    pub activity: Activity,
     pub(super) families: Families,
     pub(super) expiries: Expiries,
     labels: Mutex<Labels>,
@@ -54,8 +59,8 @@ struct Labels {
 }
 
 impl Telemetry {
-    pub fn new(ktls: bool) -> Arc<Self> {
-        let families = Families::new();
+    pub fn new(ktls: bool, latency_buckets: &[f64]) -> Arc<Self> {
+        let families = Families::new(latency_buckets);
         families.ktls_enabled.set(ktls.into());
         // Start at 0, so that `rate()` sees the first one.
         for finding in Finding::ALL {
@@ -66,6 +71,7 @@ impl Telemetry {
         }
         Arc::new(Self {
             health: Health::default(),
+            activity: Activity::default(),
             families,
             expiries: Expiries::default(),
             labels: Mutex::default(),
@@ -135,6 +141,35 @@ impl Telemetry {
             let detail = Some(detail).filter(|detail| !detail.is_empty());
             // Unquoted and last, so that a command in it can be copied as it stands.
             tracing::warn!(kind, detail, %fix, "{cause}");
+        }
+    }
+
+    /// `member` is the label that the connection's other series have.
+    pub fn etcd_error(&self, member: &str, method: &'static str, error: EtcdError) {
+        self.families.etcd_errors.with_label_values(&[member, method, error.cause().label]).inc();
+        self.warn_of(Problem::Etcd(error), member, Some(method));
+    }
+
+    /// Counts a problem for `doctor`, and logs it now and then.
+    pub fn warn_of(&self, problem: Problem, member: &str, method: Option<&'static str>) {
+        let Cause { label: error, cause, fix } = problem.cause();
+        self.count(problem, member, "", fix);
+        if let Some(suppressed) = self.may_log(cause, member, ERROR_LOG_INTERVAL) {
+            tracing::warn!(error, member, method, fix, suppressed, "{cause}");
+        }
+    }
+
+    /// For one that has no error of etcd's. The connection's loss, or the slow call, is what is logged.
+    pub fn call_failed(&self, member: &str) {
+        self.count(Problem::Seen(Diagnosis::CallsFailed), member, "", Diagnosis::CallsFailed.cause().fix);
+    }
+
+    /// `None` where it is not known.
+    pub fn set_has_leader(&self, member: &MemberLabel, has_leader: Option<bool>) {
+        let (family, member) = (&self.families.member_has_leader, self.member_value(member));
+        match has_leader {
+            Some(has_leader) => family.with_label_values(&[&*member]).set(has_leader.into()),
+            None => _ = family.remove_label_values(&[&*member]),
         }
     }
 
@@ -242,7 +277,7 @@ mod tests {
 
     #[test]
     fn only_a_departed_members_series_expire() {
-        let telemetry = Telemetry::new(false);
+        let telemetry = Telemetry::new(false, &[1.0]);
         let open =
             |name: &str| ConnectionSeries::open(&telemetry, &MemberLabel::Name(name.into()), Protocol::Http2, None);
         telemetry.set_members(vec![info("stays")]);
@@ -261,7 +296,7 @@ mod tests {
 
     #[test]
     fn a_members_name_stays_text() {
-        let telemetry = Telemetry::new(false);
+        let telemetry = Telemetry::new(false, &[1.0]);
         telemetry.set_members(vec![info("a\"} 1\nfake 2")]);
         assert!(telemetry.render().contains(r#"member="a\"} 1\nfake 2"} 1"#));
     }

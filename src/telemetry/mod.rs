@@ -1,14 +1,18 @@
 //! Metric families, labels, the log, and the words for every cause.
 
+pub mod activity;
 mod causes;
 mod connection;
+mod etcd_errors;
 mod expiry;
 mod families;
 mod health;
 mod hub;
 mod labels;
+mod leases;
 mod limiter;
 mod log;
+mod text;
 
 pub use causes::{Cause, ConnectReason, Diagnosis, Failure, Finding, Loss, Problem, Reason, Refusal, TlsReason};
 pub use connection::{ConnectionSeries, Handshake, Path};
@@ -16,4 +20,6 @@ pub use expiry::Expiry;
 pub use health::Health;
 pub use hub::{Counted, Telemetry};
 pub use labels::{MemberInfo, MemberLabel};
+pub use leases::Renewal;
 pub use log::Log;
+pub use text::printable;

@@ -27,13 +27,24 @@ pub fn verify(links: &[Certificate]) -> Result<(), Refusal> {
         None => refusal(0, "cannot be read as X.509, or one of its issuers cannot"),
         Some(Ok(())) => Ok(()),
         Some(Err((position, sys::X509_V_ERR_PERMITTED_VIOLATION | sys::X509_V_ERR_EXCLUDED_VIOLATION))) => {
-            refusal(position, "has a name that the nameConstraints of its issuers do not allow")
+            refusal(position, "has a name, or a CN, that the nameConstraints of its issuers do not allow")
         }
         Some(Err((position, code))) => {
             // SAFETY: for any code, the result is a static string that ends in a zero.
             let words = unsafe { CStr::from_ptr(sys::X509_verify_cert_error_string(code.into())) };
             refusal(position, &format!("fails a check: {}", words.to_string_lossy()))
         }
+    }
+}
+
+pub fn is_signed_by(certificate: &Certificate, issuer: &Certificate) -> bool {
+    let Some((certificate, issuer)) = parse(certificate).zip(parse(issuer)) else { return false };
+    // SAFETY: both are alive throughout, and the key is borrowed from the issuer.
+    unsafe {
+        let key = sys::X509_get0_pubkey(issuer.get());
+        let holds = !key.is_null() && sys::X509_verify(certificate.get(), key) == 1;
+        sys::ERR_clear_error();
+        holds
     }
 }
 
@@ -50,7 +61,7 @@ fn run(links: &[Certificate]) -> Option<Result<(), (usize, c_int)>> {
         let is_ready = below.iter().skip(1).all(|link| sys::OPENSSL_sk_push(stack.get(), link.get().cast::<c_void>()) > 0)
             && sys::X509_STORE_add_cert(store.get(), root.get()) == 1
             // As in Go, an intermediate in the bundle is a root.
-            && sys::X509_STORE_set_flags(store.get(), sys::X509_V_FLAG_PARTIAL_CHAIN as _) == 1
+            && sys::X509_STORE_set_flags(store.get(), (sys::X509_V_FLAG_PARTIAL_CHAIN | sys::X509_V_FLAG_POLICY_CHECK) as _) == 1
             && sys::X509_STORE_CTX_init(context.get(), store.get(), leaf.get(), stack.get().cast()) == 1;
         is_ready.then(|| match sys::X509_verify_cert(context.get()) {
             1 => Ok(()),

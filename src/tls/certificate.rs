@@ -5,14 +5,11 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer};
-use x509_parser::error::X509Error;
 use x509_parser::extensions::GeneralName;
-use x509_parser::oid_registry::{OID_PKCS1_MD5WITHRSAENC, OID_PKCS1_SHA1WITHRSA};
 use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
-use x509_parser::public_key::PublicKey;
 
-const MIN_RSA_BITS: usize = 2048;
-const ECDSA_WITH_SHA1: &str = "1.2.840.10045.4.1";
+use super::algorithms::{unfit_key, unfit_signature};
+
 /// The extensions under 2.5.29 that Go lets be critical.
 const UNDERSTOOD: [&str; 12] = ["14", "15", "17", "19", "30", "31", "32", "33", "35", "36", "37", "54"];
 
@@ -40,10 +37,10 @@ pub struct Certificate {
     pub(super) key_cert_sign: bool,
     pub(super) max_path_length: Option<u32>,
     pub(super) unknown_critical_extension: Option<String>,
-    /// The hash that it was signed with, if that is broken.
-    pub(super) weak_hash: Option<&'static str>,
-    /// The size of an RSA key that is too small.
-    pub(super) weak_rsa_bits: Option<usize>,
+    /// What it was signed with, unless that is strong and known.
+    pub(super) unfit_signature: Option<&'static str>,
+    /// The same, for its key.
+    pub(super) unfit_key: Option<String>,
     pub(super) public_key: SubjectPublicKeyInfoDer<'static>,
 }
 
@@ -69,7 +66,6 @@ impl Certificate {
         let common_name = x509.subject().iter_common_name().last().and_then(|name| name.as_str().ok());
         let critical = x509.extensions().iter().filter(|extension| extension.critical);
         let is_understood = |oid: &String| oid.strip_prefix("2.5.29.").is_some_and(|last| UNDERSTOOD.contains(&last));
-        let signature = &x509.signature_algorithm.algorithm;
         Some(Self {
             der: der.to_vec().into(),
             subject: x509.subject().to_string(),
@@ -94,18 +90,8 @@ impl Certificate {
             unknown_critical_extension: critical
                 .map(|extension| extension.oid.to_id_string())
                 .find(|oid| !is_understood(oid)),
-            weak_hash: match signature {
-                _ if *signature == OID_PKCS1_MD5WITHRSAENC => Some("MD5"),
-                _ if *signature == OID_PKCS1_SHA1WITHRSA || signature.to_id_string() == ECDSA_WITH_SHA1 => {
-                    Some("SHA-1")
-                }
-                _ => None,
-            },
-            weak_rsa_bits: match x509.public_key().parsed() {
-                Ok(PublicKey::RSA(key)) => Some(key.modulus.iter().skip_while(|byte| **byte == 0).count() * 8),
-                _ => None,
-            }
-            .filter(|bits| *bits < MIN_RSA_BITS),
+            unfit_signature: unfit_signature(&x509.signature_algorithm),
+            unfit_key: unfit_key(x509.public_key()),
             public_key: x509.public_key().raw.to_vec().into(),
         })
     }
@@ -143,17 +129,6 @@ impl Certificate {
             Some(wildcard) => parent.is_some_and(|(_, parent)| parent == wildcard),
             None => !host.is_empty() && *name == host,
         })
-    }
-
-    /// For describing a chain, never for trusting one: a signature that cannot be checked here passes.
-    pub(super) fn seems_signed_by(&self, issuer: &Self) -> bool {
-        let verified = || {
-            let (own, issuer) =
-                (X509Certificate::from_der(&self.der).ok()?.1, X509Certificate::from_der(&issuer.der).ok()?.1);
-            Some(own.verify_signature(Some(issuer.public_key())))
-        };
-        self.issuer == issuer.subject
-            && (issuer.weak_rsa_bits.is_some() || verified() != Some(Err(X509Error::SignatureVerificationError)))
     }
 }
 

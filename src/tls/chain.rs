@@ -1,13 +1,15 @@
 //! A certificate with its issuers, to tell when it ends and what Go would hold against it.
 //! It never decides that one is trusted.
 
-use super::Certificate;
+use std::cmp::Reverse;
+
+use super::{Certificate, aws_lc};
 use crate::telemetry::Expiry;
 
 /// More than either verifier follows.
 const MAX_LINKS: usize = 10;
-/// Each costs a signature check, and a server may send any number.
-const MAX_CANDIDATES: usize = 8;
+/// A server may send any number of certificates.
+const MAX_SIGNATURE_CHECKS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Chain {
@@ -39,19 +41,35 @@ pub enum FlawKind {
 }
 
 impl Chain {
-    /// Of several possible issuers, it takes one that is current, then one from the bundle, then the last to expire.
+    /// The best of [`Self::all`].
     pub fn assemble(leaf: Certificate, intermediates: &[Certificate], bundle: &[Certificate]) -> Self {
+        Self::all(leaf, intermediates, bundle).swap_remove(0)
+    }
+
+    /// Every way up from the leaf, and at least one. First come those that reach the bundle, then those that last longest.
+    pub fn all(leaf: Certificate, intermediates: &[Certificate], bundle: &[Certificate]) -> Vec<Self> {
         let is_in = |list: &[Certificate], link: &Certificate| list.iter().any(|other| other.der == link.der);
-        let mut links = vec![leaf];
-        while let Some(top) = links.last().filter(|top| !is_in(bundle, top) && links.len() < MAX_LINKS) {
-            let named =
-                bundle.iter().chain(intermediates).filter(|link| link.subject == top.issuer && !is_in(&links, link));
-            let issuers = named.take(MAX_CANDIDATES).filter(|issuer| top.seems_signed_by(issuer));
-            let best = issuers.max_by_key(|link| (link.date_problem().is_none(), is_in(bundle, link), link.not_after));
-            let Some(issuer) = best else { break };
-            links.push(issuer.clone());
+        let (mut growing, mut chains, mut checks) = (vec![vec![leaf]], Vec::new(), 0..MAX_SIGNATURE_CHECKS);
+        while let Some(links) = growing.pop() {
+            let (top, before) = (&links[links.len() - 1], growing.len());
+            let is_anchored = is_in(bundle, top);
+            let may_follow = |link: &&Certificate| {
+                !is_anchored && links.len() < MAX_LINKS && link.subject == top.issuer && !is_in(&links, link)
+            };
+            for issuer in
+                bundle.iter().chain(intermediates.iter().filter(|link| !is_in(bundle, link))).filter(may_follow)
+            {
+                if checks.next().is_some() && aws_lc::is_signed_by(top, issuer) {
+                    growing.push([&links[..], std::slice::from_ref(issuer)].concat());
+                }
+            }
+            if growing.len() == before {
+                chains.push(Self { links, is_anchored });
+            }
         }
-        Self { is_anchored: links.last().is_some_and(|top| is_in(bundle, top)), links }
+        let is_current = |chain: &Self| chain.links.iter().all(|link| link.date_problem().is_none());
+        chains.sort_by_key(|chain| Reverse((chain.is_anchored, is_current(chain), chain.expiry().not_after)));
+        chains
     }
 
     pub fn links(&self) -> &[Certificate] {
@@ -98,10 +116,8 @@ impl Chain {
                     .filter(|limit| is_issuer && position - 1 > *limit as usize)
                     .map(|limit| format!("has pathlen:{limit}, and more CAs than that are beneath it")),
                 link.unknown_critical_extension.as_ref().map(|oid| format!("has the unknown critical extension {oid}")),
-                link.weak_hash.filter(|_| !is_root).map(|hash| format!("is signed with {hash}")),
-                link.weak_rsa_bits
-                    .filter(|_| purpose == Purpose::Server)
-                    .map(|bits| format!("has an RSA-{bits} key, which is too weak")),
+                link.unfit_signature.filter(|_| !is_root).map(|algorithm| format!("is signed with {algorithm}")),
+                link.unfit_key.as_ref().filter(|_| purpose == Purpose::Server).map(|key| format!("has {key}")),
             ];
             let flaws = [
                 (FlawKind::Dates, link.date_problem()),

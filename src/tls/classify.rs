@@ -93,7 +93,14 @@ fn of_alert(alert: Alert, fault: &Fault, own: &Identity) -> Failure {
         return Failure::tls(TlsReason::ClientCertRejected, format!("{fault}, and this identity has no certificate"))
             .with_fix("mount a client certificate and its key, in place of --no-client-cert");
     };
-    let whose = |text: &dyn ToString| format!("{}; the client is {}", text.to_string(), pair.chain.leaf().title());
+    let whose = |text: &dyn ToString| {
+        format!(
+            "{}; the client is {}, from {}",
+            text.to_string(),
+            pair.chain.leaf().title(),
+            own.file("--cert", "tls.crt")
+        )
+    };
     let Some(flaw) = pair.chain.flaws(Purpose::Client).next() else { return Failure::tls(reason, whose(fault)) };
     match flaw.kind {
         FlawKind::Dates if flaw.is_leafs => Failure::tls(TlsReason::ClientCertExpired, whose(&flaw.text)),

@@ -51,7 +51,7 @@ impl Contents {
             return Ok(Self { name: source.name.as_str().into(), cacert, pair: None });
         }
         let cert = IdentityFile::read(flag("--cert"), &source.cert).map_err(|error| match has_none() {
-            true if error.is_missing() => IdentityError {
+            true if error.is_missing() && source.name.is_empty() => IdentityError {
                 fix: "mount the Secret there, or correct the path; if etcd takes passwords alone, give --no-client-cert",
                 ..error
             },
@@ -90,6 +90,11 @@ impl Identity {
         Some(Expiry { not_after: last.not_after, link: "root", subject: last.subject.clone() })
     }
 
+    /// How a message names one of its files.
+    pub fn file(&self, flag: &str, name: &str) -> String {
+        if self.name.is_empty() { flag.to_owned() } else { format!("{}/{name}", self.name) }
+    }
+
     pub fn leaf(&self) -> Option<&Certificate> {
         Some(self.pair.as_ref()?.chain.leaf())
     }
@@ -108,8 +113,8 @@ impl KeyPair {
     pub fn parse(cert: &IdentityFile, key: &IdentityFile, bundle: &[Certificate]) -> Result<Self, IdentityError> {
         let mut links = cert.certificates()?;
         let signer = rustls::crypto::aws_lc_rs::sign::any_supported_type(&key.private_key()?).map_err(|_| {
-            let cause = match links[0].weak_rsa_bits {
-                Some(bits) => format!("RSA-{bits} is too weak, in the certificate {:?}", links[0].subject),
+            let cause = match &links[0].unfit_key {
+                Some(key) => format!("the certificate {:?} has {key}", links[0].subject),
                 None => "the key is damaged, or of a kind that TLS cannot use".to_owned(),
             };
             key.error(cause, "use RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519")

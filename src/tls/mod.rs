@@ -1,5 +1,6 @@
 //! Identities, verification and handshakes; TLS records in user space and in the kernel.
 
+mod algorithms;
 mod app_bundle;
 mod app_server;
 mod aws_lc;

@@ -74,9 +74,8 @@ impl Trust {
     fn choose(&self, leaf: &Certificate, intermediates: &[Certificate]) -> Result<Trusted, Failure> {
         let (mut accepted, mut nearest) = (Vec::new(), None);
         for identity in self.identities.iter() {
-            let chain = Chain::assemble(leaf.clone(), intermediates, &identity.bundle);
-            match verify(&chain, intermediates, identity) {
-                Ok(()) => accepted.push((chain, identity.clone())),
+            match verify(Chain::all(leaf.clone(), intermediates, &identity.bundle), intermediates, identity) {
+                Ok(chain) => accepted.push((chain, identity.clone())),
                 Err(failure) if failure.reason != Reason::Tls(TlsReason::ServerUntrusted) => nearest = Some(failure),
                 Err(failure) => _ = nearest.get_or_insert(failure),
             }
@@ -95,19 +94,24 @@ impl Trust {
 }
 
 /// What webpki refuses gets a second look, and must then pass both AWS-LC and Go's own rules.
-fn verify(chain: &Chain, intermediates: &[Certificate], identity: &Identity) -> Result<(), Failure> {
-    let leaf = chain.leaf();
+fn verify(mut chains: Vec<Chain>, intermediates: &[Certificate], identity: &Identity) -> Result<Chain, Failure> {
+    chains.sort_by_key(|chain| (!chain.is_anchored, chain.flaws(Purpose::Server).next().is_some()));
+    let (best, leaf) = (&chains[0], chains[0].leaf());
     // As in Go, a certificate that is itself in the bundle needs no chain.
-    let is_pinned = chain.is_anchored && chain.links().len() == 1;
-    let is_usable = leaf.weak_rsa_bits.is_none() && leaf.server_auth && leaf.date_problem().is_none();
-    if is_usable
-        && (is_pinned && leaf.unknown_critical_extension.is_none() || webpki_accepts(leaf, intermediates, identity))
-    {
-        return Ok(());
+    let is_pinned = best.is_anchored && best.links().len() == 1 && leaf.unknown_critical_extension.is_none();
+    let is_usable = leaf.unfit_key.is_none() && leaf.server_auth && leaf.date_problem().is_none();
+    if is_usable && (is_pinned || webpki_accepts(leaf, intermediates, identity)) {
+        return Ok(chains.swap_remove(0));
     }
+    let look = |chain: &Chain| second_look(chain, intermediates, identity).map(|()| chain.clone());
+    chains[1..].iter().fold(look(best), |verdict, chain| verdict.or_else(|failure| look(chain).or(Err(failure))))
+}
+
+fn second_look(chain: &Chain, intermediates: &[Certificate], identity: &Identity) -> Result<(), Failure> {
+    let leaf = chain.leaf();
     let whose = |text: String| format!("{text}; the member is {}, with {}", leaf.title(), leaf.names());
     if !chain.is_anchored {
-        return Err(untrusted(chain, identity));
+        return Err(untrusted(chain, intermediates, identity));
     }
     if let Some(flaw) = chain.flaws(Purpose::Server).next() {
         let top = chain.top();
@@ -140,12 +144,19 @@ fn webpki_accepts(leaf: &Certificate, intermediates: &[Certificate], identity: &
     })
 }
 
-fn untrusted(chain: &Chain, identity: &Identity) -> Failure {
+fn untrusted(chain: &Chain, intermediates: &[Certificate], identity: &Identity) -> Failure {
     let (top, name) = (chain.top(), chain.name(chain.links().len() - 1));
     let failure = |problem: String| {
         Failure::tls(TlsReason::ServerUntrusted, format!("{name} {problem}; the member has {}", chain.leaf().names()))
     };
-    if identity.bundle.iter().any(|ca| ca.subject == top.issuer) {
+    let is_issuer = |link: &Certificate| link.subject == top.issuer && link.der != top.der;
+    let is_known = identity.bundle.iter().chain(intermediates).any(is_issuer);
+    if let Some(algorithm) = top.unfit_signature.filter(|_| is_known) {
+        Failure::tls(TlsReason::ServerCertInvalid, format!("{name} is signed with {algorithm}"))
+    } else if intermediates.iter().any(is_issuer) {
+        failure(format!("is issued by {:?}, and the one of that name that was sent has another key", top.issuer))
+            .with_fix("append the right intermediate to the member's --cert-file")
+    } else if is_known {
         failure(format!("is issued by {:?}, and the CA of that name in --cacert has another key", top.issuer))
     } else if top.subject == top.issuer {
         failure("is self-signed, and is not in --cacert".to_owned())

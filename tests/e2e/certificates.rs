@@ -59,6 +59,14 @@ const MEMBERS: &[(&str, Both)] = &[
     ("ca mid ca; member mid basicConstraints=CA:TRUE; cp mid.crt top.crt", Accept),
     ("ca one ca; ca two one; member two; cat leaf.crt one.crt two.crt ca.crt >leaf.chain", Accept),
     ("CN=same ca old self; CN=same ca top self; member top basicConstraints=CA:TRUE; cat old.crt >>top.crt", Accept),
+    (
+        "KEY='-algorithm ec -pkeyopt ec_paramgen_curve:P-521'; CN=same ca top self; DAYS=90 CN=same ca old self; member top basicConstraints=CA:TRUE; cat old.crt >>top.crt",
+        Accept,
+    ),
+    (
+        "ca other self; ca mid ca; openssl x509 -in mid.crt -CA other.crt -CAkey other.key -days 90 -out cross.crt; member mid basicConstraints=CA:TRUE; cat cross.crt >>leaf.chain",
+        Accept,
+    ),
     ("member self", Refuse(r#"the certificate "CN=leaf" is self-signed"#)),
     (
         "ca mid ca; member mid; cp leaf.crt leaf.chain",
@@ -78,6 +86,16 @@ const MEMBERS: &[(&str, Both)] = &[
     ("PATHLEN=0 ca one ca; ca two one; member two", Refuse(r#""CN=one" has pathlen:0"#)),
     ("HASH=-sha1 member ca", Refuse(r#""CN=leaf" is signed with SHA-1"#)),
     ("HASH=-sha1 ca mid ca; member mid basicConstraints=CA:TRUE", Refuse(r#""CN=mid" is signed with SHA-1"#)),
+    (
+        "KEY='-algorithm rsa' ca mid ca; HASH='-sha1 -sigopt rsa_padding_mode:pss' member mid",
+        Refuse("an RSA-PSS that is not SHA-2"),
+    ),
+    ("HASH=-sha224 member ca", Refuse("is signed with an algorithm other than")),
+    (
+        "KEY='-algorithm ec -pkeyopt ec_paramgen_curve:secp256k1' ca mid ca; member mid",
+        Refuse(r#""CN=mid" has a key that is not"#),
+    ),
+    ("ca mid ca policyConstraints=critical,requireExplicitPolicy:0; member mid", Refuse("policy")),
     ("member ca 1.2.3.4=critical,DER:05:00", Refuse("unknown critical extension 1.2.3.4")),
     ("ca mid ca 'nameConstraints=critical,excluded;IP:10.0.0.0/255.0.0.0'; member mid", Refuse("nameConstraints")),
     (
@@ -102,6 +120,10 @@ const MEMBERS: &[(&str, Both)] = &[
     (
         "ca mid ca 'nameConstraints=critical,permitted;URI:test'; NAMES=IP:10.79.0.10,URI:spiffe://lab.test/a member mid",
         OnlySidecarRefuses("nameConstraints"),
+    ),
+    (
+        "ca mid ca 'nameConstraints=permitted;DNS:lab'; CN=m0.other member mid basicConstraints=CA:TRUE",
+        OnlySidecarRefuses("or a CN"),
     ),
     ("DAYS=-1 ca top self; member top", OnlyEtcdctlRefuses(r#"the root "CN=top" expired on"#)),
     (

@@ -170,3 +170,50 @@ async fn slow_calls_are_logged_once_in_five_seconds_with_the_number_left_out() {
     assert!(first["request_bytes"] == 31 && first["response_bytes"].as_u64() > Some(5) && first["seconds"].is_f64());
     assert!(!sidecar.output().contains("secret"));
 }
+
+#[test]
+fn doctor_fails_on_a_gateway_that_is_off_or_broken_once_the_app_uses_it() {
+    for (flags, kind) in [("--enable-grpc-gateway=false", "gateway_disabled"), ("", "gateway_broken")] {
+        let lab = Lab::new();
+        lab.ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]).only_server_auth());
+        let _cluster = lab.cluster_with(ClusterPlan { size: 1, names: &[], flags, ..ClusterPlan::default() });
+        let sidecar = lab.sidecar("--endpoints=10.79.0.10");
+        sh("etcd-sidecar doctor").ok();
+        sh("curl -s $M0/v3/kv/range?[1-2] -d '{}'").ok();
+        assert!(assert_only_finding(&sidecar, kind, 2).contains("--translate json"));
+        assert!(sh("etcd-sidecar doctor").fails().contains(&format!("FAIL {kind} (gateway")));
+    }
+}
+
+#[test]
+fn http_sent_to_a_port_that_serves_only_grpc_is_named() {
+    let lab = Lab::new();
+    // As etcd's does, this server starts with its SETTINGS. etcd 3.4.23 cannot split its ports.
+    let server =
+        lab.tls_server(crate::lab::TLS13, |stream| _ = std::io::Write::write_all(stream, &[0, 0, 0, 4, 0, 0, 0, 0, 0]));
+    let sidecar = lab.sidecar("");
+    _ = http_get(&server, "/version");
+    assert!(assert_only_finding(&sidecar, "grpc_only_port", 1).contains("dial the HTTP port"));
+}
+
+#[test]
+fn doctor_warns_with_no_member_and_passes_a_stray_request_and_a_member_behind_a_balancer() {
+    let lab = Lab::new();
+    let plan = ClusterPlan {
+        size: 1,
+        advertise: "https://localhost:2379",
+        peer_host: "localhost",
+        flags: "--enable-v2=false",
+        ..ClusterPlan::default()
+    };
+    let _cluster = lab.cluster_with(plan);
+    let sidecar = lab.sidecar("");
+    assert!(sh("etcd-sidecar doctor").ok().contains("WARN no_endpoints"));
+    sh("curl -s $M0/v2/keys; etcdctl --endpoints $M0 put a b").ok();
+    sidecar.expect("requests_total method=Put", 1);
+    let report = eventually(|| sh("sleep 1; etcd-sidecar doctor").result());
+    assert!(
+        report.contains("takes this identity, and lets it read") && report.contains("WARN v2_disabled"),
+        "{report}"
+    );
+}

@@ -167,3 +167,20 @@ async fn a_connection_whose_member_could_not_be_named_at_first_gets_the_name_lat
     sidecar.expect("connections_active member=etcd-0", 1);
     sidecar.expect("requests_total member=etcd-0 method=Put", 1);
 }
+
+#[test]
+fn buckets_can_be_chosen_scrapes_are_compressed_and_cpu_time_is_fine_grained() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("--latency-buckets=0.01,150ms,1");
+    sh("etcdctl --endpoints $M0 put a b").ok();
+    sidecar.expect("request_duration_seconds_count", 1);
+    assert_eq!(sidecar.metrics().series("request_duration_seconds_bucket").len(), 4);
+    assert_eq!(sidecar.metrics().series("request_duration_seconds_bucket le=0.15").len(), 1);
+    let cpu = sh("curl -s -H 'Accept-Encoding: br, gzip;q=0.5' localhost:15380/metrics | gunzip | grep ^process_cpu | cut -d' ' -f2").ok();
+    assert!(cpu.parse::<f64>().unwrap().fract() > 0.0, "{cpu}");
+    assert!(sh("curl -s -H 'Accept-Encoding: gzip;q=0' localhost:15380/metrics").ok().starts_with("# HELP"));
+    for bounds in ["1,0.5", "0", "nan", "1,1"] {
+        sh(&format!("etcd-sidecar run --latency-buckets {bounds}")).fails_with_one_line(&["--latency-buckets"]);
+    }
+}

@@ -12,13 +12,29 @@ groups:
               and on (job, instance) etcd_sidecar_build_info offset 5m)
             or increase(etcd_sidecar_tls_errors_total[5m])
           )
-      - record: member_reason:etcd_sidecar_connect_errors:increase5m
+      - record: address_reason:etcd_sidecar_connect_errors:increase5m
         expr: |
-          sum without (address) (
+          sum without () (
             (etcd_sidecar_connect_errors_total and on (job, instance) time() - process_start_time_seconds < 300)
             or ((etcd_sidecar_connect_errors_total unless etcd_sidecar_connect_errors_total offset 5m)
               and on (job, instance) etcd_sidecar_build_info offset 5m)
             or increase(etcd_sidecar_connect_errors_total[5m])
+          )
+      - record: member_error:etcd_sidecar_etcd_errors:increase5m
+        expr: |
+          sum without (method) (
+            (etcd_sidecar_etcd_errors_total and on (job, instance) time() - process_start_time_seconds < 300)
+            or ((etcd_sidecar_etcd_errors_total unless etcd_sidecar_etcd_errors_total offset 5m)
+              and on (job, instance) etcd_sidecar_build_info offset 5m)
+            or increase(etcd_sidecar_etcd_errors_total[5m])
+          )
+      - record: member_result:etcd_sidecar_lease_renewals:increase5m
+        expr: |
+          sum without () (
+            (etcd_sidecar_lease_renewals_total and on (job, instance) time() - process_start_time_seconds < 300)
+            or ((etcd_sidecar_lease_renewals_total unless etcd_sidecar_lease_renewals_total offset 5m)
+              and on (job, instance) etcd_sidecar_build_info offset 5m)
+            or increase(etcd_sidecar_lease_renewals_total[5m])
           )
       - record: member_code:etcd_sidecar_requests:increase5m
         expr: |
@@ -28,6 +44,15 @@ groups:
               and on (job, instance) etcd_sidecar_build_info offset 5m)
             or increase(etcd_sidecar_requests_total[5m])
           )
+      # A pod that never reached a member knows only its address. Another's member list has the name.
+      - record: member_reason:etcd_sidecar_connect_errors:increase5m
+        expr: |
+          sum without (address) (
+            sum without (member) (address_reason:etcd_sidecar_connect_errors:increase5m{member!="http-proxy"})
+              * on (address) group_left (member)
+              topk by (address) (1, group by (address, member) (etcd_sidecar_member_info{address!=""}))
+            or ignoring (member) address_reason:etcd_sidecar_connect_errors:increase5m
+          )
       # With the link that ends first, where the sidecar is new enough to name it.
       - record: link:etcd_sidecar_certificate_expiry:timestamp_seconds
         expr: |
@@ -35,19 +60,19 @@ groups:
             * ignoring (link, subject) group_left (link, subject) etcd_sidecar_certificate_info
           or ignoring (link, subject) etcd_sidecar_certificate_expiry_timestamp_seconds
 
+      # The alerts about a pod's Secret are by namespace, so that one bad Secret is one alert.
       - alert: EtcdSidecarTLSErrors
         expr: |
-          sum by (namespace, pod, instance, member, reason) (
+          count by (namespace, reason) (sum by (namespace, instance, reason) (
             member_reason:etcd_sidecar_tls_errors:increase5m{member!="http-proxy"}
-          ) > 0
+          ) > 0)
         labels:
           severity: warning
         annotations:
-          summary: "TLS to {{ $labels.member }} fails: {{ $labels.reason }}"
+          summary: "TLS to etcd fails in {{ $value }} pod(s): {{ $labels.reason }}"
           description: >-
-            Read the log of the sidecar in {{ or $labels.pod $labels.instance }}: the line with this reason has the
-            evidence and the fix. For client_*, fix the pod's certificate. For server_*, fix the member's, or the
-            CA in the pod's Secret.
+            Find a pod on the dashboard, and read its sidecar's log: the line with this reason has the evidence and the
+            fix. For client_*, fix the pods' certificate. For server_*, fix the member's, or the CA in the pods' Secret.
 
       - alert: EtcdSidecarMemberUnreachable
         expr: |
@@ -67,7 +92,7 @@ groups:
         expr: |
           sum by (namespace, member) (member_code:etcd_sidecar_requests:increase5m{
             member!="http-proxy",
-            code=~"Unknown|FailedPrecondition|ResourceExhausted|Internal|Unavailable|DataLoss|DeadlineExceeded|5.."
+            code=~"Unknown|FailedPrecondition|ResourceExhausted|Internal|Unavailable|DataLoss|DeadlineExceeded|429|5.."
           })
           / sum by (namespace, member) (member_code:etcd_sidecar_requests:increase5m) > 0.01
         labels:
@@ -95,15 +120,16 @@ groups:
 
       - alert: EtcdSidecarCertificateExpiring
         expr: |
-          min by (namespace, pod, instance, role, identity, link, subject) (
+          min by (namespace, role, identity, link, subject) (
             link:etcd_sidecar_certificate_expiry:timestamp_seconds{role!="server"}
           ) - time() < 7 * 86400
         labels:
           severity: warning
         annotations:
-          summary: "The {{ $labels.role }} certificate in {{ or $labels.pod $labels.instance }} has {{ $value | humanizeDuration }} left"
+          summary: "The {{ $labels.role }} certificate of pods in {{ or $labels.namespace \"this fleet\" }} has {{ $value | humanizeDuration }} left"
           description: >-
-            Renew {{ with $labels.link }}the {{ . }} "{{ $labels.subject }}"{{ else }}it{{ end }} in the pod's Secret. The sidecar loads it with no restart.
+            Renew {{ with $labels.link }}the {{ . }} "{{ $labels.subject }}"{{ else }}it{{ end }} in their Secret. The sidecar
+            loads it with no restart.
 
       # Each sidecar knows the certificate of its last handshake, so the latest date is the current one.
       - alert: EtcdSidecarMemberCertificateExpiring
@@ -123,7 +149,7 @@ groups:
       # The second half keeps firing for as long as no reload has ever worked.
       - alert: EtcdSidecarReloadFailed
         expr: |
-          sum by (namespace, pod, instance) (
+          count by (namespace, identity) (
             increase(etcd_sidecar_identity_reloads_total{result="error"}[30m]) > 0
             or (etcd_sidecar_identity_reloads_total{result="error"} > 0
               unless ignoring (result) etcd_sidecar_identity_reloads_total{result="ok"} > 0)
@@ -131,7 +157,57 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The changed identity in {{ or $labels.pod $labels.instance }} could not be loaded"
+          summary: "A changed identity could not be loaded in {{ $value }} pod(s)"
           description: >-
             Fix the Secret: the sidecar's log names the file and the fault. It goes on with the last good identity,
             but new pods will not start.
+
+      - alert: EtcdSidecarMemberHasNoLeader
+        expr: min by (namespace, member) (etcd_sidecar_member_has_leader) == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Apps use {{ $labels.member }}, which has no leader"
+          description: >-
+            Its reads may be stale, and its watches are silent. If the other members have a leader, repair this one's peer
+            network; --fence-leaderless moves apps off it. If none has, bring back a majority.
+
+      - alert: EtcdSidecarLeasesAtRisk
+        expr: |
+          sum by (namespace, result) (
+            member_result:etcd_sidecar_lease_renewals:increase5m{result=~"late|expired"}
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Leases were {{ $labels.result }} when they were renewed"
+          description: >-
+            An app may lose its lock or its registration. If etcd_sidecar_lease_renewal_duration_seconds is high, check
+            the leader. If not, look for pauses in the app, or give its leases a longer TTL.
+
+      - alert: EtcdSidecarNoSpace
+        expr: sum by (namespace) (member_error:etcd_sidecar_etcd_errors:increase5m{error="no_space"}) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: etcd refuses writes, because its database is at its quota
+          description: >-
+            Compact and defragment, or raise --quota-backend-bytes. Then run `etcdctl alarm disarm`.
+
+      # A finished Job's pod stays, with its sidecar stopped.
+      - alert: EtcdSidecarDown
+        expr: |
+          count by (namespace) (
+            (up{container="etcd-sidecar"} == 0
+              or (up == 0 and on (job, instance) last_over_time(etcd_sidecar_build_info[1h])))
+            unless on (namespace, pod) kube_pod_status_phase{phase=~"Succeeded|Failed"} == 1
+          )
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The sidecar is down in {{ $value }} pod(s)"
+          description: >-
+            Their connections to etcd are refused. Read `kubectl logs -c etcd-sidecar --previous`. If the sidecars run,
+            a NetworkPolicy keeps Prometheus from their admin port.

@@ -90,18 +90,22 @@ impl Http1 {
     }
 
     pub fn opaque(&self, from: Side) -> usize {
-        let peeking = self.exchanges.front().and_then(|first| first.call.as_ref()).is_some_and(OpenCall::wants_body);
+        let exchange = if from == Side::App { self.exchanges.back() } else { self.exchanges.front() };
+        let unread = exchange.and_then(|exchange| exchange.call.as_ref()).map_or(usize::MAX, |call| call.opaque(from));
         match self.bodies[from] {
             _ if self.blind => usize::MAX,
-            _ if from == Side::Member && (self.list_reply.is_some() || peeking) => 0,
-            body => body.map_or(0, Body::data_ahead),
+            _ if from == Side::Member && self.list_reply.is_some() => 0,
+            body => body.map_or(0, Body::data_ahead).min(unread),
         }
     }
 
     pub fn skip(&mut self, from: Side, count: usize) {
         if let (Some(body), false) = (&mut self.bodies[from], self.blind) {
             body.skip_data(count);
-            self.count_data(from, count);
+            if let Some(call) = self.current_call(from) {
+                call.bytes[from] += count as u64;
+                call.skip(from, count);
+            }
         }
     }
 
@@ -127,10 +131,8 @@ impl Http1 {
                     return Ok(Flow::Open);
                 }
                 let (piece, length) = body.step(tape.rest())?;
-                tape.pass(length);
-                if piece == Piece::Data {
-                    self.count_data(Side::App, length);
-                }
+                let bytes = tape.pass(length);
+                self.read_piece(Side::App, piece, bytes, report);
             }
             self.bodies.app = None;
             if let Some(flow) = self.begin_request(tape, report)? {
@@ -181,9 +183,9 @@ impl Http1 {
         };
         let call = OpenCall::start(verb.as_bytes(), origin_form(target).as_bytes(), false, report);
         if self.member_closed {
-            call.finish(Code::UNAVAILABLE, report);
+            call.finish(Code::UNAVAILABLE, None, report);
         } else {
-            let list = call.operation.list_format().filter(|_| self.rewrite);
+            let list = call.operation().list_format().filter(|_| self.rewrite);
             self.exchanges.push_back(Exchange { call: Some(call), kind, list });
         }
         reader.consume(length, replacement.is_none(), tape);
@@ -226,6 +228,16 @@ impl Http1 {
     /// Takes the next reply's head, if it is complete.
     fn begin_reply(&mut self, tape: &mut Tape<'_>, report: &mut Report) -> Result<bool, Malformed> {
         let reader = &mut self.heads.member;
+        // So starts the SETTINGS frame of a server that speaks only HTTP/2.
+        if !reader.holds_bytes() && tape.rest().first() == Some(&0) && self.leg.as_ref().is_none_or(|leg| leg.direct) {
+            report.notice(Notice::GrpcOnlyPort);
+            self.end_calls(Code::UNAVAILABLE, report);
+            if self.leg.is_some() {
+                return Err(BAD_HEAD);
+            }
+            self.blind = true;
+            return Ok(false);
+        }
         let Some(head) = reader.peek(tape)? else { return Ok(false) };
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut reply = httparse::Response::new(&mut headers);
@@ -248,7 +260,7 @@ impl Http1 {
             _ => Some(Body::stated(reply.headers)?.unwrap_or(Body::UntilClose)),
         };
         if let Some(call) = call.filter(|_| body.is_some() || self.blind) {
-            call.answered(status, report);
+            call.answered(status);
         }
         if let (Some(format), 200..300, Some(body)) = (list, status, body.filter(|body| *body != Body::EMPTY)) {
             let encoding = Encoding::named(header(reply.headers, "content-encoding").unwrap_or_default());
@@ -257,7 +269,7 @@ impl Http1 {
         reader.consume(length, self.list_reply.is_none(), tape);
         self.bodies.member = body;
         // An upgraded stream stays open as a call; any other upgraded call ends here.
-        if self.blind && !self.first_call().is_some_and(|call| call.operation.is_long_lived()) {
+        if self.blind && !self.current_call(Side::Member).is_some_and(|call| call.operation().is_long_lived()) {
             self.end_reply(report);
         }
         Ok(true)
@@ -272,10 +284,7 @@ impl Http1 {
         if let Some(reply) = &mut self.list_reply {
             reply.push(piece, bytes);
         }
-        if let (Piece::Data, Some(call)) = (piece, self.first_call()) {
-            call.response_bytes += length as u64;
-            call.peek(bytes, report);
-        }
+        self.read_piece(Side::Member, piece, bytes, report);
     }
 
     fn end_reply(&mut self, report: &mut Report) {
@@ -284,8 +293,8 @@ impl Http1 {
             reply.complete(report);
         }
         if let Some(call) = self.exchanges.pop_front().and_then(|first| first.call) {
-            let code = call.status.map_or(Code::UNKNOWN, Code::Http);
-            call.finish(code, report);
+            let code = call.status().map_or(Code::UNKNOWN, Code::Http);
+            call.finish(code, None, report);
         }
         if self.exchanges.is_empty() {
             self.exchanges.shrink_to(4);
@@ -294,29 +303,23 @@ impl Http1 {
 
     fn end_calls(&mut self, code: Code, report: &mut Report) {
         for call in self.exchanges.iter_mut().filter_map(|exchange| exchange.call.take()) {
-            match call.status {
-                Some(101) => call.finish(Code::Http(101), report),
+            match call.status() {
+                Some(101) => call.finish(Code::Http(101), None, report),
                 _ => call.interrupt(code, report),
             }
         }
     }
 
-    fn count_data(&mut self, from: Side, count: usize) {
-        match from {
-            Side::App => {
-                if let Some(call) = self.exchanges.back_mut().and_then(|last| last.call.as_mut()) {
-                    call.request_bytes += count as u64;
-                }
-            }
-            Side::Member => {
-                if let Some(call) = self.first_call() {
-                    call.response_bytes += count as u64;
-                }
-            }
+    fn read_piece(&mut self, from: Side, piece: Piece, bytes: &[u8], report: &mut Report) {
+        if let (Piece::Data, Some(call)) = (piece, self.current_call(from)) {
+            call.bytes[from] += bytes.len() as u64;
+            call.read(from, bytes, report);
         }
     }
 
-    fn first_call(&mut self) -> Option<&mut OpenCall> {
-        self.exchanges.front_mut()?.call.as_mut()
+    /// The one whose body `from` is sending.
+    fn current_call(&mut self, from: Side) -> Option<&mut OpenCall> {
+        let exchange = if from == Side::App { self.exchanges.back_mut() } else { self.exchanges.front_mut() };
+        exchange?.call.as_mut()
     }
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use super::frame::{DATA, END_STREAM, HEADERS, Head};
 use crate::etcd::Api;
+use crate::etcd::errors::EtcdError;
 use crate::protocol::call::OpenCall;
 use crate::protocol::grpc::MESSAGE_PREFIX;
 use crate::protocol::list_body::Encoding;
-use crate::protocol::{Code, Malformed, Report, decimal, grpc, recycle};
+use crate::protocol::{Code, Malformed, Report, Side, decimal, grpc, recycle};
 
 const MAX_OPEN_CALLS: usize = 65_536;
 
@@ -21,6 +22,7 @@ pub struct Fields {
     timeout: Option<Duration>,
     pub status: Option<u16>,
     grpc_status: Option<u8>,
+    error: Option<EtcdError>,
     pub encoding: Encoding,
 }
 
@@ -40,6 +42,7 @@ impl Fields {
             b"content-type" => self.grpc = value.starts_with(b"application/grpc"),
             b"grpc-timeout" => self.timeout = grpc::timeout(value),
             b"grpc-status" => self.grpc_status = decimal(value).and_then(|code| code.try_into().ok()),
+            b"grpc-message" => self.error = str::from_utf8(value).ok().and_then(EtcdError::of),
             b"grpc-encoding" | b"content-encoding" => self.encoding = Encoding::named(value),
             _ => {}
         }
@@ -74,9 +77,13 @@ impl Calls {
         Some(&mut self.open[index].1)
     }
 
+    pub fn opaque(&self, stream: u32, from: Side) -> usize {
+        self.index(stream).map_or(usize::MAX, |index| self.open[index].1.opaque(from))
+    }
+
     /// Whether [`Self::awaits_trailers`] needs the start of this stream's next DATA frame.
     pub fn awaits_message(&self, stream: u32) -> bool {
-        self.lone_unary(stream).is_some_and(|call| call.response_bytes == 0)
+        self.lone_unary(stream).is_some_and(|call| call.bytes.member == 0)
     }
 
     /// Whether a member's frame, given the start of its payload, opens a unary reply or holds its
@@ -85,7 +92,7 @@ impl Calls {
         let Some(call) = self.lone_unary(head.stream) else { return false };
         match (head.kind, payload) {
             (HEADERS, _) => !head.has(END_STREAM),
-            (DATA, &[_, l0, l1, l2, l3, ..]) if head.flags == 0 && call.response_bytes == 0 => {
+            (DATA, &[_, l0, l1, l2, l3, ..]) if head.flags == 0 && call.bytes.member == 0 => {
                 u32::from_be_bytes([l0, l1, l2, l3]) as usize == head.length - MESSAGE_PREFIX
             }
             _ => false,
@@ -95,12 +102,12 @@ impl Calls {
     /// The member has ended the stream, with trailers or without.
     pub fn finish(&mut self, stream: u32, trailers: Option<&Fields>, report: &mut Report) {
         let Some(call) = self.remove(stream) else { return };
-        let code = match (call.operation.api(), trailers.and_then(|fields| fields.grpc_status), call.status) {
+        let code = match (call.operation().api(), trailers.and_then(|fields| fields.grpc_status), call.status()) {
             (Api::Grpc, Some(code), _) => Code::Grpc(code),
             (Api::Grpc, None, Some(200)) | (_, _, None) => Code::UNKNOWN,
             (_, _, Some(status)) => Code::Http(status),
         };
-        call.finish(code, report);
+        call.finish(code, trailers.and_then(|fields| fields.error), report);
     }
 
     pub fn interrupt(&mut self, stream: u32, code: Code, report: &mut Report) {
@@ -121,8 +128,8 @@ impl Calls {
     fn lone_unary(&self, stream: u32) -> Option<&OpenCall> {
         let mut newest_first = self.open.iter().rev();
         let (newest, call) = newest_first.next()?;
-        let alone = newest_first.next().is_none_or(|(_, before)| before.operation.is_long_lived());
-        (*newest == stream && alone && call.operation.is_plain_unary()).then_some(call)
+        let alone = newest_first.next().is_none_or(|(_, before)| before.operation().is_long_lived());
+        (*newest == stream && alone && call.operation().is_plain_unary()).then_some(call)
     }
 
     fn remove(&mut self, stream: u32) -> Option<OpenCall> {

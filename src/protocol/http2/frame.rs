@@ -47,6 +47,11 @@ impl Head {
         self.flags & flag != 0
     }
 
+    /// Whether its whole payload is a piece of a body.
+    pub fn is_plain_data(self) -> bool {
+        self.kind == DATA && !self.has(PADDED)
+    }
+
     /// What a DATA or HEADERS frame carries, given the whole payload or its start.
     pub fn content(self, payload: &[u8]) -> Result<&[u8], Malformed> {
         let (mut start, mut padding) = (0, 0);
@@ -141,10 +146,11 @@ impl Reader {
         self.frame = Some(Frame { head, forward, wanted: wanted.min(head.length), left: head.length });
     }
 
-    /// Reads on in the current frame, and returns it once it is complete.
-    pub fn advance(&mut self, tape: &mut Tape<'_>) -> Option<Frame> {
+    /// Reads on in the current frame, shows what comes to `passing`, and returns the frame once it is complete.
+    pub fn advance(&mut self, tape: &mut Tape<'_>, passing: impl FnOnce(Head, &[u8])) -> Option<Frame> {
         let frame = self.frame.as_mut()?;
         let bytes = tape.take(frame.left, frame.forward);
+        passing(frame.head, bytes);
         let kept = &bytes[..bytes.len().min(frame.wanted)];
         self.payload.extend_from_slice(kept);
         frame.wanted -= kept.len();

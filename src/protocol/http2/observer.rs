@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use super::calls::{Calls, Fields};
 use super::frame::{
     self, ACK, CONTINUATION, DATA, END_HEADERS, END_STREAM, Frame, GOAWAY, HEADERS, Head, PING, PREFACE, PUSH_PROMISE,
-    Plan, RST_STREAM, Reader, SETTINGS, WINDOW_UPDATE,
+    Plan, RST_STREAM, Reader, SAFE_PAYLOAD, SETTINGS, WINDOW_UPDATE,
 };
 use super::hpack;
 use super::rewriter::{Admission, Backlog, Rewriter, Trailers};
 use crate::etcd::ClientUrls;
-use crate::protocol::call::PEEK;
 use crate::protocol::grpc::MESSAGE_PREFIX;
 use crate::protocol::{Code, Flow, ListId, MAX_HEAD, Malformed, Notice, Report, Side, Sides, Tape, recycle};
 
@@ -101,6 +100,9 @@ impl Http2 {
     pub fn opaque(&self, from: Side) -> usize {
         match self.halves[from].reader.frame {
             _ if self.blind => usize::MAX,
+            Some(Frame { forward: true, wanted: 0, left, head }) if head.kind == DATA => {
+                left.min(self.calls.opaque(head.stream, from))
+            }
             Some(Frame { forward: true, wanted: 0, left, .. }) => left,
             _ => 0,
         }
@@ -109,6 +111,9 @@ impl Http2 {
     pub fn skip(&mut self, from: Side, count: usize) {
         if let Some(frame) = &mut self.halves[from].reader.frame {
             frame.left = frame.left.saturating_sub(count);
+            if let Some(call) = self.calls.get(frame.head.stream).filter(|_| frame.head.kind == DATA) {
+                call.skip(from, count);
+            }
         }
     }
 
@@ -153,7 +158,12 @@ impl Http2 {
                 self.halves[from].reader.begin(head, plan, tape);
             }
             let reader = &mut self.halves[from].reader;
-            let Some(frame) = reader.advance(tape) else { return Ok(Flow::Open) };
+            let read = |head: Head, data: &[u8]| {
+                if let Some(call) = head.is_plain_data().then(|| self.calls.get(head.stream)).flatten() {
+                    call.read(from, data, report);
+                }
+            };
+            let Some(frame) = reader.advance(tape, read) else { return Ok(Flow::Open) };
             let mut payload = std::mem::take(&mut reader.payload);
             self.on_frame(from, frame, &payload, tape, report)?;
             recycle(&mut payload);
@@ -173,7 +183,12 @@ impl Http2 {
             }
         }
         Some(match (from, head.kind) {
-            (Side::Member, DATA) if self.calls.get(head.stream).is_some_and(|call| call.wants_body()) => read(1 + PEEK),
+            // etcd and its clients pad nothing, so such a frame is simply gathered.
+            (_, DATA) if !head.is_plain_data() && head.length <= SAFE_PAYLOAD => read(head.length),
+            (_, DATA) if !head.is_plain_data() => {
+                self.calls.get(head.stream).into_iter().for_each(|call| call.stop_reading(from));
+                read(0)
+            }
             (Side::Member, DATA) if self.calls.awaits_message(head.stream) => read(MESSAGE_PREFIX),
             (_, DATA) => read(0),
             (Side::Member, HEADERS) => {
@@ -200,12 +215,7 @@ impl Http2 {
     ) -> Result<(), Malformed> {
         self.only_unfinished_replies = self.only_unfinished_replies && self.calls.awaits_trailers(head, payload);
         match (from, head.kind) {
-            (Side::App, DATA) => {
-                if let Some(call) = self.calls.get(head.stream) {
-                    call.request_bytes += head.length as u64;
-                }
-            }
-            (Side::Member, DATA) => self.on_reply_data(head, forward, payload, report)?,
+            (_, DATA) => self.on_data(from, head, forward, payload, report)?,
             (_, HEADERS | CONTINUATION) => {
                 let half = &mut self.halves[from];
                 half.block.extend_from_slice(head.content(payload)?);
@@ -247,8 +257,9 @@ impl Http2 {
         Ok(())
     }
 
-    fn on_reply_data(
+    fn on_data(
         &mut self,
+        from: Side,
         head: Head,
         forward: bool,
         payload: &[u8],
@@ -256,8 +267,13 @@ impl Http2 {
     ) -> Result<(), Malformed> {
         let data = if payload.is_empty() { payload } else { head.content(payload)? };
         if let Some(call) = self.calls.get(head.stream) {
-            call.response_bytes += head.length as u64;
-            call.peek(data, report);
+            call.bytes[from] += head.length as u64;
+            if !head.is_plain_data() {
+                call.read(from, data, report);
+            }
+        }
+        if from == Side::App {
+            return Ok(());
         }
         if !forward {
             self.rewriter.collected(head, data, report);
@@ -304,14 +320,14 @@ impl Http2 {
     fn on_fields(&mut self, from: Side, opening: Head, report: &mut Report) -> Result<(), Malformed> {
         let stream = opening.stream;
         if from == Side::App {
-            let list = self.calls.start(stream, &self.fields, report)?.and_then(|call| call.operation.list_format());
+            let list = self.calls.start(stream, &self.fields, report)?.and_then(|call| call.operation().list_format());
             if let Some(format) = list.filter(|_| self.rewrite) {
                 self.rewriter.expect_list(stream, format);
             }
             return Ok(());
         }
         if let (Some(status @ 200..), Some(call)) = (self.fields.status, self.calls.get(stream)) {
-            call.answered(status, report);
+            call.answered(status);
             self.rewriter.answered(stream, status, self.fields.encoding);
         }
         if opening.has(END_STREAM) {

@@ -1,5 +1,6 @@
 //! Drives an observer as the relay does, without sockets. The fuzz targets use it too.
 
+use std::sync::LazyLock;
 use std::time::Instant;
 
 use crate::etcd::ClientUrls;
@@ -32,9 +33,12 @@ pub struct Harness {
 
 impl Harness {
     pub fn new(observer: Observer) -> Self {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let mut report = Report::new(*START);
+        report.wants_keys = true;
         Self {
             observer,
-            report: Report::new(Instant::now()),
+            report,
             transcript: Transcript::default(),
             new_url: |url| url.replace("https://", "http://"),
             unanswered: None,

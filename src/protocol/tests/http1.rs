@@ -64,7 +64,7 @@ fn every_framing_is_followed_on_one_connection() {
     assert!(transcript.events.contains(&Event::Notice(Notice::Identified(Responder::new(9, 7).unwrap()))));
     assert!(transcript.events.contains(&Event::Notice(Notice::V2KeyNotFound(b"/a b".into()))));
     assert!(
-        matches!(transcript.events[0], Event::Finished(call) if (call.request_bytes, call.response_bytes) == (10, 2))
+        matches!(&transcript.events[0], Event::Finished(call) if (call.request_bytes, call.response_bytes) == (10, 2))
     );
 }
 

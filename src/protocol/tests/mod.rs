@@ -5,6 +5,7 @@ mod harness;
 mod http1;
 mod http2;
 mod lists;
+mod messages;
 mod own_tls;
 
 use proptest::collection::vec;

@@ -7,7 +7,6 @@ use serde_json::json;
 use super::node::Node;
 use crate::cluster::CallError;
 use crate::etcd::ClusterId;
-use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::ResponseHeader;
 use crate::translate::reply::{self, Reply};
 
@@ -77,10 +76,8 @@ impl Error {
                 Ok(with_headers(reply::json(status, error.to_string() + "\n"), header))
             }
             Self::Call(error @ (CallError::Unreachable(_) | CallError::Broken(_))) => Err(error),
-            Self::Call(error) => match error.etcd_error() {
-                Some(EtcdError::PermissionDenied | EtcdError::NoUser) => ErrorCode::Unauthorized.because(error).reply(),
-                _ => ErrorCode::Internal.because(error).reply(),
-            },
+            Self::Call(error) if error.is_about_user() => ErrorCode::Unauthorized.because(error).reply(),
+            Self::Call(error) => ErrorCode::Internal.because(error).reply(),
         }
     }
 }

@@ -4,7 +4,8 @@
 const METRICS: &str = include_str!("../../../docs/metrics.md");
 const CAUSES: &str = include_str!("../../../docs/troubleshooting.md");
 /// Their values are a closed list.
-const DOCUMENTED_LABELS: [&str; 8] = ["reason", "kind", "api", "protocol", "direction", "path", "role", "result"];
+const DOCUMENTED_LABELS: [&str; 9] =
+    ["error", "reason", "kind", "api", "protocol", "direction", "path", "role", "result"];
 
 /// One scrape.
 pub struct Metrics(pub String);

@@ -12,6 +12,12 @@ const CAPTURE_FLAGS: [&str; 6] =
 pub struct Sidecar(Process);
 
 impl Lab {
+    /// With a state directory, which `tap` and `top` need.
+    pub fn sidecar_with_state(&self, flags: &str) -> Sidecar {
+        sh("install -d -o 2379 state").ok();
+        self.sidecar(&format!("--state-dir=state {flags}"))
+    }
+
     /// Runs `init` and `run`, and waits until it is ready. Write flags as `--flag=value`.
     pub fn sidecar(&self, flags: &str) -> Sidecar {
         if !flags.contains("--no-capture") {

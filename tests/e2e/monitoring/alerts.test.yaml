@@ -22,12 +22,12 @@ tests:
       - alertname: EtcdSidecarTLSErrors
         eval_time: 10m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, pod: web, member: m, reason: server_expired}
+          - exp_labels: {severity: warning, reason: server_expired}
             exp_annotations:
-              summary: "TLS to m fails: server_expired"
+              summary: "TLS to etcd fails in 1 pod(s): server_expired"
               description: >-
-                Read the log of the sidecar in web: the line with this reason has the evidence and the fix. For
-                client_*, fix the pod's certificate. For server_*, fix the member's, or the CA in the pod's Secret.
+                Find a pod on the dashboard, and read its sidecar's log: the line with this reason has the evidence and the
+                fix. For client_*, fix the pods' certificate. For server_*, fix the member's, or the CA in the pods' Secret.
 
   - name: an error before the first scrape fires, and so does the same count after a restart
     interval: 1m
@@ -114,13 +114,70 @@ tests:
   - name: a failed reload fires, and goes on while none has worked
     interval: 1m
     input_series:
-      - {series: 'etcd_sidecar_identity_reloads_total{pod="fixed", result="error"}', values: 0x4 1x60}
-      - {series: 'etcd_sidecar_identity_reloads_total{pod="fixed", result="ok"}', values: 3x9 4x60}
-      - {series: 'etcd_sidecar_identity_reloads_total{pod="broken", result="error"}', values: 0x4 1x60}
-      - {series: 'etcd_sidecar_identity_reloads_total{pod="broken", result="ok"}', values: 0x70}
+      - {series: 'etcd_sidecar_identity_reloads_total{namespace="fixed", result="error"}', values: 0x4 1x60}
+      - {series: 'etcd_sidecar_identity_reloads_total{namespace="fixed", result="ok"}', values: 3x9 4x60}
+      - {series: 'etcd_sidecar_identity_reloads_total{namespace="broken", result="error"}', values: 0x4 1x60}
+      - {series: 'etcd_sidecar_identity_reloads_total{namespace="broken", result="ok"}', values: 0x70}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 4m}
       - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 5m, exp_samples: [{labels: "{}", value: 2}]}
-      - expr: count by (alertname, pod) (ALERTS)
+      - expr: count by (alertname, namespace) (ALERTS)
         eval_time: 60m
-        exp_samples: [{labels: '{alertname="EtcdSidecarReloadFailed", pod="broken"}', value: 1}]
+        exp_samples: [{labels: '{alertname="EtcdSidecarReloadFailed", namespace="broken"}', value: 1}]
+
+  - name: one bad Secret is one alert, and a member that some pods know only by address is one too
+    interval: 1m
+    input_series:
+      - {series: 'etcd_sidecar_tls_errors_total{instance="a", member="m", reason="client_cert_expired"}', values: 0+1x20}
+      - {series: 'etcd_sidecar_tls_errors_total{instance="a", member="n", reason="client_cert_expired"}', values: 0+1x20}
+      - {series: 'etcd_sidecar_tls_errors_total{instance="b", member="m", reason="client_cert_expired"}', values: 0+1x20}
+      - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{instance="a", role="client"}', values: 1x20}
+      - {series: 'etcd_sidecar_certificate_expiry_timestamp_seconds{instance="b", role="client"}', values: 1x20}
+      - {series: 'etcd_sidecar_member_info{instance="a", member="m", address="x:1"}', values: 1x20}
+      - {series: 'etcd_sidecar_connect_errors_total{instance="a", member="m", address="x:1"}', values: 0+1x20}
+      - {series: 'etcd_sidecar_connect_errors_total{instance="b", member="x:1", address="x:1"}', values: 0+1x20}
+    promql_expr_test:
+      - expr: count by (alertname, member) (ALERTS)
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="EtcdSidecarTLSErrors"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarCertificateExpiring"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarMemberUnreachable", member="m"}', value: 1}
+
+  - name: a lasting loss of the leader, a first late lease, NOSPACE and the gateway's 429 fire, and their harmless kin do not
+    interval: 1m
+    input_series:
+      - *scraped
+      - *long_running
+      - {series: 'etcd_sidecar_member_has_leader{member="cut"}', values: 1x6 0x20}
+      - {series: 'etcd_sidecar_member_has_leader{member="electing"}', values: 1x9 0 1x20}
+      - {series: 'etcd_sidecar_lease_renewals_total{instance="a", result="ok"}', values: 0+9x20}
+      - {series: 'etcd_sidecar_lease_renewals_total{instance="a", result="late"}', values: _x10 1x20}
+      - {series: 'etcd_sidecar_etcd_errors_total{instance="a", error="no_space"}', values: _x10 1x20}
+      - {series: 'etcd_sidecar_etcd_errors_total{instance="a", namespace="b", error="compacted"}', values: 0+9x20}
+      - {series: 'etcd_sidecar_requests_total{instance="a", member="m", code="429"}', values: _x10 1x20}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 6m}
+      - expr: count by (alertname, member, result) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="EtcdSidecarMemberHasNoLeader", member="cut"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarLeasesAtRisk", result="late"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarNoSpace"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarCallsFailing", member="m"}', value: 1}
+
+  - name: a sidecar that stopped or never started fires, but not a finished Job's or another exporter
+    interval: 1m
+    input_series:
+      - {series: 'up{instance="a", namespace="stopped"}', values: 1x4 0x20}
+      - {series: 'etcd_sidecar_build_info{instance="a"}', values: 1x4 stale}
+      - {series: 'up{instance="b", namespace="never", container="etcd-sidecar"}', values: 0x25}
+      - {series: 'up{instance="c", namespace="job", pod="done", container="etcd-sidecar"}', values: 1x4 0x20}
+      - {series: 'kube_pod_status_phase{namespace="job", pod="done", phase="Succeeded"}', values: 0x4 1x20}
+      - {series: 'up{instance="d", namespace="other"}', values: 0x25}
+    promql_expr_test:
+      - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="EtcdSidecarDown", namespace="stopped"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarDown", namespace="never"}', value: 1}

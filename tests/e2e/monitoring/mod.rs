@@ -56,7 +56,10 @@ async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {
                 client.get("a").await.unwrap();
             }
         }
-        eventually(|| query(&lab, &format!("sum(etcd_sidecar_requests_total) == {}", 3 * round)));
+        cluster.admin(0, "put a b").ok();
+        sh("etcdctl --endpoints $M0 lease keep-alive --once 404");
+        eventually(|| query(&lab, &format!("sum(etcd_sidecar_requests_total{{method='Range'}}) == {}", 3 * round)));
+        eventually(|| query(&lab, &format!("sum(etcd_sidecar_lease_renewals_total) == {round}")));
     }
 
     let client = Client::connect(&Cluster::address(2)).await.unwrap();
@@ -107,9 +110,9 @@ async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {
     eventually(|| query(&lab, "etcd_sidecar_tls_errors_total offset 6s"));
     assert_eq!(query(&lab, &format!("sum_over_time(({bars})[10m:2s])")).unwrap()[0].1, 1.0);
 
-    let expected = "EtcdSidecarCallsFailing etcd-2, EtcdSidecarCertificateExpiring -, \
+    let expected = "EtcdSidecarCallsFailing etcd-2, EtcdSidecarCertificateExpiring -, EtcdSidecarLeasesAtRisk -, \
         EtcdSidecarMemberCertificateExpiring etcd-0, EtcdSidecarMemberUnreachable etcd-2, \
-        EtcdSidecarReloadFailed -, EtcdSidecarTLSErrors etcd-2";
+        EtcdSidecarReloadFailed -, EtcdSidecarTLSErrors -";
     eventually(|| {
         let firing = values(&query(&lab, "ALERTS{alertstate='firing'}")?, &["alertname", "member"]);
         (firing == expected).then_some(()).ok_or(firing)

@@ -1,0 +1,104 @@
+//! The socket that `tap` and `top` read: a line of JSON for each [`Message`]. Its form may change between releases.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+use tokio::time;
+
+use crate::telemetry::Telemetry;
+use crate::telemetry::activity::{CallRecord, OpenRecord};
+
+const MAX_LISTENERS: usize = 8;
+const OPEN_INTERVAL: Duration = Duration::from_secs(1);
+const BATCH: usize = 128;
+
+/// A listener's one byte: whether it wants the open watches and leases too.
+pub const CALLS: u8 = b'c';
+pub const CALLS_AND_OPEN: u8 = b'o';
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Message<Call = CallRecord> {
+    Call(Call),
+    /// So many calls were left out, because the listener was slow.
+    Lost(u64),
+    Open(OpenRecord),
+    Refused(String),
+}
+
+pub fn socket_path(state_dir: &Path) -> PathBuf {
+    state_dir.join("tap.sock")
+}
+
+/// The sidecar works without it, so a failure is only logged.
+pub fn start(state_dir: &Path, telemetry: &Arc<Telemetry>) {
+    let path = socket_path(state_dir);
+    _ = fs::remove_file(&path);
+    let bound = UnixListener::bind(&path)
+        .and_then(|listener| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener));
+    match bound {
+        Ok(listener) => telemetry.health.spawn("tap", accept(listener, telemetry.clone())),
+        Err(error) => tracing::warn!(?path, %error, "tap and top will not work, since their socket cannot be made"),
+    }
+}
+
+async fn accept(listener: UnixListener, telemetry: Arc<Telemetry>) {
+    let (places, own_uid) = (Arc::new(Semaphore::new(MAX_LISTENERS)), nix::unistd::geteuid().as_raw());
+    loop {
+        let Ok((mut socket, _)) = listener.accept().await else {
+            time::sleep(OPEN_INTERVAL).await;
+            continue;
+        };
+        // It may have come before the socket's mode was set.
+        if !socket.peer_cred().is_ok_and(|peer| [own_uid, 0].contains(&peer.uid())) {
+            continue;
+        }
+        let (place, telemetry) = (places.clone().try_acquire_owned(), telemetry.clone());
+        tokio::spawn(async move {
+            let wants_open = socket.read_u8().await? == CALLS_AND_OPEN;
+            match place {
+                Ok(_place) => tell(socket, &telemetry, wants_open).await,
+                Err(_) => {
+                    socket.write_all(&lines([Message::Refused(format!("{MAX_LISTENERS} others are listening"))])).await
+                }
+            }
+        });
+    }
+}
+
+async fn tell(mut socket: UnixStream, telemetry: &Arc<Telemetry>, wants_open: bool) -> io::Result<()> {
+    let (mut subscription, mut ticks) = (telemetry.activity.subscribe(), time::interval(OPEN_INTERVAL));
+    ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+    loop {
+        let mut calls = Vec::new();
+        let text = tokio::select! {
+            _ = subscription.calls.recv_many(&mut calls, BATCH) => {
+                let lost = Some(subscription.take_lost()).filter(|lost| *lost > 0).map(Message::Lost);
+                lines(calls.iter().map(|call| Message::Call(&**call)).chain(lost))
+            }
+            _ = ticks.tick(), if wants_open => {
+                let telemetry = telemetry.clone();
+                tokio::task::spawn_blocking(move || lines([Message::Open(telemetry.activity.open(Instant::now()))])).await?
+            }
+            _ = socket.read_u8() => return Ok(()),
+        };
+        socket.write_all(&text).await?;
+    }
+}
+
+fn lines<'a>(messages: impl IntoIterator<Item = Message<&'a CallRecord>>) -> Vec<u8> {
+    let mut text = Vec::new();
+    for message in messages {
+        serde_json::to_writer(&mut text, &message).expect("a record is only text and numbers");
+        text.push(b'\n');
+    }
+    text
+}

@@ -1,0 +1,89 @@
+//! A member's alarms, its database's size against the quota, and how far it has come. None of it needs root.
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, timeout_at};
+
+use super::report::{Check, Topic};
+use crate::cluster::probe::WATCHED_KEY;
+use crate::cluster::{Channel, Connector, Leader, Target};
+use crate::etcd::messages::{AlarmRequest, ResponseHeader, StatusReply, WatchCreateRequest, WatchRequest};
+use crate::telemetry::Diagnosis;
+
+const MAX_METRICS: usize = 8 * 1024 * 1024;
+const NEAR_QUOTA: f64 = 0.8;
+
+pub struct Database {
+    alarms: Vec<&'static str>,
+    size: Option<f64>,
+    quota: Option<f64>,
+    header: Option<ResponseHeader>,
+}
+
+impl Database {
+    pub async fn probe(connector: &Connector, target: &Target, channel: &Channel, deadline: Instant) -> Self {
+        let page = |path| {
+            timeout_at(deadline, connector.request(target, path, "", MAX_METRICS))
+                .map(|reply| Some(reply.ok()?.ok()?.body))
+        };
+        // Even a watch that is refused gets a header.
+        let watch = WatchRequest { create: WatchCreateRequest { key: WATCHED_KEY.into(), ..Default::default() } };
+        let (alarms, watched, metrics) = tokio::join!(
+            timeout_at(deadline, channel.call(&AlarmRequest {}, Leader::Required)),
+            timeout_at(deadline, channel.call(&watch, Leader::Optional)),
+            page("/metrics"),
+        );
+        let mut alarms: Vec<_> = match alarms {
+            Ok(Ok(reply)) => reply.alarms.iter().map(|alarm| alarm.name()).collect(),
+            // Where that call needs a user, this page does not.
+            Ok(Err(error)) if error.is_about_user() => {
+                let health = page("/health").await.unwrap_or_default();
+                ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| health.contains(alarm)).collect()
+            }
+            _ => Vec::new(),
+        };
+        alarms.sort_unstable();
+        alarms.dedup();
+        let gauge = |name: &str| {
+            metrics.as_ref()?.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+        };
+        Self {
+            alarms,
+            size: gauge("etcd_mvcc_db_total_size_in_bytes"),
+            quota: gauge("etcd_server_quota_backend_bytes"),
+            header: watched.ok().and_then(Result::ok).map(|reply| reply.header),
+        }
+    }
+
+    pub fn check(&self, subject: &str, status: Option<&StatusReply>) -> Check {
+        let told =
+            |figure: fn(&StatusReply) -> i64| status.map(figure).filter(|bytes| *bytes > 0).map(|bytes| bytes as f64);
+        let (size, quota) =
+            (told(|status| status.db_size).or(self.size), told(|status| status.db_quota).or(self.quota));
+        let (mib, quota) = (|bytes: f64| bytes / 1_048_576.0, quota.filter(|quota| *quota > 0.0));
+        let mut parts = vec![match (size, quota) {
+            (Some(size), Some(quota)) => {
+                format!("{:.1} MiB, {:.0}% of its quota of {:.1} MiB", mib(size), size / quota * 100.0, mib(quota))
+            }
+            (Some(size), None) => format!("{:.1} MiB, of a quota that cannot be seen", mib(size)),
+            (None, _) => "its size cannot be seen".to_owned(),
+        }];
+        let header = self.header.or(status.map(|status| status.header));
+        parts.extend(header.map(|header| format!("term {}, revision {}", header.raft_term, header.revision)));
+        // Status has them without a quorum, which the call for them needs.
+        let in_status =
+            |alarm: &&str| status.is_some_and(|status| status.errors.iter().any(|error| error.contains(*alarm)));
+        let alarms = if self.alarms.is_empty() {
+            ["NOSPACE", "CORRUPT"].into_iter().filter(in_status).collect()
+        } else {
+            self.alarms.clone()
+        };
+        parts.extend(alarms.iter().map(|alarm| format!("alarm {alarm}")));
+        let check = Check::new(Topic::Database, subject, parts.join("; "));
+        match size.zip(quota) {
+            _ if !alarms.is_empty() => check.failing(Diagnosis::Alarm.cause()),
+            Some((size, quota)) if size > quota * NEAR_QUOTA => check.warning(Diagnosis::NearQuota.cause()),
+            Some(_) => check,
+            None => check.not_checked(),
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Asks the kernel which user a socket in this network namespace belongs to. It needs no privilege.
+
+use std::io::Read;
+use std::net::{IpAddr, SocketAddr};
+
+use socket2::{Domain, Protocol, Socket, Type};
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+/// Of `nlmsghdr` and `inet_diag_req_v2`.
+const REQUEST_LENGTH: u32 = 16 + 56;
+/// In `nlmsghdr` and `inet_diag_msg`: `idiag_uid`, which `idiag_inode` follows.
+const UID_OFFSET: usize = 16 + 64;
+
+/// Of the TCP socket at `local` that is connected to `remote`. `None` once it has been closed.
+pub fn socket_owner(local: SocketAddr, remote: SocketAddr) -> Option<u32> {
+    let padded = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    };
+    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let header = [
+        &REQUEST_LENGTH.to_ne_bytes()[..],
+        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
+        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+        &[0; 8],
+    ];
+    // In any state, on any interface, and with no cookie.
+    let (query, rest) =
+        ([family as u8, libc::IPPROTO_TCP as u8, 0, 0, 255, 255, 255, 255], [&[0; 4][..], &[255; 8]].concat());
+    let ports = [local.port().to_be_bytes(), remote.port().to_be_bytes()].concat();
+    let request = [&header.concat(), &query[..], &ports, &padded(local), &padded(remote), &rest].concat();
+
+    // The kernel has answered by the time that the request is sent.
+    let kind = Type::DGRAM.nonblocking();
+    let socket =
+        Socket::new(Domain::from(libc::AF_NETLINK), kind, Some(Protocol::from(libc::NETLINK_SOCK_DIAG))).ok()?;
+    socket.send(&request).ok()?;
+    let mut reply = [0; 512];
+    let length = (&socket).read(&mut reply).ok()?;
+    let number = |offset: usize| reply[..length].get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes);
+    let is_open = reply[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && number(UID_OFFSET + 4)? != 0;
+    number(UID_OFFSET).filter(|_| is_open)
+}

@@ -1,0 +1,98 @@
+//! Counts one connection's calls, watches and leases under its member, and tells `tap` of them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::etcd::Operation;
+use crate::etcd::errors::EtcdError;
+use crate::protocol::{Call, Code, Fact, WatchEnd, WatchId};
+use crate::telemetry::activity::{Caller, Holder, OpenWatch};
+use crate::telemetry::{ConnectionSeries, Diagnosis, Problem, Renewal, Telemetry};
+
+pub struct Ledger {
+    pub series: ConnectionSeries,
+    telemetry: Arc<Telemetry>,
+    caller: Arc<Caller>,
+    slow_call: Duration,
+    watches: BTreeMap<WatchId, Arc<OpenWatch>>,
+}
+
+impl Ledger {
+    pub fn new(series: ConnectionSeries, telemetry: Arc<Telemetry>, caller: Arc<Caller>, slow_call: Duration) -> Self {
+        Self { series, telemetry, caller, slow_call, watches: BTreeMap::new() }
+    }
+
+    pub fn call(&mut self, call: &Call) {
+        self.series.finished(call);
+        match call.error {
+            Some(error) => self.telemetry.etcd_error(self.series.member(), call.operation.label(), error),
+            None if call.code.is_server_failure() => self.telemetry.call_failed(self.series.member()),
+            None => {}
+        }
+        self.tell(call, call.operation.is_long_lived());
+    }
+
+    pub fn fact(&mut self, fact: Fact) {
+        let activity = &self.telemetry.activity;
+        match fact {
+            Fact::Header { revision, term } => self.series.set_header(revision, term),
+            Fact::WatchOpened { id, operation, key } => {
+                let watch = OpenWatch { holder: self.holder(), operation, key, since: Instant::now() };
+                self.watches.insert(id, activity.list_watch(watch));
+                self.series.count_watches(1);
+            }
+            Fact::WatchEvents(count) => self.series.watch_events(count),
+            Fact::WatchEnded(id, end) => self.watch_ended(id, end),
+            Fact::LeaseGranted { id, ttl, at } => _ = activity.leases.lock().renew(id, ttl, self.holder(), at),
+            Fact::LeaseRenewed { operation, id, ttl, at, duration } => {
+                let renewal = activity.leases.lock().renew(id, ttl, self.holder(), at);
+                self.lease_renewed(operation, renewal, duration);
+            }
+            Fact::LeaseRevoked(id) => activity.leases.lock().revoke(id),
+        }
+    }
+
+    fn watch_ended(&mut self, id: WatchId, end: WatchEnd) {
+        let Some(watch) = self.watches.remove(&id) else { return };
+        self.series.watch_ended(end);
+        if let WatchEnd::Cancelled(error) = end {
+            self.telemetry.etcd_error(self.series.member(), watch.operation.label(), error);
+            self.tell(
+                &Call { key: watch.key.clone(), ..inner_call(watch.operation, Some(error), watch.since.elapsed()) },
+                true,
+            );
+        }
+    }
+
+    fn lease_renewed(&self, operation: Operation, renewal: Renewal, duration: Option<Duration>) {
+        self.series.lease_renewed(renewal, duration);
+        let (member, method) = (self.series.member(), operation.label());
+        match renewal {
+            Renewal::Ok => {}
+            Renewal::Late => self.telemetry.warn_of(Problem::Seen(Diagnosis::LeaseLate), member, Some(method)),
+            Renewal::Expired => self.telemetry.etcd_error(member, method, EtcdError::LeaseNotFound),
+        }
+        let error = (renewal == Renewal::Expired).then_some(EtcdError::LeaseNotFound);
+        self.tell(&inner_call(operation, error, duration.unwrap_or_default()), false);
+    }
+
+    fn tell(&self, call: &Call, is_long_lived: bool) {
+        if call.duration > self.slow_call && !is_long_lived {
+            self.telemetry.slow_call(self.series.member(), call);
+        }
+        if self.telemetry.activity.is_heard() {
+            self.telemetry.activity.publish(&self.holder(), call, is_long_lived);
+        }
+    }
+
+    fn holder(&self) -> Holder {
+        Holder { caller: self.caller.clone(), member: self.series.member().clone() }
+    }
+}
+
+/// One watch or renewal, inside a stream that goes on.
+fn inner_call(operation: Operation, error: Option<EtcdError>, duration: Duration) -> Call {
+    let code = if matches!(operation, Operation::Grpc(_)) { Code::OK } else { Code::Http(200) };
+    Call { operation, code, error, key: None, duration, request_bytes: 0, response_bytes: 0 }
+}

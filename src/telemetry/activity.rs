@@ -1,0 +1,221 @@
+//! What `tap` and `top` are told. This is the only way out for a key.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use super::leases::Leases;
+use super::printable;
+use crate::etcd::{Key, Operation, Scope};
+use crate::net::socket_owner;
+use crate::protocol::Call;
+
+/// What a slow listener may be behind by.
+const BACKLOG: usize = 4096;
+/// Of watches, and of leases, in one listing.
+const MAX_LISTED: usize = 500;
+
+#[derive(Default)]
+pub struct Activity {
+    is_heard: AtomicBool,
+    listeners: Mutex<Vec<Listener>>,
+    watches: Mutex<Vec<Weak<OpenWatch>>>,
+    pub leases: Mutex<Leases<Holder>>,
+}
+
+/// With the number of calls that it has lost.
+type Listener = (mpsc::Sender<Arc<CallRecord>>, Arc<AtomicU64>);
+
+/// The app's end of one connection.
+pub struct Caller {
+    /// Its own address, and the one that it dialled.
+    addresses: Option<(SocketAddr, SocketAddr)>,
+    uid: OnceLock<Option<u32>>,
+}
+
+#[derive(Clone)]
+pub struct Holder {
+    pub caller: Arc<Caller>,
+    pub member: Arc<str>,
+}
+
+/// Is listed until it is dropped.
+pub struct OpenWatch {
+    pub holder: Holder,
+    pub operation: Operation,
+    pub key: Option<Box<Key>>,
+    pub since: Instant,
+}
+
+pub struct Subscription {
+    pub calls: mpsc::Receiver<Arc<CallRecord>>,
+    lost: Arc<AtomicU64>,
+}
+
+/// Every text in these records is safe to print.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CallRecord {
+    pub time: String,
+    #[serde(flatten)]
+    pub subject: Subject,
+    pub api: String,
+    pub method: String,
+    pub request_bytes: u64,
+    pub response_bytes: u64,
+    pub seconds: f64,
+    /// A stream, or a call that blocks by design.
+    pub long_lived: bool,
+    pub code: String,
+    /// etcd's error, or else the code if that is one.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Subject {
+    pub uid: Option<u32>,
+    pub member: String,
+    pub key: Option<String>,
+    pub scope: Scope,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct OpenRecord {
+    pub watch_count: usize,
+    pub watches: Vec<WatchRecord>,
+    pub lease_count: usize,
+    pub leases: Vec<LeaseRecord>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WatchRecord {
+    #[serde(flatten)]
+    pub subject: Subject,
+    pub seconds_open: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LeaseRecord {
+    /// In hexadecimal, as etcdctl takes it.
+    pub id: String,
+    pub uid: Option<u32>,
+    pub member: String,
+    pub ttl_seconds: u64,
+    pub seconds_left: f64,
+}
+
+impl Activity {
+    pub fn is_heard(&self) -> bool {
+        self.is_heard.load(Ordering::Relaxed)
+    }
+
+    pub fn subscribe(&self) -> Subscription {
+        let ((sender, calls), lost) = (mpsc::channel(BACKLOG), Arc::<AtomicU64>::default());
+        let mut listeners = self.listeners.lock();
+        listeners.retain(|(sender, _)| !sender.is_closed());
+        listeners.push((sender, lost.clone()));
+        self.is_heard.store(true, Ordering::Relaxed);
+        Subscription { calls, lost }
+    }
+
+    /// Never waits for a listener.
+    pub fn publish(&self, holder: &Holder, call: &Call, long_lived: bool) {
+        let record = Arc::new(CallRecord {
+            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            subject: holder.subject(call.key.as_deref()),
+            api: call.operation.api().label().to_owned(),
+            method: call.operation.label().to_owned(),
+            request_bytes: call.request_bytes,
+            response_bytes: call.response_bytes,
+            seconds: call.duration.as_secs_f64(),
+            long_lived,
+            code: call.code.to_string(),
+            error: call
+                .error
+                .map(|error| error.cause().label.to_owned())
+                .or(call.code.is_error().then(|| call.code.to_string())),
+        });
+        let mut listeners = self.listeners.lock();
+        listeners.retain(|(sender, lost)| {
+            lost.fetch_add(sender.try_send(record.clone()).is_err().into(), Ordering::Relaxed);
+            !sender.is_closed()
+        });
+        self.is_heard.store(!listeners.is_empty(), Ordering::Relaxed);
+    }
+
+    pub fn list_watch(&self, watch: OpenWatch) -> Arc<OpenWatch> {
+        let (watch, mut watches) = (Arc::new(watch), self.watches.lock());
+        if watches.len() == watches.capacity() {
+            watches.retain(|watch| watch.strong_count() > 0);
+            // So that this is not done again at once.
+            let live = watches.len();
+            watches.reserve(live);
+        }
+        watches.push(Arc::downgrade(&watch));
+        watch
+    }
+
+    /// The oldest watches, and the leases that end first.
+    pub fn open(&self, now: Instant) -> OpenRecord {
+        let watches: Vec<_> = self.watches.lock().iter().filter_map(Weak::upgrade).collect();
+        let left = |ttl: Duration, renewed| ttl.saturating_sub(now.saturating_duration_since(renewed));
+        let mut leases: Vec<_> = self
+            .leases
+            .lock()
+            .live(now)
+            .map(|(id, lease)| (left(lease.ttl, lease.renewed), id, lease.ttl, lease.holder.clone()))
+            .collect();
+        leases.sort_by_key(|(left, id, ..)| (*left, *id));
+        let watch = |watch: &Arc<OpenWatch>| WatchRecord {
+            subject: watch.holder.subject(watch.key.as_deref()),
+            seconds_open: now.saturating_duration_since(watch.since).as_secs_f64(),
+        };
+        let lease = |(left, id, ttl, holder): &(Duration, i64, Duration, Holder)| LeaseRecord {
+            id: format!("{id:x}"),
+            uid: holder.caller.uid(),
+            member: printable(&*holder.member),
+            ttl_seconds: ttl.as_secs(),
+            seconds_left: left.as_secs_f64(),
+        };
+        OpenRecord {
+            watch_count: watches.len(),
+            watches: watches.iter().take(MAX_LISTED).map(watch).collect(),
+            lease_count: leases.len(),
+            leases: leases.iter().take(MAX_LISTED).map(lease).collect(),
+        }
+    }
+}
+
+impl Caller {
+    pub fn new(addresses: Option<(SocketAddr, SocketAddr)>) -> Arc<Self> {
+        Arc::new(Self { addresses, uid: OnceLock::new() })
+    }
+
+    /// Looked up when it is first wanted, which must be before the app closes.
+    pub fn uid(&self) -> Option<u32> {
+        *self.uid.get_or_init(|| self.addresses.and_then(|(own, dialled)| socket_owner(own, dialled)))
+    }
+}
+
+impl Holder {
+    fn subject(&self, key: Option<&Key>) -> Subject {
+        let text = |key: &Key| printable(&key.bytes) + if key.is_cut() { "…" } else { "" };
+        Subject {
+            uid: self.caller.uid(),
+            member: printable(&*self.member),
+            key: key.map(text),
+            scope: key.map(|key| key.scope).unwrap_or_default(),
+        }
+    }
+}
+
+impl Subscription {
+    /// Since this was last asked.
+    pub fn take_lost(&self) -> u64 {
+        self.lost.swap(0, Ordering::Relaxed)
+    }
+}

@@ -11,7 +11,7 @@ SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 # Builds as the user, and runs the tests behind the given script.
 e2e = cargo test --locked --test e2e --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/$(1)"]' --
 
-.PHONY: bench bench-check demo demo-shell test test-e2e test-ktls test-patroni test-dashboard test-install test-kubernetes lint
+.PHONY: bench bench-check demo demo-shell dist test test-e2e test-ktls test-patroni test-dashboard test-install test-kubernetes lint
 
 demo demo-shell:
 	@$(SCRIPTS)/install-packages $(DEMO_PACKAGES)
@@ -29,6 +29,9 @@ bench:
 
 bench-check:
 	bench/run --check
+
+dist:
+	deploy/dist
 
 # The tests mostly wait, so more of them run at once than there are cores.
 test-e2e:

@@ -10,6 +10,7 @@ mod kubernetes;
 mod tap;
 
 mod admin;
+mod report;
 
 mod proxy;
 

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: etcd-sidecar
-description: Injects a sidecar that gives a pod's plaintext etcd traffic mTLS and per-member metrics
+description: Injects a sidecar that gives a pod's etcd traffic mTLS and per-member metrics
 type: application
 version: 0.2.0
 appVersion: 0.2.0

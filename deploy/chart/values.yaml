@@ -6,6 +6,22 @@ sidecar:
   secret: etcd-client-tls
   # No container of an app may run as this user.
   uid: 2379
+  # Any annotation, without its prefix, for the pods that lack it. Such as {translate: json, memory-limit: 64Mi}.
+  defaults: {}
+
+# A chained CNI plugin installs the rules, so that pods need no privilege.
+cni:
+  enabled: false
+  # Where its installer runs. That needs hostPath and hostNetwork, which Pod Security allows only as `privileged`.
+  namespace: kube-system
+  binDir: /opt/cni/bin
+  confDir: /etc/cni/net.d
+  resources:
+    requests: {cpu: 5m, memory: 32Mi}
+  imagePullSecrets: []
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{operator: Exists}]
+  priorityClassName: system-node-critical
 
 webhook:
   replicas: 2
@@ -21,7 +37,16 @@ webhook:
   imagePullSecrets: []
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
   priorityClassName: ""
+
+# Lets the webhook's pods be reached on their port alone, and dial nothing.
+networkPolicy:
+  enabled: false
+  # Peers that may reach it: the API server, and Prometheus. Empty: anyone.
+  from: []
 
 # Off: Helm makes the webhook's certificate, valid for ten years, and keeps it across upgrades.
 certManager:
@@ -34,6 +59,8 @@ podMonitor:
   enabled: false
   interval: 30s
   labels: {}
+  relabelings: []
+  metricRelabelings: []
 prometheusRule:
   enabled: false
   labels: {}

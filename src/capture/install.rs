@@ -18,7 +18,7 @@ pub fn install(settings: &InitSettings) -> Result<String, Error> {
     let wanted = |family, chain| Ruleset::wanted(settings, family, chain);
     let (mut tables, fallback) = choose(settings.backend);
     let changed = match (apply(tables, wanted), fallback) {
-        (Err(first @ (Error::Missing(_) | Error::Failed { .. })), Some(other)) => {
+        (Err(first @ (Error::Missing(_) | Error::Module { .. } | Error::Failed { .. })), Some(other)) => {
             tables = other;
             apply(other, wanted).map_err(|_| first)?
         }
@@ -31,6 +31,18 @@ pub fn install(settings: &InitSettings) -> Result<String, Error> {
     let families = if has_ipv6 { "IPv4 and IPv6" } else { "IPv4; there is no IPv6 here" };
     let state = if changed { "installed" } else { "already in place" };
     Ok(format!("rules {state} ({} backend, {families})", tables.name()))
+}
+
+/// Whether `install` would change nothing.
+pub fn is_installed(settings: &InitSettings) -> Result<bool, Error> {
+    let tables = choose(settings.backend).0;
+    families()?.into_iter().try_fold(true, |is_installed, family| {
+        let saved = tables.save(family)?;
+        Ok(is_installed
+            && CHAINS
+                .iter()
+                .all(|chain| Ruleset::found_in(&saved, *chain) == Ruleset::wanted(settings, family, *chain)))
+    })
 }
 
 pub fn remove(backend: Backend) -> Result<String, Error> {

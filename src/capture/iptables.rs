@@ -17,6 +17,8 @@ pub enum Error {
     Denied { program: String, capabilities: &'static str },
     #[error("{0} cannot open its lock file: make /run writable, or point XTABLES_LOCKFILE at a writable file")]
     Lock(String),
+    #[error("the kernel lacks the module {module}: run `modprobe {module}` on the node ({program} said: {complaint})")]
+    Module { module: &'static str, program: String, complaint: String },
     #[error("{program} failed: {complaint}")]
     Failed { program: String, complaint: String },
     #[error("{0}, so init cannot tell whether IPv6 needs rules: allow it AF_NETLINK sockets")]
@@ -89,6 +91,8 @@ impl Tables {
                 Error::Denied { program, capabilities }
             } else if complaint.contains("lock file") {
                 Error::Lock(program)
+            } else if let Some(module) = missing_module(&complaint, family) {
+                Error::Module { module, program, complaint }
             } else {
                 Error::Failed { program, complaint }
             },
@@ -100,6 +104,30 @@ impl Tables {
         version
             .is_ok_and(|version| String::from_utf8_lossy(&version.stdout).contains("nf_tables") == (self == Self::Nft))
     }
+}
+
+/// iptables names the extension or the table, in words that differ between its backends and releases.
+fn missing_module(complaint: &str, family: Family) -> Option<&'static str> {
+    let names = |name: &str| {
+        [format!("Extension {name} "), format!("`{name}'"), format!("table '{name}'")]
+            .iter()
+            .any(|words| complaint.contains(words))
+    };
+    let modules = [
+        ("REDIRECT", ["xt_REDIRECT"; 2]),
+        ("owner", ["xt_owner"; 2]),
+        ("addrtype", ["xt_addrtype"; 2]),
+        ("conntrack", ["xt_conntrack"; 2]),
+        ("tcp", ["xt_tcpudp"; 2]),
+        ("REJECT", ["ipt_REJECT", "ip6t_REJECT"]),
+        ("nat", ["iptable_nat", "ip6table_nat"]),
+        ("filter", ["iptable_filter", "ip6table_filter"]),
+    ];
+    let module = modules
+        .into_iter()
+        .find(|(name, _)| names(name))
+        .map(|(_, modules)| modules[usize::from(family == Family::V6)]);
+    module.or_else(|| complaint.contains("Failed to initialize nft").then_some("nf_tables"))
 }
 
 const NET_ADMIN: u64 = 1 << 12;
@@ -116,4 +144,25 @@ fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let directories = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
     which::which_in_global(program, std::env::join_paths(directories).ok()).ok()?.next()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_module_is_named_from_either_backends_words() {
+        for (complaint, family, module) in [
+            (
+                "Warning: Extension REDIRECT revision 0 not supported, missing kernel module?",
+                Family::V4,
+                Some("xt_REDIRECT"),
+            ),
+            ("Couldn't load match `owner':No such file or directory", Family::V4, Some("xt_owner")),
+            ("ip6tables-restore: unable to initialize table 'nat'", Family::V6, Some("ip6table_nat")),
+            ("line 4 failed", Family::V4, None),
+        ] {
+            assert_eq!(missing_module(complaint, family), module);
+        }
+    }
 }

@@ -9,6 +9,6 @@ mod policy;
 mod rules;
 
 pub use destination::original_destination;
-pub use install::{dry_run, install, remove};
+pub use install::{dry_run, install, is_installed, remove};
 pub use monitor::{Monitor, Observed};
 pub use policy::{Policy, Verdict};

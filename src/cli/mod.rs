@@ -4,6 +4,7 @@ mod run;
 
 use std::error::Error;
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::builder::BoolishValueParser;
@@ -11,7 +12,7 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
 use crate::config::{InitSettings, RunSettings};
 use crate::doctor::DoctorSettings;
-use crate::kubernetes::{InjectSettings, WebhookSettings};
+use crate::kubernetes::{CheckSettings, InjectSettings, WebhookSettings, cni};
 use crate::tap::TapSettings;
 use crate::{capture, doctor, kubernetes, tap, tls};
 
@@ -37,10 +38,22 @@ enum Command {
     Tap(TapSettings),
     /// Show a live table of the app's calls, watches and leases
     Top(TapSettings),
+    /// Check the webhook, the CNI plugin and every pod of a cluster; needs kubectl
+    Check(CheckSettings),
+    /// Keep this binary on a node as a chained CNI plugin
+    CniInstall(cni::InstallSettings),
+    /// Print completions for a shell
+    Completion { shell: clap_complete::Shell },
+    /// Write the manual's pages to a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
 }
 
 /// Runs the command in this process's arguments.
 pub fn main() -> ExitCode {
+    if cni::is_called() {
+        return cni::plugin();
+    }
     let command = match parse() {
         Ok(command) => command,
         Err(problem) => return fail(&problem, USAGE),
@@ -52,6 +65,12 @@ pub fn main() -> ExitCode {
         Command::Webhook(settings) => kubernetes::webhook(settings).map(|()| ExitCode::SUCCESS),
         Command::Doctor(settings) => doctor::run(settings),
         Command::Tap(settings) => tap::tap(&settings).map(|()| ExitCode::SUCCESS),
+        Command::Check(settings) => kubernetes::check(&settings),
+        Command::CniInstall(settings) => cni::install(&settings).map(|()| ExitCode::SUCCESS),
+        Command::Completion { shell } => completion(shell),
+        Command::Man { folder } => {
+            clap_mangen::generate_to(parser(), folder).map(|()| ExitCode::SUCCESS).map_err(Into::into)
+        }
         Command::Top(settings) => tap::top(&settings).map(|()| ExitCode::SUCCESS),
     };
     done.unwrap_or_else(|error| fail(&error.to_string(), 1))
@@ -71,9 +90,21 @@ fn init(settings: &InitSettings) -> Result<ExitCode, Box<dyn Error>> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn completion(shell: clap_complete::Shell) -> Result<ExitCode, Box<dyn Error>> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut parser(), "etcd-sidecar", &mut script);
+    // For bash, the generator spells the name's hyphen in two ways, and then no subcommand matches.
+    let script = String::from_utf8(script)?.replace("etcd__subcmd__sidecar", "etcd__sidecar");
+    std::io::stdout().write_all(script.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn parser() -> clap::Command {
+    Command::command().mut_subcommands(|command| command.mut_args(with_variable))
+}
+
 fn parse() -> Result<Command, String> {
-    let parser = Command::command().mut_subcommands(|command| command.mut_args(with_variable));
-    let parsed = parser.try_get_matches().and_then(|matches| Command::from_arg_matches(&matches));
+    let parsed = parser().try_get_matches().and_then(|matches| Command::from_arg_matches(&matches));
     let command = parsed.map_err(|error| match error.kind() {
         clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => error.exit(),
         _ if error.use_stderr() => one_line(&error.to_string()),
@@ -82,8 +113,8 @@ fn parse() -> Result<Command, String> {
     match &command {
         Command::Init(settings) => settings.check()?,
         Command::Run(settings) => settings.check()?,
-        Command::Inject(_) | Command::Webhook(_) | Command::Tap(_) | Command::Top(_) => {}
         Command::Doctor(settings) => settings.check()?,
+        _ => {}
     }
     Ok(command)
 }

@@ -6,7 +6,7 @@ mod run;
 mod shared;
 
 pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings};
-pub use cluster::{ClusterSettings, IdentitySource, server_name};
+pub use cluster::{ClusterSettings, IdentitySource};
 pub use run::{AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};
 pub use shared::{Published, SharedSettings};
 

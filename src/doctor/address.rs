@@ -9,12 +9,12 @@ use tokio::time::{Instant, timeout_at};
 use super::apis::Apis;
 use super::database::Database;
 use super::identity::with_expiry;
-use super::report::{Check, Status, Topic};
 use crate::cluster::probe::{self, Answer, State};
 use crate::cluster::{CallError, Channel, Connector, Leader, Target, Verified};
 use crate::etcd::messages::{StatusReply, StatusRequest};
 use crate::etcd::{MemberId, Responder};
 use crate::protocol::Protocol;
+use crate::report::{Check, Status, Topic};
 use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Finding, Problem, Reason, Refusal, TlsReason};
 use crate::tls::Identity;
 

@@ -5,13 +5,13 @@ use base64::engine::general_purpose::STANDARD;
 use tokio::time::{Instant, timeout_at};
 
 use super::counters;
-use super::report::{Check, Status, Topic};
 use crate::admin;
 use crate::cluster::{CallError, Channel, Connector, Leader, Target};
 use crate::config::Translate;
 use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::messages::{RangeReply, RangeRequest};
 use crate::net::http::Reply;
+use crate::report::{Check, Status, Topic};
 use crate::telemetry::Finding;
 
 /// Only ever read, and it need not exist.

@@ -1,30 +1,22 @@
 //! The `doctor` command: what is checked, by whom, and in which order.
 
 use std::error::Error;
-use std::io::Write;
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use super::address::Vantage;
 use super::members::{Evidence, Examination};
 use super::pod::{Capture, Pod};
-use super::report::{Check, Report, Topic};
 use super::settings::DoctorSettings;
 use super::sidecar::{Absence, Sidecar};
 use super::{counters, identity, proxy_variables};
 use crate::admin;
-use crate::config::{ClusterSettings, Output, SharedSettings};
+use crate::config::{ClusterSettings, SharedSettings};
+use crate::report::{Check, Report, Topic};
 use crate::telemetry::{Diagnosis, Problem, Refusal};
 
 pub fn run(settings: DoctorSettings) -> Result<ExitCode, Box<dyn Error>> {
-    let report = Report::new(block_on(diagnose(&settings))?);
-    let text = match settings.output {
-        Output::Text => report.to_string(),
-        Output::Json => serde_json::to_string_pretty(&report)?,
-    };
-    // The exit status holds, whether or not anyone reads this.
-    _ = writeln!(std::io::stdout(), "{text}");
-    Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(Report::new(block_on(diagnose(&settings))?).print(settings.output)?)
 }
 
 /// The part of doctor that a sidecar runs in its place.

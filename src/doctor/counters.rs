@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::report::{self, Check, Status, Topic};
 use crate::net::HostPort;
+use crate::report::{self, Check, Status, Topic};
 use crate::telemetry::{Counted, Finding, MemberLabel, Problem};
 
 /// Longer than a gRPC client waits between tries, and as long as a crashing container does.

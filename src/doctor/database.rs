@@ -3,10 +3,10 @@
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
 
-use super::report::{Check, Topic};
 use crate::cluster::probe::WATCHED_KEY;
 use crate::cluster::{Channel, Connector, Leader, Target};
 use crate::etcd::messages::{AlarmRequest, ResponseHeader, StatusReply, WatchCreateRequest, WatchRequest};
+use crate::report::{Check, Topic};
 use crate::telemetry::Diagnosis;
 
 const MAX_METRICS: usize = 8 * 1024 * 1024;

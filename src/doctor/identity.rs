@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tokio::time;
 
-use super::report::{Check, Problem, Status, Topic};
 use crate::config::ClusterSettings;
+use crate::report::{Check, Problem, Status, Topic};
 use crate::telemetry::{Diagnosis, TlsReason};
 use crate::tls::{
     Certificate, Chain, Contents, FlawKind, Identities, Identity, IdentityError, Purpose, format_time, unix_now,

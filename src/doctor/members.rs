@@ -12,13 +12,13 @@ use tokio::time::Instant;
 use super::address::{Probed, Vantage, Wording};
 use super::apis;
 use super::identity::{self, Verdict};
-use super::report::{Check, Status, Topic};
 use super::seeds::{Seed, Seeded};
 use crate::admin;
 use crate::cluster::{Cluster, Connector, Discovery, claim};
 use crate::config::ClusterSettings;
 use crate::etcd::{Member, Responder};
 use crate::net::{HostPort, NamedAddress};
+use crate::report::{Check, Status, Topic};
 use crate::telemetry::{ConnectReason, Diagnosis, Finding, Reason, TlsReason};
 use crate::tls::Identity;
 

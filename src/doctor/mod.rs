@@ -9,7 +9,6 @@ mod identity;
 mod members;
 mod pod;
 mod proxy_variables;
-mod report;
 mod seeds;
 mod settings;
 mod sidecar;

@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use super::report::{Check, Status, Topic};
 use super::sidecar::{Absence, Sidecar};
 use crate::capture::{Observed, Policy, Verdict, canary};
 use crate::config::CaptureSettings;
+use crate::report::{Check, Status, Topic};
 use crate::telemetry::{Diagnosis, Finding};
 
 pub struct Pod<'a> {

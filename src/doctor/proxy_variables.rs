@@ -1,9 +1,9 @@
 //! Proxy variables that would take etcd's traffic past the sidecar.
 
 use super::pod::{Capture, Pod};
-use super::report::{Check, Status, Topic};
 use crate::config::CaptureSettings;
 use crate::net::{HostPort, ProxyAddress};
+use crate::report::{Check, Status, Topic};
 use crate::telemetry::Diagnosis;
 
 /// gRPC clients follow the HTTPS ones even for an `http://` endpoint.

@@ -4,8 +4,8 @@ use base64::Engine;
 use json_patch::Patch;
 use serde_json::{Value, json};
 
-use super::pod;
 use super::settings::SidecarSettings;
+use super::{mesh, pod};
 
 const VERSION: &str = "admission.k8s.io/v1";
 
@@ -61,8 +61,12 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, String
         (None, Some(reason)) => {
             return Ok(Admitted { patch: Patch::default(), warnings: vec![format!("not injected: {reason}")] });
         }
-        // Whoever ran `inject` may have chosen another Secret or uid.
-        (_, None) if pod::is_injected(original) => return Ok(Admitted::default()),
+        // Whoever ran `inject` may have chosen another Secret or uid. But a mesh's webhook may have run since.
+        (_, None) if pod::is_injected(original) => {
+            let mut exempted = original.clone();
+            mesh::exempt(&mut exempted);
+            return Ok(Admitted { patch: json_patch::diff(original, &exempted), warnings: Vec::new() });
+        }
         _ => {}
     }
     let mut injected = original.clone();

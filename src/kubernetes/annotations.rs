@@ -2,50 +2,53 @@
 
 use std::collections::BTreeMap;
 
-use clap::{Args, FromArgMatches, ValueEnum};
 use serde_json::Value;
 
 use super::app_ca;
-use super::keys::{PREFIX, STATE_DIR};
+use super::flags::{self, Flags, boolean, entries, quoting};
+use super::identity::{CaSource, IdentitySources};
+use super::keys::{CNI_POLICY, PREFIX, STATE_DIR};
 use super::resources::{Quantity, Resources};
-use crate::config::{AppTls, CaptureSettings, Ktls, Mode, RunSettings, Translate, server_name};
-use crate::net::{HostPort, ProxyAddress, port};
+use crate::config::{InitSettings, RunSettings};
+use crate::net::ProxyAddress;
 
-const KNOWN: &str = "secret, secret-cacert, secret-cert, secret-key, capture, endpoints, server-name, etcd-ports, \
-    include-cidrs, exclude-cidrs, capture-local, http-proxy, listen, mode, ktls, app-tls, app-ca-path, translate, cpu-request, cpu-limit, \
-    memory-request and memory-limit";
+const OWN: &str = "secret, secret-cacert, secret-cert, secret-key, ca-configmap, ca-secret, identity-volume, extra-secrets, \
+    capture, app-ca-path, cpu-request, cpu-limit, memory-request, memory-limit";
 const DEFAULT_LISTEN: &str = "127.0.0.1:2379";
-
-/// Values by flag name, without the dashes.
-pub type Flags = BTreeMap<String, String>;
+/// A pod that has one of a pair gets no default for the other.
+const RIVALS: [[&str; 2]; 2] = [["ca-configmap", "ca-secret"], ["secret", "identity-volume"]];
 
 #[derive(Default)]
 pub struct Annotations {
-    pub secret: Option<String>,
-    pub secret_cacert: Option<String>,
-    pub secret_cert: Option<String>,
-    pub secret_key: Option<String>,
+    pub identity: IdentitySources,
     pub no_capture: bool,
     pub app_ca_path: Option<String>,
     /// Replaces what the app's variables say, even if it is empty.
     pub http_proxies: Option<Vec<ProxyAddress>>,
-    /// For `init` and `run` alike.
-    pub capture_flags: Flags,
+    pub init_flags: Flags,
     pub run_flags: Flags,
     pub resources: Resources,
 }
 
 impl Annotations {
-    pub fn read(annotations: &Value) -> Result<Self, String> {
-        let mut read = Self::default();
-        for (key, value) in annotations.as_object().into_iter().flatten() {
+    pub fn read(annotations: &Value, defaults: &[(String, String)]) -> Result<Self, String> {
+        let mut texts = BTreeMap::new();
+        for (key, value) in annotations.as_object().into_iter().flatten().filter(|(key, _)| *key != CNI_POLICY) {
             let Some(name) = key.strip_prefix(PREFIX) else { continue };
-            let text = match value {
-                Value::String(text) => text.trim(),
-                Value::Null => "",
-                _ => return Err(format!("annotation {key:?} is not text: put its value in quotes")),
-            };
-            read.set(name, text).map_err(|problem| format!("annotation {key:?}: {problem}"))?;
+            let text = value.as_str().or(value.is_null().then_some(""));
+            texts.insert(name, text.ok_or_else(|| format!("annotation {key:?} is not text: put its value in quotes"))?);
+        }
+        let has_rival = |name: &str| {
+            RIVALS.iter().any(|pair| pair.contains(&name) && pair.iter().any(|own| texts.contains_key(own)))
+        };
+        let mut all: BTreeMap<_, _> =
+            defaults.iter().filter(|(name, _)| !has_rival(name)).map(|(name, text)| (&**name, &**text)).collect();
+        all.extend(texts);
+
+        let mut read = Self::default();
+        for (name, text) in all {
+            read.set(name, text.trim())
+                .map_err(|problem| format!("annotation {:?}: {problem}", format!("{PREFIX}{name}")))?;
         }
         if read.no_capture {
             if !read.run_flags.contains_key("endpoints") {
@@ -61,56 +64,66 @@ impl Annotations {
         Ok(read)
     }
 
+    /// Reads one `--default`.
+    pub fn default_of(text: &str) -> Result<(String, String), String> {
+        let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, such as translate=json")?;
+        let name = name.strip_prefix(PREFIX).unwrap_or(name);
+        Self::default().set(name, value.trim()).map(|()| (name.to_owned(), value.to_owned()))
+    }
+
     pub fn capture_proxies(&mut self, proxies: &[ProxyAddress]) {
         let urls: Vec<_> = proxies.iter().map(|ProxyAddress(proxy)| format!("http://{proxy}")).collect();
-        insert(&mut self.capture_flags, "http-proxy", urls.join(","));
+        for flags in [&mut self.init_flags, &mut self.run_flags] {
+            flags.extend((!urls.is_empty()).then(|| ("http-proxy".to_owned(), urls.join(","))));
+        }
     }
 
     /// What `run` will make of the flags, so that a pod is refused now and does not crash later.
     pub fn run_settings(&self) -> Result<RunSettings, String> {
-        let flags = self.capture_flags.iter().chain(&self.run_flags);
-        let arguments = flags.map(|(flag, value)| match flag.as_str() {
-            "no-capture" | "capture-local" => format!("--{flag}"),
-            _ => format!("--{flag}={value}"),
-        });
-        let parser = RunSettings::augment_args(clap::Command::new("run").no_binary_name(true));
-        let parsed = parser
-            .try_get_matches_from(arguments.chain([format!("--state-dir={STATE_DIR}")]))
-            .and_then(|matches| RunSettings::from_arg_matches(&matches));
-        let settings = parsed.map_err(|error| error.to_string().lines().take(1).collect::<String>());
-        settings.and_then(|settings| settings.check().map(|()| settings)).map_err(|problem| {
+        let mut flags = self.run_flags.clone();
+        flags.insert("state-dir".to_owned(), STATE_DIR.to_owned());
+        let run = flags::parse::<RunSettings>(&flags).and_then(|run| run.check().map(|()| run));
+        let run = run.map_err(|problem| {
             format!("with these annotations and proxy variables the sidecar would not start: {problem}")
-        })
+        })?;
+        match run.admin.ip().is_unspecified() {
+            true => Ok(run),
+            false => Err(format!("{PREFIX}admin must be a port alone, since the kubelet probes the pod's address")),
+        }
     }
 
     fn set(&mut self, name: &str, text: &str) -> Result<(), String> {
-        let (capture, run, resources) = (&mut self.capture_flags, &mut self.run_flags, &mut self.resources);
+        let (identity, resources) = (&mut self.identity, &mut self.resources);
         match name {
-            "secret" => self.secret = optional(text, secret_name)?,
-            "secret-cacert" => self.secret_cacert = optional(text, secret_key)?,
-            "secret-cert" => self.secret_cert = optional(text, secret_key)?,
-            "secret-key" => self.secret_key = optional(text, secret_key)?,
+            "secret" => identity.secret = optional(text, secret_name)?,
+            "secret-cacert" => identity.cacert = optional(text, secret_key)?,
+            "secret-cert" => identity.cert = optional(text, secret_key)?,
+            "secret-key" => identity.key = optional(text, secret_key)?,
+            "ca-configmap" | "ca-secret" if text.is_empty() => {}
+            "ca-configmap" | "ca-secret" if identity.ca.is_some() => return Err("ca-configmap is set too".to_owned()),
+            "ca-configmap" => identity.ca = optional(text, secret_name)?.map(CaSource::ConfigMap),
+            "ca-secret" => identity.ca = optional(text, secret_name)?.map(CaSource::Secret),
+            "identity-volume" => identity.volume = optional(text, secret_name)?,
+            "extra-secrets" => {
+                identity.extra = entries(text)
+                    .filter_map(|name| optional(name, secret_name).transpose())
+                    .collect::<Result<_, _>>()?
+            }
             "capture" => self.no_capture = optional(text, boolean)? == Some(false),
-            "capture-local" if optional(text, boolean)? == Some(true) => insert(capture, name, text.to_owned()),
-            "capture-local" => {}
-            "etcd-ports" => insert(capture, name, list(text, port)?),
-            "include-cidrs" | "exclude-cidrs" => insert(capture, name, list(text, CaptureSettings::cidr)?),
             // Never quoted back, since a proxy's URL may hold a password.
             "http-proxy" => self.http_proxies = Some(entries(text).map(ProxyAddress::parse).collect::<Result<_, _>>()?),
-            "endpoints" => insert(run, name, list(text, HostPort::endpoint)?),
-            "server-name" => insert(run, name, list(text, server_name)?),
-            "listen" => insert(run, name, list(text, RunSettings::listen_address)?),
-            "mode" => insert(run, name, optional(text, choice::<Mode>)?.unwrap_or_default()),
-            "ktls" => insert(run, name, optional(text, choice::<Ktls>)?.unwrap_or_default()),
-            "app-tls" => insert(run, name, optional(text, choice::<AppTls>)?.unwrap_or_default()),
-            "translate" => insert(run, name, list(text, choice::<Translate>)?),
             "app-ca-path" => self.app_ca_path = optional(text, file_path)?,
             "cpu-request" => resources.cpu.request = optional(text, Quantity::parse)?,
             "cpu-limit" => resources.cpu.limit = optional(text, Quantity::parse)?,
             "memory-request" => resources.memory.request = optional(text, Quantity::parse)?,
             "memory-limit" => resources.memory.limit = optional(text, Quantity::parse)?,
             "inject" => return Err("this is a label: move it to metadata.labels".to_owned()),
-            _ => return Err(format!("unknown; the known ones are {KNOWN}")),
+            _ => {
+                let of_init = flags::set::<InitSettings>(&mut self.init_flags, name, text)?;
+                if !(flags::set::<RunSettings>(&mut self.run_flags, name, text)? || of_init) {
+                    return Err(format!("unknown; the known ones are {OWN}, {}", flags::names().join(", ")));
+                }
+            }
         }
         Ok(())
     }
@@ -122,7 +135,7 @@ pub fn secret_name(text: &str) -> Result<String, String> {
         !label.is_empty() && label.trim_matches('-') == label && label.chars().all(allowed)
     };
     if text.len() > 253 || !text.split('.').all(is_label) {
-        return Err("expected the name of a Secret in the pod's namespace: a-z, 0-9, `-` and `.`".to_owned());
+        return Err("expected the name of an object in the pod's namespace: a-z, 0-9, `-` and `.`".to_owned());
     }
     Ok(text.to_owned())
 }
@@ -146,34 +159,7 @@ fn file_path(text: &str) -> Result<String, String> {
     Ok(text.to_owned())
 }
 
-fn boolean(text: &str) -> Result<bool, String> {
-    text.parse().map_err(|_| "expected \"true\" or \"false\"".to_owned())
-}
-
-fn choice<T: ValueEnum>(text: &str) -> Result<String, String> {
-    let values: Vec<_> = T::value_variants().iter().filter_map(T::to_possible_value).collect();
-    let names: Vec<_> = values.iter().map(|value| value.get_name()).collect();
-    names.contains(&text).then(|| text.to_owned()).ok_or_else(|| format!("expected one of {}", names.join(", ")))
-}
-
 /// Templates write an empty value when they mean to leave it out.
 fn optional<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
-    let parsed = Some(text).filter(|text| !text.is_empty()).map(parse).transpose();
-    parsed.map_err(|problem| format!("{problem}, not {:?}", text.chars().take(60).collect::<String>()))
-}
-
-/// The list as a flag's value, once every entry has parsed.
-fn list<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<String, String> {
-    let checked = entries(text).map(|entry| optional(entry, &parse).map(|_| entry));
-    Ok(checked.collect::<Result<Vec<_>, _>>()?.join(","))
-}
-
-fn entries(text: &str) -> impl Iterator<Item = &str> {
-    text.split(',').map(str::trim).filter(|entry| !entry.is_empty())
-}
-
-fn insert(flags: &mut Flags, name: &str, value: String) {
-    if !value.is_empty() {
-        flags.insert(name.to_owned(), value);
-    }
+    Some(text).filter(|text| !text.is_empty()).map(parse).transpose().map_err(|problem| quoting(&problem, text))
 }

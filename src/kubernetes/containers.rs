@@ -2,52 +2,58 @@
 
 use serde_json::{Value, json};
 
-use super::annotations::{Annotations, Flags};
 use super::app_ca::{self, Mirrored};
+use super::flags::Flags;
+use super::identity::read_only;
 use super::keys::STATE_DIR;
-use super::settings::SidecarSettings;
 
 pub const INIT: &str = "etcd-sidecar-init";
 /// Also the name of its admin port, which the chart's PodMonitor scrapes.
 pub const SIDECAR: &str = "etcd-sidecar";
-pub const TLS_VOLUME: &str = "etcd-sidecar-tls";
 pub const STATE_VOLUME: &str = "etcd-sidecar-state";
+/// Empty. Kubernetes mounts no service-account token where a container has a mount already.
+pub const NO_TOKEN_VOLUME: &str = "etcd-sidecar-no-token";
+pub const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Where `run` looks for its identity by default.
-const TLS_DIR: &str = "/etc/etcd-sidecar/tls";
+/// What the added containers have in common.
+pub struct Common<'a> {
+    pub image: &'a str,
+    pub resources: Value,
+}
 
-pub fn init(settings: &SidecarSettings, annotations: &Annotations) -> Value {
-    let mut env = vec![variable("proxy-uid", &settings.proxy_uid.to_string())];
-    env.extend(variables(&annotations.capture_flags));
+pub struct Sidecar<'a> {
+    pub flags: &'a Flags,
+    /// `None` leaves it to the image, the pod or the platform.
+    pub uid: Option<u32>,
+    pub admin_port: u16,
+    pub identity_mounts: Vec<Value>,
+    /// Given if apps' TLS is ended here.
+    pub app_ca: Option<&'a [Mirrored]>,
+}
+
+pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
+    let mut env = vec![variable("proxy-uid", &uid.to_string())];
+    env.extend(variables(flags));
     // The legacy backend needs this file to be writable, and NET_RAW.
     env.push(json!({"name": "XTABLES_LOCKFILE", "value": format!("{STATE_DIR}/xtables.lock")}));
-    let mut security = security_context(0);
+    let mut security = security_context(Some(0));
     security["capabilities"]["add"] = json!(["NET_ADMIN", "NET_RAW"]);
     json!({
         "name": INIT,
-        "image": settings.image,
+        "image": common.image,
         "args": ["init"],
         "env": env,
-        "resources": annotations.resources.to_json(),
+        "resources": common.resources,
         "securityContext": security,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [{"name": STATE_VOLUME, "mountPath": STATE_DIR}],
+        "volumeMounts": own_mounts(),
     })
 }
 
-/// `app_ca` is given if apps' TLS is ended here.
-pub fn sidecar(
-    settings: &SidecarSettings,
-    annotations: &Annotations,
-    admin_port: u16,
-    app_ca: Option<&[Mirrored]>,
-) -> Value {
+pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, identity_mounts, app_ca }: Sidecar<'_>) -> Value {
     let mut env = vec![variable("state-dir", STATE_DIR)];
-    env.extend(variables(&annotations.capture_flags).chain(variables(&annotations.run_flags)));
-    let mut mounts = vec![
-        json!({"name": TLS_VOLUME, "mountPath": TLS_DIR, "readOnly": true}),
-        json!({"name": STATE_VOLUME, "mountPath": STATE_DIR}),
-    ];
+    env.extend(variables(flags));
+    let mut mounts = [identity_mounts, own_mounts().into()].concat();
     if let Some(mirrored) = app_ca {
         env.push(variable("app-ca-file", &format!("{}/{}", app_ca::DIR, app_ca::FILE)));
         mounts.push(json!({"name": app_ca::VOLUME, "mountPath": app_ca::DIR}));
@@ -65,7 +71,7 @@ pub fn sidecar(
     };
     json!({
         "name": SIDECAR,
-        "image": settings.image,
+        "image": common.image,
         "args": ["run"],
         "restartPolicy": "Always",
         "env": env,
@@ -74,26 +80,11 @@ pub fn sidecar(
         "startupProbe": probe("/readyz", 1, 120),
         "readinessProbe": probe("/readyz", 10, 3),
         "livenessProbe": probe("/healthz", 10, 6),
-        "resources": annotations.resources.to_json(),
-        "securityContext": security_context(settings.proxy_uid),
+        "resources": common.resources,
+        "securityContext": security_context(uid),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     })
-}
-
-pub fn volumes(settings: &SidecarSettings, annotations: &Annotations) -> [Value; 2] {
-    let files = [
-        (&annotations.secret_cacert, "ca.crt"),
-        (&annotations.secret_cert, "tls.crt"),
-        (&annotations.secret_key, "tls.key"),
-    ];
-    let secret = json!({
-        "secretName": annotations.secret.as_ref().unwrap_or(&settings.secret),
-        // The files are root's, and an fsGroup would change the app's volumes too.
-        "defaultMode": 0o444,
-        "items": files.map(|(key, path)| json!({"key": key.as_deref().unwrap_or(path), "path": path})),
-    });
-    [json!({"name": TLS_VOLUME, "secret": secret}), empty_dir(STATE_VOLUME)]
 }
 
 /// In memory, because the cluster autoscaler does not move pods that have local storage.
@@ -101,24 +92,30 @@ pub fn empty_dir(name: &str) -> Value {
     json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": "4Mi"}})
 }
 
-/// Spells everything out, so that nothing is inherited from the pod's context.
-fn security_context(uid: u32) -> Value {
-    json!({
-        "runAsUser": uid,
-        "runAsGroup": uid,
-        "runAsNonRoot": uid != 0,
+fn own_mounts() -> [Value; 2] {
+    [json!({"name": STATE_VOLUME, "mountPath": STATE_DIR}), read_only(NO_TOKEN_VOLUME, TOKEN_DIR)]
+}
+
+/// Spells everything else out, so that it is not inherited from the pod's context.
+fn security_context(uid: Option<u32>) -> Value {
+    let mut context = json!({
+        "runAsNonRoot": uid != Some(0),
         "allowPrivilegeEscalation": false,
         "readOnlyRootFilesystem": true,
         "capabilities": {"drop": ["ALL"]},
         "seccompProfile": {"type": "RuntimeDefault"},
-    })
+    });
+    if let Some(uid) = uid {
+        (context["runAsUser"], context["runAsGroup"]) = (uid.into(), uid.into());
+    }
+    context
 }
 
 fn variables(flags: &Flags) -> impl Iterator<Item = Value> {
     flags.iter().map(|(flag, value)| variable(flag, value))
 }
 
-fn variable(flag: &str, value: &str) -> Value {
+pub fn variable(flag: &str, value: &str) -> Value {
     // The kubelet expands `$(NAME)`, and reads `$$` as `$`.
     json!({"name": format!("ETCD_SIDECAR_{}", flag.to_uppercase().replace('-', "_")), "value": value.replace('$', "$$")})
 }

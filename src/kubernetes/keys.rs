@@ -5,3 +5,5 @@ pub const INJECT_LABEL: &str = "etcd-sidecar/inject";
 /// Lets a PodMonitor find the pods, however they opted in.
 pub const INJECTED_LABEL: &str = "etcd-sidecar/injected";
 pub const STATE_DIR: &str = "/var/lib/etcd-sidecar";
+/// Written by injection, for the CNI plugin.
+pub const CNI_POLICY: &str = "etcd-sidecar/cni-policy";

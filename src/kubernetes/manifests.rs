@@ -1,43 +1,172 @@
 //! The `inject` command: files in, and the same documents out with the sidecar added.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::settings::{InjectSettings, SidecarSettings};
-use super::{workload, yaml};
+use super::workload::{self, Implied};
+use super::yaml;
 
 const MAX_FILE: u64 = 32 * 1024 * 1024;
 
 /// Writes nothing unless every document is good, so that a pipe to kubectl applies all or none.
 pub fn manifests(settings: &InjectSettings) -> Result<(), Box<dyn Error>> {
-    let (mut outputs, mut warnings) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
     for path in &settings.files {
         let source = if path == Path::new("-") { "standard input".to_owned() } else { format!("{path:?}") };
-        let injected = read(path).and_then(|text| inject_text(&text, &settings.sidecar));
-        let injected = injected.map_err(|problem| format!("{source}: {problem}"))?;
-        warnings.extend(injected.warnings.iter().map(|warning| format!("{source}: {warning}")));
-        outputs.push(injected);
+        files.push((read(path).map_err(|problem| format!("{source}: {problem}"))?, source));
     }
-    for warning in warnings {
+    let objects: Vec<_> = files.iter().map(|(text, _)| json_objects(text)).collect();
+    let mut injector = Injector {
+        settings: &settings.sidecar,
+        writes_json: objects.iter().all(Option::is_some),
+        output: String::new(),
+        warnings: Vec::new(),
+    };
+    for ((text, source), objects) in files.iter().zip(objects) {
+        match objects {
+            Some(objects) => objects.into_iter().try_for_each(|object| injector.add_json(object, source)),
+            None => injector.add_yaml(text, source),
+        }
+        .map_err(|problem| format!("{source}: {problem}"))?;
+    }
+    for warning in injector.warnings {
         _ = writeln!(io::stderr(), "etcd-sidecar: warning: {warning}");
     }
     let mut stdout = io::stdout().lock();
-    let written = stdout.write_all(join(outputs)?.as_bytes()).and_then(|()| stdout.flush());
+    let written = stdout.write_all(injector.output.as_bytes()).and_then(|()| stdout.flush());
     Ok(written.map_err(|error| format!("cannot write to standard output: {error}"))?)
 }
 
-struct Injected {
-    documents: Documents,
+/// A list's items are taken one at a time: as values, they would need many times their text's memory.
+struct Injector<'a> {
+    settings: &'a SidecarSettings,
+    /// If every file is JSON.
+    writes_json: bool,
+    output: String,
     warnings: Vec<String>,
 }
 
-enum Documents {
-    Json(Vec<Value>),
-    Yaml(String),
+impl Injector<'_> {
+    fn add_json(&mut self, object: &RawValue, source: &str) -> Result<(), String> {
+        self.separate();
+        let parse = |raw: &RawValue| serde_json::from_str::<Value>(raw.get()).map_err(|error| error.to_string());
+        let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(object.get()).unwrap_or_default();
+        let items = fields.remove("items").and_then(|items| serde_json::from_str::<Vec<&RawValue>>(items.get()).ok());
+        if let Some(items) = items.filter(|items| !items.is_empty()) {
+            let list =
+                fields.into_iter().map(|(name, raw)| Ok((name, parse(raw)?))).collect::<Result<Value, String>>()?;
+            if let Some(implied) = workload::list_type(&list) {
+                self.open_list(list)?;
+                items.into_iter().try_for_each(|item| self.add_item(parse(item)?, &implied, source).map(drop))?;
+                self.close_list();
+                return Ok(());
+            }
+        }
+        let mut object = parse(object)?;
+        self.inject(&mut object, &Implied::default(), source)?;
+        self.output += &if self.writes_json { format!("{object:#}\n") } else { yaml::write(&object)? };
+        Ok(())
+    }
+
+    /// A document that does not change is copied, comments and all.
+    fn add_yaml(&mut self, text: &str, source: &str) -> Result<(), String> {
+        self.separate();
+        let mut reader = yaml::Reader::default();
+        for document in yaml::split(text) {
+            let (start, place) = (self.output.len(), format!("document at line {}", document.first_line));
+            self.output += &document.heading();
+            if !self.add_document(&document, &mut reader, &place, &format!("{source}: {place}"))? {
+                self.output.truncate(start);
+                self.output += document.text;
+            }
+        }
+        if !self.output.ends_with('\n') {
+            self.output.push('\n');
+        }
+        Ok(())
+    }
+
+    /// Returns whether it has changed.
+    fn add_document(
+        &mut self,
+        document: &yaml::Document,
+        reader: &mut yaml::Reader,
+        place: &str,
+        source: &str,
+    ) -> Result<bool, String> {
+        let (placed, mut again, mut has_items) = (|problem| format!("{place}: {problem}"), reader.clone(), false);
+        // A list's kind may follow its items.
+        let mut object = reader.read_items(document, &mut |_| has_items = true)?;
+        match workload::list_type(&object).filter(|_| object["items"] == Value::Array(Vec::new())) {
+            Some(implied) if has_items => {
+                self.open_list(object)?;
+                let mut changed = Ok(false);
+                again.read_items(document, &mut |item| {
+                    changed = changed.clone().and_then(|before| Ok(self.add_item(item, &implied, source)? || before))
+                })?;
+                return changed.map_err(placed);
+            }
+            None if has_items => object = again.read(document)?,
+            _ => {}
+        }
+        let changed = self.inject(&mut object, &Implied::default(), source).map_err(placed)?;
+        if changed {
+            self.output += &yaml::write(&object)?;
+        }
+        Ok(changed)
+    }
+
+    fn open_list(&mut self, mut list: Value) -> Result<(), String> {
+        list.as_object_mut().and_then(|fields| fields.shift_remove("items"));
+        self.output += &match self.writes_json {
+            true => format!("{},\n  \"items\": [", format!("{list:#}").strip_suffix("\n}").unwrap_or_default()),
+            false => yaml::write(&list)? + "items:\n",
+        };
+        Ok(())
+    }
+
+    fn add_item(&mut self, mut item: Value, implied: &Implied, source: &str) -> Result<bool, String> {
+        let changed = self.inject(&mut item, implied, source)?;
+        self.output += &match self.writes_json {
+            true => format!("\n{item:#},").replace('\n', "\n    "),
+            false => yaml::write(&Value::Array(vec![item]))?,
+        };
+        Ok(changed)
+    }
+
+    fn close_list(&mut self) {
+        if self.writes_json {
+            self.output.pop();
+            self.output += "\n  ]\n}\n";
+        }
+    }
+
+    /// Returns whether it has changed.
+    fn inject(&mut self, object: &mut Value, implied: &Implied, source: &str) -> Result<bool, String> {
+        let original = object.clone();
+        let warnings = workload::inject(object, implied, self.settings)?;
+        self.warnings.extend(warnings.iter().map(|warning| format!("{source}: {warning}")));
+        Ok(*object != original)
+    }
+
+    fn separate(&mut self) {
+        if !self.writes_json && !self.output.is_empty() {
+            self.output += "---\n";
+        }
+    }
+}
+
+/// `None` for YAML, which can start with a brace too.
+fn json_objects(text: &str) -> Option<Vec<&RawValue>> {
+    let objects = serde_json::Deserializer::from_str(text).into_iter();
+    text.trim_start().starts_with('{').then(|| objects.collect::<Result<_, _>>().ok())?
 }
 
 fn read(path: &Path) -> Result<String, String> {
@@ -55,59 +184,8 @@ fn read(path: &Path) -> Result<String, String> {
     if malformed {
         return Err("it is not text in UTF-8, or in UTF-16 with a byte order mark".to_owned());
     }
-    Ok(text.into_owned())
-}
-
-fn inject_text(text: &str, settings: &SidecarSettings) -> Result<Injected, String> {
     if text.trim().is_empty() {
         return Err("it is empty".to_owned());
     }
-    if !text.trim_start().starts_with('{') {
-        return inject_yaml(text, settings);
-    }
-    let mut objects: Vec<Value> = match serde_json::Deserializer::from_str(text).into_iter().collect() {
-        Ok(objects) => objects,
-        // YAML can start with a brace too.
-        Err(_) => return inject_yaml(text, settings),
-    };
-    let warnings = objects.iter_mut().map(|object| workload::inject(object, settings));
-    let warnings = warnings.collect::<Result<Vec<_>, _>>()?.concat();
-    Ok(Injected { documents: Documents::Json(objects), warnings })
-}
-
-/// A document that does not change is copied, comments and all.
-fn inject_yaml(text: &str, settings: &SidecarSettings) -> Result<Injected, String> {
-    let (mut output, mut warnings, mut reader) = (String::new(), Vec::new(), yaml::Reader::default());
-    for document in yaml::split(text) {
-        let original = reader.read(&document)?;
-        let mut object = original.clone();
-        if !object.is_null() {
-            let place = |text| format!("document at line {}: {text}", document.first_line);
-            warnings.extend(workload::inject(&mut object, settings).map_err(place)?.into_iter().map(place));
-        }
-        if object == original {
-            output += document.text;
-        } else {
-            output += &document.heading();
-            output += &yaml::write(&object)?;
-        }
-    }
-    if !output.ends_with('\n') {
-        output.push('\n');
-    }
-    Ok(Injected { documents: Documents::Yaml(output), warnings })
-}
-
-/// JSON if every file was, and otherwise YAML.
-fn join(files: Vec<Injected>) -> Result<String, String> {
-    let all_json = files.iter().all(|file| matches!(file.documents, Documents::Json(_)));
-    let mut parts = Vec::new();
-    for file in files {
-        match file.documents {
-            Documents::Json(objects) if all_json => parts.extend(objects.iter().map(|object| format!("{object:#}\n"))),
-            Documents::Json(objects) => parts.extend(objects.iter().map(yaml::write).collect::<Result<Vec<_>, _>>()?),
-            Documents::Yaml(text) => parts.push(text),
-        }
-    }
-    Ok(parts.join(if all_json { "" } else { "---\n" }))
+    Ok(text.into_owned())
 }

@@ -3,15 +3,17 @@
 use serde_json::{Value, json};
 
 use super::annotations::Annotations;
-use super::app_ca;
-use super::containers::{self, INIT, SIDECAR, STATE_VOLUME, TLS_VOLUME};
+use super::containers::{self, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLUME, Sidecar};
+use super::identity::{EXTRA_VOLUME, TLS_VOLUME, TRUST_VOLUME};
 use super::json::items;
-use super::keys::{INJECT_LABEL, INJECTED_LABEL, PREFIX};
-use super::proxies;
-use super::settings::SidecarSettings;
-use crate::config::{AppTls, RunSettings};
+use super::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, PREFIX};
+use super::resources::is_guaranteed;
+use super::settings::{CaptureBy, SidecarSettings};
+use super::{app_ca, flags, mesh, proxies};
+use crate::config::{AppTls, InitSettings, RunSettings};
 
-const VOLUMES: [&str; 3] = [TLS_VOLUME, STATE_VOLUME, app_ca::VOLUME];
+/// A name that ends in `-` stands for all that start with it.
+const VOLUMES: [&str; 6] = [TLS_VOLUME, TRUST_VOLUME, EXTRA_VOLUME, STATE_VOLUME, NO_TOKEN_VOLUME, app_ca::VOLUME];
 
 /// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
 pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, String> {
@@ -19,7 +21,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     if let Some(reason) = unsupported_reason(pod) {
         return Err(format!("{reason}; label the pod {INJECT_LABEL}: \"false\" to leave it alone"));
     }
-    let mut annotations = Annotations::read(&pod["metadata"]["annotations"])?;
+    let mut annotations = Annotations::read(&pod["metadata"]["annotations"], &settings.defaults)?;
     let mut app = App::of(pod);
     let mut warnings = Vec::new();
     let proxies = match annotations.http_proxies.take() {
@@ -28,14 +30,30 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
         None => proxies::find(&app.all_containers(), &mut warnings),
     };
     annotations.capture_proxies(&proxies);
+    let identity = annotations.identity.mount(&settings.secret, &app.volumes, &mut annotations.run_flags)?;
     let run = annotations.run_settings()?;
     app.check_names()?;
     app.check_ports(&run)?;
 
-    let mut init_containers = Vec::new();
+    let has_own_resources = pod["spec"]["resources"].as_object().is_some_and(|resources| !resources.is_empty());
+    let common = Common { image: &settings.image, resources: annotations.resources.to_json(has_own_resources) };
+    let app_is_guaranteed = app.all_containers().iter().all(|container| is_guaranteed(&container["resources"]));
+    if app_is_guaranteed && !has_own_resources && !is_guaranteed(&common.resources) {
+        warnings.push(format!(
+            "the pod is no longer Guaranteed: set {PREFIX}cpu-limit and memory-limit, equal to their requests"
+        ));
+    }
+    let (uid, mut init_containers, mut policy) =
+        (openshift_uid(pod, &app).unwrap_or(settings.proxy_uid), Vec::new(), None);
     if !run.no_capture {
-        app.check_uid(settings.proxy_uid)?;
-        init_containers.push(containers::init(settings, &annotations));
+        app.check_uid(uid)?;
+        let mut flags = annotations.init_flags.clone();
+        flags.insert("proxy-uid".to_owned(), uid.to_string());
+        flags::parse::<InitSettings>(&flags)?.check()?;
+        match settings.capture_by {
+            CaptureBy::Init => init_containers.push(containers::init(&common, uid, &annotations.init_flags)),
+            CaptureBy::Cni => policy = Some(json!(flags).to_string()),
+        }
     }
     let mut mirrored = (run.app_tls == AppTls::Terminate).then(Vec::new);
     if let Some(mirrored) = &mut mirrored {
@@ -43,15 +61,26 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
             app_ca::mount(container, &app.volumes, annotations.app_ca_path.as_deref(), mirrored)?;
         }
     }
-    init_containers.push(containers::sidecar(settings, &annotations, run.admin.port(), mirrored.as_deref()));
+    let sidecar = Sidecar {
+        flags: &annotations.run_flags,
+        // With no rules to exempt it, any user will do, but root.
+        uid: (!run.no_capture || pod["spec"]["securityContext"]["runAsUser"] == 0).then_some(uid),
+        admin_port: run.admin.port(),
+        identity_mounts: identity.mounts,
+        app_ca: mirrored.as_deref(),
+    };
+    init_containers.push(containers::sidecar(&common, sidecar));
     init_containers.extend(app.init_containers);
-    let mut volumes = app.volumes;
-    volumes.extend(containers::volumes(settings, &annotations));
-    volumes.extend(mirrored.map(|_| containers::empty_dir(app_ca::VOLUME)));
+    let mut volumes = [app.volumes, identity.volumes].concat();
+    volumes.extend(
+        [STATE_VOLUME, NO_TOKEN_VOLUME].into_iter().chain(mirrored.map(|_| app_ca::VOLUME)).map(containers::empty_dir),
+    );
     pod["spec"]["containers"] = Value::Array(app.containers);
     pod["spec"]["initContainers"] = Value::Array(init_containers);
     pod["spec"]["volumes"] = Value::Array(volumes);
     pod["metadata"]["labels"][INJECTED_LABEL] = json!("true");
+    set_policy(pod, policy);
+    mesh::exempt(pod);
     Ok(warnings)
 }
 
@@ -72,6 +101,7 @@ pub fn remove(pod: &mut Value) {
     if let Some(Value::Object(labels)) = pod.pointer_mut("/metadata/labels") {
         labels.shift_remove(INJECTED_LABEL);
     }
+    set_policy(pod, None);
 }
 
 /// What the pod's own label says, if it has one.
@@ -99,8 +129,27 @@ pub fn unsupported_reason(pod: &Value) -> Option<&'static str> {
 }
 
 pub fn is_injected(pod: &Value) -> bool {
-    let is_sidecar = |container: &Value| container["name"] == SIDECAR && container["args"] == json!(["run"]);
-    items(&pod["spec"]["initContainers"]).iter().any(is_sidecar)
+    sidecar_of(pod).is_some()
+}
+
+pub fn sidecar_of(pod: &Value) -> Option<&Value> {
+    let is_sidecar = |container: &&Value| container["name"] == SIDECAR && container["args"] == json!(["run"]);
+    items(&pod["spec"]["initContainers"]).iter().find(is_sidecar)
+}
+
+fn set_policy(pod: &mut Value, policy: Option<String>) {
+    match (policy, pod.pointer_mut("/metadata/annotations")) {
+        (Some(policy), _) => pod["metadata"]["annotations"][CNI_POLICY] = policy.into(),
+        (None, Some(Value::Object(annotations))) => _ = annotations.shift_remove(CNI_POLICY),
+        (None, _) => {}
+    }
+}
+
+/// OpenShift's restricted policies admit only the namespace's range, and make its first id the pod's fsGroup.
+fn openshift_uid(pod: &Value, app: &App<'_>) -> Option<u32> {
+    pod["metadata"]["annotations"]["openshift.io/scc"].as_str().filter(|policy| policy.starts_with("restricted"))?;
+    let first = i32::try_from(pod["spec"]["securityContext"]["fsGroup"].as_u64()?).ok()?;
+    (first..i32::MAX).skip(1).map(i32::cast_unsigned).find(|uid| app.check_uid(*uid).is_ok())
 }
 
 /// Covers the fields that are written to. The others are the API server's to judge.
@@ -211,5 +260,7 @@ impl<'a> App<'a> {
 }
 
 fn is_named(item: &Value, names: &[&str]) -> bool {
-    item["name"].as_str().is_some_and(|name| names.contains(&name))
+    item["name"]
+        .as_str()
+        .is_some_and(|name| names.iter().any(|own| *own == name || own.ends_with('-') && name.starts_with(own)))
 }

@@ -40,11 +40,14 @@ impl Resources {
     }
 
     /// There is no default limit: a throttled sidecar would slow every call, and memory follows the connections.
-    pub fn to_json(&self) -> Value {
+    /// Where the pod has resources of its own, its containers share them, and a default request might not fit.
+    pub fn to_json(&self, pod_has_own: bool) -> Value {
         let mut resources = json!({});
         for (name, Bounds { request, limit }, default) in self.each() {
             let lower_limit = limit.as_ref().filter(|limit| limit.amount < default.amount);
-            resources["requests"][name] = json!(request.as_ref().or(lower_limit).unwrap_or(&default).text);
+            if let Some(request) = request.as_ref().or(lower_limit).or(Some(&default).filter(|_| !pod_has_own)) {
+                resources["requests"][name] = json!(request.text);
+            }
             if let Some(limit) = limit {
                 resources["limits"][name] = json!(limit.text);
             }
@@ -57,6 +60,15 @@ impl Resources {
         let default = |text| Quantity::parse(text).expect("the defaults are valid");
         [("cpu", &self.cpu, default("50m")), ("memory", &self.memory, default("32Mi"))]
     }
+}
+
+/// Whether a container with these resources keeps its pod in the Guaranteed class.
+pub fn is_guaranteed(resources: &Value) -> bool {
+    let amount = |value: &Value| value.as_f64().or_else(|| Some(Quantity::parse(value.as_str()?).ok()?.amount));
+    ["cpu", "memory"].iter().all(|name| {
+        amount(&resources["limits"][name])
+            .is_some_and(|limit| amount(&resources["requests"][name]).is_none_or(|request| request == limit))
+    })
 }
 
 impl Quantity {

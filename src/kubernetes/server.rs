@@ -6,32 +6,46 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use prometheus::IntGauge;
 use rustls::ServerConfig;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time;
 use tokio_rustls::TlsAcceptor;
 
 use super::admission;
 use super::settings::{SidecarSettings, WebhookSettings};
+use super::webhook_metrics::WebhookMetrics;
 use crate::net::{Listener, StopSignals};
 use crate::telemetry::{Health, Log};
 use crate::tls::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
 
 /// The API server takes objects of up to 3 MiB.
 const MAX_BODY: usize = 4 * 1024 * 1024;
+/// Most pods are smaller, and those need no share of the budget, so that large bodies cannot lock them out.
+const SMALL_BODY: usize = 32 * 1024;
+/// For all that bodies have beyond that.
+const BUFFER_BUDGET: usize = 16 * 1024 * 1024;
 /// Past this the oldest is closed, so that idle connections cannot lock the API server out.
 const MAX_CONNECTIONS: usize = 512;
 /// The longest that the API server can be set to wait.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 /// Reviews go on arriving after SIGTERM, until the Service has dropped this pod.
 const SHUTDOWN_DELAY: Duration = Duration::from_secs(5);
+
+struct Webhook {
+    settings: SidecarSettings,
+    health: Health,
+    metrics: WebhookMetrics,
+    budget: Semaphore,
+}
 
 pub fn webhook(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(settings))
@@ -40,8 +54,8 @@ pub fn webhook(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
 async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
     let mut stop_signals = StopSignals::catch()?;
 
-    let health = Health::default();
-    let certificate = ServingCertificate::reloading(settings.clone(), &health)?;
+    let (health, metrics) = (Health::default(), WebhookMetrics::new()?);
+    let certificate = ServingCertificate::reloading(settings.clone(), &health, metrics.certificate_expiry.clone())?;
     let listener = Listener::bind(settings.bind, "--bind")?;
     let tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?
@@ -49,12 +63,17 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
         .with_cert_resolver(certificate);
     let _log = Log::start(settings.log_format)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), bind = %settings.bind, image = settings.sidecar.image, "listening");
-    let (tls, sidecar) = (TlsAcceptor::from(Arc::new(tls)), Arc::new(settings.sidecar));
-    let reported = health.clone();
+    let tls = TlsAcceptor::from(Arc::new(tls));
+    let webhook = Arc::new(Webhook {
+        settings: settings.sidecar,
+        health: health.clone(),
+        metrics,
+        budget: Semaphore::new(BUFFER_BUDGET),
+    });
     health.spawn(
         "listener",
         listener.serve_newest(MAX_CONNECTIONS, CONNECTION_TIMEOUT, move |accepted| {
-            serve_connection(accepted.socket, tls.clone(), sidecar.clone(), reported.clone())
+            serve_connection(accepted.socket, tls.clone(), webhook.clone())
         }),
     );
 
@@ -65,11 +84,11 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
 }
 
 /// One request each: a kept connection could be closed just as the API server reuses it, and fail a pod.
-async fn serve_connection(socket: TcpStream, tls: TlsAcceptor, settings: Arc<SidecarSettings>, health: Health) {
+async fn serve_connection(socket: TcpStream, tls: TlsAcceptor, webhook: Arc<Webhook>) {
     // The API server reports a failed handshake to whoever creates the pod.
     let Ok(stream) = tls.accept(socket).await else { return };
     let service = hyper::service::service_fn(|request| async {
-        let (status, content_type, body) = match respond(request, &settings, &health).await {
+        let (status, content_type, body) = match respond(request, &webhook).await {
             Ok((content_type, body)) => (StatusCode::OK, content_type, body),
             Err((status, problem)) => (status, "text/plain", problem),
         };
@@ -78,40 +97,63 @@ async fn serve_connection(socket: TcpStream, tls: TlsAcceptor, settings: Arc<Sid
         response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
         Ok::<_, Infallible>(response)
     });
-    _ = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service).await;
+    _ = http1::Builder::new()
+        .keep_alive(false)
+        .max_buf_size(SMALL_BODY)
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
 }
 
 /// A content type and a body, or a status and the problem.
 async fn respond(
     request: Request<Incoming>,
-    settings: &SidecarSettings,
-    health: &Health,
+    Webhook { settings, health, metrics, budget }: &Webhook,
 ) -> Result<(&'static str, String), (StatusCode, String)> {
     match (request.method(), request.uri().path()) {
         (&Method::POST, "/inject") => {
-            let body = read_body(request.into_body()).await?;
-            let review = admission::review(&body, settings).map_err(|problem| (StatusCode::BAD_REQUEST, problem))?;
-            Ok(("application/json", review.to_string()))
+            let _timer = metrics.duration.start_timer();
+            let body = read_body(request.into_body(), budget).await;
+            let review = body.and_then(|body| {
+                admission::review(&body, settings).map_err(|problem| (StatusCode::BAD_REQUEST, problem))
+            });
+            metrics.count(review.as_ref().ok());
+            Ok(("application/json", review?.to_string()))
         }
+        (_, "/metrics") => Ok((prometheus::TEXT_FORMAT, metrics.render())),
         (_, "/inject") => Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".to_owned())),
         (_, "/healthz") => match health.check() {
             Ok(()) => Ok(("text/plain", "ok".to_owned())),
             Err(problem) => Err((StatusCode::SERVICE_UNAVAILABLE, problem)),
         },
-        _ => Err((StatusCode::NOT_FOUND, "try /inject or /healthz".to_owned())),
+        _ => Err((StatusCode::NOT_FOUND, "try /inject, /healthz or /metrics".to_owned())),
     }
 }
 
-async fn read_body(body: Incoming) -> Result<bytes::Bytes, (StatusCode, String)> {
+/// The review that follows does not wait for anything, so the budget may be given back before it.
+async fn read_body(mut body: Incoming, budget: &Semaphore) -> Result<Vec<u8>, (StatusCode, String)> {
     let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than 4 MiB".to_owned());
     if body.size_hint().lower() > MAX_BODY as u64 {
         return Err(too_large());
     }
-    match Limited::new(body, MAX_BODY).collect().await {
-        Ok(collected) => Ok(collected.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(error) => Err((StatusCode::BAD_REQUEST, error.to_string())),
+    let (mut bytes, mut held) = (Vec::new(), None::<SemaphorePermit<'_>>);
+    while let Some(frame) = body.frame().await {
+        let data = frame.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?.into_data().unwrap_or_default();
+        match bytes.len() + data.len() {
+            length if length <= SMALL_BODY => {}
+            ..=MAX_BODY => {
+                let share = budget.try_acquire_many(data.len() as u32);
+                let share = share
+                    .map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, "too many large reviews at once".to_owned()))?;
+                match &mut held {
+                    Some(held) => held.merge(share),
+                    None => held = Some(share),
+                }
+            }
+            _ => return Err(too_large()),
+        }
+        bytes.extend_from_slice(&data);
     }
+    Ok(bytes)
 }
 
 /// The last good certificate.
@@ -119,7 +161,7 @@ async fn read_body(body: Incoming) -> Result<bytes::Bytes, (StatusCode, String)>
 struct ServingCertificate(Mutex<Arc<CertifiedKey>>);
 
 impl ServingCertificate {
-    fn reloading(settings: WebhookSettings, health: &Health) -> Result<Arc<Self>, Box<dyn Error>> {
+    fn reloading(settings: WebhookSettings, health: &Health, expiry: IntGauge) -> Result<Arc<Self>, Box<dyn Error>> {
         let read = move || {
             let cert = IdentityFile::read("--serving-cert", &settings.serving_cert)?;
             Ok((cert, IdentityFile::read("--serving-key", &settings.serving_key)?))
@@ -127,11 +169,14 @@ impl ServingCertificate {
         let parse =
             |files: &Result<_, IdentityError>| files.clone().and_then(|(cert, key)| KeyPair::parse(&cert, &key, &[]));
         let files = read();
-        let current = Arc::new(Self(Mutex::new(parse(&files)?.certified)));
+        let first = parse(&files)?;
+        expiry.set(first.chain.expiry().not_after);
+        let current = Arc::new(Self(Mutex::new(first.certified)));
         let shared = current.clone();
         on_change(health, files, read, move |files| match parse(files) {
             Ok(pair) => {
                 *shared.0.lock() = pair.certified;
+                expiry.set(pair.chain.expiry().not_after);
                 tracing::info!(expires = format_time(pair.chain.leaf().not_after), "serving certificate reloaded");
             }
             Err(error) => tracing::error!(

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use super::annotations::secret_name;
+use super::annotations::{Annotations, secret_name};
 use crate::config::{DEFAULT_PROXY_UID, LogFormat, RunSettings};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -19,6 +19,20 @@ pub struct SidecarSettings {
     /// The uid that the sidecar runs as; no container of the app may have it
     #[arg(long, value_name = "UID", default_value_t = DEFAULT_PROXY_UID, value_parser = clap::value_parser!(u32).range(1..=i32::MAX.into()))]
     pub proxy_uid: u32,
+
+    /// What installs the rules: an init container, or the CNI plugin, which needs no privilege in the pod
+    #[arg(long, value_enum, default_value_t = CaptureBy::Init)]
+    pub capture_by: CaptureBy,
+
+    /// An annotation's value for the pods that lack it, such as translate=json; may be repeated
+    #[arg(long = "default", value_name = "NAME=VALUE", value_parser = Annotations::default_of)]
+    pub defaults: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum CaptureBy {
+    Init,
+    Cni,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -36,7 +50,7 @@ pub struct WebhookSettings {
     #[command(flatten)]
     pub sidecar: SidecarSettings,
 
-    /// Where /inject and /healthz are served: ADDR:PORT, or a port on all addresses
+    /// Where /inject, /healthz and /metrics are served: ADDR:PORT, or a port on all addresses
     #[arg(long, value_name = "ADDR", default_value = "8443", value_parser = RunSettings::bind_address)]
     pub bind: SocketAddr,
 

@@ -2,42 +2,52 @@
 
 use serde_json::Value;
 
+use super::json::items;
 use super::keys::{INJECT_LABEL, PREFIX};
 use super::pod;
 use super::settings::SidecarSettings;
 
-/// Injects every pod in `object` that has not opted out. Returns warnings.
-pub fn inject(object: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, String> {
-    inject_as(object, ("", ""), settings)
+/// The `apiVersion` and `kind` of an object that states none, as the items of a PodList may.
+pub type Implied = (String, String);
+
+/// What its items imply, if `object` is a list.
+pub fn list_type(object: &Value) -> Option<Implied> {
+    let kind = object["kind"].as_str()?.strip_suffix("List")?;
+    Some((object["apiVersion"].as_str().unwrap_or_default().to_owned(), kind.to_owned()))
 }
 
-/// The items of a typed list, such as a PodList, may leave their type to be `implied`.
-fn inject_as(object: &mut Value, implied: (&str, &str), settings: &SidecarSettings) -> Result<Vec<String>, String> {
+/// Injects every pod in `object` that has not opted out. Returns warnings.
+pub fn inject(object: &mut Value, implied: &Implied, settings: &SidecarSettings) -> Result<Vec<String>, String> {
+    // As kubectl does.
+    if object.is_null() {
+        return Ok(Vec::new());
+    }
     if !object.is_object() {
         return Err("expected a Kubernetes object, which is a mapping with apiVersion and kind".to_owned());
     }
-    let version = object["apiVersion"].as_str().unwrap_or(implied.0).to_owned();
-    let kind = object["kind"].as_str().unwrap_or(implied.1).to_owned();
-    if let (Some(item_kind), Some(Value::Array(items))) = (kind.strip_suffix("List"), object.get_mut("items")) {
-        let warnings = items.iter_mut().map(|item| inject_as(item, (&version, item_kind), settings));
+    let version = object["apiVersion"].as_str().unwrap_or(&implied.0).to_owned();
+    let kind = object["kind"].as_str().unwrap_or(&implied.1).to_owned();
+    if let (Some(implied), Some(Value::Array(items))) = (list_type(object), object.get_mut("items")) {
+        let warnings = items.iter_mut().map(|item| inject(item, &implied, settings));
         return Ok(warnings.collect::<Result<Vec<_>, _>>()?.concat());
     }
+    let metadata = &object["metadata"];
+    let name = metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or_default().to_owned();
     // Custom resources reuse these kinds in groups of their own.
     let pointer = match (version.split_once('/').map_or("", |(group, _)| group), kind.as_str()) {
         ("", "Pod") => "",
+        ("", "PodTemplate") => "/template",
         ("", "ReplicationController")
         | ("apps", "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet")
         | ("batch", "Job") => "/spec/template",
         ("batch", "CronJob") => "/spec/jobTemplate/spec/template",
-        _ if contains_opted_in_pod(object) => {
+        _ if holds_pod(object) => {
             return Ok(vec![format!(
-                "kind {kind:?} of {version:?} is left unchanged: only the webhook can inject its pods"
+                "kind {kind:?} of {version:?} is left unchanged, though {name:?} holds a pod template: only the webhook can inject its pods"
             )]);
         }
         _ => return Ok(Vec::new()),
     };
-    let metadata = &object["metadata"];
-    let name = metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or_default().to_owned();
     let named = |text: String| format!("{kind} {name:?}: {text}");
     Ok(inject_at(object, pointer, settings).map_err(named)?.into_iter().map(named).collect())
 }
@@ -56,12 +66,13 @@ fn inject_at(object: &mut Value, pointer: &str, settings: &SidecarSettings) -> R
     pod::inject(pod, settings)
 }
 
-fn contains_opted_in_pod(value: &Value) -> bool {
+/// One that has not opted out, wherever the kind keeps it.
+fn holds_pod(value: &Value) -> bool {
     match value {
-        Value::Array(items) => items.iter().any(contains_opted_in_pod),
+        Value::Array(items) => items.iter().any(holds_pod),
+        Value::Object(_) if pod::opted_in(value) == Ok(Some(false)) => false,
         Value::Object(fields) => {
-            value["spec"]["containers"].is_array() && pod::opted_in(value) == Ok(Some(true))
-                || fields.values().any(contains_opted_in_pod)
+            items(&value["containers"]).iter().any(Value::is_object) || fields.values().any(holds_pod)
         }
         _ => false,
     }

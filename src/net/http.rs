@@ -32,6 +32,15 @@ pub async fn fetch(
         .header(header::USER_AGENT, concat!("etcd-sidecar/", env!("CARGO_PKG_VERSION")))
         .body(body.to_owned())
         .map_err(|error| error.to_string())?;
+    send(stream, request, limit).await
+}
+
+/// The same, for any request.
+pub async fn send(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    request: Request<String>,
+    limit: usize,
+) -> Result<Reply, String> {
     let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
     let (mut client, connection) = handshake.await.map_err(|error| error.to_string())?;
     let mut reply = pin!(async {

@@ -345,7 +345,7 @@ causes! {
             "give doctor the sidecar's --admin address, and use the same version of both";
         CaptureMissing = "capture_missing",
             "capture is not in effect",
-            "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture";
+            "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture; with the CNI plugin, see that its installer runs on this node, and create the pod anew";
         SidecarCaptured = "sidecar_captured",
             "the rules capture the sidecar's own uid, so none of its connections can leave the pod",
             "run the sidecar as the uid that init was given in --proxy-uid";
@@ -358,6 +358,48 @@ causes! {
     }
 }
 
+causes! {
+    /// What `check` finds in a cluster.
+    FleetProblem {
+        WebhookBroken = "webhook_broken",
+            "the API server cannot get pods injected",
+            "check the webhook's pods and their log, and that the API server may reach their port";
+        CniMissing = "cni_missing",
+            "the CNI plugin is not in place on every node",
+            "read the log of its installer there, and check cni.binDir, cni.confDir and cni.tolerations";
+        NotInjected = "not_injected",
+            "a pod opted in and has no sidecar: it is older than its label, or was created while the webhook was ignored",
+            "create the pod anew, as with `kubectl rollout restart`";
+        OptedInWrongly = "opted_in_wrongly",
+            "a pod or a namespace seems meant to have sidecars, and the webhook does not select it",
+            "give it the label etcd-sidecar/inject with the value true, outside the excluded namespaces, and create the pod anew";
+        PodSecurity = "pod_security",
+            "Pod Security refuses the init container, which needs NET_ADMIN",
+            "install the chart with cni.enabled=true, or use the annotation capture: false";
+        PodRefused = "pod_refused",
+            "a workload's pods are refused at admission",
+            "correct what the message names, in the pod template";
+        IdentityMissing = "identity_missing",
+            "a pod waits for a Secret or a ConfigMap, or for a key in one",
+            "create it in the pod's namespace, or name the right one in the annotations secret, secret-cacert, secret-cert and secret-key";
+        SidecarFailing = "sidecar_failing",
+            "the sidecar, or what installs its rules, cannot start",
+            "correct what the message names";
+        NotReady = "not_ready",
+            "the sidecar runs, and holds the app back",
+            "correct what the message names, and create the pod anew";
+        OldImage = "old_image",
+            "a pod runs another sidecar image than new pods get",
+            "create the pod anew, as with `kubectl rollout restart`";
+        CertificateEndsSoon = "certificate_ends_soon",
+            "a certificate, or one of its issuers, has under a week left",
+            "renew it; certificate_info names the link";
+        Unanswered = "unanswered",
+            "a sidecar's metrics could not be read through the API server",
+            "allow get on pods/proxy, let the API server reach the admin port, or raise --timeout";
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -365,7 +407,8 @@ mod tests {
     #[test]
     fn the_troubleshooting_page_has_exactly_one_row_for_every_cause() {
         let page = include_str!("../../docs/troubleshooting.md");
-        let sections: [(&str, Vec<Cause>); 7] = [
+        let sections: [(&str, Vec<Cause>); 8] = [
+            ("What `check` finds", FleetProblem::ALL.iter().map(|problem| problem.cause()).collect()),
             ("etcd's errors", EtcdError::ALL.iter().map(|error| error.cause()).collect()),
             ("TLS errors", TlsReason::ALL.iter().map(|reason| reason.cause()).collect()),
             ("Connect errors", ConnectReason::ALL.iter().map(|reason| reason.cause()).collect()),

@@ -14,7 +14,9 @@ mod limiter;
 mod log;
 mod text;
 
-pub use causes::{Cause, ConnectReason, Diagnosis, Failure, Finding, Loss, Problem, Reason, Refusal, TlsReason};
+pub use causes::{
+    Cause, ConnectReason, Diagnosis, Failure, Finding, FleetProblem, Loss, Problem, Reason, Refusal, TlsReason,
+};
 pub use connection::{ConnectionSeries, Handshake, Path};
 pub use expiry::Expiry;
 pub use health::Health;

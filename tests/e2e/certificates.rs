@@ -64,7 +64,7 @@ const MEMBERS: &[(&str, Both)] = &[
         Accept,
     ),
     (
-        "ca other self; ca mid ca; openssl x509 -in mid.crt -CA other.crt -CAkey other.key -days 90 -out cross.crt; member mid basicConstraints=CA:TRUE; cat cross.crt >>leaf.chain",
+        "ca other self; ca mid ca; openssl req -x509 -key mid.key -subj /CN=mid -CA other.crt -CAkey other.key -days 90 -out cross.crt; member mid basicConstraints=CA:TRUE; cat cross.crt >>leaf.chain",
         Accept,
     ),
     ("member self", Refuse(r#"the certificate "CN=leaf" is self-signed"#)),

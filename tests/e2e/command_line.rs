@@ -73,3 +73,11 @@ fn ktls_on_starts_only_where_auto_would_use_it() {
     }
     lab.sidecar("--ktls=off").expect("ktls_enabled", 0);
 }
+
+#[test]
+fn bash_completes_a_commands_flags() {
+    let _lab = Lab::new();
+    let script = "source <(etcd-sidecar completion bash); COMP_WORDS=(etcd-sidecar run --fen) COMP_CWORD=2; \
+        $(complete -p etcd-sidecar | grep -oP -- '-F \\K\\S+') etcd-sidecar --fen run; echo $COMPREPLY";
+    assert_eq!(sh(script).ok(), "--fence-leaderless");
+}

@@ -211,3 +211,34 @@ groups:
           description: >-
             Their connections to etcd are refused. Read `kubectl logs -c etcd-sidecar --previous`. If the sidecars run,
             a NetworkPolicy keeps Prometheus from their admin port.
+
+  - name: etcd-sidecar-webhook
+    rules:
+      - alert: EtcdSidecarWebhookDown
+        expr: |
+          max by (namespace) (
+            up and on (job) last_over_time(etcd_sidecar_webhook_certificate_expiry_timestamp_seconds[1d])
+          ) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No replica of the webhook answers
+          description: Pods that opted in cannot be created, or start with no sidecar. Run `etcd-sidecar check`.
+
+      - alert: EtcdSidecarWebhookRefusesPods
+        expr: sum by (namespace) (increase(etcd_sidecar_webhook_reviews_total{result="refused"}[20m])) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: The webhook goes on refusing pods
+          description: A workload is short of pods. `etcd-sidecar check` names it, and the reason.
+
+      - alert: EtcdSidecarWebhookCertificateExpiring
+        expr: min by (namespace) (etcd_sidecar_webhook_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
+        labels:
+          severity: warning
+        annotations:
+          summary: The webhook's certificate has less than 7 days left
+          description: See that cert-manager renews it. Without that, delete its Secret and run `helm upgrade`.

@@ -7,6 +7,10 @@
 {{ include "etcd-sidecar.name" . }}.{{ .Release.Namespace }}.svc
 {{- end -}}
 
+{{- define "etcd-sidecar.servingSecret" -}}
+{{ include "etcd-sidecar.name" . }}-{{ ternary "issued" "generated" .Values.certManager.enabled }}
+{{- end -}}
+
 {{- define "etcd-sidecar.selector" -}}
 app.kubernetes.io/name: etcd-sidecar
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -18,11 +22,11 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
-{{/* Takes the context as `root`, and optionally a `suffix` for the name and more `labels`. */}}
+{{/* Takes the context as `root`, and optionally a `suffix` for the name, a `namespace` and more `labels`. */}}
 {{- define "etcd-sidecar.metadata" -}}
 metadata:
   name: {{ include "etcd-sidecar.name" .root }}{{ .suffix | default "" }}
-  namespace: {{ .root.Release.Namespace | quote }}
+  namespace: {{ .namespace | default .root.Release.Namespace | quote }}
   labels:
     {{- merge (dict) (.labels | default dict) (include "etcd-sidecar.labels" .root | fromYaml) | toYaml | nindent 4 }}
 {{- end -}}

@@ -8,7 +8,8 @@ spec:
     matchLabels: {{- include "etcd-sidecar.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "etcd-sidecar.labels" . | nindent 8 }}
+      labels: {{- merge (include "etcd-sidecar.labels" . | fromYaml) (.Values.webhook.podLabels | default dict) | toYaml | nindent 8 }}
+      annotations: {{ toJson .Values.webhook.podAnnotations }}
     spec:
       # It never calls the API, and a Service's variables must not pass for flags.
       automountServiceAccountToken: false
@@ -16,6 +17,7 @@ spec:
       imagePullSecrets: {{ toJson .Values.webhook.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.webhook.nodeSelector }}
       tolerations: {{ toJson .Values.webhook.tolerations }}
+      affinity: {{ toJson .Values.webhook.affinity }}
       priorityClassName: {{ .Values.webhook.priorityClassName | quote }}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -31,6 +33,13 @@ spec:
             - {{ print "--image=" $image | quote }}
             - --secret={{ .Values.sidecar.secret }}
             - --proxy-uid={{ int64 .Values.sidecar.uid }}
+            {{- if (.Values.cni).enabled }}
+            - --capture-by=cni
+            {{- end }}
+            {{- range $name, $value := .Values.sidecar.defaults }}
+            {{- /* As JSON, a large number keeps its digits. The kubelet reads `$$` as `$`. */}}
+            - {{ printf "--default=%s=%s" $name (kindIs "string" $value | ternary $value (toJson $value)) | replace "$" "$$" | quote }}
+            {{- end }}
             - --bind={{ .Values.webhook.port }}
             - --log-format={{ .Values.webhook.logFormat }}
           ports:
@@ -56,7 +65,7 @@ spec:
       volumes:
         - name: serving
           secret:
-            secretName: {{ include "etcd-sidecar.name" . }}-{{ ternary "issued" "generated" .Values.certManager.enabled }}
+            secretName: {{ include "etcd-sidecar.servingSecret" . }}
 ---
 apiVersion: v1
 kind: Service

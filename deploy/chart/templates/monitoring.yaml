@@ -10,6 +10,24 @@ spec:
   podMetricsEndpoints:
     - port: etcd-sidecar
       interval: {{ .Values.podMonitor.interval | quote }}
+      relabelings: {{ toJson (.Values.podMonitor.relabelings | default list) }}
+      metricRelabelings: {{ toJson (.Values.podMonitor.metricRelabelings | default list) }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+{{ include "etcd-sidecar.metadata" (dict "root" . "suffix" "-webhook" "labels" .Values.podMonitor.labels) }}
+spec:
+  selector:
+    matchLabels: {{- include "etcd-sidecar.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: https
+      scheme: https
+      interval: {{ .Values.podMonitor.interval | quote }}
+      relabelings: {{ toJson (.Values.podMonitor.relabelings | default list) }}
+      tlsConfig:
+        serverName: {{ include "etcd-sidecar.host" . }}
+        ca:
+          secret: {name: {{ include "etcd-sidecar.servingSecret" . }}, key: ca.crt}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
 ---

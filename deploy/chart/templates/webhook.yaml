@@ -31,6 +31,8 @@ webhooks:
   - name: {{ $optIn }}.inject.etcd-sidecar.internal
     admissionReviewVersions: [v1]
     sideEffects: None
+    # To see a mesh's proxy that a later webhook adds.
+    reinvocationPolicy: IfNeeded
     failurePolicy: {{ $.Values.webhook.failurePolicy }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     clientConfig:

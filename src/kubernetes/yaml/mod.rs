@@ -14,6 +14,6 @@ mod scalar;
 mod tests;
 mod write;
 
-pub use document::split;
+pub use document::{Document, split};
 pub use read::Reader;
 pub use write::write;

@@ -15,7 +15,7 @@ const MAX_DEPTH: usize = 128;
 const MAX_COPIED: usize = 64 * 1024 * 1024;
 
 /// Reads the documents of one file.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Reader {
     copied: usize,
 }
@@ -23,24 +23,34 @@ pub struct Reader {
 impl Reader {
     /// An empty document is null.
     pub fn read(&mut self, document: &Document) -> Result<Value, String> {
+        self.read_with(document, None)
+    }
+
+    /// The same, but the entries of a top-level `items` are handed over one by one, and left out of the result.
+    pub fn read_items(&mut self, document: &Document, each: &mut dyn FnMut(Value)) -> Result<Value, String> {
+        self.read_with(document, Some(each))
+    }
+
+    fn read_with(&mut self, document: &Document, each_item: Option<&mut dyn FnMut(Value)>) -> Result<Value, String> {
         // Kubernetes ends the last line too, which a block scalar shows.
         let text = format!("{}\n", document.text.strip_suffix('\n').unwrap_or(document.text));
         let mut parser = Parser::new();
         parser.set_input(text.as_bytes());
-        let mut builder = Builder { parser, anchors: HashMap::new(), copied: &mut self.copied, line: 0 };
+        let mut builder = Builder { parser, anchors: HashMap::new(), copied: &mut self.copied, each_item, line: 0 };
         builder.document().map_err(|problem| format!("line {}: {problem}", document.first_line + builder.line))
     }
 }
 
-struct Builder<'a> {
+struct Builder<'a, 'f> {
     parser: Parser<&'a [u8]>,
     anchors: HashMap<String, Value>,
     copied: &'a mut usize,
+    each_item: Option<&'f mut dyn FnMut(Value)>,
     /// Of the last event, from 0.
     line: usize,
 }
 
-impl Builder<'_> {
+impl Builder<'_, '_> {
     fn document(&mut self) -> Result<Value, String> {
         let mut root = None;
         loop {
@@ -61,7 +71,7 @@ impl Builder<'_> {
             EventData::Scalar { anchor, tag, value, style, .. } => {
                 (anchor, scalar::resolve(value, tag.as_deref(), style == ScalarStyle::Plain)?)
             }
-            EventData::SequenceStart { anchor, .. } => (anchor, self.sequence(depth + 1)?),
+            EventData::SequenceStart { anchor, .. } => (anchor, self.sequence(depth + 1, None)?),
             EventData::MappingStart { anchor, .. } => (anchor, self.mapping(depth + 1)?),
             EventData::Alias { anchor } => {
                 let value =
@@ -78,12 +88,15 @@ impl Builder<'_> {
         Ok(value)
     }
 
-    fn sequence(&mut self, depth: usize) -> Result<Value, String> {
+    fn sequence(&mut self, depth: usize, mut each: Option<&mut dyn FnMut(Value)>) -> Result<Value, String> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
                 EventData::SequenceEnd => return Ok(Value::Array(items)),
-                event => items.push(self.node(event, depth)?),
+                event => match (&mut each, self.node(event, depth)?) {
+                    (Some(each), item) => each(item),
+                    (None, item) => items.push(item),
+                },
             }
         }
     }
@@ -101,8 +114,16 @@ impl Builder<'_> {
             if depth == 1 && key.as_deref() == Some("kind") && std::mem::replace(&mut has_kind, true) {
                 return Err("a second `kind`: documents must be separated by a line that holds `---`".to_owned());
             }
-            let event = self.next()?;
-            match (key, self.node(event, depth)?) {
+            let value = match self.next()? {
+                EventData::SequenceStart { anchor: None, .. } if depth == 1 && key.as_deref() == Some("items") => {
+                    match self.each_item.take() {
+                        Some(each) => self.sequence(depth + 1, Some(each))?,
+                        None => self.sequence(depth + 1, None)?,
+                    }
+                }
+                event => self.node(event, depth)?,
+            };
+            match (key, value) {
                 (Some(key), value) => _ = entries.insert(key, value),
                 (None, Value::Array(sources)) => {
                     sources.into_iter().rev().try_for_each(|source| merge(&mut entries, source))?

@@ -137,7 +137,7 @@ fn a_full_store_raises_its_alarm_under_a_name_that_stays_text() {
     let flags = r"--quota-backend-bytes 1 --name $'a\e[2Jb' --initial-cluster $'a\e[2Jb=http://10.79.0.10:2380'";
     let cluster = lab.cluster_with(ClusterPlan { size: 1, flags, ..Default::default() });
     assert!(cluster.admin(0, "put a b").fails().contains("space exceeded"));
-    doctor("--endpoints $M0").raises(&["fail alarm"]).says(r"fail status a\u{1b}[2Jb", "NOSPACE");
+    doctor("--endpoints $M0").raises(&["fail alarm"]).says(r"fail database a\u{1b}[2Jb", "NOSPACE");
     assert!(!sh("etcd-sidecar doctor --endpoints $M0").fails().contains('\x1b'));
 }
 

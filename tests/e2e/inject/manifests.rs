@@ -55,16 +55,30 @@ fn other_documents_are_copied_byte_for_byte() {
 }
 
 #[test]
-fn an_unknown_kind_whose_pods_opted_in_is_warned_of() {
+fn an_unknown_kind_is_warned_of_unless_its_pods_opted_out() {
     let _lab = Lab::new();
     let mut rollout = workload("argoproj.io/v1alpha1", "Rollout");
-    assert_eq!(inject(&rollout), rollout);
-    assert_eq!(sh(&format!("{INJECT} in.json")).stderr, "");
-    rollout["spec"]["template"]["metadata"]["labels"] = json!({"etcd-sidecar/inject": "true"});
     assert_eq!(inject(&rollout), rollout);
     assert!(
         sh(&format!("{INJECT} in.json")).stderr.contains("\"Rollout\" of \"argoproj.io/v1alpha1\" is left unchanged")
     );
+    rollout["spec"]["template"]["metadata"]["labels"] = json!({"etcd-sidecar/inject": "false"});
+    assert_eq!(inject(&rollout), rollout);
+    assert_eq!(sh(&format!("{INJECT} in.json")).stderr, "");
+}
+
+#[test]
+fn a_long_list_is_injected_item_by_item_and_its_nulls_are_passed_over() {
+    let _lab = Lab::new();
+    let mut pod = pod();
+    pod["spec"]["containers"][0]["args"] = json!(vec![1; 1000]);
+    write("list.json", format!(r#"{{"kind": "List", "items": [{}null]}}"#, format!("{pod},").repeat(1000)));
+    write("list.yaml", format!("kind: List\nitems:\n{}- null\n", format!("- {pod}\n").repeat(1000)));
+    // Held as one tree, either takes more than this.
+    for file in ["list.json", "list.yaml"] {
+        let injected = sh(&format!("ulimit -d 70000; {INJECT} {file} | grep -c etcd-sidecar-init")).ok();
+        assert_eq!(injected, "1000", "{file}");
+    }
 }
 
 #[test]

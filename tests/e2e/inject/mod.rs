@@ -1,6 +1,8 @@
-//! `inject` and `webhook`, as far as they can be shown with no cluster. See also tests/kubernetes.
+//! `inject`, `webhook` and the CNI plugin, as far as they can be shown with no cluster. See also tests/kubernetes.
 
 mod app_ca;
+mod cni;
+mod fleet;
 mod manifests;
 mod pods;
 mod webhook;
@@ -31,8 +33,13 @@ fn annotated(annotations: &[(&str, &str)]) -> Value {
 
 #[track_caller]
 fn inject(object: &Value) -> Value {
+    inject_with("", object)
+}
+
+#[track_caller]
+fn inject_with(flags: &str, object: &Value) -> Value {
     write("in.json", object.to_string());
-    serde_json::from_str(&sh(&format!("{INJECT} in.json")).ok()).unwrap()
+    serde_json::from_str(&sh(&format!("{INJECT} {flags} in.json")).ok()).unwrap()
 }
 
 #[track_caller]
@@ -43,4 +50,13 @@ fn assert_refused(object: &Value, words: &[&str]) {
 
 fn names(list: &Value) -> Vec<&str> {
     list.as_array().into_iter().flatten().map(|item| item["name"].as_str().unwrap()).collect()
+}
+
+/// The variables of an added container, as `NAME=value` with no prefix.
+fn variables(pod: &Value, container: usize) -> Vec<String> {
+    let env = pod["spec"]["initContainers"][container]["env"].as_array().unwrap().iter();
+    env.filter_map(|entry| {
+        Some(format!("{}={}", entry["name"].as_str()?.strip_prefix("ETCD_SIDECAR_")?, entry["value"].as_str()?))
+    })
+    .collect()
 }

@@ -1,18 +1,9 @@
 //! What a pod is given, and which pods are refused.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{INJECT, annotated, assert_refused, inject, names, pod};
-use crate::lab::{Lab, Sidecar, sh, write};
-
-/// The variables of an added container, as `NAME=value` with no prefix.
-fn variables(pod: &Value, container: usize) -> Vec<String> {
-    let env = pod["spec"]["initContainers"][container]["env"].as_array().unwrap().iter();
-    env.filter_map(|entry| {
-        Some(format!("{}={}", entry["name"].as_str()?.strip_prefix("ETCD_SIDECAR_")?, entry["value"].as_str()?))
-    })
-    .collect()
-}
+use super::{INJECT, annotated, assert_refused, inject, inject_with, names, pod, variables};
+use crate::lab::{Lab, Sidecar, sh};
 
 #[test]
 fn the_added_containers_go_first_and_the_sidecar_alone_mounts_the_secret() {
@@ -25,7 +16,7 @@ fn the_added_containers_go_first_and_the_sidecar_alone_mounts_the_secret() {
 
     let (init, sidecar, secret) =
         (&spec["initContainers"][0], &spec["initContainers"][1], &spec["volumes"][0]["secret"]);
-    assert_eq!(names(&init["volumeMounts"]), ["etcd-sidecar-state"]);
+    assert_eq!(names(&init["volumeMounts"]), ["etcd-sidecar-state", "etcd-sidecar-no-token"]);
     assert_eq!(names(&sidecar["volumeMounts"]), names(&spec["volumes"]));
     assert_eq!(sidecar["restartPolicy"], "Always");
     assert_eq!(sidecar["startupProbe"]["httpGet"], json!({"path": "/readyz", "port": 15380}));
@@ -195,8 +186,7 @@ fn another_proxy_uid_ends_a_clash() {
     let _lab = Lab::new();
     let mut pod = pod();
     pod["spec"]["securityContext"] = json!({"runAsUser": 2379});
-    write("in.json", pod.to_string());
-    let pod: Value = serde_json::from_str(&sh(&format!("{INJECT} --proxy-uid 7 --secret mine in.json")).ok()).unwrap();
+    let pod = inject_with("--proxy-uid 7 --secret mine", &pod);
     assert_eq!(variables(&pod, 0), ["PROXY_UID=7"]);
     assert_eq!(pod["spec"]["initContainers"][1]["securityContext"]["runAsUser"], 7);
     assert_eq!(pod["spec"]["volumes"][0]["secret"]["secretName"], "mine");

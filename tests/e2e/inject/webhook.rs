@@ -4,7 +4,7 @@ use base64::Engine;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{annotated, inject, pod};
+use super::{annotated, inject, pod, variables};
 use crate::lab::{Ca, Lab, Leaf, Process, connect, eventually, sh, spawn, write};
 
 const WEBHOOK: &str =
@@ -31,6 +31,11 @@ fn review(operation: &str, pod: &Value) -> Value {
     reply["response"].take()
 }
 
+fn apply(response: &Value, pod: &mut Value) {
+    let patch = base64::engine::general_purpose::STANDARD.decode(response["patch"].as_str().unwrap()).unwrap();
+    json_patch::patch(pod, &serde_json::from_slice::<json_patch::Patch>(&patch).unwrap()).unwrap();
+}
+
 #[test]
 fn the_patch_gives_what_inject_gives() {
     let lab = Lab::new();
@@ -55,8 +60,7 @@ fn the_patch_gives_what_inject_gives() {
     for mut pod in [pod(), labelled, crowded] {
         let (response, expected) = (review("CREATE", &pod), inject(&pod));
         assert_eq!([&response["uid"], &response["allowed"]], [&json!("7"), &json!(true)]);
-        let patch = base64::engine::general_purpose::STANDARD.decode(response["patch"].as_str().unwrap()).unwrap();
-        json_patch::patch(&mut pod, &serde_json::from_slice::<json_patch::Patch>(&patch).unwrap()).unwrap();
+        apply(&response, &mut pod);
         assert_eq!(pod, expected);
     }
 }
@@ -136,4 +140,45 @@ fn it_answers_for_a_while_after_sigterm_and_exits_with_zero() {
     webhook.wait_for("draining");
     assert_eq!(review("CREATE", &pod())["allowed"], true);
     assert!(webhook.wait().success());
+}
+
+#[test]
+fn a_mesh_proxy_that_a_later_webhook_adds_is_exempted_when_this_one_is_called_again() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    let mut pod = inject(&pod());
+    let proxy = json!({"name": "linkerd-proxy", "securityContext": {"runAsUser": 7102}});
+    pod["spec"]["containers"].as_array_mut().unwrap().push(proxy);
+    apply(&review("CREATE", &pod), &mut pod);
+    assert!(variables(&pod, 0).contains(&"EXEMPT_UIDS=7102".to_owned()), "{pod}");
+    assert!(review("CREATE", &pod)["patch"].is_null());
+}
+
+#[test]
+fn its_metrics_count_each_result() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    for (operation, pod) in [("CREATE", pod()), ("UPDATE", pod()), ("CREATE", annotated(&[("unknown", "")]))] {
+        review(operation, &pod);
+    }
+    sh(&format!("curl -sS --cacert ca.crt -d nonsense {URL}/inject")).ok();
+    let metrics = sh(&format!("curl -fsS --cacert ca.crt {URL}/metrics | tee page")).ok();
+    for result in ["injected", "skipped", "refused", "invalid"] {
+        assert!(metrics.contains(&format!("etcd_sidecar_webhook_reviews_total{{result=\"{result}\"}} 1")), "{metrics}");
+    }
+    let end = sh(r#"date +%s -d "$(openssl x509 -in serving.crt -noout -enddate | cut -d= -f2)""#).ok();
+    assert!(metrics.contains(&format!("webhook_certificate_expiry_timestamp_seconds {end}")), "{metrics}");
+    sh("promtool check metrics <page").ok();
+}
+
+#[test]
+fn bodies_that_never_end_share_one_budget_and_leave_room_for_a_pod() {
+    let lab = Lab::new();
+    let webhook = start(&lab);
+    let before = webhook.peak_bytes();
+    let head = "POST /inject HTTP/1.1\r\nHost: a\r\nContent-Length: 4000000\r\n\r\n";
+    write("unfinished", head.to_owned() + &" ".repeat(3_900_000));
+    sh("for _ in {1..30}; do timeout 4 openssl s_client -quiet -connect 127.0.0.1:8443 <unfinished &>/dev/null & done; sleep 3").ok();
+    assert_eq!(review("CREATE", &pod())["allowed"], true);
+    assert!(webhook.peak_bytes() < before + (60 << 20), "{before} to {}", webhook.peak_bytes());
 }

@@ -181,3 +181,21 @@ tests:
         exp_samples:
           - {labels: '{alertname="EtcdSidecarDown", namespace="stopped"}', value: 1}
           - {labels: '{alertname="EtcdSidecarDown", namespace="never"}', value: 1}
+
+  - name: the webhook's alerts need every replica down, refusals that go on, or a certificate that ends
+    interval: 1m
+    input_series:
+      - {series: 'up{job="a", instance="1", namespace="down"}', values: 1x4 0x60}
+      - {series: 'etcd_sidecar_webhook_certificate_expiry_timestamp_seconds{job="a", namespace="down"}', values: 9000000x4 stale}
+      - {series: 'up{job="b", instance="1", namespace="half"}', values: 1x4 0x60}
+      - {series: 'up{job="b", instance="2", namespace="half"}', values: 1x65}
+      - {series: 'etcd_sidecar_webhook_certificate_expiry_timestamp_seconds{job="b", namespace="half"}', values: 9000x65}
+      - {series: 'etcd_sidecar_webhook_reviews_total{namespace="once", result="refused"}', values: 0x4 1x60}
+      - {series: 'etcd_sidecar_webhook_reviews_total{namespace="often", result="refused"}', values: 0+1x65}
+    promql_expr_test:
+      - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        eval_time: 45m
+        exp_samples:
+          - {labels: '{alertname="EtcdSidecarWebhookDown", namespace="down"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarWebhookCertificateExpiring", namespace="half"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarWebhookRefusesPods", namespace="often"}', value: 1}

@@ -185,7 +185,8 @@ async fn a_client_that_is_behind_catches_up_on_one_watch_and_a_refused_write_kee
     }
     assert!(sidecar.peak_bytes() < before + (30 << 20), "{before} to {}", sidecar.peak_bytes());
     let watches = sh("curl -fsS $M0/metrics | grep '^grpc_server_started_total.*\"Watch\".*etcdserverpb'").ok();
-    assert!(watches.ends_with(" 1"), "{watches}");
+    // One for all of the waits, and one that learns of a lost leader.
+    assert!(watches.ends_with(" 2"), "{watches}");
 }
 
 #[tokio::test]

@@ -1,14 +1,18 @@
-//! Checks, and the two forms in which they are printed.
+//! The checks of `doctor` and `check`, and the two forms in which they are printed.
 
 use std::fmt;
+use std::io::Write;
 use std::net::SocketAddr;
+use std::process::ExitCode;
 
+use crate::config::Output;
 use crate::telemetry::{Cause, printable};
 
 /// Longer text is cut: much of it comes from servers and certificates.
 const MAX_TEXT: usize = 500;
 /// A longer subject shifts its own line, not the whole table.
 const MAX_SUBJECT_COLUMN: usize = 32;
+const MAX_TITLES: usize = 12;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Check {
@@ -45,6 +49,10 @@ pub enum Topic {
     Gateway,
     V2,
     Counted,
+    Webhook,
+    Cni,
+    Pod,
+    Workload,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -106,6 +114,16 @@ impl Report {
         Self { ok: checks.iter().all(|check| check.status != Status::Fail), checks }
     }
 
+    /// The exit status holds, whether or not anyone reads this.
+    pub fn print(&self, output: Output) -> serde_json::Result<ExitCode> {
+        let text = match output {
+            Output::Text => self.to_string(),
+            Output::Json => serde_json::to_string_pretty(self)?,
+        };
+        _ = writeln!(std::io::stdout(), "{text}");
+        Ok(if self.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
     fn with(&self, status: Status) -> impl Iterator<Item = &Check> {
         self.checks.iter().filter(move |check| check.status == status)
     }
@@ -137,7 +155,10 @@ impl Report {
             }
         }
         for (status, Problem { reason, cause, fix }, titles) in problems {
-            writeln!(f, "\n{} {reason} ({})\n  cause: {cause}\n  fix:   {fix}", status.word(), titles.join(", "))?;
+            let more =
+                titles.get(MAX_TITLES).map(|_| format!(" and {} more", titles.len() - MAX_TITLES)).unwrap_or_default();
+            let titles = titles[..titles.len().min(MAX_TITLES)].join(", ");
+            writeln!(f, "\n{} {reason} ({titles}{more})\n  cause: {cause}\n  fix:   {fix}", status.word())?;
         }
         Ok(())
     }

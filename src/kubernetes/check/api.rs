@@ -1,0 +1,115 @@
+//! The cluster's API, through `kubectl proxy`, so that every kind of kubeconfig works as it does for kubectl.
+
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use http::{Method, Request, header};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use crate::net::http::{Reply, send};
+
+const MAX_REPLY: usize = 256 * 1024 * 1024;
+const PAGE: usize = 250;
+const TIMEOUT: Duration = Duration::from_secs(30);
+const SOCKET: &str = "api.sock";
+
+pub struct Api {
+    proxy: Child,
+    /// Whoever can open the socket in it acts as the user.
+    folder: TempDir,
+}
+
+impl Api {
+    pub fn start(context: Option<&str>) -> Result<Self, String> {
+        let folder = tempfile::Builder::new()
+            .permissions(PermissionsExt::from_mode(0o700))
+            .tempdir()
+            .map_err(|error| error.to_string())?;
+        let mut command = Command::new("kubectl");
+        command
+            .args(context.map(|context| format!("--context={context}")))
+            .args(["proxy", "--unix-socket"])
+            .arg(folder.path().join(SOCKET));
+        // Its own pattern would also refuse a pod that is named `exec`.
+        command.arg("--reject-paths=^$").stdout(Stdio::piped()).stderr(Stdio::piped());
+        let proxy = command.spawn().map_err(|error| format!("check needs kubectl, which cannot be run: {error}"))?;
+        let mut api = Self { proxy, folder };
+        let (mut line, mut stderr) = (String::new(), api.proxy.stderr.take());
+        let complaints = std::thread::spawn(move || {
+            let mut text = String::new();
+            _ = stderr.as_mut().map(|stderr| stderr.read_to_string(&mut text));
+            text
+        });
+        _ = api.proxy.stdout.as_mut().map(|stdout| BufReader::new(stdout).read_line(&mut line));
+        match line.is_empty() {
+            true => {
+                Err(format!("kubectl: {}", complaints.join().unwrap_or_default().lines().next().unwrap_or_default()))
+            }
+            false => Ok(api),
+        }
+    }
+
+    pub async fn request(&self, method: Method, path: &str, body: String) -> Result<Reply, String> {
+        let request = Request::builder().method(method).uri(path).header(header::HOST, "localhost");
+        let request =
+            request.header(header::CONTENT_TYPE, "application/json").body(body).map_err(|error| error.to_string())?;
+        let socket = UnixStream::connect(self.folder.path().join(SOCKET))
+            .await
+            .map_err(|error| format!("kubectl proxy: {error}"))?;
+        timeout(TIMEOUT, send(socket, request, MAX_REPLY))
+            .await
+            .unwrap_or_else(|_| Err(format!("no reply in {TIMEOUT:?}")))
+    }
+
+    /// An error has the API server's own words.
+    pub async fn object(&self, method: Method, path: &str, body: String) -> Result<Value, String> {
+        let Reply { status, body } = self.request(method, path, body).await?;
+        match serde_json::from_str::<Value>(&body) {
+            Ok(object) if status.is_success() && object.is_object() => Ok(object),
+            Ok(refusal) => Err(refusal["message"].as_str().unwrap_or(&body).to_owned()),
+            Err(_) => {
+                Err(format!("the API server cannot be reached with this kubeconfig: HTTP {status} {}", body.trim()))
+            }
+        }
+    }
+
+    /// The `wanted` items, page by page. `query` is empty, or ends in `&`.
+    pub async fn list(&self, path: &str, query: &str, wanted: impl Fn(&Value) -> bool) -> Result<Vec<Value>, String> {
+        let (mut kept, mut token) = (Vec::new(), String::new());
+        loop {
+            let mut page = self
+                .object(Method::GET, &format!("{path}?{query}limit={PAGE}&continue={token}"), String::new())
+                .await?;
+            if let Value::Array(items) = page["items"].take() {
+                kept.extend(items.into_iter().filter(&wanted));
+            }
+            token =
+                form_urlencoded::byte_serialize(page["metadata"]["continue"].as_str().unwrap_or_default().as_bytes())
+                    .collect();
+            if token.is_empty() {
+                return Ok(kept);
+            }
+        }
+    }
+}
+
+impl Drop for Api {
+    fn drop(&mut self) {
+        _ = self.proxy.kill();
+        _ = self.proxy.wait();
+    }
+}
+
+/// As in `apps/web-0`.
+pub fn title(object: &Value) -> String {
+    format!("{}/{}", text(&object["metadata"]["namespace"]), text(&object["metadata"]["name"]))
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

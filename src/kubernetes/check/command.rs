@@ -1,0 +1,119 @@
+//! What `check` reads, and in which order.
+
+use std::collections::HashMap;
+use std::error::Error;
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
+
+use super::api::{Api, text, title};
+use super::installation::Installation;
+use super::pods::{self, Fleet};
+use super::{refusals, scrape};
+use crate::config::{Output, timeout};
+use crate::kubernetes::annotations::secret_name;
+use crate::kubernetes::keys::INJECT_LABEL;
+use crate::net::StopSignals;
+use crate::report::{Check, Report, Status, Topic};
+
+const CONCURRENT_PODS: usize = 16;
+const POD_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct CheckSettings {
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+
+    /// Only this namespace's pods [default: all]
+    #[arg(long, short, value_name = "NAME", value_parser = secret_name)]
+    namespace: Option<String>,
+
+    /// A table, or the same as JSON
+    #[arg(long, value_enum, default_value_t = Output::Text)]
+    output: Output,
+
+    /// How long the pods are asked for, in all
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = timeout)]
+    timeout: Duration,
+}
+
+pub fn check(settings: &CheckSettings) -> Result<ExitCode, Box<dyn Error>> {
+    let checks = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        // So that the proxy never outlives this command.
+        let mut stop_signals = StopSignals::catch()?;
+        let api = Api::start(settings.context.as_deref())?;
+        tokio::select! {
+            checks = examine(&api, settings) => Ok::<_, Box<dyn Error>>(checks?),
+            () = stop_signals.next() => Err("interrupted".into()),
+        }
+    })?;
+    Ok(Report::new(checks).print(settings.output)?)
+}
+
+async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, String> {
+    let scope = settings.namespace.as_ref().map(|name| format!("/namespaces/{name}")).unwrap_or_default();
+    // Whoever has rights in one namespace may be able to read only that.
+    let namespaces = match &settings.namespace {
+        Some(_) => vec![api.object(http::Method::GET, &format!("/api/v1{scope}"), String::new()).await?],
+        None => api.list("/api/v1/namespaces", "", |_| true).await?,
+    };
+    let label = |namespace: &Value| {
+        let metadata = &namespace["metadata"];
+        Some((text(&metadata["name"]).to_owned(), metadata["labels"][INJECT_LABEL].as_str()?.to_owned()))
+    };
+    let labels: HashMap<_, _> = namespaces.iter().filter_map(label).collect();
+    let (installation, mut checks) =
+        Installation::examine(api, settings.namespace.as_deref().unwrap_or("default")).await;
+    let pods = api.list(&format!("/api/v1{scope}/pods"), "", |pod| pods::is_of_interest(pod, &labels)).await?;
+    let events = api
+        .list(&format!("/api/v1{scope}/events"), "fieldSelector=type%3DWarning&", |event| {
+            text(&event["message"]).contains("etcd-sidecar")
+        })
+        .await;
+    checks.extend(events.as_ref().err().map(|problem| Check::new(Topic::Workload, "events", problem).not_checked()));
+    let events = events.unwrap_or_default();
+    checks.extend(refusals::checks(api, &events).await);
+    checks.extend(namespaces.iter().filter_map(pods::misspelt_namespace));
+
+    let fleet = Fleet { namespace_labels: &labels, installation: &installation, events: &events };
+    let (deadline, total) = (Instant::now() + settings.timeout, pods.len());
+    let examine_pod = async |pod: &Value| {
+        let mut checks = fleet.checks(pod);
+        if pods::runs_sidecar(pod) {
+            let asked = timeout_at(deadline.min(Instant::now() + POD_TIMEOUT), scrape::checks(api, pod)).await;
+            let asked = asked.unwrap_or_else(|_| Err("it did not answer in time".to_owned()));
+            checks.extend(asked.unwrap_or_else(|problem| vec![scrape::unanswered(pod, &problem)]));
+        }
+        (title(pod), checks)
+    };
+    let mut examining = stream::iter(&pods).map(examine_pod).buffer_unordered(CONCURRENT_PODS);
+    let mut results = Vec::new();
+    while let Some(result) = examining.next().await {
+        results.push(result);
+        show_progress(results.len(), total);
+    }
+    results.sort_by(|one, other| one.0.cmp(&other.0));
+    let is_healthy = |checks: &[Check]| checks.iter().all(|check| check.status == Status::Ok);
+    let healthy = results.iter().filter(|(_, checks)| is_healthy(checks)).count();
+    checks.extend(results.into_iter().flat_map(|(_, checks)| checks));
+    checks.push(Check::new(Topic::Pod, "", format!("{healthy} of {total} that should have a sidecar raise nothing")));
+    Ok(checks)
+}
+
+/// In a log, a line for each tenth.
+fn show_progress(done: usize, total: usize) {
+    let mut stderr = std::io::stderr();
+    _ = match stderr.is_terminal() {
+        true if done == total => write!(stderr, "\r\x1b[K"),
+        true => write!(stderr, "\rchecked {done} of {total} pods"),
+        false if done == total || done.is_multiple_of((total / 10).max(50)) => {
+            writeln!(stderr, "checked {done} of {total} pods")
+        }
+        false => Ok(()),
+    };
+}

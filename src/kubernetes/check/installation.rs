@@ -1,0 +1,108 @@
+//! Whether the webhook and the CNI plugin work.
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::api::{Api, text, title};
+use crate::kubernetes::containers::INIT;
+use crate::kubernetes::json::items;
+use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL};
+use crate::kubernetes::pod::sidecar_of;
+use crate::report::{Check, Topic};
+use crate::telemetry::FleetProblem;
+
+const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+const SELECTOR: &str = "labelSelector=app.kubernetes.io%2Fname%3Detcd-sidecar-cni&";
+
+#[derive(Default)]
+pub struct Installation {
+    /// The one that new pods get.
+    pub image: Option<String>,
+    /// The webhook leaves these alone.
+    pub excluded_namespaces: Vec<String>,
+    uses_cni: bool,
+}
+
+impl Installation {
+    /// The webhook is tried with a dry run in `namespace`.
+    pub async fn examine(api: &Api, namespace: &str) -> (Self, Vec<Check>) {
+        let mut installation = Self::default();
+        let is_own = |webhook: &Value| text(&webhook["name"]).ends_with(".inject.etcd-sidecar.internal");
+        let configurations =
+            api.list(WEBHOOKS, "", |configuration| items(&configuration["webhooks"]).iter().any(is_own)).await;
+        let expressions = configurations
+            .iter()
+            .flatten()
+            .flat_map(|own| items(&own["webhooks"][0]["namespaceSelector"]["matchExpressions"]));
+        let excluded = expressions
+            .filter(|expression| expression["operator"] == "NotIn")
+            .flat_map(|expression| items(&expression["values"]));
+        installation.excluded_namespaces = excluded.map(|name| text(name).to_owned()).collect();
+
+        let check = |detail: &str| Check::new(Topic::Webhook, "", detail);
+        let webhook = match configurations {
+            Ok(none) if none.is_empty() => check("none is installed, so only `inject` adds sidecars").not_checked(),
+            _ if installation.excluded_namespaces.iter().any(|name| name == namespace) => {
+                check(&format!("it leaves {namespace} alone")).not_checked()
+            }
+            _ => installation.try_webhook(api, namespace).await,
+        };
+        let mut checks = vec![webhook];
+        checks.extend(installation.plugin_checks(api).await);
+        (installation, checks)
+    }
+
+    async fn try_webhook(&mut self, api: &Api, namespace: &str) -> Check {
+        let check = |detail: &str| Check::new(Topic::Webhook, "", detail);
+        let pod = json!({
+            "metadata": {"generateName": "etcd-sidecar-check-", "labels": {INJECT_LABEL: "true"}},
+            "spec": {
+                "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
+                "containers": [{
+                    "name": "app",
+                    "image": "none",
+                    "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+                }],
+            },
+        });
+        match api
+            .object(Method::POST, &format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"), pod.to_string())
+            .await
+        {
+            Ok(pod) => {
+                self.image = sidecar_of(&pod).map(|sidecar| text(&sidecar["image"]).to_owned());
+                self.uses_cni = pod["metadata"]["annotations"][CNI_POLICY].is_string();
+                match &self.image {
+                    Some(image) => check(&format!("injects {image}")),
+                    None => check("a pod that opted in got no sidecar").failing(FleetProblem::WebhookBroken.cause()),
+                }
+            }
+            Err(problem) if problem.contains("failed calling webhook") => {
+                check(&problem).failing(FleetProblem::WebhookBroken.cause())
+            }
+            Err(problem) if problem.contains("PodSecurity") && problem.contains(INIT) => {
+                check(&format!("injects, and {namespace} refuses its init container"))
+                    .warning(FleetProblem::PodSecurity.cause())
+            }
+            Err(problem) => check(&format!("a dry run was refused: {problem}")).not_checked(),
+        }
+    }
+
+    async fn plugin_checks(&self, api: &Api) -> Vec<Check> {
+        let check = |detail: &str| Check::new(Topic::Cni, "", detail);
+        let of_installer = |installer: &Value| {
+            let count = |name: &str| installer["status"][name].as_u64().unwrap_or(0);
+            let (ready, wanted) = (count("numberReady"), count("desiredNumberScheduled"));
+            let check = Check::new(Topic::Cni, &title(installer), format!("is in place on {ready} of {wanted} nodes"));
+            if ready < wanted.max(1) { check.failing(FleetProblem::CniMissing.cause()) } else { check }
+        };
+        match api.list("/apis/apps/v1/daemonsets", SELECTOR, |_| true).await {
+            Err(problem) => vec![check(&problem).not_checked()],
+            Ok(none) if none.is_empty() && self.uses_cni => {
+                vec![check("pods rely on it, and it has no installer").failing(FleetProblem::CniMissing.cause())]
+            }
+            Ok(none) if none.is_empty() => vec![check("not installed: init containers make the rules")],
+            Ok(installers) => installers.iter().map(of_installer).collect(),
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The `check` command: the webhook, the CNI plugin and every pod that should have a sidecar, from a workstation.
+
+mod api;
+mod command;
+mod installation;
+mod pods;
+mod refusals;
+mod scrape;
+
+pub use command::{CheckSettings, check};

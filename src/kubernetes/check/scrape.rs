@@ -1,0 +1,110 @@
+//! What a running sidecar's admin port tells, through the API server.
+
+use std::collections::BTreeMap;
+
+use http::Method;
+use serde_json::Value;
+
+use super::api::{Api, text, title};
+use crate::kubernetes::containers::SIDECAR;
+use crate::kubernetes::json::items;
+use crate::kubernetes::pod::sidecar_of;
+use crate::report::{Check, Status, Topic};
+use crate::telemetry::{Finding, FleetProblem, TlsReason};
+use crate::tls::{format_time, unix_now};
+
+/// As for the alert.
+const SOON: i64 = 7 * 86_400;
+
+pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, String> {
+    let port = sidecar_of(pod).map_or(&Value::Null, |sidecar| &sidecar["ports"][0]["containerPort"]);
+    let base = format!(
+        "/api/v1/namespaces/{}/pods/{}:{port}/proxy",
+        text(&pod["metadata"]["namespace"]),
+        text(&pod["metadata"]["name"])
+    );
+    let get = async |path| api.request(Method::GET, &format!("{base}/{path}"), String::new()).await;
+    let metrics = get("metrics").await?;
+    if !metrics.status.is_success() {
+        return Err(serde_json::from_str::<Value>(&metrics.body)
+            .map_or(metrics.status.to_string(), |status| text(&status["message"]).to_owned()));
+    }
+    let mut checks = judge(&title(pod), &metrics.body, unix_now());
+    if items(&pod["status"]["initContainerStatuses"])
+        .iter()
+        .any(|status| status["name"] == SIDECAR && status["ready"] == false)
+    {
+        let reply = get("readyz").await?;
+        let check =
+            Check::new(Topic::Pod, &title(pod), format!("its sidecar holds the app back: {}", reply.body.trim()));
+        checks.extend((!reply.status.is_success()).then(|| check.failing(FleetProblem::NotReady.cause())));
+    }
+    Ok(checks)
+}
+
+pub fn unanswered(pod: &Value, problem: &str) -> Check {
+    Check::new(Topic::Pod, &title(pod), problem).warning(FleetProblem::Unanswered.cause())
+}
+
+/// Counts are the past, so they only warn.
+fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
+    let series = |family: &'static str| {
+        let lines = metrics
+            .lines()
+            .filter_map(move |line| line.strip_prefix("etcd_sidecar_")?.strip_prefix(family)?.strip_prefix('{'));
+        lines.filter_map(|rest| {
+            rest.rsplit_once("} ").and_then(|(labels, value)| Some((labels, value.parse::<f64>().ok()?)))
+        })
+    };
+    let tls = TlsReason::ALL.iter().map(|reason| ("tls_errors_total", "reason", reason.cause()));
+    let counted = tls.chain(Finding::ALL.iter().map(|kind| ("findings_total", "kind", kind.cause()))).filter_map(
+        |(family, name, cause)| {
+            let count: f64 =
+                series(family).filter(|(labels, _)| label(labels, name) == cause.label).map(|(_, count)| count).sum();
+            (count > 0.0)
+                .then(|| Check::new(Topic::Pod, pod, format!("{count} since its sidecar started")).warning(cause))
+        },
+    );
+    let ends = series("certificate_expiry_timestamp_seconds")
+        .map(|(labels, end)| (["role", "identity", "member"].map(|name| label(labels, name)), end as i64));
+    let ending =
+        ends.collect::<BTreeMap<_, _>>().into_iter().filter(|(_, end)| *end < now + SOON).map(|(whose, end)| {
+            let detail = format!(
+                "the chain of its {} certificate ends on {}",
+                whose.join(" ").split_whitespace().collect::<Vec<_>>().join(" "),
+                format_time(end)
+            );
+            let is_over = end < now && whose[0] == "client";
+            let cause =
+                if is_over { TlsReason::ClientCertExpired.cause() } else { FleetProblem::CertificateEndsSoon.cause() };
+            Check::new(Topic::Pod, pod, detail).because(if is_over { Status::Fail } else { Status::Warn }, cause)
+        });
+    counted.chain(ending).collect()
+}
+
+/// Of one whose values hold no quote or comma.
+fn label<'a>(labels: &'a str, name: &str) -> &'a str {
+    let value = labels.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'));
+    value.unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_findings_and_dates_are_read_from_a_scrape() {
+        let metrics = r#"etcd_sidecar_tls_errors_total{address="a",member="b",reason="server_expired"} 2
+etcd_sidecar_tls_errors_total{address="c",member="d",reason="server_expired"} 3
+etcd_sidecar_findings_total{kind="v2_disabled"} 0
+etcd_sidecar_certificate_expiry_timestamp_seconds{member="",role="ca"} 9000000
+etcd_sidecar_certificate_expiry_timestamp_seconds{identity="events",member="",role="client"} 99
+etcd_sidecar_certificate_expiry_timestamp_seconds{member="b",role="server"} 5000"#;
+        let told: Vec<_> = judge("", metrics, 100).into_iter().map(|check| (check.status, check.detail)).collect();
+        assert_eq!(
+            told.iter().map(|(status, _)| *status).collect::<Vec<_>>(),
+            [Status::Warn, Status::Fail, Status::Warn]
+        );
+        assert!(told[0].1.starts_with("5 since") && told[1].1.contains("its client events certificate"), "{told:?}");
+    }
+}

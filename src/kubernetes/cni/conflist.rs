@@ -1,0 +1,65 @@
+//! Adds the plugin to the node's network configuration, and takes it out.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use serde_json::{Value, json};
+
+use super::NAME;
+use super::plugin::ANNOTATIONS;
+use crate::state;
+
+/// In the order in which a runtime tries them. It uses the first.
+pub fn all(folder: &Path) -> Result<Vec<PathBuf>, String> {
+    let entries = fs::read_dir(folder).map_err(|error| format!("--conf-dir {folder:?}: {error}"))?;
+    let is_config = |path: &PathBuf| {
+        path.extension().is_some_and(|kind| ["conf", "conflist", "json"].iter().any(|known| kind == *known))
+    };
+    let mut files: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(is_config).collect();
+    files.sort();
+    Ok(files)
+}
+
+/// A configuration that lacks the plugin, or has it, when it should not.
+pub struct Edit {
+    path: PathBuf,
+    before: Vec<u8>,
+    after: Value,
+}
+
+impl Edit {
+    /// `None` if the file is as it should be.
+    pub fn plan(path: &Path, wanted: bool) -> Result<Option<Self>, String> {
+        let before = fs::read(path).map_err(|error| format!("{path:?}: {error}"))?;
+        let mut after: Value =
+            serde_json::from_slice(&before).map_err(|error| format!("{path:?} is not JSON: {error}"))?;
+        let Some(Value::Array(plugins)) = after.get_mut("plugins") else {
+            return Err(format!("{path:?} has no list of plugins to join: have the primary CNI write a .conflist"));
+        };
+        let own = json!({"type": NAME, "capabilities": {ANNOTATIONS: true}});
+        // Where it stands does not matter, and another installer may want to be last.
+        if plugins.iter().filter(|plugin| plugin["type"] == NAME).eq(wanted.then_some(&own)) {
+            return Ok(None);
+        }
+        plugins.retain(|plugin| plugin["type"] != NAME);
+        plugins.extend(wanted.then_some(own));
+        Ok(Some(Self { path: path.to_owned(), before, after }))
+    }
+
+    /// In one step, and not if the primary CNI has just written the file again.
+    pub fn apply(self) -> Result<(), String> {
+        let replace = || {
+            let target = self.path.canonicalize()?;
+            if fs::read(&target)? == self.before {
+                state::replace(
+                    &target,
+                    format!("{:#}\n", self.after).as_bytes(),
+                    target.metadata()?.permissions().mode(),
+                )?;
+            }
+            io::Result::Ok(())
+        };
+        replace().map_err(|error| format!("{:?} cannot be replaced: {error}", self.path))
+    }
+}

@@ -1,0 +1,127 @@
+//! The `cni-install` command: keeps the plugin and its entry on a node.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fs, io};
+
+use tokio::time::{sleep, timeout};
+
+use super::conflist::{self, Edit};
+use super::{NAME, daemon_set};
+use crate::config::LogFormat;
+use crate::net::StopSignals;
+use crate::state;
+use crate::telemetry::Log;
+
+/// A pod that starts between the primary CNI's rewrite and the next look gets no rules.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const API_TIMEOUT: Duration = Duration::from_secs(5);
+/// For the runtime to read the configuration again, and for calls that are under way.
+const REMOVAL_DELAY: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct InstallSettings {
+    /// The node's folder of CNI plugins
+    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
+    bin_dir: PathBuf,
+
+    /// The node's folder of network configurations
+    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
+    conf_dir: PathBuf,
+
+    /// The DaemonSet that runs this command; once that is deleted, the plugin is taken out at SIGTERM
+    #[arg(long, value_name = "NAME")]
+    daemon_set: Option<String>,
+
+    /// Only say whether the plugin is in place
+    #[arg(long, conflicts_with = "remove")]
+    check: bool,
+
+    /// Take the plugin out
+    #[arg(long)]
+    remove: bool,
+
+    /// Format of the log on standard error
+    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    log_format: LogFormat,
+}
+
+pub fn install(settings: &InstallSettings) -> Result<(), Box<dyn Error>> {
+    if settings.check {
+        let is_in_place = settings.plugin().is_file() && settings.needed_edit()?.is_none();
+        return if is_in_place { Ok(()) } else { Err("the plugin is not installed on this node".into()) };
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime
+        .block_on(async { if settings.remove { settings.uninstall().await } else { settings.keep_installed().await } })
+}
+
+impl InstallSettings {
+    async fn keep_installed(&self) -> Result<(), Box<dyn Error>> {
+        let mut stop_signals = StopSignals::catch()?;
+        self.copy_plugin()?;
+        let (_log, mut last) = (Log::start(self.log_format)?, None);
+        loop {
+            let state = Some(self.repair());
+            match &state {
+                _ if state == last => {}
+                Some(Err(problem)) => tracing::warn!(problem, "the plugin is not in effect"),
+                _ => tracing::info!("the plugin is in effect"),
+            }
+            last = state;
+            if timeout(POLL_INTERVAL, stop_signals.next()).await.is_ok() {
+                break;
+            }
+        }
+        let Some(name) = &self.daemon_set else { return Ok(()) };
+        match timeout(API_TIMEOUT, daemon_set::is_deleted(name)).await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(true) => return self.uninstall().await,
+            Ok(false) => tracing::info!("leaving the plugin in place for the next installer"),
+            Err(error) => {
+                tracing::warn!(%error, fix = "if it is unwanted, run `cni-install --remove`", "leaving the plugin in place, since the API server did not answer")
+            }
+        }
+        Ok(())
+    }
+
+    /// The binary first, since an entry without it would stop every pod.
+    fn repair(&self) -> Result<(), String> {
+        if !self.plugin().is_file() {
+            self.copy_plugin()?;
+        }
+        self.needed_edit()?.map_or(Ok(()), Edit::apply)
+    }
+
+    async fn uninstall(&self) -> Result<(), Box<dyn Error>> {
+        // One that was first once may still have the entry.
+        for path in conflist::all(&self.conf_dir)? {
+            Edit::plan(&path, false).ok().flatten().map_or(Ok(()), Edit::apply)?;
+        }
+        sleep(REMOVAL_DELAY).await;
+        match fs::remove_file(self.plugin()) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(format!("{:?}: {error}", self.plugin()).into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn needed_edit(&self) -> Result<Option<Edit>, String> {
+        let first = conflist::all(&self.conf_dir)?.into_iter().next();
+        Edit::plan(
+            &first.ok_or_else(|| format!("the primary CNI has written nothing to {:?} yet", self.conf_dir))?,
+            true,
+        )
+    }
+
+    /// In one step, so that a pod that starts meanwhile runs the old one or the new one.
+    fn copy_plugin(&self) -> Result<(), String> {
+        let copied = fs::read("/proc/self/exe").and_then(|binary| state::replace(&self.plugin(), &binary, 0o755));
+        copied.map_err(|error| format!("--bin-dir {:?} cannot be written: {error}", self.bin_dir))
+    }
+
+    fn plugin(&self) -> PathBuf {
+        self.bin_dir.join(NAME)
+    }
+}

@@ -1,0 +1,115 @@
+//! The flags of `init` and `run` as annotations. The list comes from the flags themselves.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+
+use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
+
+use crate::config::{InitSettings, RunSettings};
+use crate::telemetry::printable;
+
+/// Injection sets these itself, or they make no sense in a pod.
+const UNSAFE: [&str; 11] = [
+    "proxy-uid",
+    "dry-run",
+    "remove",
+    "no-capture",
+    "cacert",
+    "cert",
+    "key",
+    "extra-identities",
+    "state-dir",
+    "app-ca-file",
+    "app-ca-overlays",
+];
+
+/// Values by flag name, without the dashes. One that takes no value has `true`.
+pub type Flags = BTreeMap<String, String>;
+
+fn command<T: Args>() -> Command {
+    T::augment_args(Command::new("etcd-sidecar").no_binary_name(true))
+}
+
+/// The flags of a command that an annotation may set.
+fn settable<T: Args>() -> impl Iterator<Item = Arg> {
+    let flags: Vec<_> = command::<T>().get_arguments().cloned().collect();
+    flags.into_iter().filter(|flag| flag.get_long().is_some_and(|name| !UNSAFE.contains(&name)))
+}
+
+pub fn names() -> Vec<String> {
+    let flags = settable::<InitSettings>().chain(settable::<RunSettings>());
+    let mut names: Vec<_> = flags.filter_map(|flag| flag.get_long().map(str::to_owned)).collect();
+    names.sort();
+    names.dedup();
+    names
+}
+
+/// Sets a flag, if the command has it, once its own parser has taken `text`. Returns whether it has.
+pub fn set<T: Args>(flags: &mut Flags, name: &str, text: &str) -> Result<bool, String> {
+    let Some(flag) = settable::<T>().find(|flag| flag.get_long() == Some(name)) else { return Ok(false) };
+    let value = match flag.get_action() {
+        _ if text.is_empty() => String::new(),
+        ArgAction::SetTrue => if boolean(text)? { text } else { "" }.to_owned(),
+        action => {
+            let values: Vec<_> = if matches!(action, ArgAction::Append) { entries(text).collect() } else { vec![text] };
+            for value in &values {
+                command::<T>()
+                    .try_get_matches_from([format!("--{name}={value}")])
+                    .map_err(|error| complaint(&flag, &error, value))?;
+            }
+            values.join(",")
+        }
+    };
+    if !value.is_empty() {
+        flags.insert(name.to_owned(), value);
+    }
+    Ok(true)
+}
+
+/// What the command will make of them.
+pub fn parse<T: Args + FromArgMatches>(flags: &Flags) -> Result<T, String> {
+    let command = command::<T>();
+    let takes_none = |name: &str| {
+        command
+            .get_arguments()
+            .any(|flag| flag.get_long() == Some(name) && matches!(flag.get_action(), ArgAction::SetTrue))
+    };
+    let argument = |(name, value): (&String, &String)| {
+        if takes_none(name) { format!("--{name}") } else { format!("--{name}={value}") }
+    };
+    let arguments: Vec<_> = flags.iter().map(argument).collect();
+    let parsed = command.try_get_matches_from(arguments).and_then(|matches| T::from_arg_matches(&matches));
+    parsed.map_err(|error| printable(error.to_string().lines().next().unwrap_or_default()))
+}
+
+pub fn boolean(text: &str) -> Result<bool, String> {
+    text.parse().map_err(|_| "expected \"true\" or \"false\"".to_owned())
+}
+
+pub fn entries(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').map(str::trim).filter(|entry| !entry.is_empty())
+}
+
+/// Adds the value to a complaint about it.
+pub fn quoting(problem: &str, value: &str) -> String {
+    format!("{problem}, not {:?}", value.chars().take(60).collect::<String>())
+}
+
+fn complaint(flag: &Arg, error: &clap::Error, value: &str) -> String {
+    let choices: Vec<_> = flag.get_possible_values().iter().map(|choice| choice.get_name().to_owned()).collect();
+    quoting(
+        &error.source().map_or_else(|| format!("expected one of {}", choices.join(", ")), ToString::to_string),
+        value,
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_docs_list_every_flag_that_an_annotation_sets() {
+        let page = include_str!("../../docs/injection.md");
+        let row = page.lines().find(|line| line.contains("the [flags](configuration.md) of those names")).unwrap();
+        let listed: Vec<_> = row.split('`').skip(1).step_by(2).collect();
+        assert_eq!(listed, super::names());
+    }
+}

@@ -1,0 +1,63 @@
+//! Exempts a mesh's proxy from capture. Otherwise each of the two would capture the other's dials, for ever.
+
+use serde_json::{Value, json};
+
+use super::containers::{INIT, variable};
+use super::flags::{Flags, entries};
+use super::json::items;
+use super::keys::CNI_POLICY;
+
+const FLAG: &str = "exempt-uids";
+
+struct Mesh {
+    container: &'static str,
+    usual_uid: u64,
+    /// The label or annotation that asks for its proxy, and the value that does.
+    request: (&'static str, &'static str),
+}
+
+const MESHES: [Mesh; 2] = [
+    Mesh { container: "istio-proxy", usual_uid: 1337, request: ("sidecar.istio.io/inject", "true") },
+    Mesh { container: "linkerd-proxy", usual_uid: 2102, request: ("linkerd.io/inject", "enabled") },
+];
+
+/// In a pod that has been injected, by whomever. Doing it again changes nothing.
+pub fn exempt(pod: &mut Value) {
+    let uids: Vec<_> = MESHES.iter().filter_map(|mesh| mesh.uid_in(pod)).map(|uid| uid.to_string()).collect();
+    if uids.is_empty() {
+        return;
+    }
+    let extended = |list: &str| {
+        let missing = uids.iter().map(String::as_str).filter(|uid| entries(list).all(|listed| listed != *uid));
+        entries(list).chain(missing).collect::<Vec<_>>().join(",")
+    };
+    if let Some(Ok(mut policy)) = pod["metadata"]["annotations"][CNI_POLICY].as_str().map(serde_json::from_str::<Flags>)
+    {
+        let list = policy.entry(FLAG.to_owned()).or_default();
+        *list = extended(list);
+        pod["metadata"]["annotations"][CNI_POLICY] = json!(policy).to_string().into();
+    }
+    let containers = pod.pointer_mut("/spec/initContainers").and_then(Value::as_array_mut);
+    let init = containers.and_then(|containers| containers.iter_mut().find(|container| container["name"] == INIT));
+    if let Some(Value::Array(env)) = init.and_then(|init| init.get_mut("env")) {
+        let name = variable(FLAG, "")["name"].take();
+        match env.iter_mut().find(|entry| entry["name"] == name) {
+            Some(entry) => entry["value"] = extended(entry["value"].as_str().unwrap_or_default()).into(),
+            None => env.push(variable(FLAG, &extended(""))),
+        }
+    }
+}
+
+impl Mesh {
+    fn uid_in(&self, pod: &Value) -> Option<u64> {
+        let mut containers = items(&pod["spec"]["initContainers"]).iter().chain(items(&pod["spec"]["containers"]));
+        let (key, value) = self.request;
+        match containers.find(|container| container["name"] == self.container) {
+            Some(proxy) => proxy["securityContext"]["runAsUser"].as_u64().or(Some(self.usual_uid)),
+            None => ["labels", "annotations"]
+                .iter()
+                .any(|part| pod["metadata"][part][key] == value)
+                .then_some(self.usual_uid),
+        }
+    }
+}

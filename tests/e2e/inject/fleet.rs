@@ -1,0 +1,71 @@
+//! Defaults for all pods, and what a pod's platform changes.
+
+use serde_json::{Value, json};
+
+use super::{INJECT, annotated, assert_refused, inject, inject_with, names, pod, variables};
+use crate::lab::{Lab, sh};
+
+fn sidecar(pod: &Value) -> &Value {
+    pod["spec"]["initContainers"].as_array().unwrap().iter().find(|added| added["name"] == "etcd-sidecar").unwrap()
+}
+
+#[test]
+fn a_default_holds_until_a_pod_says_otherwise() {
+    let _lab = Lab::new();
+    let defaults = "--default translate=json --default no-rewrite=true --default ca-configmap=trust";
+    assert_eq!(
+        variables(&inject_with(defaults, &pod()), 1)[1..],
+        ["CACERT=/etc/etcd-sidecar/trust/ca.crt", "NO_REWRITE=true", "TRANSLATE=json"]
+    );
+    let own = inject_with(defaults, &annotated(&[("translate", ""), ("no-rewrite", "false"), ("ca-secret", "mine")]));
+    assert_eq!(variables(&own, 1)[1..], ["CACERT=/etc/etcd-sidecar/trust/ca.crt"]);
+    assert_eq!(own["spec"]["volumes"][1]["secret"]["secretName"], "mine");
+    sh(&format!("{INJECT} --default mode=l5 in.json")).fails_with_one_line(&["--default", "l7, l4"]);
+}
+
+#[test]
+fn an_identity_that_cannot_be_mounted_is_refused() {
+    let _lab = Lab::new();
+    assert_refused(&annotated(&[("identity-volume", "csi")]), &["\"csi\"", "no such volume"]);
+    assert_refused(&annotated(&[("identity-volume", "csi"), ("secret", "a")]), &["both set"]);
+    assert_refused(&annotated(&[("ca-configmap", "a"), ("ca-secret", "b")]), &["ca-secret", "ca-configmap is set too"]);
+    assert_refused(&annotated(&[("extra-secrets", "a,../b")]), &["extra-secrets", "../b"]);
+}
+
+#[test]
+fn a_pod_with_its_own_resources_gets_no_requests_and_a_guaranteed_one_a_warning() {
+    let _lab = Lab::new();
+    let (mut shared, mut guaranteed) = (pod(), pod());
+    shared["spec"]["resources"] = json!({"limits": {"memory": "64Mi"}});
+    assert!(sidecar(&inject(&shared))["resources"]["requests"].is_null());
+
+    guaranteed["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": "1", "memory": "1Gi"}});
+    inject(&guaranteed);
+    assert!(sh(&format!("{INJECT} in.json")).stderr.contains("no longer Guaranteed"));
+    assert_eq!(sh(&format!("{INJECT} --default cpu-limit=50m --default memory-limit=32Mi in.json")).stderr, "");
+}
+
+#[test]
+fn the_uid_is_left_out_with_no_capture_and_is_in_openshifts_range() {
+    let _lab = Lab::new();
+    let listening = inject(&annotated(&[("capture", "false"), ("endpoints", "etcd")]));
+    assert!(sidecar(&listening)["securityContext"]["runAsUser"].is_null());
+
+    let mut pod = pod();
+    pod["metadata"]["annotations"] = json!({"openshift.io/scc": "restricted-v2"});
+    pod["spec"]["securityContext"] = json!({"fsGroup": 1_000_680_000});
+    let pod = inject_with("--capture-by cni", &pod);
+    assert_eq!(names(&pod["spec"]["initContainers"]), ["etcd-sidecar"]);
+    assert_eq!(sidecar(&pod)["securityContext"]["runAsUser"], 1_000_680_001);
+    assert_eq!(pod["metadata"]["annotations"]["etcd-sidecar/cni-policy"], r#"{"proxy-uid":"1000680001"}"#);
+}
+
+#[test]
+fn a_meshs_proxy_is_exempted_beside_the_uids_that_the_pod_names() {
+    let _lab = Lab::new();
+    let mut pod = annotated(&[("exempt-uids", "7")]);
+    pod["spec"]["initContainers"] = json!([{"name": "istio-proxy", "restartPolicy": "Always"}]);
+    assert_eq!(variables(&inject(&pod), 0)[1..], ["EXEMPT_UIDS=7,1337"]);
+    let annotations = &inject_with("--capture-by cni", &pod)["metadata"]["annotations"];
+    assert!(annotations["etcd-sidecar/cni-policy"].as_str().unwrap().contains(r#""exempt-uids":"7,1337""#));
+}

@@ -64,8 +64,8 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, String
         // Whoever ran `inject` may have chosen another Secret or uid. But a mesh's webhook may have run since.
         (_, None) if pod::is_injected(original) => {
             let mut exempted = original.clone();
-            mesh::exempt(&mut exempted);
-            return Ok(Admitted { patch: json_patch::diff(original, &exempted), warnings: Vec::new() });
+            let warnings = mesh::exempt(&mut exempted);
+            return Ok(Admitted { patch: json_patch::diff(original, &exempted), warnings });
         }
         _ => {}
     }

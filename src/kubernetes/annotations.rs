@@ -39,7 +39,10 @@ impl Annotations {
             texts.insert(name, text.ok_or_else(|| format!("annotation {key:?} is not text: put its value in quotes"))?);
         }
         let has_rival = |name: &str| {
-            RIVALS.iter().any(|pair| pair.contains(&name) && pair.iter().any(|own| texts.contains_key(own)))
+            RIVALS.iter().any(|pair| {
+                pair.contains(&name)
+                    && pair.iter().any(|own| texts.get(own).is_some_and(|text| !text.trim().is_empty()))
+            })
         };
         let mut all: BTreeMap<_, _> =
             defaults.iter().filter(|(name, _)| !has_rival(name)).map(|(name, text)| (&**name, &**text)).collect();

@@ -10,23 +10,47 @@ use super::keys::CNI_POLICY;
 const FLAG: &str = "exempt-uids";
 
 struct Mesh {
-    container: &'static str,
+    /// Of its containers' names.
+    prefix: &'static str,
     usual_uid: u64,
     /// The label or annotation that asks for its proxy, and the value that does.
     request: (&'static str, &'static str),
 }
 
 const MESHES: [Mesh; 2] = [
-    Mesh { container: "istio-proxy", usual_uid: 1337, request: ("sidecar.istio.io/inject", "true") },
-    Mesh { container: "linkerd-proxy", usual_uid: 2102, request: ("linkerd.io/inject", "enabled") },
+    Mesh { prefix: "istio-", usual_uid: 1337, request: ("sidecar.istio.io/inject", "true") },
+    Mesh { prefix: "linkerd-", usual_uid: 2102, request: ("linkerd.io/inject", "enabled") },
 ];
 
-/// In a pod that has been injected, by whomever. Doing it again changes nothing.
-pub fn exempt(pod: &mut Value) {
-    let uids: Vec<_> = MESHES.iter().filter_map(|mesh| mesh.uid_in(pod)).map(|uid| uid.to_string()).collect();
-    if uids.is_empty() {
-        return;
+/// In a pod that has been injected, by whomever. Doing it again changes nothing. Returns warnings.
+pub fn exempt(pod: &mut Value) -> Vec<String> {
+    let (mut uids, mut warnings) = (Vec::new(), Vec::new());
+    for (mesh, uid) in MESHES.iter().filter_map(|mesh| Some((mesh, mesh.uid_in(pod)?))) {
+        let is_apps =
+            |container: &&Value| !container["name"].as_str().is_some_and(|name| name.starts_with(mesh.prefix));
+        match containers(pod).filter(is_apps).find(|container| user(pod, container) == Some(uid)) {
+            Some(app) => warnings.push(format!(
+                "uid {uid} of the mesh's proxy is not exempted, since container {} has it too and would escape capture: leave etcd's ports out of the mesh",
+                app["name"]
+            )),
+            None => uids.push(uid.to_string()),
+        }
     }
+    if !uids.is_empty() {
+        add_to_rules(pod, &uids);
+    }
+    warnings
+}
+
+fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
+    items(&pod["spec"]["initContainers"]).iter().chain(items(&pod["spec"]["containers"]))
+}
+
+fn user(pod: &Value, container: &Value) -> Option<u64> {
+    [container, &pod["spec"]].iter().find_map(|holder| holder["securityContext"]["runAsUser"].as_u64())
+}
+
+fn add_to_rules(pod: &mut Value, uids: &[String]) {
     let extended = |list: &str| {
         let missing = uids.iter().map(String::as_str).filter(|uid| entries(list).all(|listed| listed != *uid));
         entries(list).chain(missing).collect::<Vec<_>>().join(",")
@@ -50,10 +74,9 @@ pub fn exempt(pod: &mut Value) {
 
 impl Mesh {
     fn uid_in(&self, pod: &Value) -> Option<u64> {
-        let mut containers = items(&pod["spec"]["initContainers"]).iter().chain(items(&pod["spec"]["containers"]));
         let (key, value) = self.request;
-        match containers.find(|container| container["name"] == self.container) {
-            Some(proxy) => proxy["securityContext"]["runAsUser"].as_u64().or(Some(self.usual_uid)),
+        match containers(pod).find(|container| container["name"] == format!("{}proxy", self.prefix)) {
+            Some(proxy) => user(pod, proxy).or(Some(self.usual_uid)),
             None => ["labels", "annotations"]
                 .iter()
                 .any(|part| pod["metadata"][part][key] == value)

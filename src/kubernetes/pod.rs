@@ -21,7 +21,11 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     if let Some(reason) = unsupported_reason(pod) {
         return Err(format!("{reason}; label the pod {INJECT_LABEL}: \"false\" to leave it alone"));
     }
-    let mut annotations = Annotations::read(&pod["metadata"]["annotations"], &settings.defaults)?;
+    // Its containers share those, and a default for all pods might not fit in them.
+    let has_own_resources = pod["spec"]["resources"].as_object().is_some_and(|resources| !resources.is_empty());
+    let mut defaults = settings.defaults.clone();
+    defaults.retain(|(name, _)| !(has_own_resources && (name.starts_with("cpu-") || name.starts_with("memory-"))));
+    let mut annotations = Annotations::read(&pod["metadata"]["annotations"], &defaults)?;
     let mut app = App::of(pod);
     let mut warnings = Vec::new();
     let proxies = match annotations.http_proxies.take() {
@@ -35,7 +39,6 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     app.check_names()?;
     app.check_ports(&run)?;
 
-    let has_own_resources = pod["spec"]["resources"].as_object().is_some_and(|resources| !resources.is_empty());
     let common = Common { image: &settings.image, resources: annotations.resources.to_json(has_own_resources) };
     let app_is_guaranteed = app.all_containers().iter().all(|container| is_guaranteed(&container["resources"]));
     if app_is_guaranteed && !has_own_resources && !is_guaranteed(&common.resources) {
@@ -80,7 +83,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     pod["spec"]["volumes"] = Value::Array(volumes);
     pod["metadata"]["labels"][INJECTED_LABEL] = json!("true");
     set_policy(pod, policy);
-    mesh::exempt(pod);
+    warnings.extend(mesh::exempt(pod));
     Ok(warnings)
 }
 

@@ -12,7 +12,8 @@ pub type Implied = (String, String);
 
 /// What its items imply, if `object` is a list.
 pub fn list_type(object: &Value) -> Option<Implied> {
-    let kind = object["kind"].as_str()?.strip_suffix("List")?;
+    // A custom kind may end so too.
+    let kind = object["kind"].as_str()?.strip_suffix("List").filter(|_| object["spec"].is_null())?;
     Some((object["apiVersion"].as_str().unwrap_or_default().to_owned(), kind.to_owned()))
 }
 

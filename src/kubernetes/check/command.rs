@@ -72,7 +72,7 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, Stri
     let pods = api.list(&format!("/api/v1{scope}/pods"), "", |pod| pods::is_of_interest(pod, &labels)).await?;
     let events = api
         .list(&format!("/api/v1{scope}/events"), "fieldSelector=type%3DWarning&", |event| {
-            text(&event["message"]).contains("etcd-sidecar")
+            event["reason"] == "FailedMount" || text(&event["message"]).contains("etcd-sidecar")
         })
         .await;
     checks.extend(events.as_ref().err().map(|problem| Check::new(Topic::Workload, "events", problem).not_checked()));

@@ -6,12 +6,13 @@ use serde_json::{Value, json};
 use super::api::{Api, text, title};
 use crate::kubernetes::containers::INIT;
 use crate::kubernetes::json::items;
-use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL};
+use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, PREFIX};
 use crate::kubernetes::pod::sidecar_of;
 use crate::report::{Check, Topic};
 use crate::telemetry::FleetProblem;
 
 const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+const WEBHOOK_SUFFIX: &str = ".inject.etcd-sidecar.internal";
 const SELECTOR: &str = "labelSelector=app.kubernetes.io%2Fname%3Detcd-sidecar-cni&";
 
 #[derive(Default)]
@@ -27,7 +28,7 @@ impl Installation {
     /// The webhook is tried with a dry run in `namespace`.
     pub async fn examine(api: &Api, namespace: &str) -> (Self, Vec<Check>) {
         let mut installation = Self::default();
-        let is_own = |webhook: &Value| text(&webhook["name"]).ends_with(".inject.etcd-sidecar.internal");
+        let is_own = |webhook: &Value| text(&webhook["name"]).ends_with(WEBHOOK_SUFFIX);
         let configurations =
             api.list(WEBHOOKS, "", |configuration| items(&configuration["webhooks"]).iter().any(is_own)).await;
         let expressions = configurations
@@ -48,6 +49,11 @@ impl Installation {
             _ => installation.try_webhook(api, namespace).await,
         };
         let mut checks = vec![webhook];
+        if installation.image.is_none() {
+            checks.push(
+                Check::new(Topic::Webhook, "image", "without a dry run, old images cannot be told").not_checked(),
+            );
+        }
         checks.extend(installation.plugin_checks(api).await);
         (installation, checks)
     }
@@ -55,7 +61,12 @@ impl Installation {
     async fn try_webhook(&mut self, api: &Api, namespace: &str) -> Check {
         let check = |detail: &str| Check::new(Topic::Webhook, "", detail);
         let pod = json!({
-            "metadata": {"generateName": "etcd-sidecar-check-", "labels": {INJECT_LABEL: "true"}},
+            "metadata": {
+                "generateName": "etcd-sidecar-check-",
+                "labels": {INJECT_LABEL: "true"},
+                // This pod has no volume that a default could name.
+                "annotations": {format!("{PREFIX}identity-volume"): ""},
+            },
             "spec": {
                 "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
                 "containers": [{
@@ -79,6 +90,10 @@ impl Installation {
             }
             Err(problem) if problem.contains("failed calling webhook") => {
                 check(&problem).failing(FleetProblem::WebhookBroken.cause())
+            }
+            Err(problem) if problem.contains(&format!("{WEBHOOK_SUFFIX}\" denied")) => {
+                check(&format!("it refuses a plain pod, so correct the chart's sidecar.defaults: {problem}"))
+                    .failing(FleetProblem::WebhookBroken.cause())
             }
             Err(problem) if problem.contains("PodSecurity") && problem.contains(INIT) => {
                 check(&format!("injects, and {namespace} refuses its init container"))

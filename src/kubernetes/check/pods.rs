@@ -66,8 +66,15 @@ impl Fleet<'_> {
             .any(|status| status["containerID"].is_string());
         let mut own_events =
             self.events.iter().filter(|event| !has_started && event["involvedObject"]["uid"] == pod["metadata"]["uid"]);
+        let is_sidecars = |event: &Value| {
+            items(&sidecar["volumeMounts"])
+                .iter()
+                .any(|mount| text(&event["message"]).contains(&mount["name"].to_string()))
+        };
         checks.extend(own_events.find_map(|event| match text(&event["reason"]) {
-            "FailedMount" => Some(check(text(&event["message"])).failing(FleetProblem::IdentityMissing.cause())),
+            "FailedMount" if is_sidecars(event) => {
+                Some(check(text(&event["message"])).failing(FleetProblem::IdentityMissing.cause()))
+            }
             "FailedCreatePodSandBox" => {
                 Some(check(text(&event["message"])).failing(FleetProblem::SidecarFailing.cause()))
             }

@@ -30,10 +30,7 @@ pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, String> {
             .map_or(metrics.status.to_string(), |status| text(&status["message"]).to_owned()));
     }
     let mut checks = judge(&title(pod), &metrics.body, unix_now());
-    if items(&pod["status"]["initContainerStatuses"])
-        .iter()
-        .any(|status| status["name"] == SIDECAR && status["ready"] == false)
-    {
+    if is_unready(pod) {
         let reply = get("readyz").await?;
         let check =
             Check::new(Topic::Pod, &title(pod), format!("its sidecar holds the app back: {}", reply.body.trim()));
@@ -43,7 +40,18 @@ pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, String> {
 }
 
 pub fn unanswered(pod: &Value, problem: &str) -> Check {
-    Check::new(Topic::Pod, &title(pod), problem).warning(FleetProblem::Unanswered.cause())
+    let check = |detail: &str| Check::new(Topic::Pod, &title(pod), detail);
+    match is_unready(pod) {
+        true => check(&format!("its sidecar is not ready, and its log says why: {problem}"))
+            .failing(FleetProblem::NotReady.cause()),
+        false => check(problem).warning(FleetProblem::Unanswered.cause()),
+    }
+}
+
+fn is_unready(pod: &Value) -> bool {
+    items(&pod["status"]["initContainerStatuses"])
+        .iter()
+        .any(|status| status["name"] == SIDECAR && status["ready"] == false)
 }
 
 /// Counts are the past, so they only warn.
@@ -91,6 +99,12 @@ fn label<'a>(labels: &'a str, name: &str) -> &'a str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_sidecar_that_cannot_be_asked_fails_if_it_is_not_ready() {
+        let pod = |ready| serde_json::json!({"status": {"initContainerStatuses": [{"name": SIDECAR, "ready": ready}]}});
+        assert_eq!([true, false].map(|ready| unanswered(&pod(ready), "").status), [Status::Warn, Status::Fail]);
+    }
 
     #[test]
     fn errors_findings_and_dates_are_read_from_a_scrape() {

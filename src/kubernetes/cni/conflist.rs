@@ -21,6 +21,13 @@ pub fn all(folder: &Path) -> Result<Vec<PathBuf>, String> {
     Ok(files)
 }
 
+/// By their text, since one may be half written.
+pub fn naming_plugin(folder: &Path) -> Result<Vec<PathBuf>, String> {
+    let mut files = all(folder)?;
+    files.retain(|path| fs::read_to_string(path).is_ok_and(|text| text.contains(&format!("\"{NAME}\""))));
+    Ok(files)
+}
+
 /// A configuration that lacks the plugin, or has it, when it should not.
 pub struct Edit {
     path: PathBuf,

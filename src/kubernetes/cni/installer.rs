@@ -95,10 +95,13 @@ impl InstallSettings {
 
     async fn uninstall(&self) -> Result<(), Box<dyn Error>> {
         // One that was first once may still have the entry.
-        for path in conflist::all(&self.conf_dir)? {
-            Edit::plan(&path, false).ok().flatten().map_or(Ok(()), Edit::apply)?;
+        for path in conflist::naming_plugin(&self.conf_dir)? {
+            Edit::plan(&path, false)?.map_or(Ok(()), Edit::apply)?;
         }
         sleep(REMOVAL_DELAY).await;
+        if let Some(path) = conflist::naming_plugin(&self.conf_dir)?.first() {
+            return Err(format!("{path:?} names the plugin again, so its binary stays").into());
+        }
         match fs::remove_file(self.plugin()) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Err(format!("{:?}: {error}", self.plugin()).into())

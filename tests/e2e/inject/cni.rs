@@ -94,6 +94,9 @@ fn the_installer_waits_for_the_primary_keeps_its_settings_and_puts_itself_back()
     assert!(installer.wait().success());
     sh(&format!("{INSTALL} --check; CNI_COMMAND=VERSION plugins/etcd-sidecar </dev/null")).ok();
 
+    write("net.d/20-half-written.conflist", r#"{"plugins": [{"type": "etcd-sidecar"}"#);
+    sh(&format!("{INSTALL} --remove")).fails_with_one_line(&["20-half-written", "not JSON"]);
+    sh("test -x plugins/etcd-sidecar; rm net.d/20-*").ok();
     sh(&format!("{INSTALL} --remove; test ! -e plugins/etcd-sidecar")).ok();
     assert_eq!(conflist(), primary(1400));
 }

@@ -20,6 +20,8 @@ fn a_default_holds_until_a_pod_says_otherwise() {
     let own = inject_with(defaults, &annotated(&[("translate", ""), ("no-rewrite", "false"), ("ca-secret", "mine")]));
     assert_eq!(variables(&own, 1)[1..], ["CACERT=/etc/etcd-sidecar/trust/ca.crt"]);
     assert_eq!(own["spec"]["volumes"][1]["secret"]["secretName"], "mine");
+    let templated = inject_with(defaults, &annotated(&[("ca-secret", "")]));
+    assert_eq!(templated["spec"]["volumes"][1]["configMap"]["name"], "trust");
     sh(&format!("{INJECT} --default mode=l5 in.json")).fails_with_one_line(&["--default", "l7, l4"]);
 }
 
@@ -37,7 +39,10 @@ fn a_pod_with_its_own_resources_gets_no_requests_and_a_guaranteed_one_a_warning(
     let _lab = Lab::new();
     let (mut shared, mut guaranteed) = (pod(), pod());
     shared["spec"]["resources"] = json!({"limits": {"memory": "64Mi"}});
-    assert!(sidecar(&inject(&shared))["resources"]["requests"].is_null());
+    assert_eq!(
+        sidecar(&inject_with("--default cpu-request=1 --default memory-limit=1Gi", &shared))["resources"],
+        json!({})
+    );
 
     guaranteed["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": "1", "memory": "1Gi"}});
     inject(&guaranteed);
@@ -68,4 +73,8 @@ fn a_meshs_proxy_is_exempted_beside_the_uids_that_the_pod_names() {
     assert_eq!(variables(&inject(&pod), 0)[1..], ["EXEMPT_UIDS=7,1337"]);
     let annotations = &inject_with("--capture-by cni", &pod)["metadata"]["annotations"];
     assert!(annotations["etcd-sidecar/cni-policy"].as_str().unwrap().contains(r#""exempt-uids":"7,1337""#));
+
+    pod["spec"]["securityContext"] = json!({"runAsUser": 1000});
+    assert_eq!(variables(&inject(&pod), 0)[1..], ["EXEMPT_UIDS=7"]);
+    assert!(sh(&format!("{INJECT} in.json")).stderr.contains("uid 1000 of the mesh's proxy is not exempted"));
 }

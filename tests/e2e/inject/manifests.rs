@@ -62,6 +62,9 @@ fn an_unknown_kind_is_warned_of_unless_its_pods_opted_out() {
     assert!(
         sh(&format!("{INJECT} in.json")).stderr.contains("\"Rollout\" of \"argoproj.io/v1alpha1\" is left unchanged")
     );
+    (rollout["kind"], rollout["items"]) = (json!("TaskList"), json!(["a"]));
+    assert_eq!(inject(&rollout), rollout);
+    assert!(sh(&format!("{INJECT} in.json")).stderr.contains("holds a pod template"));
     rollout["spec"]["template"]["metadata"]["labels"] = json!({"etcd-sidecar/inject": "false"});
     assert_eq!(inject(&rollout), rollout);
     assert_eq!(sh(&format!("{INJECT} in.json")).stderr, "");

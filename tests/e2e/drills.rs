@@ -173,8 +173,10 @@ async fn watches_and_leases_count_the_same_for_grpc_the_gateway_and_translated_j
             )
         };
         (0..3).for_each(|_| _ = sh("head -c 50000 /dev/zero | tr '\\0' x | etcdctl --endpoints $M0 put a").ok());
-        drop(watch_until_open(&sidecar, &watch(1)).wait_for(if api == "grpc" { "PUT" } else { "events" }));
+        let watcher = watch_until_open(&sidecar, &watch(1));
         sidecar.expect("watch_events_total member=etcd-0", 3);
+        watcher.wait_for(if api == "grpc" { "PUT" } else { "events" });
+        drop(watcher);
         sidecar.expect("watch_cancels_total reason=client", 1);
 
         cluster.admin(0, "compact 4").ok();

@@ -6,3 +6,13 @@ use serde_json::Value;
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
+
+/// Its init containers, then the others.
+pub fn containers_of(pod: &Value) -> impl Iterator<Item = &Value> {
+    items(&pod["spec"]["initContainers"]).iter().chain(items(&pod["spec"]["containers"]))
+}
+
+/// The container's own, or else its pod's.
+pub fn run_as_user(spec: &Value, container: &Value) -> Option<u64> {
+    [container, spec].iter().find_map(|holder| holder["securityContext"]["runAsUser"].as_u64())
+}

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::containers::{INIT, variable};
 use super::flags::{Flags, entries};
-use super::json::items;
+use super::json::{containers_of, run_as_user};
 use super::keys::CNI_POLICY;
 
 const FLAG: &str = "exempt-uids";
@@ -28,7 +28,7 @@ pub fn exempt(pod: &mut Value) -> Vec<String> {
     for (mesh, uid) in MESHES.iter().filter_map(|mesh| Some((mesh, mesh.uid_in(pod)?))) {
         let is_apps =
             |container: &&Value| !container["name"].as_str().is_some_and(|name| name.starts_with(mesh.prefix));
-        match containers(pod).filter(is_apps).find(|container| user(pod, container) == Some(uid)) {
+        match containers_of(pod).filter(is_apps).find(|container| run_as_user(&pod["spec"], container) == Some(uid)) {
             Some(app) => warnings.push(format!(
                 "uid {uid} of the mesh's proxy is not exempted, since container {} has it too and would escape capture: leave etcd's ports out of the mesh",
                 app["name"]
@@ -40,14 +40,6 @@ pub fn exempt(pod: &mut Value) -> Vec<String> {
         add_to_rules(pod, &uids);
     }
     warnings
-}
-
-fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
-    items(&pod["spec"]["initContainers"]).iter().chain(items(&pod["spec"]["containers"]))
-}
-
-fn user(pod: &Value, container: &Value) -> Option<u64> {
-    [container, &pod["spec"]].iter().find_map(|holder| holder["securityContext"]["runAsUser"].as_u64())
 }
 
 fn add_to_rules(pod: &mut Value, uids: &[String]) {
@@ -75,8 +67,8 @@ fn add_to_rules(pod: &mut Value, uids: &[String]) {
 impl Mesh {
     fn uid_in(&self, pod: &Value) -> Option<u64> {
         let (key, value) = self.request;
-        match containers(pod).find(|container| container["name"] == format!("{}proxy", self.prefix)) {
-            Some(proxy) => user(pod, proxy).or(Some(self.usual_uid)),
+        match containers_of(pod).find(|container| container["name"] == format!("{}proxy", self.prefix)) {
+            Some(proxy) => run_as_user(&pod["spec"], proxy).or(Some(self.usual_uid)),
             None => ["labels", "annotations"]
                 .iter()
                 .any(|part| pod["metadata"][part][key] == value)

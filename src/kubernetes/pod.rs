@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::annotations::Annotations;
 use super::containers::{self, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLUME, Sidecar};
 use super::identity::{EXTRA_VOLUME, TLS_VOLUME, TRUST_VOLUME};
-use super::json::items;
+use super::json::{containers_of, items, run_as_user};
 use super::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, PREFIX};
 use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
@@ -169,10 +169,9 @@ fn check_shape(pod: &Value) -> Result<(), String> {
     for pointer in ["/metadata", "/metadata/labels", "/metadata/annotations"] {
         has(pointer, "mapping", Value::is_object)?;
     }
-    let mut containers = items(&pod["spec"]["containers"]).iter().chain(items(&pod["spec"]["initContainers"]));
     let has_mounts =
         |mounts: &Value| mounts.is_null() || mounts.as_array().is_some_and(|all| all.iter().all(Value::is_object));
-    if !containers.all(|container| container.is_object() && has_mounts(&container["volumeMounts"])) {
+    if !containers_of(pod).all(|container| container.is_object() && has_mounts(&container["volumeMounts"])) {
         return Err("one of the pod's containers, or of their volumeMounts, is not a mapping".to_owned());
     }
     has("/spec/initContainers", "list", Value::is_array)?;
@@ -250,8 +249,7 @@ impl<'a> App<'a> {
     }
 
     fn check_uid(&self, uid: u32) -> Result<(), String> {
-        let user = |holder: &Value| holder["securityContext"]["runAsUser"].as_u64();
-        let clashes = |container: &&Value| user(container).or(user(self.spec)) == Some(uid.into());
+        let clashes = |container: &&Value| run_as_user(self.spec, container) == Some(uid.into());
         match self.all_containers().into_iter().find(clashes) {
             Some(container) => Err(format!(
                 "container {} runs as uid {uid}, the sidecar's, so it would escape capture: change its runAsUser, or --proxy-uid",

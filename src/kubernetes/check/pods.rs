@@ -37,6 +37,10 @@ pub fn runs_sidecar(pod: &Value) -> bool {
     status_of(pod, SIDECAR).is_some_and(|status| status["state"]["running"].is_object())
 }
 
+pub fn is_unready(pod: &Value) -> bool {
+    status_of(pod, SIDECAR).is_some_and(|status| status["ready"] == false)
+}
+
 pub fn misspelt_namespace(namespace: &Value) -> Option<Check> {
     let metadata = &namespace["metadata"];
     let problem = match metadata["labels"][INJECT_LABEL].as_str() {

@@ -6,8 +6,7 @@ use http::Method;
 use serde_json::Value;
 
 use super::api::{Api, text, title};
-use crate::kubernetes::containers::SIDECAR;
-use crate::kubernetes::json::items;
+use super::pods::is_unready;
 use crate::kubernetes::pod::sidecar_of;
 use crate::report::{Check, Status, Topic};
 use crate::telemetry::{Finding, FleetProblem, TlsReason};
@@ -46,12 +45,6 @@ pub fn unanswered(pod: &Value, problem: &str) -> Check {
             .failing(FleetProblem::NotReady.cause()),
         false => check(problem).warning(FleetProblem::Unanswered.cause()),
     }
-}
-
-fn is_unready(pod: &Value) -> bool {
-    items(&pod["status"]["initContainerStatuses"])
-        .iter()
-        .any(|status| status["name"] == SIDECAR && status["ready"] == false)
 }
 
 /// Counts are the past, so they only warn.
@@ -99,6 +92,7 @@ fn label<'a>(labels: &'a str, name: &str) -> &'a str {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kubernetes::containers::SIDECAR;
 
     #[test]
     fn a_sidecar_that_cannot_be_asked_fails_if_it_is_not_ready() {

@@ -1,6 +1,6 @@
 //! A per-pod sidecar that captures etcd traffic, originates mTLS and times every call per member.
 //!
-//! The product is the `etcd-sidecar` command; this library has no other interface.
+//! The product is the `etcd-sidecar` command; this library has no other interface. `stand_in` is the benchmark's.
 
 // Each module imports only from those below it.
 mod cli;
@@ -36,3 +36,5 @@ mod state;
 mod net;
 
 pub use cli::main;
+#[doc(hidden)]
+pub use relay::stand_in;

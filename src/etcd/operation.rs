@@ -104,6 +104,11 @@ impl Operation {
         }
     }
 
+    /// Whether it is a stream that an app opens again where it left off.
+    pub fn is_resumable(self) -> bool {
+        self.is_long_lived() && !matches!(self.method(), Some(Method::Snapshot | Method::Lock | Method::Campaign))
+    }
+
     /// The format of the member list in its reply, if that has one.
     pub fn list_format(self) -> Option<ListFormat> {
         match self {

@@ -8,18 +8,17 @@ use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::TcpStream;
 use tokio::time;
 
+use super::buffers::connect_bounded;
 use super::source_ports::SourcePorts;
 use super::{LoopMark, Loops, Signature};
 
-/// After this many taken ports, the kernel picks one.
-const PORT_ATTEMPTS: usize = 8;
 /// Marks the sidecar's own SYNs. No system has it as its default.
 const OWN_HOP_LIMIT: u32 = 237;
 
 #[derive(Default)]
 pub struct Dialer {
     pub loops: Loops,
-    source_ports: SourcePorts,
+    pub source_ports: SourcePorts,
 }
 
 pub struct Dialled {
@@ -63,8 +62,8 @@ impl Dialer {
 
     fn start(&self, address: SocketAddr) -> io::Result<(TcpStream, LoopMark)> {
         let is_taken = |error: &io::Error| matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable);
-        let ports = (0..PORT_ATTEMPTS).map_while(|_| self.source_ports.next());
-        let mut attempts = ports.map(|port| self.start_from(Some(port), address));
+        let mut attempts = self.source_ports.candidates().map(|port| self.start_from(Some(port), address));
+        // If they are all taken, the kernel picks one.
         attempts
             .find(|started| !started.as_ref().is_err_and(is_taken))
             .unwrap_or_else(|| self.start_from(None, address))
@@ -82,7 +81,7 @@ impl Dialer {
             socket.bind(&SocketAddr::new(any, port).into())?;
         }
         let (socket, mark) = self.loops.mark_with(|| {
-            match socket.connect(&address.into()) {
+            match connect_bounded(&socket, address) {
                 Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
                 _ => {}
             }

@@ -11,6 +11,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time;
 
+use super::buffers::bound_listener;
+
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
 const RETRY: Duration = Duration::from_millis(50);
@@ -114,6 +116,7 @@ fn open(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     // Accepted sockets inherit this.
     socket.set_tcp_nodelay(true)?;
+    bound_listener(&socket)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }

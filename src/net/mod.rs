@@ -1,6 +1,7 @@
 //! Addresses, DNS, listening, dialling and system calls.
 
 mod address;
+mod buffers;
 mod cache;
 mod dial;
 mod dns;
@@ -15,6 +16,7 @@ mod source_ports;
 pub mod sys;
 
 pub use address::{HostPort, NamedAddress, ProxyAddress, port};
+pub use buffers::{ReceiveBuffer, room_to_send};
 pub use cache::Cache;
 pub use dial::{DialError, Dialer, Dialled};
 pub use dns::{Age, Dns};

@@ -37,14 +37,20 @@ impl Pipe {
     /// Keeps the pipe for the next user, unless it still holds this one's bytes.
     pub fn give_back(self) {
         IDLE.with_borrow_mut(|idle| {
-            if self.is_empty() && idle.len() < MAX_IDLE {
+            if self.filled == 0 && idle.len() < MAX_IDLE {
                 idle.push(self);
             }
         });
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.filled == 0
+    pub fn len(&self) -> usize {
+        self.filled
+    }
+
+    /// Up to `PIPE_BUF`, all of `bytes` are written or none.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.filled += nix::unistd::write(&self.write, bytes)?;
+        Ok(())
     }
 
     pub fn fill(&mut self, source: &impl AsFd, limit: usize) -> io::Result<usize> {

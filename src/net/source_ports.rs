@@ -1,15 +1,36 @@
-//! Source ports that an app will not draw.
+//! Source ports that an app will not miss.
 //!
 //! The app and the sidecar dial the same members from the same address, and the kernel goes on
 //! tracking a connection for a while after a reset or a timeout. Whoever draws its port in that time
 //! inherits its NAT decision: the app is refused by the guard, or the sidecar is redirected to
 //! itself. Linux gives `connect` every second port of the ephemeral range for as long as those
 //! last, so the sidecar takes the others.
+//!
+//! A port is also lost to the app for a minute after its connection, in TIME_WAIT. A bound socket may
+//! take over its own TIME_WAIT at once, so the sidecar goes round a small share of the ports.
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// One in this many of the sidecar's ports, and so a sixteenth of the range.
+const SHARE: usize = 8;
+/// In the share, and then as many beyond it.
+const ATTEMPTS: usize = 6;
+const TIME_WAIT: Duration = Duration::from_secs(60);
 
 pub struct SourcePorts {
+    share: Ring,
+    /// For when the share is taken by open connections.
+    others: Ring,
+    /// Since when dials have been counted, and how many there were.
+    recent: Mutex<(Instant, usize)>,
+}
+
+#[derive(Default)]
+struct Ring {
     ports: Vec<u16>,
     next: AtomicUsize,
 }
@@ -17,15 +38,41 @@ pub struct SourcePorts {
 impl Default for SourcePorts {
     fn default() -> Self {
         let setting = |name| std::fs::read_to_string(format!("/proc/sys/net/ipv4/{name}")).unwrap_or_default();
-        let ports = unused_by_connect(&setting("ip_local_port_range"), &setting("ip_local_reserved_ports"));
-        // A restarted sidecar must not begin among its predecessor's ports.
-        Self { ports, next: AtomicUsize::new(fastrand::usize(..)) }
+        Self::new(unused_by_connect(&setting("ip_local_port_range"), &setting("ip_local_reserved_ports")))
     }
 }
 
 impl SourcePorts {
-    /// The port that was used longest ago. `None` where the range is not known.
-    pub fn next(&self) -> Option<u16> {
+    fn new(mut ports: Vec<u16>) -> Self {
+        // A restarted sidecar should not begin among its predecessor's ports.
+        let start = fastrand::usize(..=ports.len());
+        ports.rotate_left(start);
+        let others = ports.split_off(ports.len().div_ceil(SHARE));
+        ports.shrink_to_fit();
+        let [share, others] = [ports, others].map(|ports| Ring { ports, ..Ring::default() });
+        Self { share, others, recent: Mutex::new((Instant::now(), 0)) }
+    }
+
+    /// The ports to try for one dial. There are none where the range is not known.
+    pub fn candidates(&self) -> impl Iterator<Item = u16> {
+        [&self.share, &self.others].into_iter().flat_map(|ring| (0..ATTEMPTS).map_while(|_| ring.next()))
+    }
+
+    /// Notes an app's connection. True once a minute, while they come at a rate that can use up its ports.
+    pub fn note_connection(&self, now: Instant) -> bool {
+        let (since, count) = &mut *self.recent.lock();
+        if now >= *since + TIME_WAIT {
+            (*since, *count) = (now, 0);
+        }
+        *count += 1;
+        // Half of what the app is left with, since a burst may straddle two counts.
+        *count == self.others.ports.len() + self.share.ports.len() / 2
+    }
+}
+
+impl Ring {
+    /// The port that was used longest ago.
+    fn next(&self) -> Option<u16> {
         let turn = self.next.fetch_add(1, Ordering::Relaxed);
         self.ports.get(turn.checked_rem(self.ports.len())?).copied()
     }
@@ -53,5 +100,23 @@ mod tests {
         assert_eq!(unused_by_connect("32768\t32779\n", "32771,32774-32777\n"), [32769, 32773, 32779]);
         assert_eq!(unused_by_connect("1025\t1029\n", "\n"), [1026, 1028]);
         assert!(unused_by_connect("", "").is_empty());
+    }
+
+    #[test]
+    fn dials_go_round_a_sixteenth_of_the_range_unless_it_is_taken() {
+        let ports = SourcePorts::new(unused_by_connect("40000 43999", ""));
+        let firsts: std::collections::HashSet<_> = (0..4000).flat_map(|_| ports.candidates().next()).collect();
+        assert_eq!(firsts.len(), 250);
+        assert_eq!(ports.candidates().filter(|port| !firsts.contains(port)).count(), ATTEMPTS);
+        assert_eq!(SourcePorts::new(Vec::new()).candidates().next(), None);
+    }
+
+    #[test]
+    fn only_a_rate_that_can_use_up_the_ports_is_told_of() {
+        let told = |per_minute: u32| {
+            let (ports, start) = (SourcePorts::new(unused_by_connect("40000 43999", "")), Instant::now());
+            (0..3 * per_minute).filter(|number| ports.note_connection(start + TIME_WAIT * *number / per_minute)).count()
+        };
+        assert_eq!([1800, 1900, 9000].map(told), [0, 3, 3]);
     }
 }

@@ -14,6 +14,8 @@ pub struct TcpInfo {
     /// Data, or a probe before the latest one, has not been acknowledged.
     pub awaits_ack: bool,
     pub window_is_shut: bool,
+    /// Bytes that wait for the window.
+    pub unsent: usize,
 }
 
 pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
@@ -38,7 +40,25 @@ pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
         since_last_ack: Duration::from_millis(info.tcpi_last_ack_recv.into()),
         awaits_ack: info.tcpi_unacked > 0 || info.tcpi_probes > 1,
         window_is_shut: info.tcpi_backoff > 0,
+        unsent: info.tcpi_notsent_bytes as usize,
     })
+}
+
+/// Turns the kernel's tuning of the buffer's size off or on.
+pub fn freeze_receive_buffer(socket: &impl AsFd, frozen: bool) -> io::Result<()> {
+    const SOCK_RCVBUF_LOCK: libc::c_int = 2;
+    let locks = if frozen { SOCK_RCVBUF_LOCK } else { 0 };
+    // SAFETY: the kernel only reads `locks`, and is told its size.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_BUF_LOCK,
+            (&raw const locks).cast(),
+            size_of_val(&locks) as libc::socklen_t,
+        )
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// glibc keeps freed memory for itself unless it is asked.

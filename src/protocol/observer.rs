@@ -46,6 +46,15 @@ impl Observer {
         matches!(self, Self::Http2(observer) if observer.can_wait())
     }
 
+    /// Whether closing now would cut nothing but streams, which apps open again. A blind one cannot tell.
+    pub fn is_between_calls(&self) -> Option<bool> {
+        match self {
+            Self::Blind | Self::Tls(_) => None,
+            Self::Http1(observer) => observer.is_between_calls(),
+            Self::Http2(observer) => observer.is_between_calls(),
+        }
+    }
+
     /// How many of the next bytes need not be seen.
     pub fn opaque(&self, from: Side) -> usize {
         match self {

@@ -19,13 +19,19 @@ pub struct Tape<'a> {
     unedited: usize,
     edited: &'a mut Vec<u8>,
     last: bool,
+    longest_pass: usize,
 }
 
 impl<'a> Tape<'a> {
     /// `last` says that the sender has closed and nothing follows `input`.
     pub fn new(input: &'a [u8], last: bool, scratch: &'a mut Vec<u8>) -> Self {
         scratch.clear();
-        Self { input, position: 0, unedited: 0, edited: scratch, last }
+        Self { input, position: 0, unedited: 0, edited: scratch, last, longest_pass: 0 }
+    }
+
+    /// The most that was taken in one piece, which is a payload if it is long.
+    pub fn longest_pass(&self) -> usize {
+        self.longest_pass
     }
 
     /// The bytes to send on, and the input that was not reached.
@@ -51,6 +57,7 @@ impl<'a> Tape<'a> {
         let rest = self.rest();
         let passed = &rest[..count.min(rest.len())];
         self.position += passed.len();
+        self.longest_pass = self.longest_pass.max(passed.len());
         passed
     }
 

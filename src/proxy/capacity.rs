@@ -1,29 +1,24 @@
 //! How many connections may be open: `--max-connections`, or fewer if descriptors are short.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
-use tokio::time;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::net::allow_pipes;
-use crate::net::sys::return_free_memory;
 use crate::telemetry::Refusal;
 
 /// Kept back for the admin port, the listeners, DNS and the sidecar's own calls.
 const RESERVED_DESCRIPTORS: u64 = 96;
 const MAX_PIPES: u64 = 128;
-/// Fewer connections than this leave too little memory behind to go after.
-const BURST: usize = 256;
 
 pub struct Capacity {
     slots: Arc<Semaphore>,
     open: TaskTracker,
-    /// Told when a burst begins.
-    burst: Arc<Notify>,
+    peak: AtomicUsize,
     refusal: Refusal,
 }
 
@@ -53,14 +48,12 @@ impl Capacity {
             );
         }
         let slots = Arc::new(Semaphore::new(limit as usize));
-        Self { slots, open: TaskTracker::new(), burst: Arc::default(), refusal }
+        Self { slots, open: TaskTracker::new(), peak: AtomicUsize::new(0), refusal }
     }
 
     pub(super) fn take(&self) -> Result<Slot, Refusal> {
         let permit = self.slots.clone().try_acquire_owned().map_err(|_| self.refusal)?;
-        if self.in_use() >= BURST {
-            self.burst.notify_one();
-        }
+        self.peak.fetch_max(self.in_use() + 1, Ordering::Relaxed);
         Ok(Slot { _permit: permit, _open: self.open.token() })
     }
 
@@ -68,29 +61,15 @@ impl Capacity {
         self.open.len()
     }
 
+    /// The most connections that were open at once since the last call.
+    pub(super) fn take_peak(&self) -> usize {
+        self.peak.swap(self.in_use(), Ordering::Relaxed)
+    }
+
     /// Resolves when no connection is open. New ones are still taken meanwhile.
     pub async fn idle(&self) {
         self.open.close();
         self.open.wait().await;
-    }
-
-    /// Gives memory back to the system whenever a burst of connections has passed.
-    pub(super) fn shrink_after_bursts(&self) -> impl Future<Output = ()> + use<> {
-        let (open, burst) = (self.open.clone(), self.burst.clone());
-        async move {
-            loop {
-                burst.notified().await;
-                let mut peak = BURST;
-                while peak >= BURST {
-                    time::sleep(Duration::from_secs(1)).await;
-                    peak = peak.max(open.len());
-                    if open.len() <= peak / 2 {
-                        return_free_memory();
-                        peak = open.len();
-                    }
-                }
-            }
-        }
     }
 }
 

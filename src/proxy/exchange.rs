@@ -242,10 +242,15 @@ fn conclude(
     identity: Option<&Identity>,
     losses: Option<&mut Recorder>,
 ) -> Outcome {
+    // A reset could discard the last reply.
+    let outcome = if matches!(reason, CloseReason::KeyWorn) { Outcome::Close } else { Outcome::Reset };
     let failure = match reason {
         CloseReason::Closed => return Outcome::Close,
         CloseReason::Diverted(bytes) => return Outcome::Divert(bytes),
         CloseReason::ClosedAfterHandshake => Some(classify::closed_after_handshake()),
+        CloseReason::KeyWorn | CloseReason::KeySpent => {
+            identity.and_then(|identity| classify::after_handshake(&Fault::KeyUsageLimit, identity))
+        }
         CloseReason::Failed(Side::Member, fault) => {
             identity.and_then(|identity| classify::after_handshake(&fault, identity)).or_else(|| {
                 losses?.lost(loss(&fault));
@@ -259,7 +264,7 @@ fn conclude(
         }
     };
     failure.inspect(|failure| proxy.count_failure(address, failure));
-    Outcome::Reset
+    outcome
 }
 
 fn loss(fault: &Fault) -> Loss {

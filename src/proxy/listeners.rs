@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -10,13 +11,13 @@ use tokio::sync::mpsc;
 use super::capacity::Slot;
 use super::destination::{Destination, Route};
 use super::exchange::Outcome;
-use super::{Proxy, connection, http_proxy};
+use super::{Proxy, connection, http_proxy, memory};
 use crate::capture::{Verdict, canary, original_destination};
 use crate::cluster::NewAlias;
 use crate::config::RunSettings;
 use crate::net::{Accepted, Listener, loopbacks, own_addresses, reset_on_close};
 use crate::relay::Link;
-use crate::telemetry::Refusal;
+use crate::telemetry::{Finding, Refusal};
 
 pub struct Listeners(Vec<(Listener, Kind)>);
 
@@ -49,7 +50,7 @@ impl Listeners {
             health.spawn("listener", accept(proxy.clone(), listener, kind));
         }
         health.spawn("aliases", serve_aliases(proxy.clone(), aliases));
-        health.spawn("memory", proxy.capacity.shrink_after_bursts());
+        health.spawn("memory", memory::shrink_after_bursts(proxy.clone()));
     }
 }
 
@@ -99,6 +100,9 @@ fn destination(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<
 }
 
 async fn serve(proxy: Arc<Proxy>, socket: TcpStream, destination: Destination, slot: Slot) {
+    if proxy.discovery.connector.dialer.source_ports.note_connection(Instant::now()) {
+        proxy.telemetry.finding(Finding::ConnectionChurn, "");
+    }
     let mut app = Link::plain(socket);
     let outcome = match destination {
         Destination::HttpProxy(address) => Box::pin(http_proxy::serve(&proxy, &mut app, address)).await,

@@ -10,6 +10,7 @@ mod first_bytes;
 mod http_proxy;
 mod ledger;
 mod listeners;
+mod memory;
 mod naming;
 mod recorder;
 mod v2_check;

@@ -19,6 +19,10 @@ pub enum CloseReason {
     Diverted(Vec<u8>),
     /// By the member, without a byte or an alert.
     ClosedAfterHandshake,
+    /// Between calls, because a key that cannot be changed is near its usage limit.
+    KeyWorn,
+    /// At that limit, with calls in flight.
+    KeySpent,
     Failed(Side, Fault),
     Malformed(Malformed),
     /// By whoever runs the relay.

@@ -9,22 +9,23 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::net::Pipe;
-use crate::tls::{Fault, KernelTls, Session, UserTls};
+use super::backlog::Backlog;
+use crate::net::sys::tcp_info;
+use crate::net::{ReceiveBuffer, room_to_send};
+use crate::tls::{Fault, KernelTls, Session, UserTls, Wear};
 
 /// Room for a reply's headers and a full frame of the default size.
 const MAX_HELD: usize = 20 * 1024;
+/// The least that is read, however little room there is.
+const MIN_READ: usize = 4096;
 /// In each direction.
 const TRANSLATOR_BUFFER: usize = 64 * 1024;
 
 pub struct Link {
     socket: TcpStream,
     layer: Layer,
-    /// What the socket would not take yet, from `sent` on. Nothing more is read until it has.
-    unsent: Vec<u8>,
-    sent: usize,
-    /// The same, for spliced bytes, which go first.
-    pipe: Option<Pipe>,
+    receive_buffer: ReceiveBuffer,
+    backlog: Backlog,
     /// Plaintext that goes out with the next write.
     held: Vec<u8>,
     closing: bool,
@@ -32,16 +33,39 @@ pub struct Link {
 
 /// What lies between the plaintext and the socket.
 enum Layer {
-    Plain,
+    Plain {
+        splices: bool,
+    },
     UserTls(Box<UserTls>),
     KernelTls(Box<KernelTls>),
     /// That has the connection, and the socket here only tells how it is doing.
     Translator(DuplexStream),
 }
 
+pub(super) enum Spliced {
+    /// `may_go_on` unless the source is known to have no more, or the pipe no room.
+    Moved { count: usize, may_go_on: bool },
+    /// The source is empty or the pipe is full, and only an empty pipe can tell which.
+    NeedsFlush,
+    /// For a TLS control record, the end, bytes that must go first, or want of a pipe.
+    NeedsRead,
+}
+
 impl Link {
     pub fn plain(socket: TcpStream) -> Self {
-        Self { socket, layer: Layer::Plain, unsent: Vec::new(), sent: 0, pipe: None, held: Vec::new(), closing: false }
+        let (receive_buffer, backlog) = Default::default();
+        Self {
+            socket,
+            layer: Layer::Plain { splices: true },
+            receive_buffer,
+            backlog,
+            held: Vec::new(),
+            closing: false,
+        }
+    }
+
+    pub(super) fn plain_without_splice(socket: TcpStream) -> Self {
+        Self { layer: Layer::Plain { splices: false }, ..Self::plain(socket) }
     }
 
     /// A link that stands for this one, and the end at which a translator serves it.
@@ -71,7 +95,7 @@ impl Link {
 
     /// Writes a few bytes of the sidecar's own.
     pub async fn write(&mut self, bytes: &[u8]) -> Result<(), Fault> {
-        self.send(bytes, false, &mut Vec::new())?;
+        self.send(bytes, &mut Vec::new())?;
         self.flush().await
     }
 
@@ -86,7 +110,7 @@ impl Link {
     /// Whether TLS has records of its own to send.
     pub(super) fn has_control(&self) -> bool {
         match &self.layer {
-            Layer::Plain | Layer::Translator(_) => false,
+            Layer::Plain { .. } | Layer::Translator(_) => false,
             Layer::UserTls(tls) => !tls.records.control.is_empty(),
             Layer::KernelTls(tls) => tls.has_control(),
         }
@@ -94,24 +118,65 @@ impl Link {
 
     pub(super) fn can_splice(&self) -> bool {
         match &self.layer {
-            Layer::Plain => true,
+            Layer::Plain { splices } => *splices,
             Layer::UserTls(_) | Layer::Translator(_) => false,
             Layer::KernelTls(tls) => !tls.peer_closed,
         }
     }
 
-    /// The next plaintext, which is empty at the end of the stream.
-    pub(super) fn poll_read<'b>(&mut self, cx: &mut Context<'_>, wire: &'b mut [u8]) -> Poll<Result<&'b [u8], Fault>> {
+    /// Of the key that it sends with, where that cannot be changed.
+    pub(super) fn wear(&self) -> Wear {
+        match &self.layer {
+            Layer::Plain { .. } | Layer::Translator(_) => Wear::Fresh,
+            Layer::UserTls(tls) => tls.wear(),
+            Layer::KernelTls(tls) => tls.wear(),
+        }
+    }
+
+    /// How much may be read now for `sink`.
+    pub(super) fn read_limit(&self, cx: &mut Context<'_>, sink: &Self) -> usize {
+        match Backlog::is_over_limit() {
+            false => usize::MAX,
+            // Asking costs a system call.
+            true if self.socket.poll_read_ready(cx).is_pending() => MIN_READ,
+            true => sink.room().max(MIN_READ),
+        }
+    }
+
+    /// What the socket will take after the pipe's bytes.
+    fn room(&self) -> usize {
+        room_to_send(&self.socket).saturating_sub(self.backlog.piped().unwrap_or(0))
+    }
+
+    /// Whether closing would discard nothing.
+    pub(super) fn has_sent_all(&self) -> bool {
+        self.backlog.is_empty() && self.held.is_empty() && tcp_info(&self.socket).is_ok_and(|info| info.unsent == 0)
+    }
+
+    /// Whether the pipe holds bytes, and more may join them.
+    pub(super) fn is_gathering(&self) -> bool {
+        self.backlog.piped().is_some_and(|piped| piped > 0) && (!Backlog::is_over_limit() || self.room() > 0)
+    }
+
+    /// The next plaintext, from reads of up to `limit` bytes. It is empty at the end of the stream.
+    pub(super) fn poll_read<'b>(
+        &mut self,
+        cx: &mut Context<'_>,
+        wire: &'b mut [u8],
+        limit: usize,
+    ) -> Poll<Result<&'b [u8], Fault>> {
+        let limit = limit.min(wire.len());
         let socket = &mut self.socket;
         let length = match &mut self.layer {
-            Layer::Plain => ready!(poll_receive(socket, cx, wire))?,
-            Layer::Translator(stream) => ready!(poll_receive(stream, cx, wire))?,
+            Layer::Plain { .. } => ready!(poll_receive(socket, cx, &mut wire[..limit]))?,
+            Layer::Translator(stream) => return poll_receive(stream, cx, wire).map(|read| Ok(&wire[..read?])),
             Layer::KernelTls(tls) => loop {
                 if tls.peer_closed {
                     break 0;
                 }
                 // Here a short read does not mean that the socket is empty, so go on until EAGAIN.
-                match ready!(poll_io(socket, cx, Interest::READABLE, || Ok(nix::unistd::read(&*socket, wire)?))) {
+                let read = || Ok(nix::unistd::read(&*socket, &mut wire[..limit])?);
+                match ready!(poll_io(socket, cx, Interest::READABLE, read)) {
                     Err(error) if error.raw_os_error() == Some(libc::EIO) => tls.receive_control(socket)?,
                     read => break read?,
                 }
@@ -122,7 +187,8 @@ impl Link {
                     tls.records.failure.take().map_or(Ok(()), Err)?;
                     ready!(socket.poll_read_ready(cx))?;
                     let start = tls.prefill(wire);
-                    match ready!(poll_receive(socket, cx, &mut wire[start..]))? {
+                    let end = wire.len().min(start + limit);
+                    match ready!(poll_receive(socket, cx, &mut wire[start..end]))? {
                         0 if tls.is_inside_record() => {
                             return Poll::Ready(Err(Fault::Io(io::ErrorKind::UnexpectedEof.into())));
                         }
@@ -134,6 +200,7 @@ impl Link {
                 opened
             }
         };
+        self.receive_buffer.note_read(socket, length, Backlog::is_over_limit());
         Poll::Ready(Ok(&wire[..length]))
     }
 
@@ -149,12 +216,17 @@ impl Link {
     /// Sends what is held, and frees its buffer.
     pub(super) fn release(&mut self) -> Result<(), Fault> {
         let held = std::mem::take(&mut self.held);
-        if held.is_empty() { Ok(()) } else { self.send(&held, false, &mut Vec::new()) }
+        if held.is_empty() { Ok(()) } else { self.send(&held, &mut Vec::new()) }
+    }
+
+    /// Puts a few bytes into the pipe, among spliced ones. False if they must be sent instead.
+    pub(super) fn gather(&mut self, data: &[u8]) -> bool {
+        let may_pipe = self.held.is_empty() && data.len() <= libc::PIPE_BUF;
+        may_pipe && self.backlog.fill_pipe(|pipe| pipe.write(data)).is_some_and(|written| written.is_ok())
     }
 
     /// Sends `data`, and keeps what the socket does not take for the next flush.
-    /// `more` says that bytes follow which may share its packet: the kernel waits up to 200 ms for them.
-    pub(super) fn send(&mut self, data: &[u8], more: bool, sealed: &mut Vec<u8>) -> Result<(), Fault> {
+    pub(super) fn send(&mut self, data: &[u8], sealed: &mut Vec<u8>) -> Result<(), Fault> {
         let mut wire = data;
         if let Layer::UserTls(tls) = &mut self.layer {
             // One record for both costs the peer less than two.
@@ -165,92 +237,75 @@ impl Link {
                 tls.seal(&self.held, sealed)?
             };
             self.held.clear();
-            self.unsent.append(&mut tls.records.control);
+            self.backlog.push(&std::mem::take(&mut tls.records.control));
             wire = &sealed[..length];
         }
-        if !self.is_flushed() || matches!(self.layer, Layer::Translator(_)) {
-            self.unsent.append(&mut self.held);
-            self.unsent.extend_from_slice(wire);
-            return Ok(());
-        }
-        let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
+        let may_write = self.backlog.is_empty() && !matches!(self.layer, Layer::Translator(_));
         let (socket, held) = (SockRef::from(&self.socket), self.held.as_slice());
         let write = || match held {
-            [] => socket.send_with_flags(wire, flags),
-            _ => socket.send_vectored_with_flags(&[held, wire].map(IoSlice::new), flags),
+            [] => socket.send_with_flags(wire, libc::MSG_NOSIGNAL),
+            _ => socket.send_vectored_with_flags(&[held, wire].map(IoSlice::new), libc::MSG_NOSIGNAL),
         };
-        let written = match self.socket.try_io(Interest::WRITABLE, write) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            written => written?,
+        let written = match may_write.then(|| self.socket.try_io(Interest::WRITABLE, write)) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            written => written.unwrap_or(Ok(0))?,
         };
-        self.unsent = unwritten(held, wire, written);
+        unwritten(held, wire, written).into_iter().for_each(|rest| self.backlog.push(rest));
         self.held.clear();
         self.count_write(written);
         Ok(())
     }
 
-    /// Moves up to `limit` bytes to `sink`'s next flush. `None` means that a read is needed: for a TLS
-    /// control record, the end, bytes that must go first, or want of a pipe.
+    /// Adds up to `limit` bytes to `sink`'s pipe, which its next flush sends.
     pub(super) fn poll_splice(
         &mut self,
         cx: &mut Context<'_>,
         sink: &mut Self,
         limit: usize,
-    ) -> Poll<Result<Option<usize>, Fault>> {
-        if !sink.held.is_empty() || !sink.is_flushed() {
-            return Poll::Ready(Ok(None));
-        }
-        ready!(self.socket.poll_read_ready(cx))?;
-        let Some(mut pipe) = Pipe::take() else { return Poll::Ready(Ok(None)) };
-        let filled = poll_io(&self.socket, cx, Interest::READABLE, || pipe.fill(&self.socket, limit));
-        if pipe.is_empty() {
-            pipe.give_back();
-        } else {
-            sink.pipe = Some(pipe);
-        }
-        Poll::Ready(match ready!(filled) {
-            Ok(count) => Ok((count > 0).then_some(count)),
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
-            Err(error) => Err(error.into()),
-        })
+    ) -> Poll<Result<Spliced, Fault>> {
+        let Some(piped) = sink.backlog.piped().filter(|_| sink.held.is_empty()) else {
+            return Poll::Ready(Ok(Spliced::NeedsRead));
+        };
+        let socket = &self.socket;
+        ready!(socket.poll_read_ready(cx))?;
+        let filled = sink.backlog.fill_pipe(|pipe| match piped {
+            0 => poll_io(socket, cx, Interest::READABLE, || pipe.fill(socket, limit)),
+            _ => Poll::Ready(pipe.fill(socket, limit)),
+        });
+        Poll::Ready(Ok(match ready!(filled.unwrap_or(Poll::Ready(Ok(0)))) {
+            Ok(0) => Spliced::NeedsRead,
+            Ok(count) => {
+                self.receive_buffer.note_read(socket, count, Backlog::is_over_limit());
+                // The kernel's TLS splices one record at a time.
+                Spliced::Moved { count, may_go_on: count == limit || self.is_encrypted() }
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Spliced::NeedsFlush,
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Spliced::NeedsRead,
+            Err(error) => return Poll::Ready(Err(error.into())),
+        }))
     }
 
     pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         loop {
-            let socket = &self.socket;
-            let written = if let Some(pipe) = &mut self.pipe {
-                let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || pipe.drain(socket)))?;
-                if let Some(pipe) = self.pipe.take_if(|pipe| pipe.is_empty()) {
-                    pipe.give_back();
-                }
-                written
-            } else if !self.unsent.is_empty() {
-                let rest = &self.unsent[self.sent..];
-                let written = match &mut self.layer {
+            let Self { socket, backlog, layer, .. } = self;
+            match layer {
+                Layer::Translator(stream) if !backlog.is_empty() => {
+                    let rest = backlog.buffered();
                     // If it has stopped reading, what it wrote last says why.
-                    Layer::Translator(stream) => ready!(Pin::new(stream).poll_write(cx, rest)).unwrap_or(rest.len()),
-                    _ => ready!(poll_io(socket, cx, Interest::WRITABLE, || {
-                        SockRef::from(socket).send_with_flags(rest, libc::MSG_NOSIGNAL)
-                    }))?,
-                };
-                self.sent += written;
-                if self.sent == self.unsent.len() {
-                    (self.unsent, self.sent) = (Vec::new(), 0);
+                    backlog.advance(ready!(Pin::new(stream).poll_write(cx, rest)).unwrap_or(rest.len()));
                 }
-                written
-            } else {
-                match &mut self.layer {
-                    Layer::UserTls(tls) if !tls.records.control.is_empty() => {
-                        self.unsent = std::mem::take(&mut tls.records.control)
-                    }
-                    Layer::KernelTls(tls) if tls.has_control() => {
-                        ready!(poll_io(socket, cx, Interest::WRITABLE, || tls.send_control(socket)))??;
-                    }
-                    _ => return Poll::Ready(Ok(())),
+                _ if !backlog.is_empty() => {
+                    let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || backlog.write_to(socket)))?;
+                    self.count_write(written);
                 }
-                continue;
-            };
-            self.count_write(written);
+                Layer::UserTls(tls) if !tls.records.control.is_empty() => {
+                    backlog.push(&std::mem::take(&mut tls.records.control));
+                }
+                Layer::KernelTls(tls) if tls.has_control() => {
+                    ready!(poll_io(socket, cx, Interest::WRITABLE, || tls.send_control(socket)))??;
+                }
+                _ => return Poll::Ready(Ok(())),
+            }
         }
     }
 
@@ -259,7 +314,7 @@ impl Link {
         if !std::mem::replace(&mut self.closing, true) {
             self.release()?;
             match &mut self.layer {
-                Layer::Plain | Layer::Translator(_) => {}
+                Layer::Plain { .. } | Layer::Translator(_) => {}
                 Layer::UserTls(tls) => {
                     let alert = tls.close_notify()?;
                     tls.records.control.extend(alert);
@@ -272,13 +327,9 @@ impl Link {
             // A FIN could overtake records that the kernel has yet to push, and close_notify says it all.
             Layer::KernelTls(_) => {}
             Layer::Translator(stream) => ready!(Pin::new(stream).poll_shutdown(cx))?,
-            Layer::Plain | Layer::UserTls(_) => SockRef::from(&self.socket).shutdown(Shutdown::Write)?,
+            Layer::Plain { .. } | Layer::UserTls(_) => SockRef::from(&self.socket).shutdown(Shutdown::Write)?,
         }
         Poll::Ready(Ok(()))
-    }
-
-    fn is_flushed(&self) -> bool {
-        self.unsent.is_empty() && self.pipe.is_none()
     }
 
     fn count_write(&mut self, length: usize) {
@@ -289,11 +340,8 @@ impl Link {
 }
 
 /// What a write of `first` and then `second` has left over.
-fn unwritten(first: &[u8], second: &[u8], written: usize) -> Vec<u8> {
-    match written.checked_sub(first.len()) {
-        Some(of_second) => second[of_second..].to_vec(),
-        None => [&first[written..], second].concat(),
-    }
+fn unwritten<'a>(first: &'a [u8], second: &'a [u8], written: usize) -> [&'a [u8]; 2] {
+    [&first[written.min(first.len())..], &second[written.saturating_sub(first.len())..]]
 }
 
 /// tokio takes a short read to mean that the socket is empty, which saves the read that says EAGAIN.
@@ -326,7 +374,7 @@ mod tests {
     #[test]
     fn a_write_of_two_parts_may_stop_at_any_byte() {
         for written in 0..=8 {
-            assert_eq!(super::unwritten(b"held", b"next", written), &b"heldnext"[written..]);
+            assert_eq!(super::unwritten(b"held", b"next", written).concat(), &b"heldnext"[written..]);
         }
     }
 }

@@ -1,15 +1,20 @@
 //! Moves bytes between an app and a member. The observer says how many of the next bytes it need
 //! not see, and the links move those in the cheapest way they have.
 
+mod backlog;
 mod lifecycle;
 mod link;
 mod liveness;
 mod pump;
 mod scratch;
+mod stand_in;
 mod stream;
+mod stride;
 
+pub use backlog::Backlog;
 pub use lifecycle::CloseReason;
 pub use link::Link;
 pub use liveness::probe_when_silent;
 pub use pump::{EventSink, Progress, Relay};
+pub use stand_in::stand_in;
 pub use stream::{LinkStream, Receipt};

@@ -1,25 +1,27 @@
-//! The relay's loop. Each direction flushes, then reads once, then writes once.
+//! The relay's loop. In a round, each direction flushes, then reads once, then writes once. Spliced bytes
+//! gather in the pipe over several rounds.
 
+use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use super::Link;
 use super::lifecycle::{CloseReason, Lifecycle, Stage};
+use super::link::Spliced;
 use super::liveness::{Liveness, probe_when_silent};
-use super::scratch::{Output, READ_SIZE, SCRATCH, Scratch};
+use super::scratch::{Output, SCRATCH, Scratch};
+use super::stride::{FULL_READ, Stride, Take, is_known_payload};
 use crate::etcd::{ClientUrls, Operation};
 use crate::protocol::{Call, Event, Fact, Flow, ListId, Notice, Observer, Report, Side, Sides, Tape};
 use crate::telemetry::Path;
-use crate::tls::Fault;
+use crate::tls::{Fault, Wear};
 
-/// Where splicing is possible, reads are short so that they stop near the start of a large payload.
-const SHORT_READ: usize = 4096;
-/// After a spliced payload, another is likely: read its frame or chunk header alone.
-const HEADER_READ: usize = 9;
-/// Below this, two splices cost more than a read and a write.
-const MIN_SPLICE: usize = 2048;
-/// Then other connections get their turn.
-const ROUNDS_PER_TURN: usize = 16;
+/// The bytes after which other connections get their turn.
+const TURN: usize = 256 * 1024;
+/// What a round counts for at least.
+const ROUND: usize = 1024;
+/// Where calls cannot be seen, none is taken to be in flight after this.
+const SILENCE: Duration = Duration::from_secs(1);
 
 /// Is told what a relay sees. It has no say in what the relay does.
 pub trait EventSink {
@@ -48,6 +50,8 @@ pub struct Relay<'a, S> {
     report: Report,
     lifecycle: Lifecycle,
     liveness: Liveness,
+    /// The bytes of this turn.
+    spent: usize,
     /// Set while the last events are being handed over.
     close_reason: Option<CloseReason>,
 }
@@ -58,7 +62,9 @@ struct Lane {
     unread: Vec<u8>,
     /// The observer must be fed again before anything more is read.
     paused: bool,
-    just_spliced: bool,
+    stride: Stride,
+    /// More may be at hand for the pipe, so the next step does not flush it.
+    is_gathering: bool,
 }
 
 /// Ready when something moved.
@@ -78,6 +84,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             observer,
             report: Report::new(now),
             liveness,
+            spent: 0,
             close_reason: None,
         }
     }
@@ -107,7 +114,9 @@ impl<'a, S: EventSink> Relay<'a, S> {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Poll<Progress> {
-        for _ in 0..ROUNDS_PER_TURN {
+        self.spent = 0;
+        while self.spent < TURN {
+            self.spent += ROUND;
             // After the writes, so that counting adds nothing to a call's latency.
             if let Some(notice) = self.publish() {
                 return Poll::Ready(Progress::Notice(notice));
@@ -121,7 +130,8 @@ impl<'a, S: EventSink> Relay<'a, S> {
                 _ => {}
             }
         }
-        cx.waker().wake_by_ref();
+        // Unlike waking itself, this has the runtime look at the other sockets first.
+        _ = pin!(tokio::task::yield_now()).poll(cx);
         Poll::Pending
     }
 
@@ -134,26 +144,52 @@ impl<'a, S: EventSink> Relay<'a, S> {
                 moved = self.step(from, cx, scratch)?.is_ready();
             }
         }
+        let wear = self.links.app.wear().max(self.links.member.wear());
+        if wear == Wear::Worn {
+            self.liveness.start_ticking();
+        }
         if self.liveness.poll_tick(cx) {
             self.tick()?;
             moved = true;
         }
-        if moved { Poll::Ready(Ok(())) } else { Poll::Pending }
+        match wear {
+            Wear::Spent => Poll::Ready(Err(CloseReason::KeySpent)),
+            _ if moved => Poll::Ready(Ok(())),
+            Wear::Worn if self.is_quiet() => Poll::Ready(Err(CloseReason::KeyWorn)),
+            _ => Poll::Pending,
+        }
+    }
+
+    fn is_quiet(&self) -> bool {
+        let is_caught_up = |side| self.lanes[side].unread.is_empty() && self.links[side].has_sent_all();
+        self.observer.is_between_calls().unwrap_or_else(|| self.report.now.elapsed() >= SILENCE)
+            && Side::BOTH.into_iter().all(is_caught_up)
     }
 
     fn step(&mut self, from: Side, cx: &mut Context<'_>, scratch: &mut Scratch) -> Step {
-        let (stage, lane, sink) = (self.lifecycle.stage(from), &self.lanes[from], &mut *self.links[from.other()]);
+        let (stage, lane, sink) = (self.lifecycle.stage(from), &mut self.lanes[from], &mut *self.links[from.other()]);
+        let is_behind =
+            lane.paused || stage == Stage::Draining || !lane.unread.is_empty() || self.observer.has_output(from);
+        let is_gathering = std::mem::take(&mut lane.is_gathering) && !is_behind && sink.is_gathering();
         let flushed = match stage {
             Stage::Done => return Poll::Pending,
             Stage::Closing => sink.poll_close(cx),
+            // When nothing more comes, one more round flushes.
+            Stage::Open if is_gathering => {
+                if let Poll::Ready(Err(reason)) = self.receive(from, cx, scratch) {
+                    // What came before the failure may be a whole reply.
+                    _ = self.links[from.other()].poll_flush(cx);
+                    return Poll::Ready(Err(reason));
+                }
+                return Poll::Ready(Ok(()));
+            }
             Stage::Open | Stage::Draining => sink.poll_flush(cx),
         };
-        let is_behind = lane.paused || stage == Stage::Draining || !lane.unread.is_empty();
         let step = match flushed {
             Poll::Pending => Poll::Pending,
             Poll::Ready(Err(fault)) => Poll::Ready(self.write_failed(from.other(), fault)),
             _ if stage == Stage::Closing => Poll::Ready(self.lifecycle.close_passed_on(from)),
-            _ if is_behind || self.observer.has_output(from) => self.forward_unread(from, &mut scratch.output),
+            _ if is_behind => self.forward_unread(from, &mut scratch.output),
             _ => return self.receive(from, cx, scratch),
         };
         // The sender is not being read, so only a tick can notice its reset.
@@ -165,23 +201,19 @@ impl<'a, S: EventSink> Relay<'a, S> {
 
     fn receive(&mut self, from: Side, cx: &mut Context<'_>, scratch: &mut Scratch) -> Step {
         let (source, sink) = self.links.starting_with(from);
-        let lane = &mut self.lanes[from];
-        let mut limit = READ_SIZE;
-        if source.can_splice() && sink.can_splice() {
-            let opaque = self.observer.opaque(from);
-            if opaque >= MIN_SPLICE || lane.just_spliced && opaque > 0 {
-                match ready!(source.poll_splice(cx, sink, opaque)) {
-                    Ok(Some(count)) => {
-                        self.spliced(from, count);
-                        return Poll::Ready(Ok(()));
-                    }
-                    Ok(None) => {}
-                    Err(fault) => return Poll::Ready(Err(self.lifecycle.read_failed(from, fault, Instant::now()))),
-                }
-            }
-            limit = if lane.just_spliced && opaque == 0 { HEADER_READ } else { SHORT_READ };
-        }
-        let input = match ready!(source.poll_read(cx, &mut scratch.wire[..limit])) {
+        let (room, opaque) = (source.read_limit(cx, sink), self.observer.opaque(from));
+        let can_splice = source.can_splice() && sink.can_splice();
+        let limit = match can_splice.then(|| self.lanes[from].stride.next(opaque)) {
+            None => room,
+            Some(Take::Read(limit)) => limit.min(room),
+            Some(Take::Splice) => match ready!(source.poll_splice(cx, sink, opaque.min(room))) {
+                Ok(Spliced::Moved { count, may_go_on }) => return self.spliced(from, count, may_go_on, scratch),
+                Ok(Spliced::NeedsFlush) => return Poll::Ready(Ok(())),
+                Ok(Spliced::NeedsRead) => room.min(FULL_READ),
+                Err(fault) => return Poll::Ready(Err(self.lifecycle.read_failed(from, fault, Instant::now()))),
+            },
+        };
+        let input = match ready!(source.poll_read(cx, &mut scratch.wire, limit)) {
             Ok([]) => {
                 self.liveness.start_ticking();
                 return Poll::Ready(self.lifecycle.sender_closed(from, Instant::now()));
@@ -189,20 +221,20 @@ impl<'a, S: EventSink> Relay<'a, S> {
             Ok(input) => input,
             Err(fault) => return Poll::Ready(Err(self.lifecycle.read_failed(from, fault, Instant::now()))),
         };
-        lane.just_spliced = false;
-        self.note_arrival(from);
+        self.note_arrival(from, input.len());
         let taken = self.forward(from, input, &mut scratch.output)?.taken;
         self.lanes[from].unread = input[taken..].to_vec();
         Poll::Ready(Ok(()))
     }
 
-    fn spliced(&mut self, from: Side, count: usize) {
-        self.lanes[from].just_spliced = true;
-        self.note_arrival(from);
+    fn spliced(&mut self, from: Side, count: usize, may_go_on: bool, scratch: &mut Scratch) -> Step {
+        self.note_arrival(from, count);
         self.sink.moved(from, Path::Splice, count);
         self.observer.skip(from, count);
-        // Has the observer fed again once the pipe has drained: any output of its own comes after.
-        self.lanes[from].paused = true;
+        self.forward(from, &[], &mut scratch.output)?;
+        let lane = &mut self.lanes[from];
+        (lane.stride, lane.is_gathering) = (lane.stride.after_splice(count), may_go_on);
+        Poll::Ready(Ok(()))
     }
 
     fn forward_unread(&mut self, from: Side, output: &mut Output) -> Step {
@@ -233,8 +265,12 @@ impl<'a, S: EventSink> Relay<'a, S> {
         }
         let mut tape = Tape::new(input, self.lifecycle.stage(from) == Stage::Draining, &mut output.edited);
         let flow = self.observer.feed(from, &mut tape, &mut self.report).map_err(CloseReason::Malformed)?;
+        let lane = &mut self.lanes[from];
+        if !input.is_empty() {
+            lane.stride = lane.stride.after_read(tape.longest_pass(), self.observer.opaque(from));
+        }
+        lane.paused = matches!(flow, Flow::Paused | Flow::Yielded);
         let (bytes, rest) = tape.finish();
-        self.lanes[from].paused = matches!(flow, Flow::Paused | Flow::Yielded);
         if !bytes.is_empty() {
             match self.deliver(from, bytes, &mut output.sealed) {
                 Ok(()) => self.sink.moved(from, Path::Copy, bytes.len()),
@@ -250,19 +286,22 @@ impl<'a, S: EventSink> Relay<'a, S> {
     }
 
     fn deliver(&mut self, from: Side, bytes: &[u8], sealed: &mut Vec<u8>) -> Result<(), Fault> {
-        let sink = &mut *self.links[from.other()];
+        let (source, sink) = self.links.starting_with(from);
         // etcd writes a unary reply in three pieces, and each would cost a write and wake the app.
         if self.observer.can_wait() && sink.hold(bytes) {
             self.liveness.start_ticking();
             return Ok(());
         }
-        let splice_follows = bytes.len() <= HEADER_READ
-            && sink.can_splice()
-            && (MIN_SPLICE..usize::MAX).contains(&self.observer.opaque(from));
-        sink.send(bytes, splice_follows, sealed)
+        let can_splice = source.can_splice() && sink.can_splice();
+        if (sink.is_gathering() || can_splice && is_known_payload(self.observer.opaque(from))) && sink.gather(bytes) {
+            self.lanes[from].is_gathering = true;
+            return Ok(());
+        }
+        sink.send(bytes, sealed)
     }
 
-    fn note_arrival(&mut self, from: Side) {
+    fn note_arrival(&mut self, from: Side, count: usize) {
+        self.spent += count;
         self.report.now = Instant::now();
         if from == Side::App {
             return self.liveness.start_ticking();

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Link;
 use super::scratch::{READ_SIZE, SCRATCH};
-use crate::tls::Fault;
+use crate::tls::{Fault, Wear};
 
 /// A failed write shows only in the reads that follow, since the peer's alert may still be among them.
 pub struct LinkStream {
@@ -53,8 +53,9 @@ impl AsyncRead for LinkStream {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let Self { link, unread, receipt } = self.get_mut();
         if unread.is_empty() {
-            let read =
-                SCRATCH.with_borrow_mut(|scratch| link.poll_read(cx, &mut scratch.wire).map_ok(Bytes::copy_from_slice));
+            let read = SCRATCH.with_borrow_mut(|scratch| {
+                link.poll_read(cx, &mut scratch.wire, READ_SIZE).map_ok(Bytes::copy_from_slice)
+            });
             match ready!(read) {
                 Ok(data) if data.is_empty() => _ = receipt.end.set(None),
                 Ok(data) => {
@@ -80,9 +81,13 @@ impl AsyncRead for LinkStream {
 
 impl AsyncWrite for LinkStream {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        if self.link.wear() == Wear::Spent {
+            _ = self.receipt.end.set(Some(Fault::KeyUsageLimit));
+            return Poll::Ready(Err(io::Error::other(Fault::KeyUsageLimit.to_string())));
+        }
         let data = &data[..data.len().min(READ_SIZE)];
         if ready!(self.link.poll_flush(cx)).is_ok() {
-            _ = SCRATCH.with_borrow_mut(|scratch| self.link.send(data, false, &mut scratch.output.sealed));
+            _ = SCRATCH.with_borrow_mut(|scratch| self.link.send(data, &mut scratch.output.sealed));
         }
         Poll::Ready(Ok(data.len()))
     }

@@ -277,6 +277,9 @@ causes! {
         AmbiguousAddress = "ambiguous_address",
             "several members' names lead to one address, and a connection named none of them, so it went to the first",
             "point the app at a --listen address, or have it dial https:// with --app-tls terminate";
+        ConnectionChurn = "connection_churn",
+            "the app opens connections so fast that it can run out of source ports, of which the sidecar takes a sixteenth",
+            "have the app keep its connections, or widen the pod's net.ipv4.ip_local_port_range";
         EtcdctlWouldRefuse = "etcdctl_would_refuse",
             "the sidecar connects, but etcdctl and other Go clients would refuse these certificates",
             "correct the certificate or the file that is named";

@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -11,6 +12,8 @@ use nix::sys::socket::sockopt::{TcpTlsRx, TcpTlsTx, TcpUlp, TlsCryptoInfo};
 use rustls::ConnectionTrafficSecrets;
 
 use crate::net::Pipe;
+
+static CAN_CHANGE_KEYS: OnceLock<bool> = OnceLock::new();
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -46,6 +49,11 @@ pub fn probe_kernel_tls() -> Result<(), String> {
         })?;
     }
     Ok(())
+}
+
+/// What the probe found. Linux can from 6.14 on.
+pub fn can_change_keys() -> bool {
+    CAN_CHANGE_KEYS.get() == Some(&true)
 }
 
 pub fn set_key(
@@ -106,11 +114,13 @@ fn try_cipher(cipher: Cipher) -> io::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let mut sender = TcpStream::connect(listener.local_addr()?)?;
     let (mut receiver, _) = listener.accept()?;
+    let key = || crypto_info(cipher, libc::TLS_1_3_VERSION, &[1; 32], &[2; 12], 0);
     for (socket, direction) in [(&sender, Direction::Send), (&receiver, Direction::Receive)] {
         attach(socket)?;
-        install(socket, direction, crypto_info(cipher, libc::TLS_1_3_VERSION, &[1; 32], &[2; 12], 0))?;
+        install(socket, direction, key())?;
     }
     sender.write_all(b"headpayload")?;
+    CAN_CHANGE_KEYS.get_or_init(|| install(&sender, Direction::Send, key()).is_ok());
     receiver.set_read_timeout(Some(Duration::from_secs(5)))?;
     receiver.read_exact(&mut [0; 4])?;
     let mut pipe = Pipe::take().ok_or_else(|| io::Error::other("no pipe"))?;

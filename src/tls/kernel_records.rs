@@ -8,17 +8,14 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, TlsGetRecordType, recvmsg}
 use rustls::client::ClientConnectionData;
 use rustls::kernel::KernelConnection;
 use rustls::server::ServerConnectionData;
-use rustls::{AlertDescription, InvalidMessage, ProtocolVersion, SupportedCipherSuite};
+use rustls::{AlertDescription, InvalidMessage, ProtocolVersion};
 use tokio::net::TcpStream;
 
-use super::kernel_keys::{Direction, set_key};
+use super::kernel_keys::{Direction, can_change_keys, set_key};
+use super::key_usage::{KeyUsage, MAX_RECORD, Unit, Wear};
 use super::post_handshake::{KEY_UPDATE, Message, Reader};
 use super::{Fault, Session};
 use crate::net::sys::send_tls_record;
-
-const MAX_RECORD: usize = 16 * 1024;
-/// Room for the write that crosses the limit, and for the key update itself.
-const LIMIT_MARGIN: u64 = 4096;
 
 const ALERT: u8 = 21;
 const HANDSHAKE: u8 = 22;
@@ -30,9 +27,7 @@ pub struct KernelTls {
     version: ProtocolVersion,
     reader: Reader,
     queued: VecDeque<Control>,
-    /// At least as many as the kernel has made with the current key.
-    records_sent: u64,
-    record_limit: u64,
+    usage: KeyUsage,
     pub peer_closed: bool,
 }
 
@@ -44,9 +39,7 @@ enum Connection {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Control {
     /// Asked for by the peer, or due to the cipher's usage limit.
-    KeyUpdate {
-        at_limit: bool,
-    },
+    KeyUpdate,
     CloseNotify,
 }
 
@@ -65,27 +58,26 @@ impl KernelTls {
         };
         set_key(socket, Direction::Send, version.into(), secrets.tx)?;
         set_key(socket, Direction::Receive, version.into(), secrets.rx)?;
-        let limit = match suite {
-            SupportedCipherSuite::Tls12(suite) => suite.common.confidentiality_limit,
-            SupportedCipherSuite::Tls13(suite) => suite.common.confidentiality_limit,
-        };
         Ok(Self {
             connection,
             version,
             reader: Reader::default(),
             queued: VecDeque::new(),
-            records_sent: 0,
-            record_limit: limit.saturating_sub(LIMIT_MARGIN),
+            usage: KeyUsage::new(suite, Unit::Blocks),
             peer_closed: false,
         })
     }
 
-    /// Notes one write of `length` bytes, since the kernel does not watch the usage limit.
     pub fn count_write(&mut self, length: usize) {
-        self.records_sent += (length / MAX_RECORD) as u64 + 1;
-        if self.records_sent >= self.record_limit {
-            self.queue(Control::KeyUpdate { at_limit: true });
+        self.usage.count_write(length);
+        if self.usage.wear() != Wear::Fresh && self.is_tls13() && can_change_keys() {
+            self.queue(Control::KeyUpdate);
         }
+    }
+
+    /// Of a key that cannot be changed.
+    pub fn wear(&self) -> Wear {
+        if self.queued.contains(&Control::KeyUpdate) { Wear::Fresh } else { self.usage.wear() }
     }
 
     pub fn close_notify(&mut self) {
@@ -99,14 +91,15 @@ impl KernelTls {
     /// Sends the first queued record. The outer error is the socket's, and may be `WouldBlock`.
     pub fn send_control(&mut self, socket: &TcpStream) -> io::Result<Result<(), Fault>> {
         match self.queued.front() {
-            Some(Control::KeyUpdate { .. }) if !self.is_tls13() => return Ok(Err(Fault::KeyUsageLimit)),
-            Some(Control::KeyUpdate { .. }) => send_tls_record(socket, HANDSHAKE, &[KEY_UPDATE, 0, 0, 1, 0])?,
+            Some(Control::KeyUpdate) => send_tls_record(socket, HANDSHAKE, &[KEY_UPDATE, 0, 0, 1, 0])?,
             Some(Control::CloseNotify) => send_tls_record(socket, ALERT, &[WARNING, CLOSE_NOTIFY])?,
             None => {}
         }
-        let Some(Control::KeyUpdate { at_limit }) = self.queued.pop_front() else { return Ok(Ok(())) };
-        self.records_sent = 0;
-        Ok(self.rekey(socket, Direction::Send).map_err(|fault| if at_limit { Fault::KeyUsageLimit } else { fault }))
+        if self.queued.pop_front() != Some(Control::KeyUpdate) {
+            return Ok(Ok(()));
+        }
+        self.usage.key_changed();
+        Ok(self.rekey(socket, Direction::Send))
     }
 
     /// Takes the record that made `read` fail with EIO.
@@ -150,7 +143,7 @@ impl KernelTls {
                 Message::KeyUpdate { reply_requested } => {
                     self.rekey(socket, Direction::Receive)?;
                     if reply_requested {
-                        self.queue(Control::KeyUpdate { at_limit: false });
+                        self.queue(Control::KeyUpdate);
                     }
                 }
             }

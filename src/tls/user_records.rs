@@ -1,8 +1,10 @@
 //! TLS records in user space, through buffers that belong to the thread and not the connection.
 
+use rustls::SupportedCipherSuite;
 use rustls::unbuffered::{ConnectionState, EncryptError, UnbufferedStatus};
 
 use super::Fault;
+use super::key_usage::{KeyUsage, Unit, Wear};
 use super::session::{Endpoint, Session, encode};
 
 /// Records are read this far into a buffer, so that their plaintext can gather at its start. It is the
@@ -12,6 +14,8 @@ const HEADROOM: usize = 16 * 1024;
 pub struct UserTls {
     session: Session,
     pub records: Records,
+    /// With TLS 1.2, which cannot change keys.
+    usage: Option<KeyUsage>,
 }
 
 #[derive(Default)]
@@ -27,7 +31,16 @@ pub struct Records {
 
 impl UserTls {
     pub fn new(session: Session) -> Self {
-        Self { session, records: Records::default() }
+        let suite = match &session {
+            Session::Client(connection) => connection.negotiated_cipher_suite(),
+            Session::Server(connection) => connection.negotiated_cipher_suite(),
+        };
+        let suite = suite.filter(|suite| matches!(suite, SupportedCipherSuite::Tls12(_)));
+        Self { session, records: Records::default(), usage: suite.map(|suite| KeyUsage::new(suite, Unit::Records)) }
+    }
+
+    pub fn wear(&self) -> Wear {
+        self.usage.as_ref().map_or(Wear::Fresh, KeyUsage::wear)
     }
 
     /// Puts what was left over into `buffer`, and returns where the next bytes from the socket go.
@@ -51,6 +64,7 @@ impl UserTls {
 
     /// Encrypts `data` into the start of `wire`, which grows if it must, and returns the length.
     pub fn seal(&mut self, data: &[u8], wire: &mut Vec<u8>) -> Result<usize, Fault> {
+        self.usage.iter_mut().for_each(|usage| usage.count_write(data.len()));
         self.write(Some(data), wire)
     }
 

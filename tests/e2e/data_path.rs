@@ -71,9 +71,25 @@ fn an_apps_own_tls_is_spliced_on_every_kernel() {
     });
     let sidecar = lab.sidecar("--ktls=off");
     let (spliced, copied) = sidecar.trace(|| assert_echoed("10.79.0.200:2379", CLIENT_HELLO, 16 * MIB));
-    assert!(spliced > 63 * MIB && copied < MIB / 16, "{spliced} spliced, {copied} copied");
+    assert!(spliced > 63 * MIB && copied < MIB / 4, "{spliced} spliced, {copied} copied");
     sidecar.expect_that("bytes_total direction=sent path=splice", |bytes| bytes as usize > 15 * MIB);
     sidecar.expect("bytes_total direction=received", (16 * MIB + CLIENT_HELLO.len()) as u64);
+}
+
+#[test]
+fn small_messages_are_read_whole_and_not_spliced() {
+    let lab = Lab::new();
+    let (member, sidecar) = (lab.listen(2379), lab.sidecar("--ktls=off"));
+    let mut app = connect("10.79.0.200:2379");
+    app.write_all(CLIENT_HELLO).unwrap();
+    let (mut member, mut message) = (member.accept().unwrap().0, [0; 300]);
+    member.read_exact(&mut message[..CLIENT_HELLO.len()]).unwrap();
+    for _ in 0..100 {
+        member.write_all(&message).and_then(|()| app.read_exact(&mut message)).unwrap();
+        app.write_all(&message).and_then(|()| member.read_exact(&mut message)).unwrap();
+    }
+    sidecar.expect("bytes_total direction=received path=copy", 100 * 300);
+    sidecar.expect("bytes_total path=splice", 0);
 }
 
 /// Returns the bytes that system calls spliced and copied, while 6 MiB or more crossed the sidecar.
@@ -186,7 +202,7 @@ pub fn echo_with_key_updates(stream: &mut ServerStream) {
     echo(stream, true);
 }
 
-fn echo(stream: &mut ServerStream, update_keys: bool) {
+pub fn echo(stream: &mut ServerStream, update_keys: bool) {
     let mut buffer = vec![0; 64 * 1024];
     while let Ok(length @ 1..) = stream.read(&mut buffer) {
         if update_keys {

@@ -3,8 +3,8 @@
 use std::io::{ErrorKind, Read, Write};
 
 use crate::data_path::{self, MIB};
-use crate::lab::{Lab, TLS13, connect, exchange, sh};
-use crate::{held_replies, tls_errors};
+use crate::lab::{Lab, TLS12, TLS13, connect, exchange, sh};
+use crate::{held_replies, key_usage, tls_errors};
 
 const ON: &str = "--ktls=on";
 
@@ -55,7 +55,7 @@ fn a_key_update_is_followed_or_where_the_kernel_cannot_is_counted() {
     let lab = Lab::new();
     let server = lab.tls_server(TLS13, data_path::echo_with_key_updates);
     let sidecar = lab.sidecar(ON);
-    if std::fs::read_to_string("/proc/thread-self/net/tls_stat").unwrap().contains("Rekey") {
+    if kernel_changes_keys() {
         data_path::assert_echoed(&server, b"other", MIB);
         // That app may have sent everything before the first update came. This one sends after each.
         let (mut app, mut echoed) = (connect(&server), [0; 5]);
@@ -73,6 +73,36 @@ fn a_key_update_is_followed_or_where_the_kernel_cannot_is_counted() {
 }
 
 #[test]
+fn a_key_update_is_sent_near_the_usage_limit_or_where_the_kernel_cannot_it_closes_between_calls() {
+    if !kernel_changes_keys() {
+        return key_usage::closed_between_calls(TLS13, ON);
+    }
+    let lab = Lab::new();
+    let server = lab.tls_server(TLS13, |stream| data_path::echo(stream, false));
+    let sidecar = key_usage::with_lowered_limit(ON);
+    let updates = || sh("awk '/TlsTxRekeyOk/ {print $2}' /proc/net/tls_stat").ok().parse::<u32>().unwrap();
+    let before = updates();
+    data_path::assert_echoed(&server, b"other", 4 * MIB);
+    assert!((3..=4).contains(&(updates() - before)));
+    sidecar.expect("tls_errors_total", 0);
+}
+
+#[test]
+fn with_tls_1_2_a_worn_key_closes_between_calls() {
+    key_usage::closed_between_calls(TLS12, ON);
+}
+
+#[test]
+fn a_spent_key_resets() {
+    key_usage::reset_at_the_limit(ON);
+}
+
+#[test]
+fn small_calls_count_as_their_blocks() {
+    key_usage::small_calls_count_as_their_blocks(ON);
+}
+
+#[test]
 fn auto_uses_the_kernel_and_member_lists_are_still_rewritten() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
@@ -87,4 +117,8 @@ fn auto_uses_the_kernel_and_member_lists_are_still_rewritten() {
 fn an_apps_own_tls_is_ended_in_the_kernel_and_spliced() {
     let sidecar = crate::app_tls::large_values_and_lists_arrive_whole(&Lab::new(), ON);
     sidecar.expect_that("bytes_total path=splice", |bytes| bytes > MIB as f64);
+}
+
+fn kernel_changes_keys() -> bool {
+    std::fs::read_to_string("/proc/thread-self/net/tls_stat").unwrap().contains("Rekey")
 }

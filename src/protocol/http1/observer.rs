@@ -89,6 +89,13 @@ impl Http1 {
         self.blind && (self.heads[from].holds_bytes() || from == Side::Member && self.list_reply.is_some())
     }
 
+    pub fn is_between_calls(&self) -> Option<bool> {
+        let is_resumable =
+            |exchange: &Exchange| exchange.call.as_ref().is_some_and(|call| call.operation().is_resumable());
+        let holds_bytes = self.heads.app.holds_bytes() || self.list_reply.is_some();
+        (!self.blind).then(|| !holds_bytes && self.exchanges.iter().all(is_resumable))
+    }
+
     pub fn opaque(&self, from: Side) -> usize {
         let exchange = if from == Side::App { self.exchanges.back() } else { self.exchanges.front() };
         let unread = exchange.and_then(|exchange| exchange.call.as_ref()).map_or(usize::MAX, |call| call.opaque(from));

@@ -81,6 +81,10 @@ impl Calls {
         self.index(stream).map_or(usize::MAX, |index| self.open[index].1.opaque(from))
     }
 
+    pub fn are_all_resumable(&self) -> bool {
+        self.open.iter().rev().all(|(_, call)| call.operation().is_resumable())
+    }
+
     /// Whether [`Self::awaits_trailers`] needs the start of this stream's next DATA frame.
     pub fn awaits_message(&self, stream: u32) -> bool {
         self.lone_unary(stream).is_some_and(|call| call.bytes.member == 0)

@@ -97,6 +97,11 @@ impl Http2 {
         self.only_unfinished_replies && !self.blind && self.is_between_frames(Side::Member)
     }
 
+    pub fn is_between_calls(&self) -> Option<bool> {
+        let is_settled = self.is_between_frames(Side::App) && self.rewriter.is_settled();
+        (!self.blind).then(|| is_settled && self.calls.are_all_resumable())
+    }
+
     pub fn opaque(&self, from: Side) -> usize {
         match self.halves[from].reader.frame {
             _ if self.blind => usize::MAX,

@@ -1,0 +1,99 @@
+//! How to take the next bytes where they could be spliced. Small calls are read whole. In a run of
+//! large payloads, only what lies between those is read.
+
+/// A payload this long starts a run.
+const LARGE: usize = 8 * 1024;
+/// Below this, a splice costs more than a copy.
+const MIN_SPLICE: usize = 2048;
+/// A hundred small calls, and 3% of a reply of 1 MiB.
+pub const FULL_READ: usize = 32 * 1024;
+/// An HTTP/2 frame's head, or a chunk's.
+const HEAD_READ: usize = 9;
+/// The small frames between two large messages.
+const GAP_READ: usize = 256;
+
+#[derive(Clone, Copy, Default)]
+pub enum Stride {
+    #[default]
+    Small,
+    /// A large payload is going by, or just has.
+    Large,
+    /// One small step has come since.
+    Gap,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Take {
+    Splice,
+    /// Up to this many bytes.
+    Read(usize),
+}
+
+impl Stride {
+    /// `opaque` is how many of the next bytes the observer need not see.
+    pub fn next(self, opaque: usize) -> Take {
+        match (self, opaque) {
+            (Self::Small, _) => Take::Read(FULL_READ),
+            (_, MIN_SPLICE..) => Take::Splice,
+            // A full frame overhangs its TLS record by a few bytes, which are read with the next head.
+            (Self::Large, _) => Take::Read(opaque + HEAD_READ),
+            (Self::Gap, _) => Take::Read(opaque + GAP_READ),
+        }
+    }
+
+    /// After bytes whose longest payload was `longest`, with `opaque` to come.
+    pub fn after_read(self, longest: usize, opaque: usize) -> Self {
+        self.after(longest >= LARGE || is_known_payload(opaque))
+    }
+
+    pub fn after_splice(self, count: usize) -> Self {
+        self.after(count >= MIN_SPLICE)
+    }
+
+    fn after(self, was_large: bool) -> Self {
+        match self {
+            _ if was_large => Self::Large,
+            Self::Large => Self::Gap,
+            Self::Gap | Self::Small => Self::Small,
+        }
+    }
+}
+
+/// Whether bytes worth splicing are sure to come. An observer that is blind knows of none.
+pub fn is_known_payload(opaque: usize) -> bool {
+    (MIN_SPLICE..usize::MAX).contains(&opaque)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BLIND: usize = usize::MAX;
+
+    #[test]
+    fn small_calls_are_read_whole_whether_observed_or_not() {
+        for opaque in [0, 100, BLIND] {
+            assert_eq!(Stride::default().after_read(300, opaque).next(opaque), Take::Read(FULL_READ));
+        }
+    }
+
+    #[test]
+    fn a_frame_in_two_records_takes_one_read_and_one_splice() {
+        let mut stride = Stride::default().after_read(16_384, 0);
+        assert_eq!(stride.next(0), Take::Read(9));
+        for _ in 0..3 {
+            stride = stride.after_read(9, 16_384);
+            assert_eq!(stride.next(16_384), Take::Splice);
+            stride = stride.after_splice(16_375);
+            assert_eq!(stride.next(9), Take::Read(18));
+        }
+    }
+
+    #[test]
+    fn a_run_outlasts_one_small_step_and_not_two() {
+        let once = Stride::Large.after_splice(9);
+        assert_eq!(once.next(BLIND), Take::Splice);
+        assert_eq!(once.after_splice(9).next(BLIND), Take::Read(FULL_READ));
+        assert_eq!(Stride::Large.after_read(9, 20).next(20), Take::Read(20 + GAP_READ));
+    }
+}

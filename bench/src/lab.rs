@@ -15,6 +15,8 @@ use crate::programs::Programs;
 /// On tmpfs: certificates, configurations, logs and etcd's data.
 pub const DIR: &str = "/run/bench";
 pub const ETCD: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 79, 0, 10), 2379);
+/// For the stand-in.
+pub const PLAIN_ETCD: SocketAddrV4 = SocketAddrV4::new(*ETCD.ip(), 2479);
 /// The rules exempt it.
 pub const PROXY_UID: u32 = 2379;
 
@@ -67,7 +69,7 @@ impl Lab {
         // The short election makes it ready sooner.
         let mut command = self.programs.etcd.command(&format!(
             "--name etcd --data-dir data --logger zap --log-level error --heartbeat-interval 30 --election-timeout 150
-            --listen-client-urls https://{ETCD} --advertise-client-urls https://{ETCD}
+            --listen-client-urls https://{ETCD},http://{PLAIN_ETCD} --advertise-client-urls https://{ETCD}
             --cert-file etcd.crt --key-file etcd.key --trusted-ca-file ca.crt --client-cert-auth
             --quota-backend-bytes 8589934592"
         ));

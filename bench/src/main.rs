@@ -11,6 +11,7 @@ mod proxy;
 mod report;
 mod results;
 mod rounds;
+mod system_calls;
 mod targets;
 mod workload;
 
@@ -25,17 +26,26 @@ use crate::results::Results;
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let results: Results = match &options.from {
-        Some(file) => serde_json::from_slice(&fs::read(file).with_context(|| file.display().to_string())?)?,
-        None => rounds::run(&options)?,
+    let results = match &options.from {
+        Some(file) => read(file)?,
+        None => Results {
+            emulated: options.emulated.as_deref().map(read).transpose()?.map(Box::new),
+            ..rounds::run(&options)?
+        },
     };
-    println!("\n{}", report::figures(&results));
+    println!("\n{}", report::in_full(&results));
+    let failures = results.failures();
+    if options.system_calls {
+        // The emulated machine has no other way out.
+        println!("{}", serde_json::to_string(&results)?);
+        ensure!(failures.is_empty(), "some counts failed:\n{}", failures.join("\n"));
+        return Ok(());
+    }
 
     let docs = options.repository.join("docs");
     if !options.check {
         report::save(&results, &options.output.clone().unwrap_or(options.repository.join("target/bench")))?;
     }
-    let failures = results.failures();
     ensure!(failures.is_empty(), "some measurements failed:\n{}", failures.join("\n"));
     if options.check {
         // Publishing is tried too, on a copy.
@@ -47,4 +57,9 @@ fn main() -> Result<()> {
         report::publish(&results, &docs)?;
     }
     Ok(())
+}
+
+fn read(file: &Path) -> Result<Results> {
+    let json = fs::read(file).map_err(anyhow::Error::from).and_then(|json| Ok(serde_json::from_slice(&json)?));
+    json.with_context(|| file.display().to_string())
 }

@@ -21,10 +21,10 @@ pub struct Options {
     /// Interleaved rounds
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
-    /// How many of them include the idle workloads [default: 3 for idle-1k, 1 for idle-10k]
+    /// How many of them include the workloads that measure memory [default: 3, and 1 for idle-10k]
     #[arg(long, value_name = "ROUNDS", value_parser = value_parser!(u32).range(1..))]
     pub idle_rounds: Option<u32>,
-    /// Each peer's time in one round of serial, busy or bulk; the other workloads get half
+    /// Each peer's time in one round of serial, busy, bulk or stand-in; beside-bulk gets 3 s, and the others half
     #[arg(long, default_value = "600ms", value_parser = humantime::parse_duration)]
     time: Duration,
     /// The sidecar to measure, instead of a release build; repeat it to compare builds
@@ -43,7 +43,16 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["publish", "from", "output", "rounds", "time"])]
     pub check: bool,
 
+    /// Only count system calls, in an emulated machine that has kTLS. A run of everything does that too
+    #[arg(long, conflicts_with_all = ["publish", "from", "output"])]
+    pub system_calls: bool,
+
     // What `bench/run` found.
+    /// The results of `--system-calls`.
+    #[arg(long, hide = true)]
+    pub emulated: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    pub stand_in: Option<PathBuf>,
     #[arg(long, hide = true)]
     pub repository: PathBuf,
     #[arg(long, hide = true)]
@@ -61,11 +70,17 @@ pub struct Options {
 
 impl Options {
     pub fn peers(&self) -> Vec<Kind> {
-        chosen_or_all(&self.peers)
+        match self.system_calls && self.peers.is_empty() {
+            true => vec![Kind::Sidecar, Kind::SidecarKtls, Kind::SidecarL4Ktls],
+            false => chosen_or_all(&self.peers),
+        }
     }
 
     pub fn workloads(&self) -> Vec<Workload> {
-        chosen_or_all(&self.workloads)
+        match self.system_calls && self.workloads.is_empty() {
+            true => vec![Workload::Serial, Workload::Busy, Workload::Bulk],
+            false => chosen_or_all(&self.workloads),
+        }
     }
 
     pub fn rounds(&self) -> u32 {
@@ -73,7 +88,8 @@ impl Options {
     }
 
     pub fn time(&self) -> Duration {
-        if self.check { Duration::from_millis(100) } else { self.time }
+        let time = if self.check { Duration::from_millis(100) } else { self.time };
+        if self.system_calls { time * 3 } else { time }
     }
 }
 

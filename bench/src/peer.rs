@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::workload::Wire;
+use crate::workload::{Wire, Workload};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -12,6 +12,9 @@ pub enum Kind {
     SidecarL4,
     SidecarKtls,
     SidecarL4Ktls,
+    StandInSplice,
+    StandInCopy,
+    Floor,
     HaproxyTcp,
     EnvoyTcp,
     HaproxyH2,
@@ -24,6 +27,8 @@ pub enum Kind {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     Sidecar,
+    StandIn,
+    Floor,
     Tunnel,
     Http2Proxy,
     NoProxy,
@@ -36,6 +41,9 @@ impl Kind {
             Self::SidecarL4 => "etcd-sidecar l4",
             Self::SidecarKtls => "etcd-sidecar kTLS",
             Self::SidecarL4Ktls => "etcd-sidecar l4 kTLS",
+            Self::StandInSplice => "stand-in, splice",
+            Self::StandInCopy => "stand-in, copy",
+            Self::Floor => "the floor",
             Self::HaproxyTcp => "HAProxy TCP",
             Self::EnvoyTcp => "Envoy TCP",
             Self::HaproxyH2 => "HAProxy HTTP/2",
@@ -49,6 +57,8 @@ impl Kind {
     pub fn class(self) -> Class {
         match self {
             Self::Sidecar | Self::SidecarL4 | Self::SidecarKtls | Self::SidecarL4Ktls => Class::Sidecar,
+            Self::StandInSplice | Self::StandInCopy => Class::StandIn,
+            Self::Floor => Class::Floor,
             Self::HaproxyTcp | Self::EnvoyTcp => Class::Tunnel,
             Self::HaproxyH2 | Self::Nginx | Self::EnvoyH2 | Self::GrpcProxy => Class::Http2Proxy,
             Self::Direct => Class::NoProxy,
@@ -63,14 +73,24 @@ impl Kind {
         matches!(self, Self::SidecarKtls | Self::SidecarL4Ktls)
     }
 
-    /// Why it cannot carry this traffic, if so.
-    pub fn obstacle(self, wire: Wire) -> Option<&'static str> {
-        match wire {
-            Wire::OwnTls if self.class() == Class::Http2Proxy => Some("cannot pass TLS through"),
-            Wire::Https if self.class() == Class::Http2Proxy => Some("only the tunnels are compared"),
-            Wire::Json if self == Self::GrpcProxy => Some("has no JSON gateway"),
-            _ => None,
+    /// Whether the two make sense together.
+    pub fn takes_part_in(self, workload: Workload) -> bool {
+        match (workload, self.class()) {
+            (Workload::StandIn, class) => class == Class::StandIn,
+            (_, Class::StandIn) => false,
+            (Workload::BesideBulk | Workload::SlowReaders, _) => self.is_l7_sidecar() || self == Self::HaproxyTcp,
+            (Workload::Idle1k | Workload::Idle10k, class) => !matches!(class, Class::Floor | Class::NoProxy),
+            (Workload::Translated, _) => self.is_l7_sidecar() || self == Self::Direct,
+            (Workload::Json, _) => self != Self::GrpcProxy,
+            (_, Class::Http2Proxy) => workload.wire() == Wire::Grpc,
+            (_, Class::Floor) => workload.wire() != Wire::Https,
+            _ => true,
         }
+    }
+
+    /// Whether mTLS is left to the app.
+    pub fn has_no_cipher(self) -> bool {
+        matches!(self, Self::Floor | Self::Direct)
     }
 }
 

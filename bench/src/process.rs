@@ -34,16 +34,24 @@ impl Process {
         outcome.flatten().map_err(|error| self.explain(error))
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id() as i32)
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap_or_default()
+    }
+
     /// Adds the end of its log.
     pub fn explain(&self, error: Error) -> Error {
-        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        let log = self.log();
         let lines: Vec<_> = log.lines().collect();
         anyhow!("{error:#}; its log ends: {}", lines[lines.len().saturating_sub(3)..].join(" "))
     }
 
     /// User and kernel time of all its threads, those that have ended too.
     pub fn cpu_time(&self) -> Result<Duration> {
-        Ok(clock_getcpuclockid(Pid::from_raw(self.child.id().try_into()?))?.now()?.into())
+        Ok(clock_getcpuclockid(self.pid())?.now()?.into())
     }
 
     pub fn rss_kib(&self) -> Result<f64> {
@@ -52,6 +60,16 @@ impl Process {
 
     pub fn peak_rss_kib(&self) -> Result<f64> {
         self.status_kib("VmHWM:")
+    }
+
+    /// What its TCP sockets in the current pod hold in the kernel, received and to be sent.
+    pub fn socket_kib(&self) -> Result<f64> {
+        let (sockets, owner) = (sh("ss -HOtnmp")?, format!("pid={},", self.pid()));
+        let own = sockets.lines().filter(|line| line.contains(&owner)).filter_map(|line| line.split_once("skmem:("));
+        let figures = own.flat_map(|(_, memory)| memory.split(','));
+        let bytes = figures.filter_map(|figure| figure.strip_prefix(['r', 'w'])?.parse::<f64>().ok()).sum::<f64>();
+        ensure!(bytes > 0.0, "ss shows no socket memory for it");
+        Ok(bytes / 1024.0)
     }
 
     fn status_kib(&self, field: &str) -> Result<f64> {

@@ -13,6 +13,8 @@ use crate::process::{output, sh};
 
 pub struct Programs {
     pub sidecars: Vec<Program>,
+    pub stand_in: Option<Program>,
+    pub floor: Program,
     pub etcd: Program,
     pub haproxy: Program,
     pub nginx: Program,
@@ -33,6 +35,8 @@ impl Programs {
             sidecars: sidecars
                 .map(|(number, build)| Program::native(&build.file, &format!("etcd-sidecar-{number}")))
                 .collect::<Result<_>>()?,
+            stand_in: options.stand_in.as_deref().map(|file| Program::native(file, "stand-in")).transpose()?,
+            floor: Program::native(&std::env::current_exe()?.with_file_name("floor"), "floor")?,
             etcd: Program::native(options.etcd.as_deref().context(UNSET)?, "etcd")?,
             haproxy: packaged("haproxy", &options.haproxy)?,
             nginx: packaged("nginx", &options.nginx)?,

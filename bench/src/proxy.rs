@@ -8,11 +8,11 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::lab::{DIR, ETCD, PROXY_UID};
+use crate::lab::{DIR, ETCD, PLAIN_ETCD, PROXY_UID};
 use crate::peer::{Class, Kind, Peer};
-use crate::process::{PATIENCE, Process};
+use crate::process::{PATIENCE, Process, eventually};
 use crate::programs::Programs;
 use crate::workload::Wire;
 
@@ -33,7 +33,7 @@ pub struct Setup<'a> {
 impl Setup<'_> {
     /// Returns once it listens. `None` for the app that needs no proxy.
     pub fn start(&self, peer: &Peer) -> Result<Option<Process>> {
-        let Programs { sidecars, etcd, haproxy, nginx, envoy } = self.programs;
+        let Programs { sidecars, stand_in, floor, etcd, haproxy, nginx, envoy } = self.programs;
         let app_tls = if self.wire == Wire::Https { "--app-tls terminate --state-dir scratch" } else { "" };
         let translate = if self.translates { "--translate json" } else { "" };
         let sidecar = |flags| sidecars[peer.build].command(&format!("run {IDENTITY} {flags} {app_tls} {translate}"));
@@ -43,11 +43,19 @@ impl Setup<'_> {
             let flags = format!("--concurrency 1 --disable-hot-restart -l error -c {}", self.configure(file)?);
             anyhow::Ok(envoy.as_ref().context("Envoy was not found")?.command(&flags))
         };
+        let stand_in = |path| {
+            anyhow::Ok(
+                stand_in.as_ref().context("no stand-in was built")?.command(&format!("{CAPTURE} {PLAIN_ETCD} {path}")),
+            )
+        };
         let command = match (peer.kind, self.wire) {
             (Kind::Sidecar, _) => sidecar("--ktls off"),
             (Kind::SidecarL4, _) => sidecar("--ktls off --mode l4"),
             (Kind::SidecarKtls, _) => sidecar("--ktls on"),
             (Kind::SidecarL4Ktls, _) => sidecar("--ktls on --mode l4"),
+            (Kind::StandInSplice, _) => stand_in("splice")?,
+            (Kind::StandInCopy, _) => stand_in("copy")?,
+            (Kind::Floor, _) => floor.command(&format!("{CAPTURE} {ETCD}")),
             (Kind::HaproxyTcp, Wire::OwnTls) => haproxy("haproxy-plain.cfg")?,
             (Kind::HaproxyTcp, Wire::Https) => haproxy("haproxy-https.cfg")?,
             (Kind::HaproxyTcp, _) => haproxy("haproxy-tcp.cfg")?,
@@ -102,13 +110,35 @@ pub fn kernel_has_ktls(programs: &Programs) -> Result<bool> {
 
 /// Scrapes the current pod's sidecar, and adds up the series of one metric.
 pub fn sidecar_metric(name: &str) -> Result<u64> {
+    sidecar_metric_with(name, "")
+}
+
+/// The share of the bytes that were not spliced, since the proxy started. `None` for one that does not tell.
+pub fn copied_percent(kind: Kind, proxy: &Process) -> Result<Option<f64>> {
+    let (spliced, copied) = match kind.class() {
+        Class::Sidecar => (sidecar_metric_with("bytes_total", "splice")?, sidecar_metric_with("bytes_total", "copy")?),
+        // It has a line for each connection that has ended, and the last to end is the long one.
+        Class::StandIn => eventually(|| {
+            let log = proxy.log();
+            let numbers = log.split_whitespace().filter_map(|word| word.parse::<u64>().ok());
+            match Vec::from_iter(numbers)[..] {
+                [.., spliced, copied] if spliced + copied > 1 << 20 => Ok((spliced, copied)),
+                _ => bail!("the stand-in has not told of its connection"),
+            }
+        })?,
+        _ => return Ok(None),
+    };
+    Ok(Some(100.0 * copied as f64 / (spliced + copied) as f64))
+}
+
+fn sidecar_metric_with(name: &str, label_value: &str) -> Result<u64> {
     let (mut admin, mut reply) = (TcpStream::connect(ADMIN)?, String::new());
     admin.set_read_timeout(Some(PATIENCE))?;
     admin.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
     admin.read_to_string(&mut reply)?;
     ensure!(reply.split(' ').nth(1) == Some("200"), "/metrics gave {:?}", reply.lines().next());
     let name = format!("etcd_sidecar_{name}");
-    let series = reply.lines().filter(|line| line.starts_with(&name));
+    let series = reply.lines().filter(|line| line.starts_with(&name) && line.contains(label_value));
     series.map(|line| Ok(line.rsplit(' ').next().unwrap_or(line).parse::<u64>()?)).sum()
 }
 

@@ -16,6 +16,8 @@ pub struct Results {
     pub rounds: u32,
     pub seconds_per_measurement: f64,
     pub cells: Vec<Cell>,
+    /// The run that counted system calls.
+    pub emulated: Option<Box<Results>>,
 }
 
 impl Results {
@@ -25,6 +27,17 @@ impl Results {
 
     pub fn series(&self, peer: &Peer, workload: Workload, metric: Metric) -> Option<&Series> {
         self.of(workload).find(|cell| cell.peer.name == peer.name)?.series(metric)
+    }
+
+    /// Those that were measured at all.
+    pub fn peers(&self) -> Vec<&Peer> {
+        let mut peers = Vec::<&Peer>::new();
+        for cell in self.cells.iter().filter(|cell| cell.is_running()) {
+            if peers.iter().all(|known| known.name != cell.peer.name) {
+                peers.push(&cell.peer);
+            }
+        }
+        peers
     }
 
     /// In the order they ran.
@@ -39,7 +52,8 @@ impl Results {
             Outcome::Failed(why) => Some(format!("{}, {}: {why}", cell.workload, cell.peer.name)),
             _ => None,
         };
-        self.cells.iter().filter_map(failure).collect()
+        let emulated = self.emulated.iter().flat_map(|emulated| &emulated.cells);
+        self.cells.iter().chain(emulated).filter_map(failure).collect()
     }
 }
 
@@ -92,6 +106,12 @@ pub type Sample = BTreeMap<Metric, f64>;
 pub enum Metric {
     ProxyCpuUs,
     AppCpuUs,
+    AppWakeups,
+    SystemCalls,
+    CopiedPercent,
+    WorstWaitMs,
+    BulkMibPerSecond,
+    SocketMib,
     P50Us,
     P99Us,
     CallsPerSecond,
@@ -106,18 +126,25 @@ pub enum Metric {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Series {
     pub median: f64,
-    pub min: f64,
-    pub max: f64,
+    /// The median's 95% confidence interval. Below six rounds, their whole range.
+    pub low: f64,
+    pub high: f64,
     pub rounds: Vec<f64>,
 }
 
 impl Series {
+    /// Round by round, since the machine's speed drifts between them.
+    pub fn over(&self, other: &Self) -> Self {
+        self.rounds.iter().zip(&other.rounds).map(|(own, other)| own / other).collect()
+    }
+
     fn push(&mut self, value: f64) {
         self.rounds.push((value * 1000.0).round() / 1000.0);
         let mut sorted = self.rounds.clone();
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
-        (self.min, self.max) = (sorted[0], sorted[last]);
+        let outside = rounds_outside_interval(sorted.len());
+        (self.low, self.high) = (sorted[outside], sorted[last - outside]);
         self.median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
     }
 }
@@ -130,14 +157,30 @@ impl FromIterator<f64> for Series {
     }
 }
 
+/// At each end. The number of rounds below the true median is binomial, whatever their distribution.
+fn rounds_outside_interval(rounds: usize) -> usize {
+    let mut chance_of_exactly = 0.5_f64.powi(rounds as i32);
+    let (mut chance_of_at_most, mut outside) = (chance_of_exactly, 0);
+    loop {
+        chance_of_exactly *= (rounds - outside) as f64 / (outside + 1) as f64;
+        chance_of_at_most += chance_of_exactly;
+        if chance_of_at_most > 0.025 {
+            return outside;
+        }
+        outside += 1;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn a_series_keeps_its_median_and_range() {
-        let summary = |series: Series| (series.min, series.median, series.max);
+    fn a_series_keeps_its_median_and_interval() {
+        let summary = |series: Series| (series.low, series.median, series.high);
         assert_eq!(summary(Series::from_iter([9.0, 1.0, 2.0])), (1.0, 2.0, 9.0));
         assert_eq!(summary(Series::from_iter([9.0, 1.0, 2.0, 4.0])), (1.0, 3.0, 9.0));
+        // The sign test's tables give the 6th and the 15th of 20.
+        assert_eq!(summary((1..=20).map(f64::from).collect()), (6.0, 10.5, 15.0));
     }
 }

@@ -1,6 +1,6 @@
 //! The order of a run: in every round, each workload goes through all the peers in turn.
 
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
 
@@ -10,12 +10,14 @@ use crate::load::{App, Session};
 use crate::options::Options;
 use crate::peer::{Class, Kind, Peer};
 use crate::process::{Process, eventually};
+use crate::programs::Programs;
 use crate::proxy::{self, Setup};
 use crate::results::{Cell, Metric, Outcome, Results, Sample};
-use crate::workload::{Wire, Workload};
+use crate::workload::Workload;
 
-/// Enough to show that idle connections work.
-const CHECK_CONNECTIONS: u64 = 200;
+/// Enough to show that many connections work.
+const CHECK_CONNECTIONS: u64 = 50;
+const SLOW_READERS: u64 = 200;
 /// Room in a proxy's connection limit for the timed workloads, and for connections that are closing.
 const SPARE_CONNECTIONS: u64 = 128;
 
@@ -29,7 +31,7 @@ pub fn run(options: &Options) -> Result<Results> {
     // After `init`, which has the kernel load its module.
     let ktls = proxy::kernel_has_ktls(&lab.programs)?;
     let cell = |workload, peer: &Peer| {
-        let outcome = match obstacle(peer.kind, workload, ktls, lab.programs.envoy.is_some()) {
+        let outcome = match obstacle(peer.kind, workload, ktls, &lab.programs) {
             Some(why) => Outcome::NotMeasured(why.to_owned()),
             None => Outcome::Measured(Default::default()),
         };
@@ -53,7 +55,8 @@ pub fn run(options: &Options) -> Result<Results> {
         versions,
         rounds: options.rounds(),
         seconds_per_measurement: options.time().as_secs_f64(),
-        cells: rows.into_iter().flatten().collect(),
+        cells: rows.into_iter().flatten().filter(|cell| cell.peer.kind.takes_part_in(cell.workload)).collect(),
+        emulated: None,
     })
 }
 
@@ -86,9 +89,18 @@ impl Bench<'_> {
             // No peer is always the first to meet the new etcd.
             let shift = round as usize * order.len().div_ceil(rounds as usize) % order.len().max(1);
             order.rotate_left(shift);
-            match self.idle_connections(row[0].workload) {
-                Some(connections) => self.measure_idle(row, &order, &mut proxies, connections),
-                None => self.measure_calls(row, &order, &proxies),
+            let brief = |time| if self.options.check { self.options.time() } else { time };
+            let (workload, connections) = (row[0].workload, self.connections(row[0].workload));
+            let mut alone = |measure: &dyn Fn(App<'_>) -> _| self.measure_alone(row, &order, &mut proxies, measure);
+            match workload {
+                Workload::BesideBulk => alone(&|app| app.measure_beside_bulk(brief(Duration::from_secs(3)))),
+                Workload::SlowReaders => {
+                    alone(&|app| app.measure_slow_readers(connections, brief(Duration::from_secs(5))))
+                }
+                Workload::Idle1k | Workload::Idle10k => {
+                    alone(&|app| app.measure_idle(connections, self.options.time() / 2))
+                }
+                _ => self.measure_calls(row, &order, &proxies),
             }
             eprintln!("{}", if order.iter().all(|number| row[*number].is_running()) { "" } else { " failed" });
         }
@@ -102,19 +114,19 @@ impl Bench<'_> {
             templates: &self.options.repository.join("bench/peers"),
             wire,
             translates: cell.workload == Workload::Translated,
-            connections: self.idle_connections(cell.workload).unwrap_or(0) + SPARE_CONNECTIONS,
+            connections: self.connections(cell.workload) + SPARE_CONNECTIONS,
         };
         pod.enter()?;
         let proxy = setup.start(&cell.peer)?;
-        App::new(pod, &self.lab.outside, proxy.as_ref(), wire)?.call_once()?;
+        App::new(pod, &self.lab.outside, proxy.as_ref(), cell)?.call_once()?;
         Ok(proxy)
     }
 
     fn measure_calls(&self, row: &mut [Cell], order: &[usize], proxies: &[Option<Process>]) {
         let workload = row[0].workload;
         let open = |&number: &usize| {
-            let app = App::new(&self.pods[number], &self.lab.outside, proxies[number].as_ref(), workload.wire())?;
-            anyhow::Ok((timed_calls(&row[number])?, Session::open(app, workload)?))
+            let app = App::new(&self.pods[number], &self.lab.outside, proxies[number].as_ref(), &row[number])?;
+            anyhow::Ok((timed_calls(&row[number])?, Session::open(app, workload, self.options.system_calls)?))
         };
         let mut sessions: Vec<_> = order.iter().map(open).collect();
         let (turns, time) = workload.turns(self.options.time());
@@ -129,11 +141,15 @@ impl Bench<'_> {
         for (&number, session) in order.iter().zip(sessions) {
             let (cell, proxy) = (&mut row[number], proxies[number].as_ref());
             let sample = session.and_then(|(timed_before, session)| {
-                let mut sample = session.finish();
+                let mut sample = session.finish()?;
                 self.pods[number].enter()?;
                 ensure_timed(cell, timed_before, sample[&Metric::Calls] as u64)?;
                 if let Some(proxy) = proxy {
                     sample.insert(Metric::PeakRssMib, proxy.peak_rss_kib()? / 1024.0);
+                    if matches!(workload, Workload::Bulk | Workload::StandIn) {
+                        let copied = proxy::copied_percent(cell.peer.kind, proxy)?;
+                        sample.extend(copied.map(|percent| (Metric::CopiedPercent, percent)));
+                    }
                 }
                 Ok(sample)
             });
@@ -141,20 +157,28 @@ impl Bench<'_> {
         }
     }
 
-    fn measure_idle(&self, row: &mut [Cell], order: &[usize], proxies: &mut [Option<Process>], connections: u64) {
+    fn measure_alone(
+        &self,
+        row: &mut [Cell],
+        order: &[usize],
+        proxies: &mut [Option<Process>],
+        measure: &dyn Fn(App<'_>) -> Result<Sample>,
+    ) {
         for &number in order {
             // It ends with its turn, so that etcd holds one peer's connections at a time.
             let proxy = proxies[number].take();
-            let sample = App::new(&self.pods[number], &self.lab.outside, proxy.as_ref(), Wire::Grpc)
-                .and_then(|app| app.measure_idle(connections, self.options.time() / 2));
+            let sample =
+                App::new(&self.pods[number], &self.lab.outside, proxy.as_ref(), &row[number]).and_then(measure);
             record(&mut row[number], sample, proxy.as_ref());
             eprint!(".");
         }
     }
 
-    fn idle_connections(&self, workload: Workload) -> Option<u64> {
-        let wanted = workload.idle_connections()?.min(self.host.max_connections());
-        Some(if self.options.check { wanted.min(CHECK_CONNECTIONS) } else { wanted })
+    /// For the workloads that open many.
+    fn connections(&self, workload: Workload) -> u64 {
+        let wanted =
+            if workload == Workload::SlowReaders { SLOW_READERS } else { workload.idle_connections().unwrap_or(0) };
+        wanted.min(if self.options.check { CHECK_CONNECTIONS } else { self.host.max_connections() })
     }
 }
 
@@ -200,14 +224,12 @@ fn chosen_peers(options: &Options) -> Result<Vec<Peer>> {
     Ok(peers)
 }
 
-fn obstacle(kind: Kind, workload: Workload, ktls: bool, envoy: bool) -> Option<&'static str> {
+fn obstacle(kind: Kind, workload: Workload, ktls: bool, programs: &Programs) -> Option<&'static str> {
     match kind {
+        _ if !kind.takes_part_in(workload) => Some("takes no part"),
         _ if kind.needs_ktls() && !ktls => Some("this kernel has no kTLS"),
-        Kind::EnvoyTcp | Kind::EnvoyH2 if !envoy => Some("Envoy was not found"),
-        Kind::Direct if workload.idle_connections().is_some() => Some("has no proxy"),
-        _ if workload == Workload::Translated && !kind.is_l7_sidecar() && kind != Kind::Direct => {
-            Some("does not translate")
-        }
-        _ => kind.obstacle(workload.wire()),
+        Kind::EnvoyTcp | Kind::EnvoyH2 if programs.envoy.is_none() => Some("Envoy was not found"),
+        Kind::StandInSplice | Kind::StandInCopy if programs.stand_in.is_none() => Some("not built with --sidecar"),
+        _ => None,
     }
 }

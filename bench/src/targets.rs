@@ -1,26 +1,42 @@
-//! What the sidecar should achieve in `l7` mode, judged within one run.
+//! What the sidecar should achieve, judged within one run.
 
 use serde::Serialize;
 
-use crate::peer::{Class, Peer};
-use crate::results::{Metric, Results, Series};
-use crate::workload::Workload::{self, Bulk, Busy, HttpsBusy, HttpsSerial, Idle1k, Idle10k, Serial, Translated};
+use self::Goal::{AtMost, Flat, Within};
+use crate::peer::{Class, Kind, Peer};
+use crate::results::Metric::{self, *};
+use crate::results::{Results, Series};
+use crate::workload::Workload::{self, *};
 
-const TARGETS: [Target; 13] = [
-    Target::new("CPU per call: serial", Serial, Metric::ProxyCpuUs, Goal::AtMost(0.75, Rivals::Tunnels)),
-    Target::new("CPU per call: busy", Busy, Metric::ProxyCpuUs, Goal::AtMost(0.95, Rivals::Tunnels)),
-    Target::new("CPU per call: bulk", Bulk, Metric::ProxyCpuUs, Goal::AtMost(0.90, Rivals::All)),
-    Target::new("CPU per call: serial", Serial, Metric::ProxyCpuUs, Goal::AtMost(0.55, Rivals::Http2Proxies)),
-    Target::new("CPU per call: busy", Busy, Metric::ProxyCpuUs, Goal::AtMost(0.55, Rivals::Http2Proxies)),
-    Target::new("p50: serial", Serial, Metric::P50Us, Goal::BelowAll),
-    Target::new("CPU per call: https-serial", HttpsSerial, Metric::ProxyCpuUs, Goal::BelowAll),
-    Target::new("CPU per call: https-busy", HttpsBusy, Metric::ProxyCpuUs, Goal::BelowAll),
-    Target::new("p50: translated", Translated, Metric::P50Us, Goal::AtMost(1.0, Rivals::Direct)),
+const FLOOR: Rivals = Rivals::One(Kind::Floor);
+const HAPROXY: Rivals = Rivals::One(Kind::HaproxyTcp);
+
+const TARGETS: [Target; 19] = [
+    Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(1.15, FLOOR)),
+    Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(1.15, FLOOR)),
+    Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(1.20, FLOOR)),
+    Target::new("CPU per watch event", Watch, ProxyCpuUs, AtMost(0.85, Rivals::Tunnels)),
+    Target::new("CPU per call: https-serial", HttpsSerial, ProxyCpuUs, AtMost(1.0, Rivals::Tunnels)),
+    Target::new("CPU per call: https-busy", HttpsBusy, ProxyCpuUs, AtMost(1.0, Rivals::Tunnels)),
+    Target::new("p50: translated", Translated, P50Us, AtMost(1.0, Rivals::One(Kind::Direct))),
+    Target::new("CPU per MiB by splice: stand-in", StandIn, ProxyCpuUs, AtMost(1.0, Rivals::One(Kind::StandInCopy)))
+        .of(Subject::Other(Kind::StandInSplice)),
+    Target::new("system calls per MiB: kTLS", Bulk, SystemCalls, Within(300.0, "calls"))
+        .of(Subject::Emulated(Kind::SidecarKtls)),
+    Target::new("bytes not spliced: kTLS", Bulk, CopiedPercent, Within(10.0, "%"))
+        .of(Subject::Emulated(Kind::SidecarKtls)),
+    Target::new("system calls per MiB: kTLS, l4", Bulk, SystemCalls, Within(200.0, "calls"))
+        .of(Subject::Emulated(Kind::SidecarL4Ktls)),
+    Target::new("bytes not spliced: kTLS, l4", Bulk, CopiedPercent, Within(10.0, "%"))
+        .of(Subject::Emulated(Kind::SidecarL4Ktls)),
+    Target::new("worst wait: beside-bulk", BesideBulk, WorstWaitMs, AtMost(1.5, HAPROXY)),
+    Target::new("peak RSS: slow-readers", SlowReaders, PeakRssMib, Within(24.0, "MiB")),
+    Target::new("RSS afterwards: slow-readers", SlowReaders, RssMib, Within(12.0, "MiB")),
+    Target::new("socket memory: slow-readers", SlowReaders, SocketMib, AtMost(0.5, HAPROXY)),
     // Bulk is the last of the three in one process.
-    Target::new("peak RSS over serial, busy and bulk", Bulk, Metric::PeakRssMib, Goal::Within(10.0, "MiB")),
-    Target::new("per idle connection: idle-1k", Idle1k, Metric::KibPerConnection, Goal::Within(24.0, "KiB")),
-    Target::new("per idle connection: idle-10k", Idle10k, Metric::KibPerConnection, Goal::Within(24.0, "KiB")),
-    Target::new("per idle connection: idle-10k", Idle10k, Metric::KibPerConnection, Goal::Flat(1.10, Idle1k)),
+    Target::new("peak RSS over serial, busy and bulk", Bulk, PeakRssMib, Within(10.0, "MiB")),
+    Target::new("per idle connection: idle-1k", Idle1k, KibPerConnection, Within(14.0, "KiB")),
+    Target::new("per idle connection: idle-10k", Idle10k, KibPerConnection, Flat(1.10, Idle1k)),
 ];
 
 #[derive(Serialize)]
@@ -34,24 +50,26 @@ pub struct Verdict {
 
 #[derive(Serialize)]
 pub struct Finding {
-    /// A median, or a ratio of two.
-    pub value: f64,
-    /// `×`, or a unit of memory.
+    /// The figure, or its ratio within each round.
+    pub series: Series,
+    /// `×` for a ratio.
     pub unit: &'static str,
     pub against: Option<String>,
-    /// The same, within each round.
-    pub by_round: Series,
-    pub met: bool,
+    pub standing: Standing,
+}
+
+/// By the median, and narrowly if the interval has the limit in it.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Met,
+    MetNarrowly,
+    MissedNarrowly,
+    Missed,
 }
 
 /// Every target, for each `l7` sidecar that was measured.
 pub fn judge(results: &Results) -> Vec<Verdict> {
-    let mut sidecars = Vec::<&Peer>::new();
-    for cell in results.cells.iter().filter(|cell| cell.peer.kind.is_l7_sidecar() && cell.is_running()) {
-        if sidecars.iter().all(|known| known.name != cell.peer.name) {
-            sidecars.push(&cell.peer);
-        }
-    }
     let verdicts = |sidecar: &Peer| {
         TARGETS.map(|target| Verdict {
             sidecar: sidecar.name.clone(),
@@ -60,7 +78,7 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
             finding: target.judge(results, sidecar),
         })
     };
-    sidecars.into_iter().flat_map(verdicts).collect()
+    results.peers().into_iter().filter(|peer| peer.kind.is_l7_sidecar()).flat_map(verdicts).collect()
 }
 
 struct Target {
@@ -68,38 +86,53 @@ struct Target {
     workload: Workload,
     metric: Metric,
     goal: Goal,
+    subject: Subject,
+}
+
+enum Subject {
+    Sidecar,
+    Other(Kind),
+    Emulated(Kind),
 }
 
 impl Target {
     const fn new(figure: &'static str, workload: Workload, metric: Metric, goal: Goal) -> Self {
-        Self { figure, workload, metric, goal }
+        Self { figure, workload, metric, goal, subject: Subject::Sidecar }
+    }
+
+    const fn of(self, subject: Subject) -> Self {
+        Self { subject, ..self }
     }
 
     fn judge(&self, results: &Results, sidecar: &Peer) -> Option<Finding> {
-        let own = results.series(sidecar, self.workload, self.metric)?;
-        if self.metric == Metric::PeakRssMib && !Workload::CORE.iter().all(|core| results.workloads().contains(core)) {
-            return None;
-        }
-        let best = |rivals: Rivals| {
-            let cells = results.of(self.workload).filter(|cell| rivals.include(cell.peer.kind.class()));
-            let measured = cells.filter_map(|cell| Some((cell.peer.name.clone(), cell.series(self.metric)?)));
-            measured.min_by(|one, other| one.1.median.total_cmp(&other.1.median))
+        let own = match self.subject {
+            Subject::Sidecar => results.series(sidecar, self.workload, self.metric)?,
+            Subject::Other(kind) => self.best(results, Rivals::One(kind))?.1,
+            Subject::Emulated(kind) => self.best(results.emulated.as_ref()?, Rivals::One(kind))?.1,
         };
-        let ratio = |(name, other): (String, &Series), holds: &dyn Fn(f64) -> bool| {
-            let value = own.median / other.median;
-            let by_round = own.rounds.iter().zip(&other.rounds).map(|(own, other)| own / other).collect();
-            Finding { value, unit: "×", against: Some(name), by_round, met: holds(value) }
+        let has_core = Workload::CORE.iter().all(|core| results.workloads().contains(core));
+        let ratio = |(name, other)| (own.over(other), "×", Some(name));
+        let (limit, (series, unit, against)) = match self.goal {
+            _ if (self.workload, self.metric) == (Bulk, PeakRssMib) && !has_core => return None,
+            AtMost(limit, rivals) => (limit, ratio(self.best(results, rivals)?)),
+            Flat(limit, smaller) => {
+                (limit, ratio((smaller.to_string(), results.series(sidecar, smaller, self.metric)?)))
+            }
+            Within(limit, unit) => (limit, (own.clone(), unit, None)),
         };
-        Some(match self.goal {
-            Goal::AtMost(limit, rivals) => ratio(best(rivals)?, &|value| value <= limit),
-            Goal::BelowAll => ratio(best(Rivals::All)?, &|value| value < 1.0),
-            Goal::Flat(limit, smaller) => {
-                ratio((smaller.to_string(), results.series(sidecar, smaller, self.metric)?), &|value| value <= limit)
-            }
-            Goal::Within(limit, unit) => {
-                Finding { value: own.median, unit, against: None, by_round: own.clone(), met: own.median <= limit }
-            }
-        })
+        let standing = match [series.low, series.median, series.high].map(|value| value <= limit) {
+            [_, _, true] => Standing::Met,
+            [_, true, _] => Standing::MetNarrowly,
+            [true, _, _] => Standing::MissedNarrowly,
+            _ => Standing::Missed,
+        };
+        Some(Finding { series, unit, against, standing })
+    }
+
+    fn best<'a>(&self, results: &'a Results, rivals: Rivals) -> Option<(String, &'a Series)> {
+        let cells = results.of(self.workload).filter(|cell| rivals.include(cell.peer.kind));
+        let measured = cells.filter_map(|cell| Some((cell.peer.name.clone(), cell.series(self.metric)?)));
+        measured.min_by(|one, other| one.1.median.total_cmp(&other.1.median))
     }
 }
 
@@ -107,7 +140,6 @@ impl Target {
 enum Goal {
     /// Times the lowest figure among the rivals.
     AtMost(f64, Rivals),
-    BelowAll,
     Within(f64, &'static str),
     /// Times its own figure on a smaller workload.
     Flat(f64, Workload),
@@ -116,32 +148,25 @@ enum Goal {
 impl Goal {
     fn describe(self) -> String {
         match self {
-            Self::AtMost(limit, Rivals::Tunnels) => format!("≤ {limit:.2} × the cheapest TCP tunnel"),
-            Self::AtMost(limit, Rivals::Http2Proxies) => format!("≤ {limit:.2} × the cheapest HTTP/2 proxy"),
-            Self::AtMost(limit, Rivals::All) => format!("≤ {limit:.2} × the cheapest proxy"),
-            Self::AtMost(limit, Rivals::Direct) => format!("≤ {limit:.2} × the app's own mTLS"),
-            Self::BelowAll => "below every proxy's".to_owned(),
-            Self::Within(limit, unit) => format!("≤ {limit} {unit}"),
-            Self::Flat(limit, smaller) => format!("no growth: ≤ {limit:.2} × {smaller}"),
+            AtMost(limit, Rivals::Tunnels) => format!("≤ {limit:.2} × the cheapest tunnel"),
+            AtMost(limit, Rivals::One(kind)) => format!("≤ {limit:.2} × {}", kind.label()),
+            Within(limit, unit) => format!("≤ {limit} {unit}"),
+            Flat(limit, smaller) => format!("≤ {limit:.2} × {smaller}"),
         }
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Rivals {
     Tunnels,
-    Http2Proxies,
-    All,
-    Direct,
+    One(Kind),
 }
 
 impl Rivals {
-    fn include(self, class: Class) -> bool {
-        match class {
-            Class::Tunnel => matches!(self, Self::Tunnels | Self::All),
-            Class::Http2Proxy => matches!(self, Self::Http2Proxies | Self::All),
-            Class::NoProxy => self == Self::Direct,
-            Class::Sidecar => false,
+    fn include(self, kind: Kind) -> bool {
+        match self {
+            Self::Tunnels => kind.class() == Class::Tunnel,
+            Self::One(rival) => kind == rival,
         }
     }
 }

@@ -20,6 +20,9 @@ pub enum Workload {
     OwnTls,
     HttpsSerial,
     HttpsBusy,
+    StandIn,
+    BesideBulk,
+    SlowReaders,
     #[value(name = "idle-1k")]
     #[serde(rename = "idle-1k")]
     Idle1k,
@@ -55,6 +58,9 @@ impl Workload {
             Self::OwnTls => "a Range of 1 MiB, on 2 streams inside the app's own TLS",
             Self::HttpsSerial => "serial, from an https:// app whose TLS the proxy ends",
             Self::HttpsBusy => "busy, from an https:// app whose TLS the proxy ends",
+            Self::StandIn => "bulk with no cipher, through the sidecar's relay and observer",
+            Self::BesideBulk => "serial beside 16 streams of 1 MiB Ranges, on 5% of a core",
+            Self::SlowReaders => "200 connections that each read 5 MiB at 40 KiB/s, and leave",
             Self::Idle1k | Self::Idle10k => "idle connections with one watch each",
         }
     }
@@ -76,10 +82,10 @@ impl Workload {
         }
     }
 
-    /// Opening thousands of connections is slow, and their memory hardly varies.
+    /// Those that measure memory are slow, and it varies little.
     pub fn max_rounds(self, idle_rounds: Option<u32>) -> u32 {
         match self {
-            Self::Idle1k => idle_rounds.unwrap_or(3),
+            Self::Idle1k | Self::SlowReaders => idle_rounds.unwrap_or(3),
             Self::Idle10k => idle_rounds.unwrap_or(1),
             _ => u32::MAX,
         }
@@ -88,7 +94,7 @@ impl Workload {
     /// The number and length of a peer's turns in one round. Short turns expose every peer to the same drift of the
     /// machine's speed; `busy` needs longer ones, since each starts with all its streams in step.
     pub fn turns(self, time: Duration) -> (u32, Duration) {
-        let time = if Self::CORE.contains(&self) { time } else { time / 2 };
+        let time = if Self::CORE.contains(&self) || self == Self::StandIn { time } else { time / 2 };
         let count =
             (time.as_millis() / if matches!(self, Self::Busy | Self::HttpsBusy) { 200 } else { 100 }).max(1) as u32;
         (count, time / count)

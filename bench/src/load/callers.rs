@@ -27,7 +27,9 @@ impl Caller {
         match workload {
             Workload::Serial | Workload::HttpsSerial => Self::streams(dialer, 1, 1, small).await,
             Workload::Busy | Workload::HttpsBusy => Self::streams(dialer, 4, 16, small).await,
-            Workload::Bulk | Workload::OwnTls => Self::streams(&dialer.with_large_reads(), 1, 2, large).await,
+            Workload::Bulk | Workload::OwnTls | Workload::StandIn => {
+                Self::streams(&dialer.with_large_reads(), 1, 2, large).await
+            }
             Workload::Put => Self::streams(dialer, 1, 2, Call::put(dialer, "written", LARGE)).await,
             Workload::Json | Workload::Translated => {
                 Ok(vec![Self::Json(JsonReader::open(dialer, "small", SMALL).await?)])
@@ -43,7 +45,9 @@ impl Caller {
                 }
                 Ok(vec![Self::Watchers(writer, put, watches)])
             }
-            Workload::Idle1k | Workload::Idle10k => unreachable!("idle connections make no calls"),
+            Workload::BesideBulk | Workload::SlowReaders | Workload::Idle1k | Workload::Idle10k => {
+                unreachable!("{workload} is not taken in turns")
+            }
         }
     }
 
@@ -70,7 +74,7 @@ impl Caller {
         Ok(all)
     }
 
-    async fn streams(dialer: &Dialer, connections: usize, streams: usize, call: Call) -> Result<Vec<Self>> {
+    pub async fn streams(dialer: &Dialer, connections: usize, streams: usize, call: Call) -> Result<Vec<Self>> {
         let mut callers = Vec::new();
         for _ in 0..connections {
             let channel = Channel::open(dialer).await?;

@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Bytes, BytesMut};
-use h2::client::{Builder, SendRequest};
+use h2::client::{Builder, ResponseFuture, SendRequest};
 use h2::{RecvStream, SendStream};
 use http::header::{CONTENT_TYPE, TE, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
 use prost::Message;
 
-use super::dial::Dialer;
+use super::dial::{Dialer, Stream};
 use super::messages::{self, PREFIX, WatchResponse};
 use crate::lab::ETCD;
 
@@ -42,9 +42,13 @@ pub struct Channel(SendRequest<Bytes>);
 
 impl Channel {
     pub async fn open(dialer: &Dialer) -> Result<Self> {
+        Self::over(dialer.dial().await?).await
+    }
+
+    pub async fn over(stream: impl Stream + 'static) -> Result<Self> {
         let mut builder = Builder::new();
         builder.initial_window_size(WINDOW).initial_connection_window_size(WINDOW).enable_push(false);
-        let (sender, connection) = builder.handshake(dialer.dial().await?).await?;
+        let (sender, connection) = builder.handshake(stream).await?;
         // Its errors reach the calls.
         tokio::spawn(connection);
         Ok(Self(sender))
@@ -69,7 +73,12 @@ impl Channel {
         Ok(watch)
     }
 
-    async fn start(&mut self, uri: Uri, message: Bytes, last: bool) -> Result<(SendStream<Bytes>, RecvStream)> {
+    /// Does not wait for the reply.
+    pub async fn send(&mut self, call: &Call) -> Result<ResponseFuture> {
+        Ok(self.request(call.uri.clone(), call.request.clone(), true).await?.1)
+    }
+
+    async fn request(&mut self, uri: Uri, message: Bytes, last: bool) -> Result<(SendStream<Bytes>, ResponseFuture)> {
         let request = Request::post(uri)
             .header(CONTENT_TYPE, const { HeaderValue::from_static("application/grpc") })
             .header(USER_AGENT, const { HeaderValue::from_static("etcd-sidecar-bench") })
@@ -78,6 +87,11 @@ impl Channel {
         std::future::poll_fn(|cx| self.0.poll_ready(cx)).await?;
         let (response, mut requests) = self.0.send_request(request, false)?;
         requests.send_data(message, last)?;
+        Ok((requests, response))
+    }
+
+    async fn start(&mut self, uri: Uri, message: Bytes, last: bool) -> Result<(SendStream<Bytes>, RecvStream)> {
+        let (requests, response) = self.request(uri, message, last).await?;
         let (head, replies) = response.await?.into_parts();
         ensure!(head.status == StatusCode::OK, "HTTP status {}", head.status);
         // A call that fails at once has its status here.

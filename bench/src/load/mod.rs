@@ -5,6 +5,7 @@ mod dial;
 mod grpc;
 mod json;
 mod messages;
+mod pressure;
 mod session;
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -21,7 +22,7 @@ use self::json::JsonReader;
 pub use self::session::Session;
 use crate::lab::Network;
 use crate::process::{PATIENCE, Process};
-use crate::results::{Metric, Sample};
+use crate::results::{Cell, Metric, Sample};
 use crate::workload::Wire;
 
 const SMALL: usize = 256;
@@ -53,12 +54,13 @@ pub struct App<'a> {
 
 impl<'a> App<'a> {
     /// Enters the pod.
-    pub fn new(pod: &'a Network, outside: &'a Network, proxy: Option<&'a Process>, wire: Wire) -> Result<Self> {
+    pub fn new(pod: &'a Network, outside: &'a Network, proxy: Option<&'a Process>, cell: &Cell) -> Result<Self> {
         static APPS: AtomicU32 = AtomicU32::new(0);
         let watched = format!("watched-{:04}", APPS.fetch_add(1, Ordering::Relaxed));
         pod.enter()?;
-        let dialer = match (proxy, wire) {
-            (None, _) | (_, Wire::OwnTls) => Dialer::mtls(wire)?,
+        let wire = cell.workload.wire();
+        let dialer = match (cell.peer.kind.has_no_cipher(), wire) {
+            (true, _) | (_, Wire::OwnTls) => Dialer::mtls(wire)?,
             (_, Wire::Https) => Dialer::https()?,
             _ => Dialer::plaintext(),
         };

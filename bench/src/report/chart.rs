@@ -15,8 +15,9 @@ const PANELS: [(&str, Workload, Metric); 6] = [
     ("Peak RSS, MiB", Workload::Bulk, Metric::PeakRssMib),
     ("Memory per idle connection, KiB", Workload::Idle1k, Metric::KibPerConnection),
 ];
-const LEGEND: [(Class, &str); 4] = [
+const LEGEND: [(Class, &str); 5] = [
     (Class::Sidecar, "etcd-sidecar"),
+    (Class::Floor, "a bare relay, with no cipher"),
     (Class::Tunnel, "TCP tunnel, blind to calls"),
     (Class::Http2Proxy, "HTTP/2 proxy"),
     (Class::NoProxy, "no proxy"),
@@ -53,7 +54,7 @@ pub fn draw(results: &Results) -> String {
          <text x='{MARGIN}' y='30' font-size='16' font-weight='bold'>What it costs to add mTLS to etcd calls \
          (shorter is better)</text>\n{body}\
          <text y='{top}' font-size='11' fill='{FAINT_INK}'>\
-         <tspan x='{MARGIN}' dy='6'>Bars are medians; lines span the rounds. {}.</tspan>\
+         <tspan x='{MARGIN}' dy='6'>Bars are medians; lines are their 95% intervals. No kTLS unless named. {}.</tspan>\
          <tspan x='{MARGIN}' dy='16'>{}.</tspan></text>\n</svg>\n",
         width - 1.0,
         height - 1.0,
@@ -62,7 +63,7 @@ pub fn draw(results: &Results) -> String {
     )
 }
 
-/// Shortest first. The `l4` sidecars are left to the tables.
+/// Shortest first. The `l4` sidecars are left to the JSON.
 fn bars(results: &Results, workload: Workload, metric: Metric) -> Vec<Bar<'_>> {
     let shown = |peer: &Peer| peer.kind.class() != Class::Sidecar || peer.kind.is_l7_sidecar();
     let cells = results.of(workload).filter(|cell| shown(&cell.peer));
@@ -83,11 +84,11 @@ fn legend() -> String {
 }
 
 fn panel(title: &str, bars: &[Bar<'_>]) -> String {
-    let scale = LONGEST_BAR / bars.iter().map(|(_, series)| series.max).fold(f64::MIN_POSITIVE, f64::max);
+    let scale = LONGEST_BAR / bars.iter().map(|(_, series)| series.high).fold(f64::MIN_POSITIVE, f64::max);
     let mut svg = format!("<text y='14' font-size='13' font-weight='bold'>{title}</text>\n");
     for (index, (peer, series)) in bars.iter().enumerate() {
         let (y, class) = (32.0 + ROW * index as f64, peer.kind.class());
-        let [length, from, to] = [series.median, series.min, series.max].map(|value| value.max(0.0) * scale);
+        let [length, from, to] = [series.median, series.low, series.high].map(|value| value.max(0.0) * scale);
         let weight = if class == Class::Sidecar { "bold" } else { "normal" };
         _ = writeln!(
             svg,
@@ -107,7 +108,8 @@ fn panel(title: &str, bars: &[Bar<'_>]) -> String {
 
 fn colour(class: Class) -> &'static str {
     match class {
-        Class::Sidecar => "#1f6feb",
+        Class::Sidecar | Class::StandIn => "#1f6feb",
+        Class::Floor => "#d1d9e0",
         Class::Tunnel => "#9aa4af",
         Class::Http2Proxy => "#e3b062",
         Class::NoProxy => "#9fd3b4",

@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-pub use self::tables::figures;
+pub use self::tables::in_full;
 use crate::results::Results;
 use crate::targets::{self, Verdict};
 
@@ -46,7 +46,7 @@ pub fn publish(results: &Results, docs: &Path) -> Result<()> {
     let (_, after) = rest.split_once(END).with_context(|| format!("{PAGE} lacks {END}"))?;
     save(results, docs)?;
     let links = format!("![CPU, latency and memory of each proxy]({CHART})\n\nEvery round is in [{JSON}]({JSON}).");
-    write(&docs.join(PAGE), &format!("{before}{BEGIN}\n{links}\n\n{}\n{END}{after}", figures(results)))
+    write(&docs.join(PAGE), &format!("{before}{BEGIN}\n{links}\n\n{}\n{END}{after}", tables::in_brief(results)))
 }
 
 /// Three significant digits, or the whole number with separators.

@@ -1,25 +1,39 @@
 //! Markdown, padded so that it also reads well in a terminal.
 
 use super::{grouped, number};
+use crate::peer::{Class, Kind, Peer};
 use crate::results::{Cell, Metric, Outcome, Results, Series};
-use crate::targets::{self, Finding};
+use crate::targets::{self, Finding, Standing};
 use crate::workload::Workload;
 
-const CALL_COLUMNS: &[(&str, Metric)] = &[
-    ("proxy CPU, µs", Metric::ProxyCpuUs),
-    ("app CPU, µs", Metric::AppCpuUs),
-    ("p50, µs", Metric::P50Us),
-    ("p99, µs", Metric::P99Us),
-    ("per second", Metric::CallsPerSecond),
-    ("peak RSS, MiB", Metric::PeakRssMib),
+/// The figures that the page has beyond each workload's CPU.
+const MORE_ROWS: [(Workload, Metric); 9] = [
+    (Workload::Serial, Metric::P50Us),
+    (Workload::Bulk, Metric::PeakRssMib),
+    (Workload::Translated, Metric::P50Us),
+    (Workload::BesideBulk, Metric::WorstWaitMs),
+    (Workload::SlowReaders, Metric::PeakRssMib),
+    (Workload::SlowReaders, Metric::RssMib),
+    (Workload::SlowReaders, Metric::SocketMib),
+    (Workload::Idle1k, Metric::KibPerConnection),
+    (Workload::Idle10k, Metric::KibPerConnection),
 ];
-const IDLE_COLUMNS: &[(&str, Metric)] =
-    &[("KiB per connection", Metric::KibPerConnection), ("RSS, MiB", Metric::RssMib)];
 
-pub fn figures(results: &Results) -> String {
+/// For the page.
+pub fn in_brief(results: &Results) -> String {
+    let mut sections = vec![conditions(results)];
+    sections.extend(target_tables(results));
+    sections.push(overview(results));
+    sections.extend(results.emulated.as_deref().map(system_calls));
+    sections.join("\n")
+}
+
+/// For the terminal.
+pub fn in_full(results: &Results) -> String {
     let mut sections = vec![conditions(results)];
     sections.extend(results.workloads().into_iter().map(|workload| workload_table(results, workload)));
-    sections.splice(1..1, target_tables(results));
+    sections.extend(comparison_of_builds(results));
+    sections.extend(target_tables(results));
     sections.join("\n")
 }
 
@@ -41,11 +55,12 @@ fn conditions(results: &Results) -> String {
 }
 
 fn target_tables(results: &Results) -> Vec<String> {
-    let verdicts = targets::judge(results);
+    let mut verdicts = targets::judge(results);
+    verdicts.retain(|verdict| verdict.finding.is_some());
     let tables = verdicts.chunk_by(|one, next| one.sidecar == next.sidecar).map(|verdicts| {
-        let mut rows = vec![["figure", "target", "measured", "by round", "verdict"].map(String::from).to_vec()];
+        let mut rows = vec![["figure", "target", "measured", "interval", "verdict"].map(String::from).to_vec()];
         for verdict in verdicts {
-            let finding = verdict.finding.as_ref().map_or(["", "", "not measured"].map(String::from), finding_cells);
+            let finding = verdict.finding.iter().flat_map(finding_cells);
             rows.push([verdict.figure.to_owned(), verdict.target.clone()].into_iter().chain(finding).collect());
         }
         format!("### Targets of {}\n\n{}", verdicts[0].sidecar, table(&rows, usize::MAX))
@@ -53,44 +68,118 @@ fn target_tables(results: &Results) -> Vec<String> {
     tables.collect()
 }
 
-fn finding_cells(Finding { value, unit, against, by_round, met }: &Finding) -> [String; 3] {
-    let measured = match against {
-        Some(against) => format!("{value:.3} {unit} {against}"),
-        None => format!("{} {unit}", number(*value)),
+fn finding_cells(Finding { series, unit, against, standing }: &Finding) -> [String; 3] {
+    let measured = format!("{} {unit} {}", number(series.median), against.as_deref().unwrap_or_default());
+    let verdict = match standing {
+        Standing::Met => "met",
+        Standing::MetNarrowly => "met, within the noise",
+        Standing::MissedNarrowly => "**missed**, within the noise",
+        Standing::Missed => "**missed**",
     };
-    let range = match by_round.rounds.len() {
-        1 => "one round".to_owned(),
-        _ => format!("{} to {}", number(by_round.min), number(by_round.max)),
+    [measured.trim_end().to_owned(), interval(series), verdict.to_owned()]
+}
+
+/// All workloads in one table. The stand-in is among the targets.
+fn overview(results: &Results) -> String {
+    let is_shown =
+        |peer: &&Peer| !matches!(peer.kind.class(), Class::Sidecar | Class::StandIn) || peer.kind.is_l7_sidecar();
+    let peers: Vec<_> = results.peers().into_iter().filter(is_shown).collect();
+    let names = peers.iter().map(|peer| peer.name.clone());
+    let mut rows = vec![["workload", "figure"].map(String::from).into_iter().chain(names).collect::<Vec<_>>()];
+    let cpu = results.workloads().into_iter().map(|workload| (workload, Metric::ProxyCpuUs));
+    for (workload, metric) in cpu.chain(MORE_ROWS) {
+        let series: Vec<_> = peers.iter().map(|peer| results.series(peer, workload, metric)).collect();
+        if series.iter().any(Option::is_some) {
+            let figures = series.into_iter().map(|series| series.map(with_spread).unwrap_or_default());
+            rows.push([workload.to_string(), heading(metric).to_owned()].into_iter().chain(figures).collect());
+        }
+    }
+    format!("### All workloads\n\n{}", table(&rows, 2))
+}
+
+fn system_calls(emulated: &Results) -> String {
+    let of_peer = |peer: &Peer| {
+        let count = |workload| Some(number(emulated.series(peer, workload, Metric::SystemCalls)?.median));
+        format!("{} {}", peer.name, Vec::from_iter(emulated.workloads().into_iter().filter_map(count)).join(", "))
     };
-    [measured, range, if *met { "met" } else { "**missed**" }.to_owned()]
+    let workloads = Vec::from_iter(emulated.workloads().iter().map(Workload::to_string)).join(", ");
+    let counts = Vec::from_iter(emulated.peers().into_iter().map(of_peer)).join("; ");
+    format!("System calls per call on Linux {}, emulated ({workloads}):\n{counts}.\n", emulated.host.kernel)
 }
 
 fn workload_table(results: &Results, workload: Workload) -> String {
-    let columns = if workload.idle_connections().is_some() { IDLE_COLUMNS } else { CALL_COLUMNS };
-    let mut rows = vec![["peer"].into_iter().chain(columns.iter().map(|column| column.0)).map(String::from).collect()];
-    rows.extend(results.of(workload).map(|cell| row(cell, columns)));
-    let held = results.of(workload).find_map(|cell| cell.series(Metric::Connections));
-    let count = held.map(|held| grouped(held.median as u64) + " ").unwrap_or_default();
-    format!("### {workload}: {count}{}\n\n{}", workload.description(), table(&rows, 1))
+    let mut metrics = Vec::from_iter(results.of(workload).flat_map(|cell| match &cell.outcome {
+        Outcome::Measured(metrics) => Vec::from_iter(metrics.keys().copied()),
+        _ => Vec::new(),
+    }));
+    metrics.sort();
+    metrics.dedup();
+    let mut rows = vec![["peer"].into_iter().chain(metrics.iter().copied().map(heading)).map(String::from).collect()];
+    rows.extend(results.of(workload).map(|cell| row(cell, &metrics)));
+    format!("### {workload}: {}\n\n{}", workload.description(), table(&rows, 1))
 }
 
-fn row(cell: &Cell, columns: &[(&str, Metric)]) -> Vec<String> {
-    let mut row = vec![cell.peer.name.clone()];
-    match &cell.outcome {
-        Outcome::Measured(metrics) => {
-            row.extend(columns.iter().map(|(_, metric)| metrics.get(metric).map(with_spread).unwrap_or_default()));
+fn row(cell: &Cell, metrics: &[Metric]) -> Vec<String> {
+    let name = match &cell.outcome {
+        Outcome::Measured(_) => cell.peer.name.clone(),
+        Outcome::NotMeasured(why) => format!("{} ({why})", cell.peer.name),
+        Outcome::Failed(_) => format!("{} (failed)", cell.peer.name),
+    };
+    let figures = metrics.iter().map(|metric| cell.series(*metric).map(with_spread).unwrap_or_default());
+    [name].into_iter().chain(figures).collect()
+}
+
+/// Whether a change pays: its interval must leave out 1.
+fn comparison_of_builds(results: &Results) -> Option<String> {
+    const METRICS: [Metric; 3] = [Metric::ProxyCpuUs, Metric::AppCpuUs, Metric::P50Us];
+    let builds = Vec::from_iter(results.peers().into_iter().filter(|peer| peer.kind == Kind::Sidecar));
+    let (first, others) = builds.split_first().filter(|(_, others)| !others.is_empty())?;
+    let mut rows = vec![["workload", "build"].into_iter().chain(METRICS.map(heading)).map(String::from).collect()];
+    for workload in results.workloads() {
+        for build in others {
+            let ratio = |metric| {
+                let ratio = results.series(build, workload, metric)?.over(results.series(first, workload, metric)?);
+                Some(format!("{:.3} ({:.3} to {:.3})", ratio.median, ratio.low, ratio.high))
+            };
+            let ratios = METRICS.map(|metric| ratio(metric).unwrap_or_default());
+            rows.push([workload.to_string(), build.name.clone()].into_iter().chain(ratios).collect());
         }
-        Outcome::NotMeasured(why) => row.push(format!("not measured: {why}")),
-        Outcome::Failed(_) => row.push("failed".to_owned()),
     }
-    row.resize(1 + columns.len(), String::new());
-    row
+    Some(format!("### Divided by {}\n\n{}", first.name, table(&rows, 2)))
+}
+
+fn heading(metric: Metric) -> &'static str {
+    match metric {
+        Metric::ProxyCpuUs => "CPU, µs",
+        Metric::AppCpuUs => "app's CPU, µs",
+        Metric::AppWakeups => "app's wake-ups",
+        Metric::SystemCalls => "system calls",
+        Metric::CopiedPercent => "not spliced, %",
+        Metric::WorstWaitMs => "worst wait, ms",
+        Metric::BulkMibPerSecond => "bulk, MiB/s",
+        Metric::SocketMib => "sockets, MiB",
+        Metric::P50Us => "p50, µs",
+        Metric::P99Us => "p99, µs",
+        Metric::CallsPerSecond => "per second",
+        Metric::Calls => "calls",
+        Metric::PeakRssMib => "peak RSS, MiB",
+        Metric::Connections => "connections",
+        Metric::RssMib => "last RSS, MiB",
+        Metric::KibPerConnection => "KiB each",
+    }
+}
+
+fn interval(series: &Series) -> String {
+    match series.rounds.len() {
+        1 => "one round".to_owned(),
+        _ => format!("{} to {}", number(series.low), number(series.high)),
+    }
 }
 
 fn with_spread(series: &Series) -> String {
     match series.rounds.len() {
         1 => number(series.median),
-        _ => format!("{} ±{:.0}%", number(series.median), 50.0 * (series.max - series.min) / series.median),
+        _ => format!("{} ±{:.0}%", number(series.median), 50.0 * (series.high - series.low) / series.median),
     }
 }
 

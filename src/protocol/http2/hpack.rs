@@ -3,7 +3,6 @@
 
 use std::collections::VecDeque;
 
-use super::huffman;
 use crate::protocol::{MAX_HEAD, Malformed, recycle};
 
 pub const TOO_LARGE: Malformed = Malformed("an HTTP/2 header block is larger than 64 KiB");
@@ -140,7 +139,7 @@ fn string(block: &mut &[u8], output: &mut Vec<u8>) -> Result<(), Malformed> {
     let length = integer(block, 7)?;
     let bytes = block.split_off(..length).ok_or(BAD)?;
     if compressed {
-        return huffman::decode(bytes, output).ok_or(BAD);
+        return httlib_huffman::decode(bytes, output, httlib_huffman::DecoderSpeed::FiveBits).map_err(|_| BAD);
     }
     output.extend_from_slice(bytes);
     Ok(())

@@ -3,7 +3,6 @@
 mod calls;
 pub(super) mod frame;
 pub(super) mod hpack;
-mod huffman;
 mod observer;
 mod rewriter;
 

@@ -71,15 +71,18 @@ pub struct Options {
 impl Options {
     pub fn peers(&self) -> Vec<Kind> {
         match self.system_calls && self.peers.is_empty() {
+            true if self.check => vec![Kind::SidecarKtls],
             true => vec![Kind::Sidecar, Kind::SidecarKtls, Kind::SidecarL4Ktls],
             false => chosen_or_all(&self.peers),
         }
     }
 
     pub fn workloads(&self) -> Vec<Workload> {
-        match self.system_calls && self.workloads.is_empty() {
-            true => vec![Workload::Serial, Workload::Busy, Workload::Bulk],
-            false => chosen_or_all(&self.workloads),
+        match (self.workloads.is_empty(), self.system_calls) {
+            (false, _) => chosen_or_all(&self.workloads),
+            (true, true) if self.check => vec![Workload::Queued],
+            (true, true) => [&Workload::CORE[..], &[Workload::Queued]].concat(),
+            (true, false) => chosen_or_all(&[]).into_iter().filter(|each| *each != Workload::Queued).collect(),
         }
     }
 
@@ -88,8 +91,7 @@ impl Options {
     }
 
     pub fn time(&self) -> Duration {
-        let time = if self.check { Duration::from_millis(100) } else { self.time };
-        if self.system_calls { time * 3 } else { time }
+        if self.check { Duration::from_millis(100) } else { self.time }
     }
 }
 

@@ -28,6 +28,8 @@ pub struct Setup<'a> {
     pub wire: Wire,
     pub translates: bool,
     pub connections: u64,
+    /// Then HAProxy does better with smaller buffers.
+    pub is_under_pressure: bool,
 }
 
 impl Setup<'_> {
@@ -92,6 +94,7 @@ impl Setup<'_> {
             .with_context(|| name.to_owned())?
             .replace("@ETCD_IP@", &ETCD.ip().to_string())
             .replace("@ALPN@", self.wire.alpn())
+            .replace("@BUFFER@", if self.is_under_pressure { "65536" } else { "262144" })
             .replace("@CONNECTIONS@", &self.connections.to_string())
             // nginx starts to close connections when fewer than a sixteenth of these are free.
             .replace("@SOCKETS@", &(self.connections * 9 / 4).to_string());

@@ -9,7 +9,7 @@ use crate::lab::{Lab, Network};
 use crate::load::{App, Session};
 use crate::options::Options;
 use crate::peer::{Class, Kind, Peer};
-use crate::process::{Process, eventually};
+use crate::process::{Process, eventually, sh};
 use crate::programs::Programs;
 use crate::proxy::{self, Setup};
 use crate::results::{Cell, Metric, Outcome, Results, Sample};
@@ -114,11 +114,15 @@ impl Bench<'_> {
             templates: &self.options.repository.join("bench/peers"),
             wire,
             translates: cell.workload == Workload::Translated,
+            is_under_pressure: matches!(cell.workload, Workload::BesideBulk | Workload::SlowReaders),
             connections: self.connections(cell.workload) + SPARE_CONNECTIONS,
         };
         pod.enter()?;
         let proxy = setup.start(&cell.peer)?;
         App::new(pod, &self.lab.outside, proxy.as_ref(), cell)?.call_once()?;
+        if let Some(proxy) = proxy.as_ref().filter(|_| cell.workload == Workload::Queued) {
+            sh(&format!("chrt --all-tasks --idle --pid 0 {}", proxy.pid()))?;
+        }
         Ok(proxy)
     }
 
@@ -146,7 +150,7 @@ impl Bench<'_> {
                 ensure_timed(cell, timed_before, sample[&Metric::Calls] as u64)?;
                 if let Some(proxy) = proxy {
                     sample.insert(Metric::PeakRssMib, proxy.peak_rss_kib()? / 1024.0);
-                    if matches!(workload, Workload::Bulk | Workload::StandIn) {
+                    if matches!(workload, Workload::Bulk | Workload::StandIn | Workload::Queued) {
                         let copied = proxy::copied_percent(cell.peer.kind, proxy)?;
                         sample.extend(copied.map(|percent| (Metric::CopiedPercent, percent)));
                     }

@@ -10,8 +10,10 @@ use crate::workload::Workload::{self, *};
 
 const FLOOR: Rivals = Rivals::One(Kind::Floor);
 const HAPROXY: Rivals = Rivals::One(Kind::HaproxyTcp);
+const KTLS: Subject = Subject::Emulated(Kind::SidecarKtls);
+const KTLS_L4: Subject = Subject::Emulated(Kind::SidecarL4Ktls);
 
-const TARGETS: [Target; 19] = [
+const TARGETS: [Target; 21] = [
     Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(1.20, FLOOR)),
@@ -21,14 +23,12 @@ const TARGETS: [Target; 19] = [
     Target::new("p50: translated", Translated, P50Us, AtMost(1.0, Rivals::One(Kind::Direct))),
     Target::new("CPU per MiB by splice: stand-in", StandIn, ProxyCpuUs, AtMost(1.0, Rivals::One(Kind::StandInCopy)))
         .of(Subject::Other(Kind::StandInSplice)),
-    Target::new("system calls per MiB: kTLS", Bulk, SystemCalls, Within(300.0, "calls"))
-        .of(Subject::Emulated(Kind::SidecarKtls)),
-    Target::new("bytes not spliced: kTLS", Bulk, CopiedPercent, Within(10.0, "%"))
-        .of(Subject::Emulated(Kind::SidecarKtls)),
-    Target::new("system calls per MiB: kTLS, l4", Bulk, SystemCalls, Within(200.0, "calls"))
-        .of(Subject::Emulated(Kind::SidecarL4Ktls)),
-    Target::new("bytes not spliced: kTLS, l4", Bulk, CopiedPercent, Within(10.0, "%"))
-        .of(Subject::Emulated(Kind::SidecarL4Ktls)),
+    Target::new("system calls per MiB, kTLS: bulk", Bulk, SystemCalls, Within(300.0, "calls")).of(KTLS),
+    Target::new("system calls per MiB, kTLS: queued", Queued, SystemCalls, Within(300.0, "calls")).of(KTLS),
+    Target::new("bytes not spliced, kTLS: queued", Queued, CopiedPercent, Within(10.0, "%")).of(KTLS),
+    Target::new("system calls per MiB, kTLS, l4: bulk", Bulk, SystemCalls, Within(200.0, "calls")).of(KTLS_L4),
+    Target::new("system calls per MiB, kTLS, l4: queued", Queued, SystemCalls, Within(200.0, "calls")).of(KTLS_L4),
+    Target::new("bytes not spliced, kTLS, l4: queued", Queued, CopiedPercent, Within(10.0, "%")).of(KTLS_L4),
     Target::new("worst wait: beside-bulk", BesideBulk, WorstWaitMs, AtMost(1.5, HAPROXY)),
     Target::new("peak RSS: slow-readers", SlowReaders, PeakRssMib, Within(24.0, "MiB")),
     Target::new("RSS afterwards: slow-readers", SlowReaders, RssMib, Within(12.0, "MiB")),

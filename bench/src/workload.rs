@@ -21,6 +21,7 @@ pub enum Workload {
     HttpsSerial,
     HttpsBusy,
     StandIn,
+    Queued,
     BesideBulk,
     SlowReaders,
     #[value(name = "idle-1k")]
@@ -59,6 +60,7 @@ impl Workload {
             Self::HttpsSerial => "serial, from an https:// app whose TLS the proxy ends",
             Self::HttpsBusy => "busy, from an https:// app whose TLS the proxy ends",
             Self::StandIn => "bulk with no cipher, through the sidecar's relay and observer",
+            Self::Queued => "bulk, with the proxy at idle priority, so that records queue up for it",
             Self::BesideBulk => "serial beside 16 streams of 1 MiB Ranges, on 5% of a core",
             Self::SlowReaders => "200 connections that each read 5 MiB at 40 KiB/s, and leave",
             Self::Idle1k | Self::Idle10k => "idle connections with one watch each",

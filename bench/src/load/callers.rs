@@ -27,7 +27,7 @@ impl Caller {
         match workload {
             Workload::Serial | Workload::HttpsSerial => Self::streams(dialer, 1, 1, small).await,
             Workload::Busy | Workload::HttpsBusy => Self::streams(dialer, 4, 16, small).await,
-            Workload::Bulk | Workload::OwnTls | Workload::StandIn => {
+            Workload::Bulk | Workload::OwnTls | Workload::StandIn | Workload::Queued => {
                 Self::streams(&dialer.with_large_reads(), 1, 2, large).await
             }
             Workload::Put => Self::streams(dialer, 1, 2, Call::put(dialer, "written", LARGE)).await,

@@ -136,7 +136,7 @@ fn comparison_of_builds(results: &Results) -> Option<String> {
     let (first, others) = builds.split_first().filter(|(_, others)| !others.is_empty())?;
     let mut rows = vec![["workload", "build"].into_iter().chain(METRICS.map(heading)).map(String::from).collect()];
     for workload in results.workloads() {
-        for build in others {
+        for build in others.iter().filter(|build| results.series(build, workload, METRICS[0]).is_some()) {
             let ratio = |metric| {
                 let ratio = results.series(build, workload, metric)?.over(results.series(first, workload, metric)?);
                 Some(format!("{:.3} ({:.3} to {:.3})", ratio.median, ratio.low, ratio.high))

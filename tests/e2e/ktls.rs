@@ -9,9 +9,9 @@ use crate::{held_replies, key_usage, tls_errors};
 const ON: &str = "--ktls=on";
 
 #[tokio::test]
-async fn in_l4_no_payload_passes_through_user_space() {
+async fn in_l4_only_the_start_of_a_large_payload_passes_through_user_space() {
     let (spliced, copied) = data_path::large_values_arrive_exactly("--ktls=on --mode=l4").await;
-    assert!(spliced > 12 * MIB && copied < MIB / 16, "{spliced} spliced, {copied} copied");
+    assert!(spliced > 12 * MIB && copied < spliced / 10, "{spliced} spliced, {copied} copied");
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ use crate::telemetry::Path;
 use crate::tls::{Fault, Wear};
 
 /// The bytes after which other connections get their turn.
-const TURN: usize = 256 * 1024;
+const TURN: usize = 64 * 1024;
 /// What a round counts for at least.
 const ROUND: usize = 1024;
 /// Where calls cannot be seen, none is taken to be in flight after this.

@@ -7,6 +7,8 @@
 mod client_hello;
 #[path = "../../src/etcd/mod.rs"]
 mod etcd;
+#[path = "../../src/kubernetes/check/exposition.rs"]
+mod exposition;
 #[path = "../../src/protocol/tests/harness.rs"]
 mod harness;
 #[path = "../../src/net/address.rs"]
@@ -156,6 +158,14 @@ pub fn manifest(input: &[u8]) {
         let [again] = &yaml::split(&written)[..] else { panic!("not one document: {written}") };
         assert_eq!(yaml::Reader::default().read(again), Ok(value), "{written}");
     }
+}
+
+/// A damaged line hides no other.
+pub fn scrape(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let metrics = format!("etcd_sidecar_a{{{text}\netcd_sidecar_a{{b=\"c\"}} 1\n");
+    let read = exposition::series(&metrics, "a").map(|(labels, value)| (exposition::label(labels, "b"), value));
+    assert_eq!(read.last(), Some(("c", 1.0)));
 }
 
 /// The first three bytes say how the rest is split.

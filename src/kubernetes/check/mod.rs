@@ -2,6 +2,7 @@
 
 mod api;
 mod command;
+mod exposition;
 mod installation;
 mod pods;
 mod refusals;

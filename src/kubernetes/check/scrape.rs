@@ -6,6 +6,7 @@ use http::Method;
 use serde_json::Value;
 
 use super::api::{Api, text, title};
+use super::exposition::{label, series};
 use super::pods::is_unready;
 use crate::kubernetes::pod::sidecar_of;
 use crate::report::{Check, Status, Topic};
@@ -49,24 +50,18 @@ pub fn unanswered(pod: &Value, problem: &str) -> Check {
 
 /// Counts are the past, so they only warn.
 fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
-    let series = |family: &'static str| {
-        let lines = metrics
-            .lines()
-            .filter_map(move |line| line.strip_prefix("etcd_sidecar_")?.strip_prefix(family)?.strip_prefix('{'));
-        lines.filter_map(|rest| {
-            rest.rsplit_once("} ").and_then(|(labels, value)| Some((labels, value.parse::<f64>().ok()?)))
-        })
-    };
     let tls = TlsReason::ALL.iter().map(|reason| ("tls_errors_total", "reason", reason.cause()));
     let counted = tls.chain(Finding::ALL.iter().map(|kind| ("findings_total", "kind", kind.cause()))).filter_map(
         |(family, name, cause)| {
-            let count: f64 =
-                series(family).filter(|(labels, _)| label(labels, name) == cause.label).map(|(_, count)| count).sum();
+            let count: f64 = series(metrics, family)
+                .filter(|(labels, _)| label(labels, name) == cause.label)
+                .map(|(_, count)| count)
+                .sum();
             (count > 0.0)
                 .then(|| Check::new(Topic::Pod, pod, format!("{count} since its sidecar started")).warning(cause))
         },
     );
-    let ends = series("certificate_expiry_timestamp_seconds")
+    let ends = series(metrics, "certificate_expiry_timestamp_seconds")
         .map(|(labels, end)| (["role", "identity", "member"].map(|name| label(labels, name)), end as i64));
     let ending =
         ends.collect::<BTreeMap<_, _>>().into_iter().filter(|(_, end)| *end < now + SOON).map(|(whose, end)| {
@@ -81,12 +76,6 @@ fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
             Check::new(Topic::Pod, pod, detail).because(if is_over { Status::Fail } else { Status::Warn }, cause)
         });
     counted.chain(ending).collect()
-}
-
-/// Of one whose values hold no quote or comma.
-fn label<'a>(labels: &'a str, name: &str) -> &'a str {
-    let value = labels.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'));
-    value.unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -1,0 +1,16 @@
+//! Reads a sidecar's own `/metrics`.
+
+/// The labels and the value of each of a family's series.
+pub fn series<'a>(metrics: &'a str, family: &str) -> impl Iterator<Item = (&'a str, f64)> {
+    metrics.lines().filter_map(move |line| {
+        let (labels, value) =
+            line.strip_prefix("etcd_sidecar_")?.strip_prefix(family)?.strip_prefix('{')?.rsplit_once("} ")?;
+        Some((labels, value.parse().ok()?))
+    })
+}
+
+/// Of one whose values hold no quote or comma.
+pub fn label<'a>(labels: &'a str, name: &str) -> &'a str {
+    let value = labels.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'));
+    value.unwrap_or_default()
+}

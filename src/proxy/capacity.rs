@@ -18,7 +18,7 @@ const MAX_PIPES: u64 = 128;
 pub struct Capacity {
     slots: Arc<Semaphore>,
     open: TaskTracker,
-    peak: AtomicUsize,
+    opened: AtomicUsize,
     refusal: Refusal,
 }
 
@@ -48,12 +48,12 @@ impl Capacity {
             );
         }
         let slots = Arc::new(Semaphore::new(limit as usize));
-        Self { slots, open: TaskTracker::new(), peak: AtomicUsize::new(0), refusal }
+        Self { slots, open: TaskTracker::new(), opened: AtomicUsize::new(0), refusal }
     }
 
     pub(super) fn take(&self) -> Result<Slot, Refusal> {
         let permit = self.slots.clone().try_acquire_owned().map_err(|_| self.refusal)?;
-        self.peak.fetch_max(self.in_use() + 1, Ordering::Relaxed);
+        self.opened.fetch_add(1, Ordering::Relaxed);
         Ok(Slot { _permit: permit, _open: self.open.token() })
     }
 
@@ -61,9 +61,9 @@ impl Capacity {
         self.open.len()
     }
 
-    /// The most connections that were open at once since the last call.
-    pub(super) fn take_peak(&self) -> usize {
-        self.peak.swap(self.in_use(), Ordering::Relaxed)
+    /// How many connections have opened since the last call.
+    pub(super) fn take_opened(&self) -> usize {
+        self.opened.swap(0, Ordering::Relaxed)
     }
 
     /// Resolves when no connection is open. New ones are still taken meanwhile.

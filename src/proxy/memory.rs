@@ -16,15 +16,18 @@ const CONNECTION: usize = 16 * 1024;
 const MIN_FREED: usize = 256 * 1024;
 
 pub async fn shrink_after_bursts(proxy: Arc<Proxy>) {
-    let mut peak = 0;
+    // The most that can have been touched since the last time. Short connections count, one after the other: in a heap
+    // that was once large, each may get other pages.
+    let (mut connections, mut held) = (0, 0);
     loop {
         time::sleep(INTERVAL).await;
-        let backlogs = Backlog::totals();
-        peak = peak.max(proxy.capacity.take_peak() * CONNECTION + backlogs.peak);
-        let now = proxy.capacity.in_use() * CONNECTION + backlogs.now;
-        if now <= peak / 2 && peak - now >= MIN_FREED {
+        let (open, backlogs) = (proxy.capacity.in_use(), Backlog::totals());
+        connections += proxy.capacity.take_opened();
+        held = backlogs.peak.max(held);
+        let (touched, now) = (connections * CONNECTION + held, open * CONNECTION + backlogs.now);
+        if now <= touched / 2 && touched - now >= MIN_FREED {
             return_free_memory();
-            peak = now;
+            (connections, held) = (open, backlogs.now);
         }
     }
 }

@@ -140,12 +140,16 @@ fn a_tunnel_to_another_host_is_the_proxys_and_is_spliced() {
     app.write_all(request.as_bytes()).unwrap();
     assert_eq!(read_head(&mut BufReader::new(&app)).unwrap(), "HTTP/1.1 200 Tunnel\r\n\r\n");
 
-    let (sent, mut echoed) = (noise(50_000), vec![0; 50_000]);
-    app.write_all(&sent).unwrap();
-    app.read_exact(&mut echoed).unwrap();
+    let (sent, mut echoed) = (noise(1_000_000), vec![0; 1_000_000]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| (&app).write_all(&sent).unwrap());
+        (&app).read_exact(&mut echoed).unwrap();
+    });
     assert!(echoed == sent);
     assert_eq!(*seen.lock().unwrap(), format!("+{request}"));
-    sidecar.expect("bytes_total member=http-proxy direction=sent path=splice", 50_000);
+    sidecar.expect("bytes_total member=http-proxy direction=sent", (request.len() + sent.len()) as u64);
+    // The start of a run is copied.
+    assert!(sidecar.metrics().sum("bytes_total member=http-proxy direction=sent path=splice") > 900_000.0);
 }
 
 #[test]

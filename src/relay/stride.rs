@@ -11,6 +11,8 @@ pub const FULL_READ: usize = 32 * 1024;
 const HEAD_READ: usize = 9;
 /// The small frames between two large messages.
 const GAP_READ: usize = 256;
+/// Where those frames cannot be seen, each of their TLS records is a splice.
+const GAP_SPLICES: u8 = 6;
 
 #[derive(Clone, Copy, Default)]
 pub enum Stride {
@@ -18,8 +20,8 @@ pub enum Stride {
     Small,
     /// A large payload is going by, or just has.
     Large,
-    /// One small step has come since.
-    Gap,
+    /// This many small steps have come since.
+    Gap(u8),
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -37,24 +39,25 @@ impl Stride {
             (_, MIN_SPLICE..) => Take::Splice,
             // A full frame overhangs its TLS record by a few bytes, which are read with the next head.
             (Self::Large, _) => Take::Read(opaque + HEAD_READ),
-            (Self::Gap, _) => Take::Read(opaque + GAP_READ),
+            (Self::Gap(_), _) => Take::Read(opaque + GAP_READ),
         }
     }
 
     /// After bytes whose longest payload was `longest`, with `opaque` to come.
     pub fn after_read(self, longest: usize, opaque: usize) -> Self {
-        self.after(longest >= LARGE || is_known_payload(opaque))
+        self.after(longest >= LARGE || is_known_payload(opaque), 1)
     }
 
     pub fn after_splice(self, count: usize) -> Self {
-        self.after(count >= MIN_SPLICE)
+        self.after(count >= MIN_SPLICE, GAP_SPLICES)
     }
 
-    fn after(self, was_large: bool) -> Self {
+    fn after(self, was_large: bool, longest_gap: u8) -> Self {
         match self {
             _ if was_large => Self::Large,
-            Self::Large => Self::Gap,
-            Self::Gap | Self::Small => Self::Small,
+            Self::Large => Self::Gap(1),
+            Self::Gap(steps) if steps < longest_gap => Self::Gap(steps + 1),
+            Self::Gap(_) | Self::Small => Self::Small,
         }
     }
 }
@@ -90,10 +93,12 @@ mod tests {
     }
 
     #[test]
-    fn a_run_outlasts_one_small_step_and_not_two() {
-        let once = Stride::Large.after_splice(9);
-        assert_eq!(once.next(BLIND), Take::Splice);
-        assert_eq!(once.after_splice(9).next(BLIND), Take::Read(FULL_READ));
-        assert_eq!(Stride::Large.after_read(9, 20).next(20), Take::Read(20 + GAP_READ));
+    fn a_run_outlasts_one_small_read_or_a_few_small_splices() {
+        let read_once = Stride::Large.after_read(9, 20);
+        assert_eq!(read_once.next(20), Take::Read(20 + GAP_READ));
+        assert_eq!(read_once.after_read(9, 20).next(20), Take::Read(FULL_READ));
+        let spliced = (0..GAP_SPLICES).fold(Stride::Large, |stride, _| stride.after_splice(9));
+        assert_eq!(spliced.next(BLIND), Take::Splice);
+        assert_eq!(spliced.after_splice(9).next(BLIND), Take::Read(FULL_READ));
     }
 }

@@ -17,7 +17,7 @@ use crate::net::NamedAddress;
 use crate::telemetry::MemberLabel;
 
 /// Past this, calls are counted under the address.
-const NAME_TIMEOUT: Duration = Duration::from_secs(4);
+pub(super) const NAME_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long an address that is no member's own waits for a reply that names one.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const LOG_INTERVAL: Duration = Duration::from_secs(600);

@@ -77,7 +77,9 @@ impl Link {
 
     /// From here on, with the keys of a handshake that has just ended on the socket.
     pub fn encrypt(&mut self, session: Session, in_kernel: bool) -> Result<(), Fault> {
-        self.layer = match in_kernel {
+        // With TLS 1.2, rustls and the kernel make AES-GCM's explicit nonces in different ways, so the kernel
+        // could repeat one that the handshake used. That would break the cipher.
+        self.layer = match in_kernel && session.is_tls13() {
             true => Layer::KernelTls(KernelTls::install(&self.socket, session)?.into()),
             false => Layer::UserTls(UserTls::new(session).into()),
         };

@@ -59,7 +59,6 @@ pub fn can_change_keys() -> bool {
 pub fn set_key(
     socket: &impl AsFd,
     direction: Direction,
-    version: u16,
     (sequence, secrets): (u64, ConnectionTrafficSecrets),
 ) -> io::Result<()> {
     let (cipher, key, iv) = match &secrets {
@@ -68,7 +67,7 @@ pub fn set_key(
         ConnectionTrafficSecrets::Chacha20Poly1305 { key, iv } => (Cipher::ChaCha20, key, iv),
         _ => return Err(io::ErrorKind::Unsupported.into()),
     };
-    let info = crypto_info(cipher, version, key.as_ref(), iv.as_ref(), sequence);
+    let info = crypto_info(cipher, key.as_ref(), iv.as_ref(), sequence);
     install(socket, direction, info)
 }
 
@@ -80,8 +79,8 @@ fn install(socket: &impl AsFd, direction: Direction, info: Option<TlsCryptoInfo>
     }?)
 }
 
-fn crypto_info(cipher: Cipher, version: u16, key: &[u8], nonce: &[u8], sequence: u64) -> Option<TlsCryptoInfo> {
-    let info = |cipher_type| libc::tls_crypto_info { version, cipher_type };
+fn crypto_info(cipher: Cipher, key: &[u8], nonce: &[u8], sequence: u64) -> Option<TlsCryptoInfo> {
+    let info = |cipher_type| libc::tls_crypto_info { version: libc::TLS_1_3_VERSION, cipher_type };
     let rec_seq = sequence.to_be_bytes();
     let (salt, iv) = (*nonce.first_chunk()?, *nonce.last_chunk()?);
     Some(match cipher {
@@ -114,7 +113,7 @@ fn try_cipher(cipher: Cipher) -> io::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let mut sender = TcpStream::connect(listener.local_addr()?)?;
     let (mut receiver, _) = listener.accept()?;
-    let key = || crypto_info(cipher, libc::TLS_1_3_VERSION, &[1; 32], &[2; 12], 0);
+    let key = || crypto_info(cipher, &[1; 32], &[2; 12], 0);
     for (socket, direction) in [(&sender, Direction::Send), (&receiver, Direction::Receive)] {
         attach(socket)?;
         install(socket, direction, key())?;

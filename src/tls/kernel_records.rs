@@ -8,7 +8,7 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, TlsGetRecordType, recvmsg}
 use rustls::client::ClientConnectionData;
 use rustls::kernel::KernelConnection;
 use rustls::server::ServerConnectionData;
-use rustls::{AlertDescription, InvalidMessage, ProtocolVersion};
+use rustls::{AlertDescription, InvalidMessage};
 use tokio::net::TcpStream;
 
 use super::kernel_keys::{Direction, can_change_keys, set_key};
@@ -24,7 +24,6 @@ const CLOSE_NOTIFY: u8 = 0;
 
 pub struct KernelTls {
     connection: Connection,
-    version: ProtocolVersion,
     reader: Reader,
     queued: VecDeque<Control>,
     usage: KeyUsage,
@@ -44,23 +43,22 @@ enum Control {
 }
 
 impl KernelTls {
-    /// No byte past the handshake's last record may have been read from `socket`.
+    /// For TLS 1.3 only. No byte past the handshake's last record may have been read from `socket`.
     pub fn install(socket: &TcpStream, session: Session) -> Result<Self, Fault> {
-        let (secrets, version, suite, connection) = match session {
+        let (secrets, suite, connection) = match session {
             Session::Client(connection) => {
                 let (secrets, own) = connection.dangerous_into_kernel_connection().map_err(Fault::Tls)?;
-                (secrets, own.protocol_version(), own.negotiated_cipher_suite(), Connection::Client(own))
+                (secrets, own.negotiated_cipher_suite(), Connection::Client(own))
             }
             Session::Server(connection) => {
                 let (secrets, own) = connection.dangerous_into_kernel_connection().map_err(Fault::Tls)?;
-                (secrets, own.protocol_version(), own.negotiated_cipher_suite(), Connection::Server(own))
+                (secrets, own.negotiated_cipher_suite(), Connection::Server(own))
             }
         };
-        set_key(socket, Direction::Send, version.into(), secrets.tx)?;
-        set_key(socket, Direction::Receive, version.into(), secrets.rx)?;
+        set_key(socket, Direction::Send, secrets.tx)?;
+        set_key(socket, Direction::Receive, secrets.rx)?;
         Ok(Self {
             connection,
-            version,
             reader: Reader::default(),
             queued: VecDeque::new(),
             usage: KeyUsage::new(suite, Unit::Blocks),
@@ -70,7 +68,7 @@ impl KernelTls {
 
     pub fn count_write(&mut self, length: usize) {
         self.usage.count_write(length);
-        if self.usage.wear() != Wear::Fresh && self.is_tls13() && can_change_keys() {
+        if self.usage.wear() != Wear::Fresh && can_change_keys() {
             self.queue(Control::KeyUpdate);
         }
     }
@@ -111,8 +109,8 @@ impl KernelTls {
             .map_err(io::Error::from)?;
         let (length, kind) = (message.bytes, message.cmsgs().map_err(io::Error::from)?.next());
         match (kind, &record[..length]) {
-            (Some(ControlMessageOwned::TlsGetRecordType(TlsGetRecordType::Alert)), &[level, description]) => {
-                self.on_alert(level, description)
+            (Some(ControlMessageOwned::TlsGetRecordType(TlsGetRecordType::Alert)), &[_level, description]) => {
+                self.on_alert(description)
             }
             (Some(ControlMessageOwned::TlsGetRecordType(TlsGetRecordType::Handshake)), messages) => {
                 self.on_handshake(socket, messages)
@@ -121,11 +119,10 @@ impl KernelTls {
         }
     }
 
-    fn on_alert(&mut self, level: u8, description: u8) -> Result<(), Fault> {
+    fn on_alert(&mut self, description: u8) -> Result<(), Fault> {
         match AlertDescription::from(description) {
             AlertDescription::CloseNotify => self.peer_closed = true,
             AlertDescription::UserCanceled => {}
-            _ if level == WARNING && !self.is_tls13() => {}
             alert => return Err(Fault::Tls(rustls::Error::AlertReceived(alert))),
         }
         Ok(())
@@ -158,17 +155,12 @@ impl KernelTls {
             (Connection::Server(server), Direction::Send) => server.update_tx_secret(),
             (Connection::Server(server), Direction::Receive) => server.update_rx_secret(),
         };
-        set_key(socket, direction, libc::TLS_1_3_VERSION, secrets.map_err(Fault::Tls)?)
-            .map_err(|_| Fault::KeyUpdateUnsupported)
+        set_key(socket, direction, secrets.map_err(Fault::Tls)?).map_err(|_| Fault::KeyUpdateUnsupported)
     }
 
     fn queue(&mut self, control: Control) {
         if !self.queued.contains(&control) {
             self.queued.push_back(control);
         }
-    }
-
-    fn is_tls13(&self) -> bool {
-        self.version == ProtocolVersion::TLSv1_3
     }
 }

@@ -2,14 +2,27 @@
 
 use std::ops::Deref;
 
-use rustls::CommonState;
 use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
 use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
 use rustls::unbuffered::{EncodeError, EncodeTlsData, UnbufferedStatus};
+use rustls::{CommonState, ProtocolVersion};
 
 pub enum Session {
     Client(UnbufferedClientConnection),
     Server(UnbufferedServerConnection),
+}
+
+impl Session {
+    pub fn is_tls13(&self) -> bool {
+        self.state().protocol_version() == Some(ProtocolVersion::TLSv1_3)
+    }
+
+    pub(super) fn state(&self) -> &CommonState {
+        match self {
+            Self::Client(connection) => connection.state(),
+            Self::Server(connection) => connection.state(),
+        }
+    }
 }
 
 pub trait Endpoint {

@@ -1,6 +1,5 @@
 //! TLS records in user space, through buffers that belong to the thread and not the connection.
 
-use rustls::SupportedCipherSuite;
 use rustls::unbuffered::{ConnectionState, EncryptError, UnbufferedStatus};
 
 use super::Fault;
@@ -31,11 +30,7 @@ pub struct Records {
 
 impl UserTls {
     pub fn new(session: Session) -> Self {
-        let suite = match &session {
-            Session::Client(connection) => connection.negotiated_cipher_suite(),
-            Session::Server(connection) => connection.negotiated_cipher_suite(),
-        };
-        let suite = suite.filter(|suite| matches!(suite, SupportedCipherSuite::Tls12(_)));
+        let suite = session.state().negotiated_cipher_suite().filter(|_| !session.is_tls13());
         Self { session, records: Records::default(), usage: suite.map(|suite| KeyUsage::new(suite, Unit::Records)) }
     }
 

@@ -19,7 +19,7 @@ fn with_tls_1_2_it_is_closed_between_calls() {
 
 #[test]
 fn with_no_quiet_moment_it_is_reset_at_the_limit() {
-    reset_at_the_limit("--ktls=off");
+    reset_at_the_limit(TLS12, "--ktls=off");
 }
 
 #[test]
@@ -63,10 +63,10 @@ pub fn closed_between_calls(suite: CipherSuite, flags: &str) {
     post(&connect(&server), RECORD).unwrap();
 }
 
-pub fn reset_at_the_limit(flags: &str) {
+pub fn reset_at_the_limit(suite: CipherSuite, flags: &str) {
     let lab = Lab::new();
     let (sender, received) = std::sync::mpsc::channel();
-    let server = lab.tls_server(TLS12, move |stream| {
+    let server = lab.tls_server(suite, move |stream| {
         let mut bytes = Vec::new();
         _ = stream.read_to_end(&mut bytes);
         sender.send(bytes.len()).unwrap();
@@ -79,9 +79,9 @@ pub fn reset_at_the_limit(flags: &str) {
     sidecar.expect("tls_errors_total reason=key_usage_limit", 1);
 }
 
-pub fn small_calls_count_as_their_blocks(flags: &str) {
+pub fn small_calls_count_as_their_blocks(suite: CipherSuite, flags: &str) {
     let lab = Lab::new();
-    let server = lab.tls_server(TLS12, answer_posts);
+    let server = lab.tls_server(suite, answer_posts);
     let sidecar = with_lowered_limit(flags);
     let app = connect(&server);
     (0..500).for_each(|_| post(&app, 100).unwrap());

@@ -88,18 +88,41 @@ fn a_key_update_is_sent_near_the_usage_limit_or_where_the_kernel_cannot_it_close
 }
 
 #[test]
-fn with_tls_1_2_a_worn_key_closes_between_calls() {
-    key_usage::closed_between_calls(TLS12, ON);
+fn with_tls_1_2_no_explicit_nonce_is_used_twice() {
+    let lab = Lab::new();
+    let (sender, nonces) = std::sync::mpsc::channel();
+    let server = lab.tls_server(TLS12, move |stream| {
+        // The handshake's last record has sequence number 0, and these have the next ones.
+        let next_nonce = |_| {
+            let mut head = [0; 5];
+            stream.sock.read_exact(&mut head).unwrap();
+            let mut record = vec![0; u16::from_be_bytes([head[3], head[4]]).into()];
+            stream.sock.read_exact(&mut record).unwrap();
+            stream.write_all(b"!").unwrap();
+            u64::from_be_bytes(*record.first_chunk().unwrap())
+        };
+        sender.send((1..=8).map(next_nonce).collect::<Vec<_>>()).unwrap();
+    });
+    let _sidecar = lab.sidecar(ON);
+    for _ in 0..4 {
+        let mut app = connect(&server);
+        (1..=8).for_each(|_| app.write_all(b"hello").and_then(|()| app.read_exact(&mut [0])).unwrap());
+        // One starting value XOR the sequence number never repeats, and the handshake used that same rule.
+        let starts: Vec<_> = (1..).zip(nonces.recv().unwrap()).map(|(sequence, nonce)| sequence ^ nonce).collect();
+        assert_eq!(starts, [starts[0]; 8]);
+    }
 }
 
 #[test]
 fn a_spent_key_resets() {
-    key_usage::reset_at_the_limit(ON);
+    if !kernel_changes_keys() {
+        key_usage::reset_at_the_limit(TLS13, ON);
+    }
 }
 
 #[test]
 fn small_calls_count_as_their_blocks() {
-    key_usage::small_calls_count_as_their_blocks(ON);
+    key_usage::small_calls_count_as_their_blocks(TLS13, ON);
 }
 
 #[test]

@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rcgen::SanType;
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::aws_lc_rs;
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{NoServerSessionStorage, UnbufferedServerConnection};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
+use super::key_usage::CIPHER_SUITES;
 use super::{Certificate, LocalCa};
 
 const MAX_LEAVES: usize = 64;
@@ -47,7 +48,8 @@ impl AppServer {
         alpn: Option<Vec<u8>>,
     ) -> Result<(UnbufferedServerConnection, Arc<CertifiedKey>), Error> {
         let certified = self.leaf(names(member, dialled)).map_err(|error| Error::General(error.to_string()))?;
-        let mut config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+        let provider = CryptoProvider { cipher_suites: CIPHER_SUITES.clone(), ..aws_lc_rs::default_provider() };
+        let mut config = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(Arc::new(AnyClient))
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(certified.clone())));

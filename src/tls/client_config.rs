@@ -11,6 +11,7 @@ use rustls::sign::SingleCertAndKey;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, OtherError, SignatureScheme};
 use webpki::RawPublicKeyEntity;
 
+use super::key_usage::CIPHER_SUITES;
 use super::{Certificate, Fault, Identity, Trust};
 use crate::telemetry::{Failure, TlsReason};
 
@@ -40,7 +41,8 @@ impl Rejection {
 pub fn client_config(trust: Arc<Trust>, identity: Arc<Identity>, extract_secrets: bool) -> Arc<ClientConfig> {
     // By default, a member with no ML-KEM would get P-384, which costs it about half a millisecond a handshake.
     let kx_groups = vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
-    let provider = Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() });
+    let provider =
+        Arc::new(CryptoProvider { kx_groups, cipher_suites: CIPHER_SUITES.clone(), ..aws_lc_rs::default_provider() });
     let certified = identity.pair.as_ref().map(|pair| SingleCertAndKey::from(pair.certified.clone()));
     let verifier = Verifier { trust, identity, algorithms: provider.signature_verification_algorithms };
     let builder = ClientConfig::builder_with_provider(provider)

@@ -12,7 +12,7 @@ use rustls::{AlertDescription, InvalidMessage};
 use tokio::net::TcpStream;
 
 use super::kernel_keys::{Direction, can_change_keys, set_key};
-use super::key_usage::{KeyUsage, MAX_RECORD, Unit, Wear};
+use super::key_usage::{KeyUsage, MAX_RECORD, Wear};
 use super::post_handshake::{KEY_UPDATE, Message, Reader};
 use super::{Fault, Session};
 use crate::net::sys::send_tls_record;
@@ -61,7 +61,7 @@ impl KernelTls {
             connection,
             reader: Reader::default(),
             queued: VecDeque::new(),
-            usage: KeyUsage::new(suite, Unit::Blocks),
+            usage: KeyUsage::new(suite),
             peer_closed: false,
         })
     }

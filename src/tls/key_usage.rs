@@ -1,24 +1,32 @@
 //! How much one key may encrypt. The kernel never watches that, and with TLS 1.2 rustls closes in mid-call.
 
-use rustls::SupportedCipherSuite;
+use std::sync::LazyLock;
+
+use rustls::crypto::{CipherSuiteCommon, aws_lc_rs};
+use rustls::{SupportedCipherSuite, Tls12CipherSuite};
 
 pub const MAX_RECORD: usize = 16 * 1024;
 const BLOCK: usize = 16;
 /// In full records: room for the write that crosses the limit, and for a key update.
 const MARGIN: u64 = 64;
 
+/// rustls counts every record as a full one, and so would end a TLS 1.2 connection after four hours of 1,000 small
+/// calls a second. These are its suites without that count. [`KeyUsage`] keeps the real limit.
+pub static CIPHER_SUITES: LazyLock<Vec<SupportedCipherSuite>> = LazyLock::new(|| {
+    let without_record_limit = |suite: &SupportedCipherSuite| match *suite {
+        SupportedCipherSuite::Tls12(suite) => {
+            let common = CipherSuiteCommon { confidentiality_limit: u64::MAX, ..suite.common };
+            SupportedCipherSuite::Tls12(Box::leak(Box::new(Tls12CipherSuite { common, ..*suite })))
+        }
+        tls13 => tls13,
+    };
+    aws_lc_rs::DEFAULT_CIPHER_SUITES.iter().map(without_record_limit).collect()
+});
+
+/// In blocks of 16 bytes, which is what AES-GCM's bound is about: 2²⁴ full records are 2³⁴ of them.
 pub struct KeyUsage {
-    unit: Unit,
     used: u64,
     limit: u64,
-}
-
-#[derive(Clone, Copy)]
-pub enum Unit {
-    /// As rustls counts, however short they are.
-    Records,
-    /// What AES-GCM's bound is about: 2²⁴ full records are 2³⁴ of these.
-    Blocks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,26 +38,19 @@ pub enum Wear {
 }
 
 impl KeyUsage {
-    pub fn new(suite: SupportedCipherSuite, unit: Unit) -> Self {
-        let records = match suite {
+    pub fn new(suite: SupportedCipherSuite) -> Self {
+        let original = aws_lc_rs::DEFAULT_CIPHER_SUITES.iter().find(|original| original.suite() == suite.suite());
+        let records = match original.unwrap_or(&suite) {
             SupportedCipherSuite::Tls12(suite) => suite.common.confidentiality_limit,
             SupportedCipherSuite::Tls13(suite) => suite.common.confidentiality_limit,
         };
         let records = lowered_limit().unwrap_or(records.saturating_sub(MARGIN));
-        let limit = match unit {
-            Unit::Records => records,
-            Unit::Blocks => records.saturating_mul((MAX_RECORD / BLOCK) as u64),
-        };
-        Self { unit, used: 0, limit }
+        Self { used: 0, limit: records.saturating_mul((MAX_RECORD / BLOCK) as u64) }
     }
 
     pub fn count_write(&mut self, length: usize) {
-        let records = length.div_ceil(MAX_RECORD);
-        self.used += match self.unit {
-            Unit::Records => records,
-            // A record's last block may be part full, and its tag takes one more.
-            Unit::Blocks => length / BLOCK + 2 * records,
-        } as u64;
+        // A record's last block may be part full, and its tag takes one more.
+        self.used += (length / BLOCK + 2 * length.div_ceil(MAX_RECORD)) as u64;
     }
 
     pub fn wear(&self) -> Wear {
@@ -81,7 +82,7 @@ mod tests {
     #[test]
     fn an_aes_key_lasts_for_256_gib_and_a_chacha_key_for_ever() {
         let wear = |suite, gib| {
-            let mut usage = KeyUsage::new(suite, Unit::Blocks);
+            let mut usage = KeyUsage::new(suite);
             (0..gib).for_each(|_| usage.count_write(GIB));
             usage.wear()
         };
@@ -93,8 +94,16 @@ mod tests {
     }
 
     #[test]
+    fn with_tls_1_2_the_limit_is_kept_here_and_not_by_rustls() {
+        let id = rustls::CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256;
+        let suite = *CIPHER_SUITES.iter().find(|suite| suite.suite() == id).unwrap();
+        assert!(matches!(suite, SupportedCipherSuite::Tls12(suite) if suite.common.confidentiality_limit == u64::MAX));
+        assert_eq!(KeyUsage::new(suite).limit, KeyUsage::new(TLS13_AES_128_GCM_SHA256).limit);
+    }
+
+    #[test]
     fn a_small_write_counts_as_its_own_blocks() {
-        let mut usage = KeyUsage::new(TLS13_AES_128_GCM_SHA256, Unit::Blocks);
+        let mut usage = KeyUsage::new(TLS13_AES_128_GCM_SHA256);
         usage.count_write(100);
         assert_eq!(usage.used, 8);
     }

@@ -3,7 +3,7 @@
 use rustls::unbuffered::{ConnectionState, EncryptError, UnbufferedStatus};
 
 use super::Fault;
-use super::key_usage::{KeyUsage, Unit, Wear};
+use super::key_usage::{KeyUsage, Wear};
 use super::session::{Endpoint, Session, encode};
 
 /// Records are read this far into a buffer, so that their plaintext can gather at its start. It is the
@@ -31,7 +31,7 @@ pub struct Records {
 impl UserTls {
     pub fn new(session: Session) -> Self {
         let suite = session.state().negotiated_cipher_suite().filter(|_| !session.is_tls13());
-        Self { session, records: Records::default(), usage: suite.map(|suite| KeyUsage::new(suite, Unit::Records)) }
+        Self { session, records: Records::default(), usage: suite.map(KeyUsage::new) }
     }
 
     pub fn wear(&self) -> Wear {

@@ -23,6 +23,11 @@ fn with_no_quiet_moment_it_is_reset_at_the_limit() {
 }
 
 #[test]
+fn with_tls_1_2_small_calls_count_as_their_blocks() {
+    small_calls_count_as_their_blocks(TLS12, "--ktls=off");
+}
+
+#[test]
 fn where_calls_cannot_be_seen_it_is_closed_in_a_silence() {
     closed_between_calls(TLS12, "--ktls=off --mode=l4");
 }
@@ -36,7 +41,7 @@ fn a_translator_stops_at_the_limit() {
     });
     let _sidecar = with_lowered_limit("--ktls=off --translate=v2");
     let app = connect(&server);
-    let answered = (0..200).take_while(|_| post(&app, 100).is_ok()).count();
+    let answered = (0..200).take_while(|_| post(&app, RECORD).is_ok()).count();
     assert!((16..=64).contains(&answered), "{answered}");
 }
 

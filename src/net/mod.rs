@@ -23,6 +23,6 @@ pub use dns::{Age, Dns};
 pub use interfaces::{loopbacks, own_addresses};
 pub use listener::{Accepted, Listener, canonical, reset_on_close};
 pub use loops::{LoopMark, Loops, Signature};
-pub use owner::socket_owner;
+pub use owner::{Owner, socket_owner};
 pub use pipe::{Pipe, allow_pipes};
 pub use signals::StopSignals;

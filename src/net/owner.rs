@@ -10,9 +10,29 @@ const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const REQUEST_LENGTH: u32 = 16 + 56;
 /// In `nlmsghdr` and `inet_diag_msg`: `idiag_uid`, which `idiag_inode` follows.
 const UID_OFFSET: usize = 16 + 64;
+/// In the same: `idiag_state`.
+const STATE_OFFSET: usize = 16 + 1;
+const TCP_LISTEN: u8 = 10;
 
-/// Of the TCP socket at `local` that is connected to `remote`. `None` once it has been closed.
-pub fn socket_owner(local: SocketAddr, remote: SocketAddr) -> Option<u32> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// A process has it open, though it may have shut down its sending side.
+    User(u32),
+    /// Its process has closed it, and only the kernel still keeps it.
+    Closed,
+}
+
+impl Owner {
+    pub fn uid(self) -> Option<u32> {
+        match self {
+            Self::User(uid) => Some(uid),
+            Self::Closed => None,
+        }
+    }
+}
+
+/// Of the TCP socket at `local` that is connected to `remote`. `None` if there is none, or the kernel does not tell.
+pub fn socket_owner(local: SocketAddr, remote: SocketAddr) -> Option<Owner> {
     let padded = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
         IpAddr::V6(ip) => ip.octets().into(),
@@ -38,6 +58,9 @@ pub fn socket_owner(local: SocketAddr, remote: SocketAddr) -> Option<u32> {
     let mut reply = [0; 512];
     let length = (&socket).read(&mut reply).ok()?;
     let number = |offset: usize| reply[..length].get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes);
-    let is_open = reply[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && number(UID_OFFSET + 4)? != 0;
-    number(UID_OFFSET).filter(|_| is_open)
+    // With no such connection, the kernel answers for a listener on that port, if there is one.
+    if reply[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() || reply[STATE_OFFSET] == TCP_LISTEN {
+        return None;
+    }
+    Some(if number(UID_OFFSET + 4)? == 0 { Owner::Closed } else { Owner::User(number(UID_OFFSET)?) })
 }

@@ -7,7 +7,11 @@ use std::mem::{size_of, zeroed};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
+const TCP_ESTABLISHED: u8 = 1;
+
 pub struct TcpInfo {
+    /// False once either end has sent a FIN or a reset.
+    pub is_established: bool,
     /// The least of the last minutes. The smoothed one also has the peer's delayed ACKs in it.
     pub rtt: Duration,
     pub since_last_ack: Duration,
@@ -36,6 +40,7 @@ pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
         return Err(io::Error::last_os_error());
     }
     Ok(TcpInfo {
+        is_established: info.tcpi_state == TCP_ESTABLISHED,
         rtt: Duration::from_micros(info.tcpi_min_rtt.min(info.tcpi_rtt).into()),
         since_last_ack: Duration::from_millis(info.tcpi_last_ack_recv.into()),
         awaits_ack: info.tcpi_unacked > 0 || info.tcpi_probes > 1,

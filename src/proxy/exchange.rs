@@ -8,16 +8,16 @@ use futures_util::future::{BoxFuture, Fuse, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
-use super::Proxy;
 use super::destination::Upstream;
 use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
+use super::{Proxy, app_socket};
 use crate::capture::original_destination;
 use crate::cluster::{Connected, Expected, Fence, Origin, Target, Verified};
 use crate::config::{Mode, Translate};
 use crate::etcd::{ClientUrls, Responder};
 use crate::net::{NamedAddress, reset_on_close};
-use crate::protocol::{ListId, Notice, Observer, Side, Sides};
+use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
 use crate::relay::{CloseReason, Link, Progress, Relay};
 use crate::telemetry::activity::Caller;
 use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal};
@@ -59,6 +59,15 @@ pub async fn exchange(
     let Upstream { connected, protocol, is_http_proxy, listener, name, is_nameless, trusted, translated, _hello_mark } =
         upstream;
     let (address, fences) = (connected.address, proxy.settings.fence_leaderless);
+    // With its own TLS, the app would have sent nothing until now. It may have written a newer value elsewhere
+    // since it gave up. An app whose TLS is ended here has indeed sent nothing.
+    if matches!(protocol, Protocol::Http1 | Protocol::Other)
+        && !app.is_encrypted()
+        && app_socket::has_left(app.socket())
+    {
+        proxy.telemetry.refused(Refusal::AppLeft, Some(&address.to_string()));
+        return Outcome::Reset;
+    }
     let at = NamedAddress { address, name };
     let mut exchange = Exchange {
         proxy,

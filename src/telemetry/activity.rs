@@ -197,7 +197,7 @@ impl Caller {
 
     /// Looked up when it is first wanted, which must be before the app closes.
     pub fn uid(&self) -> Option<u32> {
-        *self.uid.get_or_init(|| self.addresses.and_then(|(own, dialled)| socket_owner(own, dialled)))
+        *self.uid.get_or_init(|| self.addresses.and_then(|(own, dialled)| socket_owner(own, dialled)?.uid()))
     }
 }
 

@@ -223,6 +223,9 @@ causes! {
         Fenced = "fenced",
             "the member has no leader while another has, so --fence-leaderless refused the connection",
             "repair that member's peer network";
+        AppLeft = "app_left",
+            "the app gave up before its member was reached, so its request was dropped and not delivered late",
+            "nothing, if it is rare; otherwise find out why the member is slow to reach, or have the app wait for its replies";
         BadClientHello = "bad_client_hello",
             "an app's ClientHello was cut short, oversized or malformed",
             "nothing, if it is a health check; otherwise have the app use TLS 1.2 or later";

@@ -3,6 +3,7 @@
 
 mod lab;
 
+mod abandoned;
 mod aliases;
 mod app_tls;
 mod capture;

@@ -52,7 +52,7 @@ impl From<Listing> for MemberRow {
         Self {
             name: label.unwrap_or_default(),
             id: member.id.to_string(),
-            cluster_id: cluster.to_string(),
+            cluster_id: cluster.id.to_string(),
             learner: member.is_learner,
             client_urls: member.client_urls,
             peer_urls: member.peer_urls,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::keys::ClusterKey;
 use crate::etcd::{ClusterId, Member, MemberId};
 use crate::state::{self, Loaded, StateError};
 
@@ -14,12 +15,21 @@ const VERSION: u64 = 1;
 pub struct Entry {
     pub port: u16,
     pub member: Member,
-    /// Release 0.1.0 neither writes nor reads this and the next.
+    /// This and the fields after it are missing in older files.
     #[serde(default)]
     pub cluster_id: ClusterId,
     /// Whether that is the cluster that `--endpoints` led to.
     #[serde(default)]
     pub from_endpoints: bool,
+    /// Tells apart clusters that have the same id.
+    #[serde(default)]
+    pub twin: u16,
+}
+
+impl Entry {
+    pub fn cluster(&self) -> ClusterKey {
+        ClusterKey { id: self.cluster_id, twin: self.twin }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

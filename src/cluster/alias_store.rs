@@ -13,7 +13,8 @@ use super::alias_file::{AliasFile, Entry};
 use super::aliases::{self, Alias, PORTS};
 use super::cluster::Cluster;
 use super::discovery::{Discovery, REFRESH_INTERVAL};
-use crate::etcd::{ClusterId, Member, MemberId};
+use super::keys::ClusterKey;
+use crate::etcd::{Member, MemberId};
 use crate::net::Listener;
 use crate::state::StateError;
 
@@ -48,14 +49,15 @@ impl AliasStore {
         let store =
             Self { discovery, file, saved: watch::Sender::new(entries.clone()), opened, assigning: Mutex::default() };
         let registry = &store.discovery.registry;
-        entries.iter().find(|entry| entry.from_endpoints).inspect(|entry| registry.set_home(entry.cluster_id));
-        for Entry { port, member, cluster_id, .. } in entries.into_iter().take(MAX_ALIASES) {
+        entries.iter().find(|entry| entry.from_endpoints).inspect(|entry| registry.set_home(entry.cluster()));
+        for entry in entries.into_iter().take(MAX_ALIASES) {
+            let (cluster, Entry { port, member, .. }) = (entry.cluster(), entry);
             let listener = store.listen(port);
             if listener.is_none() {
                 let member = &member.name;
                 tracing::warn!(member, port, "an alias's port is in use; the member gets a new one in the next list");
             }
-            registry.get_or_add(cluster_id).aliases.lock().insert(Alias { port, member, listener });
+            registry.get_or_add(cluster).aliases.lock().insert(Alias { port, member, listener });
         }
         Ok((store.into(), listeners))
     }
@@ -69,14 +71,14 @@ impl AliasStore {
         let registry = &self.discovery.registry;
         registry.claim_alias(cluster, member.id);
         let mut holders =
-            registry.all().into_iter().filter(|any| cluster.id == ClusterId::NONE || any.id == cluster.id);
+            registry.all().into_iter().filter(|any| cluster.key == ClusterKey::NONE || any.key == cluster.key);
         if let Some(address) = holders.find_map(|holder| holder.aliases.lock().address_of(member.id)) {
             return Ok(address);
         }
         cluster.aliases.lock().remove(member.id);
         if self.entries().len() >= MAX_ALIASES {
             let silent = registry.all().into_iter().filter(|other| other.last_heard().elapsed() > SILENT_TTL);
-            silent.filter(|other| other.id != cluster.id).for_each(|other| registry.forget(&other));
+            silent.filter(|other| other.key != cluster.key).for_each(|other| registry.forget(&other));
         }
         let taken: Vec<_> = self.entries().iter().map(|entry| entry.port).collect();
         if taken.len() >= MAX_ALIASES {
@@ -120,9 +122,15 @@ impl AliasStore {
     fn entries(&self) -> Vec<Entry> {
         let (registry, mut entries) = (&self.discovery.registry, Vec::new());
         for cluster in registry.all() {
-            let (cluster_id, from_endpoints) = (cluster.id, registry.home() == Some(cluster.id));
-            let entry =
-                |alias: &Alias| Entry { port: alias.port, member: alias.member.clone(), cluster_id, from_endpoints };
+            let (ClusterKey { id: cluster_id, twin }, from_endpoints) =
+                (cluster.key, registry.home() == Some(cluster.key));
+            let entry = |alias: &Alias| Entry {
+                port: alias.port,
+                member: alias.member.clone(),
+                cluster_id,
+                from_endpoints,
+                twin,
+            };
             entries.extend(cluster.aliases.lock().iter().map(entry));
         }
         entries

@@ -15,8 +15,9 @@ use super::call::CallError;
 use super::discovery::{ANSWER_TTL, Discovery};
 use super::expected::mismatch;
 use super::home::{self, Vote};
+use super::keys::ClusterKey;
 use super::probe::{Probe, State};
-use crate::etcd::{ClusterId, Member};
+use crate::etcd::Member;
 use crate::net::{Age, Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Telemetry};
 
@@ -26,7 +27,7 @@ pub(super) const STAGGER: Duration = Duration::from_millis(250);
 pub struct Balancer {
     discovery: Arc<Discovery>,
     telemetry: Arc<Telemetry>,
-    elections: Cache<(), Option<ClusterId>>,
+    elections: Cache<(), Option<ClusterKey>>,
     election_began: Mutex<Instant>,
     checks: Cache<NamedAddress, Probe>,
     turn: AtomicUsize,
@@ -46,8 +47,8 @@ impl Balancer {
         })
     }
 
-    /// The cluster that `--endpoints` lead to now. [`ClusterId::NONE`] is a server that has no ids.
-    pub async fn home(self: &Arc<Self>) -> Option<ClusterId> {
+    /// The cluster that `--endpoints` lead to now. [`ClusterKey::NONE`] is a server that has no ids.
+    pub async fn home(self: &Arc<Self>) -> Option<ClusterKey> {
         let registry = &self.discovery.registry;
         let elect = || {
             *self.election_began.lock() = Instant::now();
@@ -65,7 +66,7 @@ impl Balancer {
 
     /// A voting member of `home` that has a leader, or failing that one that answers at all, so that
     /// the app hears etcd's own error. Failures have been counted.
-    pub async fn pick(self: &Arc<Self>, home: Option<ClusterId>, excluded: &[NamedAddress]) -> Option<NamedAddress> {
+    pub async fn pick(self: &Arc<Self>, home: Option<ClusterKey>, excluded: &[NamedAddress]) -> Option<NamedAddress> {
         let mut queue = self.candidates(home, excluded).await.into_iter();
         let (mut racing, mut fallback, mut silent) = (FuturesUnordered::new(), None, None);
         loop {
@@ -95,7 +96,7 @@ impl Balancer {
         registry.home().and_then(|home| registry.get(home)).is_some_and(|home| !home.list().is_empty())
     }
 
-    async fn elect(self: Arc<Self>) -> Option<ClusterId> {
+    async fn elect(self: Arc<Self>) -> Option<ClusterKey> {
         let Discovery { connector, registry, .. } = &*self.discovery;
         let endpoints = &connector.settings.endpoints;
         let votes = collect(endpoints.iter().map(|endpoint| self.vote(endpoint)).collect(), endpoints.len()).await;
@@ -136,7 +137,7 @@ impl Balancer {
     }
 
     /// In turn, with those that could not serve last time at the end.
-    async fn candidates(self: &Arc<Self>, home: Option<ClusterId>, excluded: &[NamedAddress]) -> Vec<NamedAddress> {
+    async fn candidates(self: &Arc<Self>, home: Option<ClusterKey>, excluded: &[NamedAddress]) -> Vec<NamedAddress> {
         let Discovery { connector, registry, .. } = &*self.discovery;
         let cluster = home.and_then(|home| registry.get(home));
         let voters = cluster.map(|cluster| cluster.members.lock().voters_addresses()).unwrap_or_default();
@@ -169,9 +170,10 @@ impl Balancer {
         for address in &bad {
             if let (Some(Ok(answer)), Some(home)) =
                 (self.checks.last(address), home.and_then(|home| registry.get(home)))
-                && answer.cluster() != home.id
+                && answer.cluster() != home.key
             {
-                self.telemetry.finding(Finding::ClusterMismatch, &mismatch(address.address, answer.cluster(), home.id));
+                self.telemetry
+                    .finding(Finding::ClusterMismatch, &mismatch(address.address, answer.cluster(), home.key));
                 // Its member has probably moved.
                 drop(self.discovery.settle(home, ANSWER_TTL));
             }

@@ -1,6 +1,7 @@
 //! One gRPC connection that the sidecar itself speaks on. It closes when its last clone is dropped.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -29,6 +30,7 @@ const FRAME_BUDGET: usize = 16 * WINDOW as usize;
 
 #[derive(Clone)]
 pub struct Channel {
+    pub address: SocketAddr,
     pub server: Arc<Verified>,
     authority: Authority,
     sender: SendRequest<Bytes>,
@@ -70,7 +72,10 @@ impl Channel {
             _ = connection.await;
             drop(mark);
         };
-        Ok((Self { server: server.into(), authority, sender, receipt, connector: connector.clone() }, connection))
+        Ok((
+            Self { address, server: server.into(), authority, sender, receipt, connector: connector.clone() },
+            connection,
+        ))
     }
 
     pub fn is_open(&self) -> bool {

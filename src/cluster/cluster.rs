@@ -10,15 +10,17 @@ use parking_lot::Mutex;
 
 use super::aliases::Aliases;
 use super::connector::{Connector, Target};
+use super::keys::ClusterKey;
 use super::members::{Members, claim};
+use super::registry::Sighting;
 use super::succession::Silence;
-use crate::etcd::{ClusterId, Member};
+use crate::etcd::{Member, MemberId};
 use crate::net::{Age, HostPort, NamedAddress};
 use crate::tls::Claim;
 
 pub struct Cluster {
-    /// [`ClusterId::NONE`] holds the aliases whose cluster is not known yet.
-    pub id: ClusterId,
+    /// [`ClusterKey::NONE`] holds the aliases whose cluster is not known yet.
+    pub key: ClusterKey,
     pub members: Mutex<Members>,
     pub(super) aliases: Mutex<Aliases>,
     connector: Arc<Connector>,
@@ -29,13 +31,46 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub(super) fn new(id: ClusterId, connector: Arc<Connector>) -> Self {
+    pub(super) fn new(key: ClusterKey, connector: Arc<Connector>) -> Self {
         let members = Mutex::new(Members::new(Instant::now()));
-        Self { id, members, aliases: Mutex::default(), connector, reviewed: false.into(), is_former_home: false.into() }
+        Self {
+            key,
+            members,
+            aliases: Mutex::default(),
+            connector,
+            reviewed: false.into(),
+            is_former_home: false.into(),
+        }
     }
 
     pub fn list(&self) -> Vec<Member> {
         self.members.lock().list().to_vec()
+    }
+
+    /// Whether a server with this cluster's id is of another cluster all the same: it advertises other URLs for
+    /// every member, or has another server's certificate than the one that this member has shown.
+    pub(super) fn is_twin(&self, server: &Sighting<'_>, member: MemberId) -> bool {
+        let (known, members) = (self.known_members(), self.members.lock());
+        let Sighting { address, certificate, list } = *server;
+        if members.observed_at(address) == Some(member) && members.has_shown(certificate.fingerprint, Some(member)) {
+            return false;
+        }
+        let started = list.iter().filter(|listed| !listed.client_urls.is_empty());
+        let same_urls: Vec<_> = started
+            .filter_map(|listed| {
+                let known = known.iter().find(|known| known.id == listed.id && !known.client_urls.is_empty())?;
+                Some(known.client_urls == listed.client_urls)
+            })
+            .collect();
+        // A certificate for addresses alone changes whenever its member moves, and the list says where to.
+        let has_moved = || {
+            let own = list.iter().chain(&known).filter(|listed| listed.id == member).flat_map(Member::endpoints);
+            certificate.hosts().next().is_none()
+                && own.filter(|own| !own.is_local()).any(|own| certificate.is_valid_for(&own.host))
+        };
+        let last_shown = members.certificates().find(|(_, by)| *by == member);
+        !same_urls.is_empty() && !same_urls.contains(&true)
+            || last_shown.is_some_and(|(shown, _)| !shown.is_like(certificate) && !has_moved())
     }
 
     /// Only this cluster's list vouches for the server. If that is thought to be `member`, it may prove its names.

@@ -14,9 +14,10 @@ use super::channel::Channel;
 use super::channels::Channels;
 use super::cluster::Cluster;
 use super::connector::{Connector, Target};
+use super::keys::{ClusterKey, MemberKey};
 use super::probe::{self, Answer, Probe, State};
 use super::registry::Registry;
-use crate::etcd::{ClusterId, Member, MemberId, Responder};
+use crate::etcd::{Member, MemberId};
 use crate::net::{Cache, NamedAddress};
 
 /// How long an answer is good for where it decides a route.
@@ -36,7 +37,7 @@ pub struct Discovery {
     pub(super) listeners: Vec<SocketAddr>,
     /// By address, and by the member whose names the server may prove, if any.
     probes: Cache<(NamedAddress, Option<MemberId>), Probe>,
-    settling: Cache<ClusterId, ()>,
+    settling: Cache<ClusterKey, ()>,
 }
 
 impl Discovery {
@@ -89,7 +90,7 @@ impl Discovery {
     }
 
     /// Reads the member list at an address that is new, or where an unknown member has answered.
-    pub async fn discover(self: &Arc<Self>, at: &NamedAddress, responder: Option<Responder>) -> Probe {
+    pub async fn discover(self: &Arc<Self>, at: &NamedAddress, responder: Option<MemberKey>) -> Probe {
         let gives_list = |probe: Probe| probe.is_ok_and(|last| last.list.is_ok() && last.responder.is_some());
         let is_news = responder.is_some() && self.probes.last(&(at.clone(), None)).is_none_or(gives_list);
         let answer = self.probe(at, if is_news { ANSWER_TTL } else { REFRESH_INTERVAL }).await?;
@@ -100,7 +101,7 @@ impl Discovery {
     }
 
     /// Waits for as long as it takes until the member at an address has a name.
-    pub async fn await_name(self: &Arc<Self>, at: &NamedAddress, responder: Option<Responder>) -> String {
+    pub async fn await_name(self: &Arc<Self>, at: &NamedAddress, responder: Option<MemberKey>) -> String {
         let mut changes = self.registry.changes();
         loop {
             let known = responder.or_else(|| self.registry.member_at(at.address));
@@ -114,7 +115,7 @@ impl Discovery {
     }
 
     /// Takes up a list that the server which gave `source` has sent, to the sidecar or to an app.
-    pub fn adopt(self: &Arc<Self>, cluster: ClusterId, list: &[Member], source: &Answer) {
+    pub fn adopt(self: &Arc<Self>, cluster: ClusterKey, list: &[Member], source: &Answer) {
         if self.registry.learn(cluster, &source.identity, list, source.state == State::Serving) {
             let (discovery, cluster) = (self.clone(), self.registry.get_or_add(cluster));
             tokio::spawn(async move {
@@ -130,10 +131,10 @@ impl Discovery {
     /// Gives a cluster's addresses their names, and forgets the clusters that it has replaced.
     pub fn settle(self: &Arc<Self>, cluster: Arc<Cluster>, max_age: Duration) -> BoxFuture<'static, ()> {
         let discovery = self.clone();
-        self.settling.fresh(cluster.id, max_age, || async move {
+        self.settling.fresh(cluster.key, max_age, || async move {
             let review = async {
                 if !cluster.is_reviewed() && !cluster.list().is_empty() {
-                    let others = discovery.registry.all().into_iter().filter(|other| other.id != cluster.id);
+                    let others = discovery.registry.all().into_iter().filter(|other| other.key != cluster.key);
                     join_all(others.map(|other| discovery.review(other)).collect::<Vec<_>>()).await;
                     cluster.set_reviewed();
                     discovery.registry.changed();
@@ -148,7 +149,7 @@ impl Discovery {
         _ = timeout(self.connector.timeout, self.resolve(&cluster)).await;
         for at in self.registry.addresses_of(&cluster) {
             let probe = self.probe(&at, REFRESH_INTERVAL / 2).await;
-            if probe.is_ok_and(|answer| answer.cluster() == cluster.id && answer.state == State::Serving) {
+            if probe.is_ok_and(|answer| answer.cluster() == cluster.key && answer.state == State::Serving) {
                 return;
             }
         }
@@ -198,8 +199,8 @@ impl Discovery {
         let newer = self.registry.all().into_iter().filter(|other| other.last_heard() > cluster.last_heard());
         let lists: Vec<_> = newer.map(|other| other.list()).collect();
         // Aliases that no list has claimed, while one has claimed others, are those of members that left.
-        let were_left_out = cluster.id == ClusterId::NONE && self.registry.has_claimed_aliases();
-        let is_unused = silence.members.is_empty() && self.registry.home() != Some(cluster.id);
+        let were_left_out = cluster.key == ClusterKey::NONE && self.registry.has_claimed_aliases();
+        let is_unused = silence.members.is_empty() && self.registry.home() != Some(cluster.key);
         if is_unused || were_left_out || silence.is_final(&lists) {
             self.registry.forget(&cluster);
         }
@@ -215,13 +216,13 @@ impl Discovery {
     }
 
     pub(super) async fn ask_on(self: &Arc<Self>, channel: &Channel, address: SocketAddr) -> Probe {
-        let answer = probe::ask(channel).await?;
+        let answer = probe::ask(channel, &self.registry).await?;
         if let Some(responder) = answer.responder {
             if let Ok(list) = &answer.list {
                 self.adopt(responder.cluster, list, &answer);
             }
             let cluster = self.registry.observe(address, responder);
-            cluster.members.lock().probed(address, responder.member, channel.server.certificate().fingerprint);
+            cluster.members.lock().probed(address, responder.member, channel.server.certificate());
         }
         Ok(answer)
     }

@@ -7,34 +7,35 @@ use std::sync::Arc;
 
 use super::connector::Target;
 use super::discovery::Discovery;
-use crate::etcd::{ClusterId, MemberId, Responder};
+use super::keys::{ClusterKey, MemberKey};
+use crate::etcd::MemberId;
 
 /// Enough to meet each of five members behind a Service, but once in a thousand times.
 const MAX_PROBES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Expected {
-    /// [`ClusterId::NONE`] for any.
-    pub cluster: ClusterId,
+    /// [`ClusterKey::NONE`] for any.
+    pub cluster: ClusterKey,
     pub member: Option<MemberId>,
 }
 
 impl Expected {
-    pub fn is(self, responder: Responder) -> bool {
-        (self.cluster == ClusterId::NONE || self.cluster == responder.cluster)
+    pub fn is(self, responder: MemberKey) -> bool {
+        (self.cluster == ClusterKey::NONE || self.cluster == responder.cluster)
             && self.member.is_none_or(|member| member == responder.member)
     }
 
     /// Whether the server that has just shown a certificate at `target` is the expected one. Unless only
     /// that one has shown it before, new connections ask until they meet it again.
     pub async fn confirm(self, discovery: &Arc<Discovery>, target: &Target, fingerprint: u64) -> Result<(), String> {
-        if self == (Self { cluster: ClusterId::NONE, member: None }) {
+        if self == (Self { cluster: ClusterKey::NONE, member: None }) {
             return Ok(());
         }
         for attempt in 0..=MAX_PROBES {
             let (mut by_own, mut by_other) = (false, false);
             for cluster in discovery.registry.all() {
-                let is_own = self.cluster == cluster.id || self.cluster == ClusterId::NONE;
+                let is_own = self.cluster == cluster.key || self.cluster == ClusterKey::NONE;
                 let has_shown = cluster.members.lock().has_shown(fingerprint, self.member.filter(|_| is_own));
                 *(if is_own { &mut by_own } else { &mut by_other }) |= has_shown;
             }
@@ -55,16 +56,16 @@ impl Expected {
         Err(format!("{} showed a certificate that no member of cluster {} has", target.at.address, self.cluster))
     }
 
-    pub fn complaint(self, address: SocketAddr, found: Option<Responder>) -> String {
+    pub fn complaint(self, address: SocketAddr, found: Option<MemberKey>) -> String {
         match (found, self.member) {
             (Some(found), Some(member)) if found.member != member => {
                 format!("{address} answers as member {}, not {member}", found.member)
             }
-            _ => mismatch(address, found.map_or(ClusterId::NONE, |found| found.cluster), self.cluster),
+            _ => mismatch(address, found.map_or(ClusterKey::NONE, |found| found.cluster), self.cluster),
         }
     }
 }
 
-pub fn mismatch(address: SocketAddr, found: ClusterId, expected: ClusterId) -> String {
+pub fn mismatch(address: SocketAddr, found: ClusterKey, expected: ClusterKey) -> String {
     format!("{address} answers as cluster {found}, not {expected}")
 }

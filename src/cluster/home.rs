@@ -2,22 +2,22 @@
 
 use std::cmp::Reverse;
 
-use crate::etcd::ClusterId;
+use super::keys::ClusterKey;
 
 /// One endpoint's answer.
 #[derive(Clone, Copy)]
 pub struct Vote {
-    pub cluster: ClusterId,
+    pub cluster: ClusterKey,
     /// Whether that cluster advertises the endpoint's DNS name. A stranger can inherit an address, but not that.
     pub by_name: bool,
 }
 
 /// The cluster that more than half of the `endpoints` lead to.
-pub fn majority(votes: &[Vote], endpoints: usize) -> Option<ClusterId> {
+pub fn majority(votes: &[Vote], endpoints: usize) -> Option<ClusterKey> {
     votes.iter().map(|vote| vote.cluster).find(|cluster| count(votes, *cluster) * 2 > endpoints)
 }
 
-pub fn elect(current: Option<ClusterId>, votes: &[Vote], endpoints: usize) -> Option<ClusterId> {
+pub fn elect(current: Option<ClusterKey>, votes: &[Vote], endpoints: usize) -> Option<ClusterKey> {
     let strongest = |votes_for: &dyn Fn(&&Vote) -> bool| {
         let eligible = votes.iter().filter(votes_for);
         eligible.min_by_key(|vote| Reverse((vote.by_name, count(votes, vote.cluster)))).map(|vote| vote.cluster)
@@ -29,7 +29,7 @@ pub fn elect(current: Option<ClusterId>, votes: &[Vote], endpoints: usize) -> Op
     })
 }
 
-fn count(votes: &[Vote], cluster: ClusterId) -> usize {
+fn count(votes: &[Vote], cluster: ClusterKey) -> usize {
     votes.iter().filter(|vote| vote.cluster == cluster).count()
 }
 
@@ -39,10 +39,10 @@ mod tests {
 
     /// Of three endpoints. A capital letter advertises the endpoint's name.
     fn home(current: Option<char>, answers: &str) -> Option<char> {
-        let id = |letter: char| ClusterId(letter.to_ascii_lowercase().into());
+        let id = |letter: char| ClusterKey { twin: letter.to_ascii_lowercase() as u16, ..ClusterKey::NONE };
         let votes: Vec<_> =
             answers.chars().map(|letter| Vote { cluster: id(letter), by_name: letter.is_uppercase() }).collect();
-        elect(current.map(id), &votes, 3).and_then(|ClusterId(id)| char::from_u32(id as u32))
+        elect(current.map(id), &votes, 3).and_then(|key| char::from_u32(key.twin.into()))
     }
 
     #[test]

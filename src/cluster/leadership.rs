@@ -16,10 +16,11 @@ use tokio::time::{Instant, sleep, timeout};
 use super::call::CallError;
 use super::channel::{Channel, Leader};
 use super::discovery::{Discovery, REFRESH_INTERVAL};
+use super::keys::MemberKey;
 use super::probe::{self, State, WATCHED_KEY};
+use crate::etcd::Method;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::RangeRequest;
-use crate::etcd::{Method, Responder};
 use crate::net::NamedAddress;
 use crate::telemetry::{Diagnosis, MemberLabel, Problem, Telemetry};
 
@@ -35,7 +36,7 @@ pub struct Leadership {
     discovery: Arc<Discovery>,
     telemetry: Arc<Telemetry>,
     fences: bool,
-    followed: Mutex<HashMap<Responder, Followed>>,
+    followed: Mutex<HashMap<MemberKey, Followed>>,
 }
 
 /// Keeps its member followed.
@@ -68,7 +69,7 @@ impl Leadership {
     }
 
     /// For a connection that has reached `member` at this address.
-    pub fn follow(self: &Arc<Self>, member: Responder, label: &MemberLabel, at: &NamedAddress) -> Fence {
+    pub fn follow(self: &Arc<Self>, member: MemberKey, label: &MemberLabel, at: &NamedAddress) -> Fence {
         let mut all = self.followed.lock();
         let followed = all.entry(member).or_insert_with(|| {
             tokio::spawn(self.clone().run(member));
@@ -90,7 +91,7 @@ impl Leadership {
 
     /// Whether only a fenced member is known to have this certificate. Behind a Service, nothing else tells so early.
     pub fn fences_certificate(&self, fingerprint: u64) -> bool {
-        let is_its_alone = |member: &Responder| {
+        let is_its_alone = |member: &MemberKey| {
             let Some(cluster) = self.discovery.registry.get(member.cluster) else { return false };
             let members = cluster.members.lock();
             let (own, others): (Vec<_>, Vec<_>) =
@@ -107,7 +108,7 @@ impl Leadership {
         fenced.map(|(_, followed)| followed.last_used = Instant::now()).is_some()
     }
 
-    async fn run(self: Arc<Self>, member: Responder) {
+    async fn run(self: Arc<Self>, member: MemberKey) {
         let following = async {
             let mut pause = RECHECK[0];
             loop {
@@ -136,7 +137,7 @@ impl Leadership {
     }
 
     /// At the member's own addresses, or else where the app reached it, which may be a Service.
-    async fn connect(&self, member: Responder) -> Option<Channel> {
+    async fn connect(&self, member: MemberKey) -> Option<Channel> {
         let Discovery { connector, registry, .. } = &*self.discovery;
         let apps = self.followed.lock().get(&member)?.at.clone();
         let own = registry.get(member.cluster)?.members.lock().addresses_of(member.member);
@@ -165,10 +166,10 @@ impl Leadership {
     }
 
     /// Until the connection fails.
-    async fn watch(&self, member: Responder, channel: &Channel) -> Result<(), CallError> {
+    async fn watch(&self, member: MemberKey, channel: &Channel) -> Result<(), CallError> {
         loop {
             let (since, mut rounds_with_quorum) = (Instant::now(), 0);
-            while probe::ask(channel).await?.state == State::NoLeader {
+            while probe::ask(channel, &self.discovery.registry).await?.state == State::NoLeader {
                 // Twice, and asked again after each, so that the end of an election is not taken for a partition.
                 self.set(member, Some(false), rounds_with_quorum >= 2);
                 rounds_with_quorum =
@@ -189,7 +190,7 @@ impl Leadership {
     }
 
     /// A linearizable read proves it, even if it is then denied. A member's own belief in a leader may be old.
-    async fn has_quorum_elsewhere(&self, member: Responder) -> bool {
+    async fn has_quorum_elsewhere(&self, member: MemberKey) -> bool {
         let Discovery { connector, registry, .. } = &*self.discovery;
         let Some(cluster) = registry.get(member.cluster) else { return false };
         let read = async |at: NamedAddress| {
@@ -230,7 +231,7 @@ impl Leadership {
         timeout(QUORUM_TIMEOUT, any).await.unwrap_or(false)
     }
 
-    fn set(&self, member: Responder, has_leader: Option<bool>, is_fenced: bool) {
+    fn set(&self, member: MemberKey, has_leader: Option<bool>, is_fenced: bool) {
         let mut all = self.followed.lock();
         let Some(followed) = all.get_mut(&member) else { return };
         followed.is_fenced.send_if_modified(|current| std::mem::replace(current, is_fenced) != is_fenced);

@@ -13,8 +13,9 @@ use super::call::CallError;
 use super::cluster::Cluster;
 use super::discovery::{ANSWER_TTL, Discovery};
 use super::expected::Expected;
+use super::keys::MemberKey;
 use super::probe::Probe;
-use crate::etcd::{Member, MemberId, Responder};
+use crate::etcd::{Member, MemberId};
 use crate::net::{Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry};
 
@@ -71,7 +72,7 @@ impl Locator {
             let detail = format!("it advertises {}", member.client_urls.join(", "));
             (cluster.aliases.lock().address_of(member.id), Failure::connect(ConnectReason::MemberNotFound, detail))
         });
-        let name = self.discovery.registry.name_of(Responder { cluster: cluster.id, member: member.id });
+        let name = self.discovery.registry.name_of(MemberKey { cluster: cluster.key, member: member.id });
         let address = address.map(|address| address.to_string()).unwrap_or_default();
         self.telemetry.failure(&MemberLabel::Name(name.unwrap_or_else(|| member.name.clone())), &address, &failure);
         None
@@ -117,7 +118,7 @@ impl Locator {
 }
 
 fn expected(cluster: &Cluster, member: &Member) -> Expected {
-    Expected { cluster: cluster.id, member: Some(member.id) }
+    Expected { cluster: cluster.key, member: Some(member.id) }
 }
 
 fn is_from(probe: &Probe, expected: Expected) -> bool {

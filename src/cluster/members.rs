@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::etcd::{Member, MemberId};
-use crate::tls::Claim;
+use crate::tls::{Certificate, Claim};
 
 const MAX_MEMBERS: usize = 64;
 const MAX_OBSERVED: usize = 256;
@@ -19,8 +19,8 @@ pub struct Members {
     /// Addresses that a member's own URLs lead to. Behind a router, several share one.
     resolved: BTreeSet<(SocketAddr, MemberId)>,
     observed: BTreeMap<SocketAddr, Occupant>,
-    /// The fingerprints that members have answered under, newest last.
-    certificates: VecDeque<(u64, MemberId)>,
+    /// The certificates that members have answered under, newest last.
+    certificates: VecDeque<(Certificate, MemberId)>,
     last_heard: Instant,
     last_address: Option<SocketAddr>,
 }
@@ -92,16 +92,22 @@ impl Members {
     }
 
     /// Notes where the sidecar's own call was answered, and under which certificate.
-    pub fn probed(&mut self, address: SocketAddr, member: MemberId, fingerprint: u64) {
+    pub fn probed(&mut self, address: SocketAddr, member: MemberId, certificate: &Certificate) {
         self.last_address = Some(address);
-        self.certificates.retain(|known| *known != (fingerprint, member));
-        self.certificates.push_back((fingerprint, member));
+        self.certificates.retain(|(shown, by)| (shown.fingerprint, *by) != (certificate.fingerprint, member));
+        self.certificates.push_back((certificate.clone(), member));
         self.certificates.drain(..self.certificates.len().saturating_sub(MAX_MEMBERS));
     }
 
     /// Whether `member`, or else any, has answered under this certificate.
     pub fn has_shown(&self, fingerprint: u64, member: Option<MemberId>) -> bool {
-        self.certificates.iter().any(|(shown, by)| *shown == fingerprint && member.is_none_or(|member| member == *by))
+        self.certificates()
+            .any(|(shown, by)| shown.fingerprint == fingerprint && member.is_none_or(|member| member == by))
+    }
+
+    /// Newest first.
+    pub fn certificates(&self) -> impl Iterator<Item = (&Certificate, MemberId)> {
+        self.certificates.iter().rev().map(|(certificate, member)| (certificate, *member))
     }
 
     pub fn has_shown_any(&self, member: MemberId) -> bool {
@@ -257,8 +263,10 @@ mod tests {
     #[test]
     fn the_address_that_last_answered_is_asked_first() {
         let mut members = two(Instant::now());
-        members.probed(at(2), B, 77);
+        let certificate = Certificate::for_names(&["b"]);
+        members.probed(at(2), B, &certificate);
         assert_eq!(members.addresses(), [at(2), at(1)]);
-        assert!(members.has_shown(77, None) && members.has_shown(77, Some(B)) && !members.has_shown(77, Some(A)));
+        let has_shown = |member| members.has_shown(certificate.fingerprint, member);
+        assert!(has_shown(None) && has_shown(Some(B)) && !has_shown(Some(A)));
     }
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use super::call::CallError;
 use super::channel::{Channel, Leader};
+use super::keys::{ClusterKey, MemberKey};
+use super::registry::{Registry, Sighting};
+use crate::etcd::Member;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{MemberListRequest, StatusRequest, WatchCreateRequest, WatchRequest};
-use crate::etcd::{ClusterId, Member, Responder};
 use crate::protocol::Code;
 
 /// It need not exist.
@@ -17,7 +19,7 @@ pub type Probe = Result<Answer, CallError>;
 #[derive(Clone)]
 pub struct Answer {
     /// `None` for a server that has no ids, such as kine or etcd's grpc-proxy.
-    pub responder: Option<Responder>,
+    pub responder: Option<MemberKey>,
     pub state: State,
     /// The name of the identity that trusts the server.
     pub identity: Arc<str>,
@@ -34,12 +36,12 @@ pub enum State {
 }
 
 impl Answer {
-    pub fn cluster(&self) -> ClusterId {
-        self.responder.map_or(ClusterId::NONE, |responder| responder.cluster)
+    pub fn cluster(&self) -> ClusterKey {
+        self.responder.map_or(ClusterKey::NONE, |responder| responder.cluster)
     }
 }
 
-pub async fn ask(channel: &Channel) -> Probe {
+pub async fn ask(channel: &Channel, registry: &Registry) -> Probe {
     let mut listed = channel.call(&MemberListRequest {}, Leader::Required).await;
     // etcd checks these two before it checks the user.
     let state = match listed.as_ref().err().and_then(CallError::etcd_error) {
@@ -50,7 +52,7 @@ pub async fn ask(channel: &Channel) -> Probe {
     if state == State::NoLeader {
         listed = channel.call(&MemberListRequest {}, Leader::Optional).await;
     }
-    let (header, list) = match listed {
+    let (header, list): (_, Result<Arc<[Member]>, _>) = match listed {
         Ok(reply) => (reply.header, Ok(reply.members.into_iter().map(Member::from).collect())),
         Err(CallError::Status { message, .. }) if state == State::Learner => {
             (channel.call(&StatusRequest {}, Leader::Optional).await?.header, Err(message))
@@ -62,5 +64,8 @@ pub async fn ask(channel: &Channel) -> Probe {
         }
         Err(error) => return Err(error),
     };
-    Ok(Answer { responder: header.responder(), state, list, identity: channel.server.trusted.identity.name.clone() })
+    let (address, certificate) = (channel.address, channel.server.certificate());
+    let server = Sighting { address, certificate, list: list.as_deref().unwrap_or_default() };
+    let responder = header.responder().map(|ids| registry.identify(ids, &server));
+    Ok(Answer { responder, state, list, identity: channel.server.trusted.identity.name.clone() })
 }

@@ -11,20 +11,21 @@ use tokio::sync::watch;
 
 use super::cluster::Cluster;
 use super::connector::{Connector, Target};
+use super::keys::{ClusterKey, MemberKey};
 use super::server_names::ServerNames;
-use crate::etcd::{ClusterId, Member, MemberId, Responder};
+use crate::etcd::{Member, MemberId, Responder};
 use crate::net::{HostPort, NamedAddress};
 use crate::telemetry::MemberLabel;
-use crate::tls::Claim;
+use crate::tls::{Certificate, Claim};
 
 const MAX_CLUSTERS: usize = 16;
 const MAX_NAME: usize = 128;
 
 pub struct Registry {
     connector: Arc<Connector>,
-    clusters: Mutex<BTreeMap<ClusterId, Arc<Cluster>>>,
+    clusters: Mutex<BTreeMap<ClusterKey, Arc<Cluster>>>,
     /// The cluster that `--endpoints` last led to.
-    home: Mutex<Option<ClusterId>>,
+    home: Mutex<Option<ClusterKey>>,
     changes: watch::Sender<()>,
 }
 
@@ -33,13 +34,22 @@ pub struct Registry {
 pub struct Listing {
     /// The `member` label, if it has one yet.
     pub label: Option<String>,
-    pub cluster: ClusterId,
+    pub cluster: ClusterKey,
     pub identity: String,
     pub member: Member,
     pub addresses: Vec<SocketAddr>,
     /// Where it has answered, such as at a balancer.
     pub observed: Vec<SocketAddr>,
     pub alias: Option<SocketAddr>,
+}
+
+/// What a server has shown besides its ids.
+#[derive(Clone, Copy)]
+pub struct Sighting<'a> {
+    pub address: SocketAddr,
+    pub certificate: &'a Certificate,
+    /// Empty if it has given none.
+    pub list: &'a [Member],
 }
 
 impl Registry {
@@ -56,15 +66,24 @@ impl Registry {
         self.clusters.lock().values().cloned().collect()
     }
 
-    pub fn get(&self, id: ClusterId) -> Option<Arc<Cluster>> {
+    pub fn get(&self, id: ClusterKey) -> Option<Arc<Cluster>> {
         self.clusters.lock().get(&id).cloned()
     }
 
+    /// The member that has answered with these ids. It is of a new cluster if it is a twin of all that have its id.
+    pub fn identify(&self, Responder { cluster: id, member }: Responder, server: &Sighting<'_>) -> MemberKey {
+        let same_id: Vec<_> = self.all().into_iter().filter(|cluster| cluster.key.id == id).collect();
+        let fitting = same_id.iter().filter(|cluster| !cluster.is_twin(server, member));
+        let best = fitting.min_by_key(|cluster| cluster.members.lock().observed_at(server.address).is_none());
+        let twin = same_id.last().map_or(0, |last| last.key.twin.wrapping_add(1));
+        MemberKey { cluster: best.map_or(ClusterKey { id, twin }, |best| best.key), member }
+    }
+
     /// Notes who answered at an address.
-    pub fn observe(&self, address: SocketAddr, responder: Responder) -> Arc<Cluster> {
+    pub fn observe(&self, address: SocketAddr, responder: MemberKey) -> Arc<Cluster> {
         let own = self.get_or_add(responder.cluster);
         let mut changed = own.members.lock().observe(address, responder.member, Instant::now());
-        for other in self.all().iter().filter(|other| other.id != own.id) {
+        for other in self.all().iter().filter(|other| other.key != own.key) {
             changed |= other.members.lock().observe_other_cluster(address);
         }
         if self.claim_alias(&own, responder.member) || changed {
@@ -75,7 +94,7 @@ impl Registry {
 
     /// Takes up a cluster's list, and returns whether it is new. One that is not `current` is a cut-off
     /// member's, which is only better than none.
-    pub fn learn(&self, id: ClusterId, identity: &Arc<str>, list: &[Member], current: bool) -> bool {
+    pub fn learn(&self, id: ClusterKey, identity: &Arc<str>, list: &[Member], current: bool) -> bool {
         let cluster = self.get_or_add(id);
         let is_new = (current || cluster.list().is_empty()) && {
             let mut members = cluster.members.lock();
@@ -91,20 +110,20 @@ impl Registry {
     }
 
     /// The member that an address belongs to.
-    pub fn member_at(&self, address: SocketAddr) -> Option<Responder> {
+    pub fn member_at(&self, address: SocketAddr) -> Option<MemberKey> {
         self.all().iter().find_map(|cluster| {
-            Some(Responder { cluster: cluster.id, member: cluster.members.lock().member_at(address)? })
+            Some(MemberKey { cluster: cluster.key, member: cluster.members.lock().member_at(address)? })
         })
     }
 
     /// The etcd name, with the id added if it is not unique. A member has none until it starts, and a
     /// new cluster's has none until it is known whether its namesake is gone.
-    pub fn name_of(&self, Responder { cluster, member }: Responder) -> Option<String> {
+    pub fn name_of(&self, MemberKey { cluster, member }: MemberKey) -> Option<String> {
         let own = self.get(cluster)?;
         let name = Some(own.members.lock().get(member)?.name.clone()).filter(|name| !name.is_empty())?;
         let mut is_shared = false;
         for other in self.all() {
-            let is_namesake = |known: &Member| known.name == name && (other.id, known.id) != (cluster, member);
+            let is_namesake = |known: &Member| known.name == name && (other.key, known.id) != (cluster, member);
             if other.members.lock().list().iter().any(is_namesake) {
                 if !own.is_reviewed() {
                     return None;
@@ -113,7 +132,11 @@ impl Registry {
             }
         }
         let short: String = name.chars().take(MAX_NAME).collect();
-        Some(if is_shared || short != name { format!("{short}-{member}") } else { short })
+        Some(match cluster.twin {
+            _ if !is_shared && short == name => short,
+            0 => format!("{short}-{member}"),
+            twin => format!("{short}-{member}-{twin}"),
+        })
     }
 
     pub fn name_at(&self, address: SocketAddr) -> Option<String> {
@@ -149,7 +172,7 @@ impl Registry {
         let mut of_members = Vec::new();
         for cluster in self.all() {
             for member in cluster.known_members() {
-                let responder = Responder { cluster: cluster.id, member: member.id };
+                let responder = MemberKey { cluster: cluster.key, member: member.id };
                 of_members.extend(member.client_endpoints().iter().filter_map(name_here).map(|name| (responder, name)));
             }
         }
@@ -160,7 +183,7 @@ impl Registry {
     /// Every address that a cluster is or was at, once for each of its members that has a name there.
     pub fn addresses_of(&self, cluster: &Cluster) -> Vec<NamedAddress> {
         let addresses = cluster.members.lock().addresses();
-        let named = |address| self.names_at(address).by_members(|member| member.cluster == cluster.id);
+        let named = |address| self.names_at(address).by_members(|member| member.cluster == cluster.key);
         addresses.into_iter().flat_map(named).collect()
     }
 
@@ -175,28 +198,28 @@ impl Registry {
         let mut listings = Vec::new();
         for cluster in self.all() {
             for member in cluster.list() {
-                let label = self.name_of(Responder { cluster: cluster.id, member: member.id });
+                let label = self.name_of(MemberKey { cluster: cluster.key, member: member.id });
                 let addresses = cluster.members.lock().addresses_of(member.id);
                 let observed = cluster.members.lock().observed_addresses_of(member.id);
                 let alias = cluster.aliases.lock().address_of(member.id);
                 let identity = cluster.members.lock().identity.to_string();
-                listings.push(Listing { label, cluster: cluster.id, identity, member, addresses, observed, alias });
+                listings.push(Listing { label, cluster: cluster.key, identity, member, addresses, observed, alias });
             }
         }
         listings
     }
 
-    pub fn home(&self) -> Option<ClusterId> {
+    pub fn home(&self) -> Option<ClusterKey> {
         *self.home.lock()
     }
 
     /// An app that kept the last home's aliases would go on writing there, so they are withdrawn.
-    pub(super) fn set_home(&self, home: ClusterId) {
+    pub(super) fn set_home(&self, home: ClusterKey) {
         let last = self.home.lock().replace(home);
         if last == Some(home) {
             return;
         }
-        if let Some(last) = last.filter(|last| *last != ClusterId::NONE).and_then(|last| self.get(last)) {
+        if let Some(last) = last.filter(|last| *last != ClusterKey::NONE).and_then(|last| self.get(last)) {
             last.aliases.lock().follow(&[]);
             last.is_former_home.store(true, Ordering::Relaxed);
         }
@@ -205,11 +228,11 @@ impl Registry {
     }
 
     /// Past the limit, the cluster that has been silent for longest goes.
-    pub fn get_or_add(&self, id: ClusterId) -> Arc<Cluster> {
+    pub fn get_or_add(&self, id: ClusterKey) -> Arc<Cluster> {
         let (home, mut clusters) = (self.home(), self.clusters.lock());
         if !clusters.contains_key(&id) && clusters.len() >= MAX_CLUSTERS {
-            let others = clusters.values().filter(|cluster| Some(cluster.id) != home);
-            let stalest = others.min_by_key(|cluster| cluster.last_heard()).map(|cluster| cluster.id);
+            let others = clusters.values().filter(|cluster| Some(cluster.key) != home);
+            let stalest = others.min_by_key(|cluster| cluster.last_heard()).map(|cluster| cluster.key);
             stalest.inspect(|id| _ = clusters.remove(id).map(|cluster| cluster.aliases.lock().follow(&[])));
             self.changed();
         }
@@ -217,8 +240,8 @@ impl Registry {
     }
 
     pub(super) fn forget(&self, cluster: &Cluster) {
-        self.clusters.lock().remove(&cluster.id);
-        self.home.lock().take_if(|home| *home == cluster.id);
+        self.clusters.lock().remove(&cluster.key);
+        self.home.lock().take_if(|home| *home == cluster.key);
         cluster.aliases.lock().follow(&[]);
         self.changed();
     }
@@ -238,7 +261,7 @@ impl Registry {
 
     /// Gives a cluster the alias that was made for its member before it was known.
     pub(super) fn claim_alias(&self, cluster: &Cluster, member: MemberId) -> bool {
-        let alias = self.get(ClusterId::NONE).and_then(|unclaimed| unclaimed.aliases.lock().remove(member));
+        let alias = self.get(ClusterKey::NONE).and_then(|unclaimed| unclaimed.aliases.lock().remove(member));
         alias.map(|alias| cluster.aliases.lock().insert(alias)).is_some()
     }
 }
@@ -261,21 +284,21 @@ mod tests {
         ))
     }
 
-    fn learn(registry: &Registry, id: u64, name: &str, host: &str) -> Responder {
+    fn learn(registry: &Registry, id: u64, name: &str, host: &str) -> MemberKey {
         let client_urls = vec![format!("https://{host}:2379")];
         registry.learn(
-            ClusterId(id),
+            MemberKey::of(id, id).cluster,
             &Arc::default(),
             &[Member { id: MemberId(id), name: name.into(), client_urls, ..Member::default() }],
             true,
         );
-        Responder::new(id, id).unwrap()
+        MemberKey::of(id, id)
     }
 
     #[test]
     fn a_name_gets_its_id_only_while_two_live_clusters_share_it() {
         let registry = registry();
-        let review = |responder: Responder| registry.get(responder.cluster).unwrap().set_reviewed();
+        let review = |responder: MemberKey| registry.get(responder.cluster).unwrap().set_reviewed();
         let old = learn(&registry, 0xa, "etcd-0", "a");
         review(old);
         let new = learn(&registry, 0xb, "etcd-0", "b");
@@ -312,9 +335,29 @@ mod tests {
     }
 
     #[test]
+    fn a_server_with_the_same_ids_is_a_twin_if_its_urls_or_its_certificate_are_anothers() {
+        let registry = registry();
+        let own = learn(&registry, 1, "a", "a");
+        let cluster = registry.observe("10.0.0.1:2379".parse().unwrap(), own);
+        cluster.members.lock().probed(
+            "10.0.0.1:2379".parse().unwrap(),
+            own.member,
+            &Certificate::for_names(&["a", "a.one"]),
+        );
+        let twin_of = |host: &str, names: &[&str]| {
+            let list = [Member { client_urls: vec![format!("https://{host}:2379")], ..cluster.list().remove(0) }];
+            let certificate = &Certificate::for_names(names);
+            let server = Sighting { address: "10.0.0.2:2379".parse().unwrap(), certificate, list: &list };
+            registry.identify(Responder::new(1, 1).unwrap(), &server).cluster.twin
+        };
+        assert_eq!([twin_of("a", &["a", "a.one"]), twin_of("a", &["a"])], [0, 0]);
+        assert_eq!([twin_of("b", &["a", "a.one"]), twin_of("a", &["a", "a.two"])], [1, 1]);
+    }
+
+    #[test]
     fn clusters_are_bounded() {
         let registry = registry();
         (1..100).for_each(|id| _ = learn(&registry, id, "a", "a"));
-        assert!(registry.all().len() == MAX_CLUSTERS && registry.get(ClusterId(99)).is_some());
+        assert!(registry.all().len() == MAX_CLUSTERS && registry.get(MemberKey::of(99, 99).cluster).is_some());
     }
 }

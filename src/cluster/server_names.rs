@@ -2,13 +2,13 @@
 
 use std::net::SocketAddr;
 
-use crate::etcd::Responder;
+use super::keys::MemberKey;
 use crate::net::{HostPort, NamedAddress};
 
 pub struct ServerNames {
     pub address: SocketAddr,
     pub of_endpoints: Vec<String>,
-    pub of_members: Vec<(Responder, String)>,
+    pub of_members: Vec<(MemberKey, String)>,
 }
 
 impl ServerNames {
@@ -32,7 +32,7 @@ impl ServerNames {
     }
 
     /// The same, as the names of the `wanted` members lead to it. There is at least one.
-    pub fn by_members(&self, wanted: impl Fn(Responder) -> bool) -> Vec<NamedAddress> {
+    pub fn by_members(&self, wanted: impl Fn(MemberKey) -> bool) -> Vec<NamedAddress> {
         let names = self.own().filter(|(member, _)| self.may_be_router() && wanted(*member));
         let named: Vec<_> =
             names.map(|(_, name)| NamedAddress { address: self.address, name: Some(name.clone()) }).collect();
@@ -44,8 +44,8 @@ impl ServerNames {
     }
 
     /// Without a name that several advertise, such as a Service's.
-    fn own(&self) -> impl Iterator<Item = &(Responder, String)> {
-        let is_own = |(member, name): &&(Responder, String)| {
+    fn own(&self) -> impl Iterator<Item = &(MemberKey, String)> {
+        let is_own = |(member, name): &&(MemberKey, String)| {
             self.of_members.iter().all(|other| other.1 != *name || other.0 == *member)
         };
         self.of_members.iter().filter(is_own)
@@ -57,7 +57,7 @@ mod tests {
     use super::*;
 
     fn names(advertised: &[(u64, &str)]) -> ServerNames {
-        let of_members = advertised.iter().map(|(id, name)| (Responder::new(1, *id).unwrap(), (*name).to_owned()));
+        let of_members = advertised.iter().map(|(id, name)| (MemberKey::of(1, *id), (*name).to_owned()));
         ServerNames {
             address: "10.0.0.1:2379".parse().unwrap(),
             of_endpoints: Vec::new(),

@@ -43,6 +43,6 @@ async fn publish(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) {
 
 fn rows(Listing { label, cluster, member, addresses, .. }: Listing) -> Vec<MemberInfo> {
     let Some(name) = label else { return Vec::new() };
-    let row = |address| MemberInfo { name: name.clone(), id: member.id, cluster, address };
+    let row = |address| MemberInfo { name: name.clone(), id: member.id, cluster: cluster.id, address };
     if addresses.is_empty() { vec![row(None)] } else { addresses.into_iter().map(Some).map(row).collect() }
 }

@@ -11,9 +11,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::alias_store::AliasStore;
 use super::cluster::Cluster;
 use super::discovery::{ANSWER_TTL, Discovery};
+use super::keys::{ClusterKey, MemberKey};
 use super::server_names::ServerNames;
 use crate::capture::{Monitor, Observed, Verdict};
-use crate::etcd::{ClientUrls, ClusterId, Member, MemberId, MemberList, Responder};
+use crate::etcd::{ClientUrls, Member, MemberId, MemberList};
 use crate::net::{Age, HostPort, NamedAddress};
 use crate::telemetry::{Finding, Telemetry};
 
@@ -34,7 +35,7 @@ pub struct UrlChooser {
 #[derive(Clone)]
 pub struct Origin {
     pub at: NamedAddress,
-    pub responder: Option<Responder>,
+    pub responder: Option<MemberKey>,
     /// The `--listen` address or the alias that the app dialled, unless it was captured.
     pub listener: Option<SocketAddr>,
     /// `https` if the app's own TLS was ended here, else `http`.
@@ -77,7 +78,7 @@ impl UrlChooser {
     async fn cluster_of(&self, list: &MemberList, origin: &Origin, deadline: Instant) -> Arc<Cluster> {
         let registry = &self.discovery.registry;
         let agrees = |cluster: &Arc<Cluster>| {
-            origin.responder.is_none_or(|responder| responder.cluster == cluster.id)
+            origin.responder.is_none_or(|responder| responder.cluster == cluster.key)
                 && !list.members.is_empty()
                 && cluster.members.lock().agrees_with(&list.members, list.is_complete)
         };
@@ -96,7 +97,7 @@ impl UrlChooser {
             Some(cluster)
         });
         let probed = timeout_at(deadline, probing).await.ok().and_then(|probed| probed.ok()?);
-        registry.get_or_add(probed.or(origin.responder.map(|responder| responder.cluster)).unwrap_or(ClusterId::NONE))
+        registry.get_or_add(probed.or(origin.responder.map(|responder| responder.cluster)).unwrap_or(ClusterKey::NONE))
     }
 
     async fn rules(&self, origin: &Origin, deadline: Instant) -> Option<Observed> {

@@ -10,9 +10,9 @@ use super::apis::Apis;
 use super::database::Database;
 use super::identity::with_expiry;
 use crate::cluster::probe::{self, Answer, State};
-use crate::cluster::{CallError, Channel, Connector, Leader, Target, Verified};
+use crate::cluster::{CallError, Channel, Discovery, Leader, MemberKey, Target, Verified};
+use crate::etcd::MemberId;
 use crate::etcd::messages::{StatusReply, StatusRequest};
-use crate::etcd::{MemberId, Responder};
 use crate::protocol::Protocol;
 use crate::report::{Check, Status, Topic};
 use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Finding, Problem, Reason, Refusal, TlsReason};
@@ -62,11 +62,12 @@ pub struct Wording<'a> {
     /// Whether not reaching etcd there is no failure.
     pub dispensable: bool,
     pub vantage: &'a Vantage,
-    pub name_of: &'a dyn Fn(Responder) -> String,
+    pub name_of: &'a dyn Fn(MemberKey) -> String,
 }
 
 impl Probed {
-    pub async fn run(connector: &Arc<Connector>, target: &Target, deadline: Instant) -> Self {
+    pub async fn run(discovery: &Discovery, target: &Target, deadline: Instant) -> Self {
+        let connector = &discovery.connector;
         let (mut connect_time, mut identity) = (None, Arc::default());
         let first_call = async {
             let started = Instant::now();
@@ -75,7 +76,7 @@ impl Probed {
             let secured = connector.handshake(dialled, target, Protocol::Http2.alpn()).await?;
             identity = secured.1.trusted.identity.name.clone();
             let (channel, asked) = (Channel::over(connector, secured).await?, Instant::now());
-            Ok((probe::ask(&channel).await?, asked.elapsed(), channel))
+            Ok((probe::ask(&channel, &discovery.registry).await?, asked.elapsed(), channel))
         };
         let outcome = match timeout_at(deadline, first_call).await {
             Ok(Ok((answer, latency, channel))) => {
@@ -94,7 +95,7 @@ impl Probed {
         Self { address: target.at.address, connect_time, identity, outcome }
     }
 
-    pub fn responder(&self) -> Option<Responder> {
+    pub fn responder(&self) -> Option<MemberKey> {
         self.outcome.as_ref().ok()?.report.answer.responder
     }
 
@@ -224,7 +225,7 @@ impl MemberReport {
             (None, _) => "has no ids, like kine or etcd's grpc-proxy".to_owned(),
             (Some(own), Some(status)) if own.member == MemberId(status.leader) => "the leader".to_owned(),
             (Some(own), Some(StatusReply { leader, is_learner, .. })) => {
-                let leader = name_of(Responder { member: MemberId(*leader), ..own });
+                let leader = name_of(MemberKey { member: MemberId(*leader), ..own });
                 format!("{} {leader}", if *is_learner { "a learner that follows" } else { "follows" })
             }
             (Some(_), None) => "has a leader".to_owned(),
@@ -250,7 +251,7 @@ mod tests {
     use super::*;
 
     fn judge(
-        responder: Option<Responder>,
+        responder: Option<MemberKey>,
         state: State,
         latency: Duration,
         status: Option<StatusReply>,
@@ -264,7 +265,7 @@ mod tests {
 
     #[test]
     fn a_member_that_keeps_status_for_root_still_shows_its_version_leader_and_speed() {
-        let judge = |state, latency| judge(Responder::new(1, 2), state, latency, None);
+        let judge = |state, latency| judge(Some(MemberKey::of(1, 2)), state, latency, None);
         assert_eq!(
             judge(State::Serving, SLOW / 4),
             ("etcd 3.5.30, has a leader, replies in 250.0 ms".into(), String::new())
@@ -276,6 +277,6 @@ mod tests {
     #[test]
     fn only_a_server_with_ids_needs_a_leader() {
         let judge = |responder| judge(responder, State::Serving, SLOW / 4, Some(StatusReply::default())).1;
-        assert_eq!([judge(None), judge(Responder::new(1, 2))], ["", "no_leader"]);
+        assert_eq!([judge(None), judge(Some(MemberKey::of(1, 2)))], ["", "no_leader"]);
     }
 }

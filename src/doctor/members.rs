@@ -14,9 +14,9 @@ use super::apis;
 use super::identity::{self, Verdict};
 use super::seeds::{Seed, Seeded};
 use crate::admin;
-use crate::cluster::{Cluster, Connector, Discovery, claim};
+use crate::cluster::{Cluster, Connector, Discovery, MemberKey, claim};
 use crate::config::ClusterSettings;
-use crate::etcd::{Member, Responder};
+use crate::etcd::Member;
 use crate::net::{HostPort, NamedAddress};
 use crate::report::{Check, Status, Topic};
 use crate::telemetry::{ConnectReason, Diagnosis, Finding, Reason, TlsReason};
@@ -62,7 +62,7 @@ impl<'a> Evidence<'a> {
             Examination { checks: vec![*check, members], hosts: settings.endpoints.clone(), addresses: Vec::new() }
         })?;
         let connector = Connector::new(settings.clone(), watch::channel(identities).1, STEP_TIMEOUT, false);
-        let seeded = Seeded::run(Discovery::new(connector.clone(), Vec::new()), sidecar).await;
+        let seeded = Seeded::run(Discovery::new(connector, Vec::new()), sidecar).await;
         let mut members = Vec::new();
         for cluster in seeded.discovery.registry.all() {
             members.extend(cluster.list().into_iter().map(|member| Sought::new(&cluster, member, &seeded)));
@@ -80,7 +80,7 @@ impl<'a> Evidence<'a> {
             let mut target = seeded.discovery.registry.target(at.clone());
             let guessed = members.iter().filter(|sought| !sought.advertised && sought.addresses.contains(&at));
             target.claims.extend(guessed.map(|sought| claim(&sought.member, at.address.ip().to_string())));
-            (at, Probed::run(&connector, &target, deadline).await)
+            (at, Probed::run(&seeded.discovery, &target, deadline).await)
         };
         let probes = join_all(addresses.into_iter().map(probe)).await.into_iter().collect();
         Ok(Self { seeded, sidecar, members, probes })
@@ -233,11 +233,11 @@ impl<'a> Evidence<'a> {
         self.probes.get(address).is_some_and(|probed| probed.outcome.is_ok())
     }
 
-    fn responder_at(&self, address: &NamedAddress) -> Option<Responder> {
+    fn responder_at(&self, address: &NamedAddress) -> Option<MemberKey> {
         self.probes.get(address)?.responder()
     }
 
-    fn name_of(&self, id: Responder) -> String {
+    fn name_of(&self, id: MemberKey) -> String {
         self.seeded.discovery.registry.name_of(id).unwrap_or_else(|| id.member.to_string())
     }
 }
@@ -262,8 +262,8 @@ impl Sought {
         Self { addresses, advertised, ..sought }
     }
 
-    fn id(&self) -> Responder {
-        Responder { cluster: self.cluster.id, member: self.member.id }
+    fn id(&self) -> MemberKey {
+        MemberKey { cluster: self.cluster.key, member: self.member.id }
     }
 
     fn addresses_at(&self, endpoint: &HostPort, seeded: &Seeded) -> Vec<NamedAddress> {

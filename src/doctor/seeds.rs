@@ -12,8 +12,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::counters;
 use crate::admin::Status;
-use crate::cluster::{Discovery, Listing};
-use crate::etcd::{Member, Responder};
+use crate::cluster::{Discovery, Listing, MemberKey};
+use crate::etcd::Member;
 use crate::net::{Age, HostPort, NamedAddress};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -91,7 +91,7 @@ impl Seeded {
         }
         for Listing { cluster, member, addresses, observed, .. } in &sidecar.members {
             for address in addresses.iter().chain(observed) {
-                registry.observe(*address, Responder { cluster: *cluster, member: member.id });
+                registry.observe(*address, MemberKey { cluster: *cluster, member: member.id });
             }
         }
         let aliases = sidecar.members.iter().filter_map(|member| member.alias);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Proxy;
-use crate::cluster::{Cluster, Connected, Expected, Target, Verified};
-use crate::etcd::{ClusterId, Member};
+use crate::cluster::{Cluster, ClusterKey, Connected, Expected, Target, Verified};
+use crate::etcd::Member;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::protocol::Protocol;
 use crate::telemetry::{Failure, Finding, MemberLabel, Refusal};
@@ -158,7 +158,7 @@ impl<'a> Route<'a> {
             }
             Destination::Listener(alias) if first_try => {
                 // If --endpoints have moved on to another cluster, this withdraws the alias.
-                if !proxy.settings.listen.is_empty() && registry.home() == Some(registry.alias_at(alias)?.0.id) {
+                if !proxy.settings.listen.is_empty() && registry.home() == Some(registry.alias_at(alias)?.0.key) {
                     proxy.balancer.home().await;
                 }
                 let (cluster, member) = registry.alias_at(alias)?;
@@ -192,7 +192,7 @@ impl<'a> Route<'a> {
 
     fn listener(&self) -> Option<(SocketAddr, Expected)> {
         let Destination::Listener(address) = self.destination else { return None };
-        let cluster = self.cluster.as_ref().map_or(ClusterId::NONE, |cluster| cluster.id);
+        let cluster = self.cluster.as_ref().map_or(ClusterKey::NONE, |cluster| cluster.key);
         Some((address, Expected { cluster, member: self.member.as_ref().map(|member| member.id) }))
     }
 

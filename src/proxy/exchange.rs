@@ -13,15 +13,15 @@ use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
 use super::{Proxy, app_socket};
 use crate::capture::original_destination;
-use crate::cluster::{Connected, Expected, Fence, Origin, Target, Verified};
+use crate::cluster::{Connected, Expected, Fence, MemberKey, Origin, Sighting, Target, Verified};
 use crate::config::{Mode, Translate};
-use crate::etcd::{ClientUrls, Responder};
+use crate::etcd::ClientUrls;
 use crate::net::{NamedAddress, reset_on_close};
 use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
 use crate::relay::{CloseReason, Link, Progress, Relay};
 use crate::telemetry::activity::Caller;
 use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal};
-use crate::tls::{Fault, Identity, classify};
+use crate::tls::{Fault, Identity, Trusted, classify};
 use crate::translate::{self, Forwarder, Stop};
 
 /// How the app's connection goes on after an upstream is done with it.
@@ -37,6 +37,7 @@ pub enum Outcome {
 struct Exchange<'a> {
     proxy: &'a Arc<Proxy>,
     at: NamedAddress,
+    trusted: Option<Arc<Trusted>>,
     listener: Option<(SocketAddr, Expected)>,
     /// For the URLs of member lists.
     scheme: &'static str,
@@ -73,6 +74,7 @@ pub async fn exchange(
         proxy,
         naming: Naming::new(proxy, at.clone()),
         at,
+        trusted: trusted.as_ref().map(|(trusted, _)| trusted.clone()),
         listener,
         scheme: if app.is_encrypted() { "https" } else { "http" },
         fence: None,
@@ -158,7 +160,10 @@ impl Exchange<'_> {
         let Proxy { telemetry, discovery, settings, urls, v2_check, .. } = &**self.proxy;
         let translates = |api| settings.translate.contains(&api);
         match notice {
-            Notice::Identified(responder) => {
+            Notice::Identified(ids) => {
+                let Some(trusted) = &self.trusted else { return };
+                let server = Sighting { address: self.at.address, certificate: trusted.chain.leaf(), list: &[] };
+                let responder = discovery.registry.identify(ids, &server);
                 relay.sink.label(self.identify(Some(responder)));
                 // Two servers with one certificate can be told apart only now.
                 if let Some((_, expected)) = self.listener.filter(|(_, expected)| !expected.is(responder)) {
@@ -194,7 +199,7 @@ impl Exchange<'_> {
     }
 
     /// The label, if it is known at once.
-    fn identify(&mut self, responder: Option<Responder>) -> Option<MemberLabel> {
+    fn identify(&mut self, responder: Option<MemberKey>) -> Option<MemberLabel> {
         self.fence = None;
         self.naming.start(responder).inspect(|label| self.named(label))
     }

@@ -11,8 +11,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
 use super::Proxy;
-use crate::cluster::Fence;
-use crate::etcd::Responder;
+use crate::cluster::{Fence, MemberKey};
 use crate::net::NamedAddress;
 use crate::telemetry::MemberLabel;
 
@@ -25,7 +24,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(600);
 pub struct Naming<'a> {
     proxy: &'a Arc<Proxy>,
     at: NamedAddress,
-    pub responder: Option<Responder>,
+    pub responder: Option<MemberKey>,
     lookup: Option<BoxFuture<'static, MemberLabel>>,
 }
 
@@ -35,7 +34,7 @@ impl<'a> Naming<'a> {
     }
 
     /// The name, if it is known. If not, it is looked up for [`Self::next`].
-    pub fn start(&mut self, responder: Option<Responder>) -> Option<MemberLabel> {
+    pub fn start(&mut self, responder: Option<MemberKey>) -> Option<MemberLabel> {
         let registry = &self.proxy.discovery.registry;
         self.responder = responder;
         responder.inspect(|responder| _ = registry.observe(self.at.address, *responder));
@@ -66,7 +65,7 @@ impl<'a> Naming<'a> {
     }
 }
 
-async fn look_up(proxy: Arc<Proxy>, at: NamedAddress, responder: Option<Responder>) -> MemberLabel {
+async fn look_up(proxy: Arc<Proxy>, at: NamedAddress, responder: Option<MemberKey>) -> MemberLabel {
     let (discovery, mut deadline) = (&proxy.discovery, Instant::now() + NAME_TIMEOUT);
     let refusal = match timeout_at(deadline, discovery.discover(&at, responder)).await {
         Ok(Ok(answer)) => answer.list.err(),

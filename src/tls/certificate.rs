@@ -132,6 +132,32 @@ impl Certificate {
     }
 }
 
+impl Certificate {
+    /// Whether the two are for the same server: one has all the DNS names of the other, as after a renewal.
+    /// Addresses change hands, so they count only where there are no names.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let within = |one: &Self, other: &Self| one.hosts().all(|name| other.dns_names.contains(name));
+        match self.hosts().next().and(other.hosts().next()) {
+            _ if self.fingerprint == other.fingerprint => true,
+            Some(_) => within(self, other) || within(other, self),
+            None => self.ip_addresses.iter().any(|ip| !ip.is_loopback() && other.ip_addresses.contains(ip)),
+        }
+    }
+
+    /// Its DNS names but `localhost`, which any server may have.
+    pub fn hosts(&self) -> impl Iterator<Item = &String> {
+        self.dns_names.iter().filter(|name| *name != "localhost")
+    }
+}
+
+#[cfg(test)]
+impl Certificate {
+    pub fn for_names(names: &[&str]) -> Self {
+        let names: Vec<_> = names.iter().map(ToString::to_string).collect();
+        Self::parse(rcgen::generate_simple_self_signed(names).unwrap().cert.der()).unwrap()
+    }
+}
+
 pub fn unix_now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
 }
@@ -147,9 +173,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_renewed_certificate_is_like_the_old_one_and_another_servers_is_not() {
+        let are_alike = |one: &str, other: &str| {
+            let [one, other] = [one, other].map(|names| Certificate::for_names(&Vec::from_iter(names.split(' '))));
+            one.is_like(&other)
+        };
+        assert!(are_alike("a 10.0.0.1", "a 10.0.0.2") && are_alike("a", "a b") && are_alike("10.0.0.1", "a 10.0.0.1"));
+        assert!(!are_alike("etcd etcd.one", "etcd etcd.two") && !are_alike("a 10.0.0.1", "b 10.0.0.1"));
+        assert!(!are_alike("localhost 127.0.0.1 10.0.0.1", "localhost 127.0.0.1 10.0.0.2"));
+    }
+
+    #[test]
     fn a_wildcard_is_one_whole_label_and_an_address_needs_an_ip_entry() {
-        let made = rcgen::generate_simple_self_signed(["*.etcd", "e*.lab", "*", "A.b", "10.0.0.1"].map(String::from));
-        let mut certificate = Certificate::parse(made.unwrap().cert.der()).unwrap();
+        let mut certificate = Certificate::for_names(&["*.etcd", "e*.lab", "*", "A.b", "10.0.0.1"]);
         certificate.dns_names.push("10.0.0.2".into());
         for host in ["a.etcd", "A.ETCD.", "a.b", "10.0.0.1", "::ffff:10.0.0.1"] {
             assert!(certificate.is_valid_for(host), "{host}");

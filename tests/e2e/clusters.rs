@@ -144,7 +144,7 @@ fn a_member_that_left_while_the_sidecar_was_down_loses_its_alias_and_an_outage_c
         expect_aliases(3);
         drop(sidecar);
         if released_format {
-            sh(r#"sed -i -z -E 's/,\s*"cluster_id": [0-9]+,\s*"from_endpoints": false//g' state/aliases.json; ! grep cluster_id state/aliases.json"#).ok();
+            sh(r#"sed -i -z -E 's/,\s*"cluster_id": [0-9]+,\s*"from_endpoints": false,\s*"twin": 0//g' state/aliases.json; ! grep cluster_id state/aliases.json"#).ok();
         }
 
         (0..3).for_each(|member| cluster.black_hole(member));
@@ -194,4 +194,41 @@ fn a_grpc_proxy_has_no_ids_and_is_not_called_broken() {
         sidecar.expect(family, 0);
     }
     assert!(sh("etcd-sidecar doctor").ok().contains("has no ids"));
+}
+
+#[test]
+fn a_twin_with_the_same_ids_never_gets_a_listeners_or_an_aliases_connection() {
+    // The twin differs in its client URL, or only in its certificate.
+    for advertise in ["twin.lab", "etcd-0.lab"] {
+        let lab = Lab::new();
+        lab.set_hosts("10.79.0.10 etcd-0.lab\n10.79.0.11 twin.lab");
+        let plan =
+            ClusterPlan { size: 1, names: &["etcd-0.lab"], advertise: "https://etcd-0.lab:2379", ..Default::default() };
+        let mut cluster = lab.cluster_with(plan);
+        lab.ca.issue("twin", crate::lab::Leaf::server(&["twin.lab"]));
+        let twin = lab.outside(|| {
+            spawn(&format!(
+                "etcd --name etcd-0 --data-dir twin --logger zap --listen-client-urls https://10.79.0.11:2379 \
+                 --advertise-client-urls https://{advertise}:2379 --listen-peer-urls http://10.79.0.11:2380 \
+                 --initial-advertise-peer-urls http://10.79.0.10:2380 --initial-cluster etcd-0=http://10.79.0.10:2380 \
+                 --initial-cluster-token build-0 --trusted-ca-file ca.crt --cert-file twin.crt --key-file twin.key"
+            ))
+        });
+        twin.wait_for("serving client traffic");
+        assert_eq!(cluster.id(0), cluster.id(1));
+
+        let _sidecar = lab.sidecar("--listen=127.0.0.1:2379 --endpoints=etcd-0.lab --include-cidrs=10.79.0.11");
+        let alias = sh("etcdctl member list | cut -d, -f5").ok();
+        assert!(alias.starts_with("http://127.0.0.1:15"), "{alias}");
+        sh("etcdctl --endpoints http://twin.lab:2379 put for-the-twin v; etcdctl --endpoints http://twin.lab:2379 member list").ok();
+        sh(&format!(
+            "for n in {{1..6}}; do etcdctl put listener v; etcdctl --endpoints {alias} put alias v; sleep 0.4; done"
+        ))
+        .ok();
+        cluster.members[0].kill();
+        for endpoint in ["127.0.0.1:2379", &alias] {
+            sh(&format!("etcdctl --endpoints {endpoint} --command-timeout 1s put in-an-outage v")).fails();
+        }
+        assert_eq!(cluster.admin(1, "get '' --prefix --keys-only").ok(), "for-the-twin");
+    }
 }

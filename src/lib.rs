@@ -16,6 +16,8 @@ mod proxy;
 
 mod translate;
 
+mod routing;
+
 mod cluster;
 
 mod relay;

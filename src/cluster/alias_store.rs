@@ -63,7 +63,7 @@ impl AliasStore {
     }
 
     /// The member's alias, which is made if it has none.
-    pub(super) fn assign(&self, cluster: &Cluster, member: &Member) -> Result<SocketAddr, String> {
+    pub fn assign(&self, cluster: &Cluster, member: &Member) -> Result<SocketAddr, String> {
         if member.id == MemberId::NONE {
             return Err("a URL belongs to no known member".to_owned());
         }
@@ -95,7 +95,7 @@ impl AliasStore {
     }
 
     /// Resolves once an alias is on disk, or cannot be.
-    pub(super) async fn saved(&self, alias: SocketAddr) {
+    pub async fn saved(&self, alias: SocketAddr) {
         if self.file.is_some() {
             _ = self.saved.subscribe().wait_for(|saved| saved.iter().any(|entry| entry.port == alias.port())).await;
         }

@@ -22,12 +22,12 @@ pub struct Cluster {
     /// [`ClusterKey::NONE`] holds the aliases whose cluster is not known yet.
     pub key: ClusterKey,
     pub members: Mutex<Members>,
-    pub(super) aliases: Mutex<Aliases>,
+    pub aliases: Mutex<Aliases>,
     connector: Arc<Connector>,
     /// Whether it is known which other clusters it replaces.
     reviewed: AtomicBool,
     /// `--endpoints` led here, and now lead elsewhere.
-    pub(super) is_former_home: AtomicBool,
+    pub is_former_home: AtomicBool,
 }
 
 impl Cluster {

@@ -34,7 +34,7 @@ pub struct Discovery {
     pub registry: Registry,
     channels: Channels,
     /// The sidecar's own, which must not be taken for members.
-    pub(super) listeners: Vec<SocketAddr>,
+    pub listeners: Vec<SocketAddr>,
     /// By address, and by the member whose names the server may prove, if any.
     probes: Cache<(NamedAddress, Option<MemberId>), Probe>,
     settling: Cache<ClusterKey, ()>,
@@ -59,7 +59,7 @@ impl Discovery {
     }
 
     /// The same, where the server is thought to be `member`.
-    pub(super) fn probe_member(
+    pub fn probe_member(
         self: &Arc<Self>,
         cluster: &Cluster,
         member: &Member,
@@ -70,7 +70,7 @@ impl Discovery {
     }
 
     /// Like [`Self::probe_member`], but an old answer stands in while a new one is fetched.
-    pub(super) fn recent_probe(
+    pub fn recent_probe(
         self: &Arc<Self>,
         cluster: &Cluster,
         member: &Member,
@@ -81,7 +81,7 @@ impl Discovery {
     }
 
     /// Asks on a new connection, which may lead elsewhere than a kept one.
-    pub(super) async fn probe_anew(self: &Arc<Self>, target: &Target) -> Probe {
+    pub async fn probe_anew(self: &Arc<Self>, target: &Target) -> Probe {
         if self.listeners.contains(&target.at.address) {
             return Err(CallError::Broken("this is the sidecar's own listener".to_owned()));
         }

@@ -214,7 +214,7 @@ impl Registry {
     }
 
     /// An app that kept the last home's aliases would go on writing there, so they are withdrawn.
-    pub(super) fn set_home(&self, home: ClusterKey) {
+    pub fn set_home(&self, home: ClusterKey) {
         let last = self.home.lock().replace(home);
         if last == Some(home) {
             return;

@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 use super::capacity::Capacity;
 use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
-use crate::cluster::{AliasStore, Balancer, Discovery, Leadership, Locator, UrlChooser};
+use crate::cluster::{AliasStore, Discovery, Leadership};
 use crate::config::RunSettings;
+use crate::routing::{Balancer, Locator, UrlChooser};
 use crate::telemetry::{Failure, Telemetry};
 use crate::tls::AppServer;
 

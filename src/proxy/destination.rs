@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Proxy;
-use crate::cluster::{Cluster, ClusterKey, Connected, Expected, Target, Verified};
+use crate::cluster::{Cluster, ClusterKey, Connected, Target, Verified};
 use crate::etcd::Member;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::protocol::Protocol;
+use crate::routing::Expected;
 use crate::telemetry::{Failure, Finding, MemberLabel, Refusal};
 use crate::tls::{Claim, Trusted};
 

@@ -13,9 +13,10 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::reply::Reply;
-use crate::cluster::{CallError, Connected, Discovery, Expected, Target};
+use crate::cluster::{CallError, Connected, Discovery, Target};
 use crate::protocol::Protocol;
 use crate::relay::LinkStream;
+use crate::routing::Expected;
 
 pub struct Forwarder {
     discovery: Arc<Discovery>,

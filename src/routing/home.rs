@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::keys::ClusterKey;
+use crate::cluster::ClusterKey;
 
 /// One endpoint's answer.
 #[derive(Clone, Copy)]

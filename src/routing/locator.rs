@@ -9,12 +9,9 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time;
 
 use super::balancer::STAGGER;
-use super::call::CallError;
-use super::cluster::Cluster;
-use super::discovery::{ANSWER_TTL, Discovery};
 use super::expected::Expected;
-use super::keys::MemberKey;
-use super::probe::Probe;
+use crate::cluster::probe::Probe;
+use crate::cluster::{ANSWER_TTL, CallError, Cluster, Discovery, MemberKey};
 use crate::etcd::{Member, MemberId};
 use crate::net::{Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry};

@@ -11,12 +11,10 @@ use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::call::CallError;
-use super::discovery::{ANSWER_TTL, Discovery};
 use super::expected::mismatch;
 use super::home::{self, Vote};
-use super::keys::ClusterKey;
-use super::probe::{Probe, State};
+use crate::cluster::probe::{Probe, State};
+use crate::cluster::{ANSWER_TTL, CallError, ClusterKey, Discovery};
 use crate::etcd::Member;
 use crate::net::{Age, Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Telemetry};

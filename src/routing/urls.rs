@@ -8,12 +8,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::alias_store::AliasStore;
-use super::cluster::Cluster;
-use super::discovery::{ANSWER_TTL, Discovery};
-use super::keys::{ClusterKey, MemberKey};
-use super::server_names::ServerNames;
 use crate::capture::{Monitor, Observed, Verdict};
+use crate::cluster::{ANSWER_TTL, AliasStore, Cluster, ClusterKey, Discovery, MemberKey, ServerNames};
 use crate::etcd::{ClientUrls, Member, MemberId, MemberList};
 use crate::net::{Age, HostPort, NamedAddress};
 use crate::telemetry::{Finding, Telemetry};

@@ -5,9 +5,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::connector::Target;
-use super::discovery::Discovery;
-use super::keys::{ClusterKey, MemberKey};
+use crate::cluster::{ClusterKey, Discovery, MemberKey, Target};
 use crate::etcd::MemberId;
 
 /// Enough to meet each of five members behind a Service, but once in a thousand times.

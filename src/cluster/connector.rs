@@ -61,6 +61,8 @@ pub struct Connected {
 #[derive(Clone)]
 pub struct Verified {
     pub trusted: Arc<Trusted>,
+    /// The name that it was asked for.
+    pub sni: Option<String>,
     pub is_tls13: bool,
     pub alpn: Option<Vec<u8>>,
     pub handshake_duration: Duration,
@@ -94,17 +96,58 @@ impl Connector {
         Ok(dialled)
     }
 
-    /// The link exists only once the server's chain and name hold. It dials again if the first try has
-    /// shown which name or identity to use.
+    /// For the sidecar's own calls. The link exists only once the server's chain holds, and a name of its address.
     pub async fn handshake(
+        &self,
+        dialled: Dialled,
+        target: &Target,
+        alpn: Vec<Vec<u8>>,
+    ) -> Result<(Connected, Verified), Failure> {
+        self.secure(dialled, target, alpn, true).await
+    }
+
+    /// For an app, whose names `routing` must check before any request is sent. This checks the chain, and `--server-name`.
+    pub async fn handshake_for_app(
+        &self,
+        dialled: Dialled,
+        target: &Target,
+        alpn: Vec<Vec<u8>>,
+    ) -> Result<(Connected, Verified), Failure> {
+        self.secure(dialled, target, alpn, !self.settings.server_name.is_empty()).await
+    }
+
+    /// Returns the name in the server's certificate that belongs to its address.
+    pub async fn check_address(&self, target: &Target, server: &Verified) -> Result<String, Failure> {
+        let (certificate, identity, ip) =
+            (server.certificate(), &*server.trusted.identity.name, target.at.address.ip());
+        NameCheck { settings: &self.settings, dns: &self.dns, ip, identity, certificate }
+            .run(&target.claims, self.timeout)
+            .await
+    }
+
+    /// Has the next handshake with a server show its current certificate.
+    pub fn forget_sessions(&self, address: SocketAddr, server: &Verified) {
+        self.sessions.lock().start_over(&NamedAddress { address, name: server.sni.clone() }, &server.trusted.identity);
+    }
+
+    /// It dials again if the first try has shown which name or identity to use.
+    async fn secure(
         &self,
         mut dialled: Dialled,
         target: &Target,
         alpn: Vec<Vec<u8>>,
+        checks_address: bool,
     ) -> Result<(Connected, Verified), Failure> {
         let mut server = NamedAddress { address: dialled.address, name: self.sni(target) };
         for _ in 0..=MAX_REDIALS {
-            match self.attempt(dialled, &server, &target.claims, alpn.clone()).await {
+            let mut attempt = self.attempt(dialled, &server, alpn.clone()).await;
+            if let (Ok((_, verified)), true) = (&attempt, checks_address)
+                && let Err(failure) = self.check_address(target, verified).await
+            {
+                self.forget_sessions(server.address, verified);
+                attempt = Err(Miss::Failed(failure));
+            }
+            match attempt {
                 Ok(secured) => return Ok(secured),
                 Err(Miss::OtherIdentity) => {}
                 Err(Miss::Failed(failure)) if server.name.is_none() && may_need_sni(&failure) => {
@@ -138,7 +181,6 @@ impl Connector {
         &self,
         Dialled { mut socket, address, mark }: Dialled,
         server: &NamedAddress,
-        claims: &[Claim],
         alpn: Vec<Vec<u8>>,
     ) -> Result<(Connected, Verified), Miss> {
         let in_kernel = self.ktls && attach_kernel_tls(&socket).is_ok();
@@ -175,23 +217,20 @@ impl Connector {
             }));
         }
         let handshake_duration = started.elapsed();
-        // On every connection, since a resumed session has shown neither dates nor names.
-        let verifying = async {
-            let trusted = trust.check(connection.peer_certificates().unwrap_or_default())?;
-            let (certificate, identity) = (trusted.chain.leaf(), &*identity.name);
-            let check = NameCheck { settings: &self.settings, dns: &self.dns, ip: address.ip(), identity, certificate };
-            check.run(claims, self.timeout).await.map(|()| trusted.clone())
-        };
-        // Its sessions are forgotten after a failure, so that the next handshake sees a fixed certificate.
-        let trusted = verifying
-            .await
+        // On every connection, since a resumed session has shown no dates. The sessions are forgotten after a
+        // failure, so that the next handshake sees a renewed certificate.
+        let trusted = trust
+            .check(connection.peer_certificates().unwrap_or_default())
             .inspect_err(|_| self.sessions.lock().start_over(server, &identity))
             .map_err(Miss::Failed)?;
         let is_tls13 = connection.protocol_version() == Some(ProtocolVersion::TLSv1_3);
         let alpn = connection.alpn_protocol().map(Vec::from);
         let mut link = Link::plain(socket);
         link.encrypt(Session::Client(connection), in_kernel).map_err(broke)?;
-        Ok((Connected { link, address, mark }, Verified { trusted, is_tls13, alpn, handshake_duration }))
+        Ok((
+            Connected { link, address, mark },
+            Verified { trusted, sni: server.name.clone(), is_tls13, alpn, handshake_duration },
+        ))
     }
 
     /// With `--server-name` it is one of those: the target's own, or else the first.

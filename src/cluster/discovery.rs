@@ -13,7 +13,7 @@ use super::call::CallError;
 use super::channel::Channel;
 use super::channels::Channels;
 use super::cluster::Cluster;
-use super::connector::{Connector, Target};
+use super::connector::{Connector, Target, Verified};
 use super::keys::{ClusterKey, MemberKey};
 use super::probe::{self, Answer, Probe, State};
 use super::registry::Registry;
@@ -28,6 +28,21 @@ pub const REFRESH_INTERVAL: Duration = Duration::from_secs(60);
 const KEPT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a new cluster's names wait for DNS, and for older clusters to show that they are alive.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Enough to meet each of five members behind a Service, but once in a thousand times.
+const MAX_PROBES: usize = 32;
+
+/// Why a server is not known to be a wanted one.
+#[derive(Debug, thiserror::Error)]
+pub enum Unconfirmed {
+    /// `None` for a server that has no ids.
+    #[error("another server answers there")]
+    Other(Option<MemberKey>),
+    #[error("it showed a certificate that no member there has")]
+    UnknownCertificate,
+    #[error(transparent)]
+    Failed(#[from] CallError),
+}
 
 pub struct Discovery {
     pub connector: Arc<Connector>,
@@ -89,6 +104,31 @@ impl Discovery {
         self.ask_on(&channel, target.at.address).await.inspect_err(|_| self.channels.close(&target.at))
     }
 
+    /// Whether the server that has just shown its certificate at `target` is a wanted member. An earlier probe does
+    /// not tell, since an address can change hands. So unless only a wanted one has shown that certificate before,
+    /// new connections ask until they meet it again.
+    pub async fn confirm(
+        self: &Arc<Self>,
+        target: &Target,
+        server: &Verified,
+        is_wanted: impl Fn(MemberKey) -> bool,
+    ) -> Result<(), Unconfirmed> {
+        for attempt in 0..=MAX_PROBES {
+            let shown_by = self.registry.members_with(server.certificate());
+            let wanted: Vec<_> = shown_by.iter().filter(|member| is_wanted(**member)).collect();
+            let is_shared = shown_by.iter().any(|any| wanted.iter().all(|own| own.cluster != any.cluster));
+            // With one certificate for two clusters, the last answer at the address is all there is to go by.
+            if !wanted.is_empty() && (!is_shared || attempt > 0) {
+                return Ok(());
+            }
+            match self.probe_anew(target).await?.responder {
+                Some(responder) if is_wanted(responder) => {}
+                other => return Err(Unconfirmed::Other(other)),
+            }
+        }
+        Err(Unconfirmed::UnknownCertificate)
+    }
+
     /// Reads the member list at an address that is new, or where an unknown member has answered.
     pub async fn discover(self: &Arc<Self>, at: &NamedAddress, responder: Option<MemberKey>) -> Probe {
         let gives_list = |probe: Probe| probe.is_ok_and(|last| last.list.is_ok() && last.responder.is_some());
@@ -116,7 +156,7 @@ impl Discovery {
 
     /// Takes up a list that the server which gave `source` has sent, to the sidecar or to an app.
     pub fn adopt(self: &Arc<Self>, cluster: ClusterKey, list: &[Member], source: &Answer) {
-        if self.registry.learn(cluster, &source.identity, list, source.state == State::Serving) {
+        if self.registry.learn(cluster, &source.server.trusted.identity.name, list, source.state == State::Serving) {
             let (discovery, cluster) = (self.clone(), self.registry.get_or_add(cluster));
             tokio::spawn(async move {
                 // One that is under way may have begun with no list, or the old one.

@@ -28,7 +28,7 @@ pub use call::{CallError, Replies, Requests};
 pub use channel::{Channel, Leader};
 pub use cluster::Cluster;
 pub use connector::{Connected, Connector, Target, Verified};
-pub use discovery::{ANSWER_TTL, Discovery};
+pub use discovery::{ANSWER_TTL, Discovery, Unconfirmed};
 pub use keys::{ClusterKey, MemberKey};
 pub use leadership::{Fence, Leadership};
 pub use members::claim;

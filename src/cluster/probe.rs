@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::call::CallError;
 use super::channel::{Channel, Leader};
+use super::connector::Verified;
 use super::keys::{ClusterKey, MemberKey};
 use super::registry::{Registry, Sighting};
 use crate::etcd::Member;
@@ -21,8 +22,7 @@ pub struct Answer {
     /// `None` for a server that has no ids, such as kine or etcd's grpc-proxy.
     pub responder: Option<MemberKey>,
     pub state: State,
-    /// The name of the identity that trusts the server.
-    pub identity: Arc<str>,
+    pub server: Arc<Verified>,
     /// An error is the server's reason for keeping it back.
     pub list: Result<Arc<[Member]>, String>,
 }
@@ -67,5 +67,5 @@ pub async fn ask(channel: &Channel, registry: &Registry) -> Probe {
     let (address, certificate) = (channel.address, channel.server.certificate());
     let server = Sighting { address, certificate, list: list.as_deref().unwrap_or_default() };
     let responder = header.responder().map(|ids| registry.identify(ids, &server));
-    Ok(Answer { responder, state, list, identity: channel.server.trusted.identity.name.clone() })
+    Ok(Answer { responder, state, list, server: channel.server.clone() })
 }

@@ -109,6 +109,17 @@ impl Registry {
         is_new
     }
 
+    /// The members that have answered the sidecar under this certificate.
+    pub fn members_with(&self, certificate: &Certificate) -> Vec<MemberKey> {
+        let mut found = Vec::new();
+        for cluster in self.all() {
+            let members = cluster.members.lock();
+            let same = members.certificates().filter(|(shown, _)| shown.fingerprint == certificate.fingerprint);
+            found.extend(same.map(|(_, member)| MemberKey { cluster: cluster.key, member }));
+        }
+        found
+    }
+
     /// The member that an address belongs to.
     pub fn member_at(&self, address: SocketAddr) -> Option<MemberKey> {
         self.all().iter().find_map(|cluster| {
@@ -254,7 +265,8 @@ impl Registry {
         self.changes.send_replace(());
     }
 
-    fn with_claims(&self, at: NamedAddress, claims: Vec<Claim>) -> Target {
+    fn with_claims(&self, at: NamedAddress, mut claims: Vec<Claim>) -> Target {
+        claims.extend(at.name.as_deref().map(Claim::own));
         let default_name = at.name.is_none().then(|| self.names_at(at.address).first().map(str::to_owned)).flatten();
         Target { at, default_name, claims }
     }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use super::apis::Apis;
 use super::database::Database;
 use super::identity::with_expiry;
-use crate::cluster::probe::{self, Answer, State};
+use crate::cluster::probe::{self, State};
 use crate::cluster::{CallError, Channel, Discovery, Leader, MemberKey, Target, Verified};
 use crate::etcd::MemberId;
 use crate::etcd::messages::{StatusReply, StatusRequest};
@@ -38,7 +38,8 @@ pub struct Reached {
 }
 
 struct MemberReport {
-    answer: Answer,
+    responder: Option<MemberKey>,
+    state: State,
     latency: Duration,
     /// Missing where etcd keeps that call for root.
     status: Option<StatusReply>,
@@ -86,7 +87,12 @@ impl Probed {
                     Apis::probe(connector, target, &channel, deadline),
                     Database::probe(connector, target, &channel, deadline)
                 );
-                let report = MemberReport { answer, latency, status: status.ok().and_then(Result::ok) };
+                let report = MemberReport {
+                    responder: answer.responder,
+                    state: answer.state,
+                    latency,
+                    status: status.ok().and_then(Result::ok),
+                };
                 Ok(Reached { apis, server: channel.server, report, database })
             }
             Ok(Err(error)) => Err(error),
@@ -96,7 +102,7 @@ impl Probed {
     }
 
     pub fn responder(&self) -> Option<MemberKey> {
-        self.outcome.as_ref().ok()?.report.answer.responder
+        self.outcome.as_ref().ok()?.report.responder
     }
 
     pub fn failure(&self) -> Option<Reason> {
@@ -178,7 +184,7 @@ impl Probed {
 
 impl Reached {
     pub fn is_learner(&self) -> bool {
-        self.report.answer.state == State::Learner
+        self.report.state == State::Learner
     }
 
     fn checks(&self, wording: &Wording<'_>) -> Vec<Check> {
@@ -216,11 +222,11 @@ impl Reached {
 
 impl MemberReport {
     fn check(&self, version: Option<&str>, Wording { subject, name_of, .. }: &Wording<'_>) -> Check {
-        let Self { answer, latency, status } = self;
+        let Self { responder, state, latency, status } = self;
         let version = status.as_ref().map(|status| status.version.as_str()).or(version).unwrap_or("of unknown version");
-        let leaderless = answer.state == State::NoLeader
-            || answer.responder.is_some() && status.as_ref().is_some_and(|status| status.leader == 0);
-        let role = match (answer.responder, status) {
+        let leaderless = *state == State::NoLeader
+            || responder.is_some() && status.as_ref().is_some_and(|status| status.leader == 0);
+        let role = match (*responder, status) {
             _ if leaderless => "no leader".to_owned(),
             (None, _) => "has no ids, like kine or etcd's grpc-proxy".to_owned(),
             (Some(own), Some(status)) if own.member == MemberId(status.leader) => "the leader".to_owned(),
@@ -230,7 +236,7 @@ impl MemberReport {
             }
             (Some(_), None) => "has a leader".to_owned(),
         };
-        let answerer = answer.responder.map(name_of).filter(|name| name != subject);
+        let answerer = responder.map(name_of).filter(|name| name != subject);
         let answers_as = answerer.map(|name| format!("answers as {name}; ")).unwrap_or_default();
         let detail = format!("{answers_as}etcd {version}, {role}, replies in {}", milliseconds(*latency));
         let check = |detail: &str| Check::new(Topic::Status, subject, detail);
@@ -258,8 +264,7 @@ mod tests {
     ) -> (String, String) {
         let wording =
             Wording { subject: "a", dispensable: false, vantage: &Vantage::default(), name_of: &|_| "a".into() };
-        let answer = Answer { responder, state, list: Err(String::new()), identity: Arc::default() };
-        let check = MemberReport { answer, latency, status }.check(Some("3.5.30"), &wording);
+        let check = MemberReport { responder, state, latency, status }.check(Some("3.5.30"), &wording);
         (check.detail, check.problem.map(|problem| problem.reason).unwrap_or_default())
     }
 

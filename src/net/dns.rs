@@ -26,6 +26,7 @@ pub enum Age {
 pub struct Dns {
     forward: Cache<String, Answer<Arc<[IpAddr]>>>,
     reverse: Cache<IpAddr, Answer<Option<String>>>,
+    full_names: Cache<String, Answer<Option<String>>>,
     threads: Arc<Semaphore>,
 }
 
@@ -38,7 +39,12 @@ struct Answer<V> {
 
 impl Default for Dns {
     fn default() -> Self {
-        Self { forward: Cache::default(), reverse: Cache::default(), threads: Semaphore::new(Self::MAX_THREADS).into() }
+        Self {
+            forward: Cache::default(),
+            reverse: Cache::default(),
+            full_names: Cache::default(),
+            threads: Semaphore::new(Self::MAX_THREADS).into(),
+        }
     }
 }
 
@@ -81,6 +87,23 @@ impl Dns {
         self.forward.last_ever(&host.to_owned()).is_some_and(|answer| answer.stands_in)
     }
 
+    /// The name with the first search domain under which it exists, as in `etcd.db.svc.cluster.local` for `etcd`.
+    /// Unlike the resolver's canonical name, no CNAME can make this someone else's.
+    pub async fn full_name(&self, host: &str) -> Option<String> {
+        self.look_up(&self.full_names, host.to_owned(), Age::Recent, |host| {
+            let (config, _) = resolv_conf::Config::parse_with_errors(&std::fs::read("/etc/resolv.conf")?);
+            for domain in config.get_last_search_or_domain() {
+                let full = format!("{host}.{}", domain.trim_end_matches('.').to_ascii_lowercase());
+                match dns_lookup::lookup_host(&full) {
+                    Err(error) if is_no_such_name(&error) => {}
+                    found => return found.map(|_| Some(full.clone())),
+                }
+            }
+            Ok(None)
+        })
+        .await
+    }
+
     /// The PTR name, not yet confirmed.
     pub async fn name_of(&self, ip: IpAddr, age: Age) -> Option<String> {
         self.look_up(&self.reverse, ip, age, |ip| Ok(Some(dns_lookup::lookup_addr(&ip)?.to_ascii_lowercase()))).await
@@ -102,9 +125,7 @@ impl Dns {
             let _thread = threads.acquire().await;
             match tokio::task::spawn_blocking(move || ask(question)).await {
                 Ok(Ok(value)) => Answer { value, stands_in: false },
-                Ok(Err(error)) if matches!(error.kind(), LookupErrorKind::NoName | LookupErrorKind::NoData) => {
-                    Answer { value: V::default(), stands_in: false }
-                }
+                Ok(Err(error)) if is_no_such_name(&error) => Answer { value: V::default(), stands_in: false },
                 // A resolver that is down or failing does not make the last answer wrong.
                 _ => Answer { value: last.map(|last| last.value).unwrap_or_default(), stands_in: true },
             }
@@ -115,4 +136,8 @@ impl Dns {
         };
         answer.map(|answer| answer.value).boxed()
     }
+}
+
+fn is_no_such_name(error: &LookupError) -> bool {
+    matches!(error.kind(), LookupErrorKind::NoName | LookupErrorKind::NoData)
 }

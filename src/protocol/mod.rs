@@ -21,7 +21,7 @@ mod tests;
 pub use code::Code;
 pub use event::{Call, Event, Fact, ListId, Notice, Report, WatchEnd, WatchId};
 pub use http1::{Http1, ProxyLeg, ProxyRequest};
-pub use http2::{Http2, PREFACE};
+pub use http2::{FirstCall, Http2, PREFACE, go_away};
 pub use observer::Observer;
 pub use parsing::Malformed;
 use parsing::{MAX_HEAD, decimal, recycle};

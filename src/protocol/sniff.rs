@@ -1,12 +1,11 @@
 //! What a connection's first bytes decide.
 
-use super::PREFACE;
+use super::http1::MAX_HEADERS;
+use super::{MAX_HEAD, PREFACE};
 use crate::net::HostPort;
 
 /// Longer than any registered HTTP method.
 const MAX_METHOD: usize = 20;
-/// Clients send `Host` first, or nearly.
-const MAX_BEFORE_HOST: usize = 8 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -73,11 +72,11 @@ pub fn hello_random(bytes: &[u8]) -> Option<[u8; 32]> {
 
 /// The `Host` of the HTTP/1 request that `bytes` start with. `None` until there are enough bytes to tell.
 pub fn request_host(bytes: &[u8]) -> Option<Option<HostPort>> {
-    let mut headers = [httparse::EMPTY_HEADER; 32];
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let is_partial = httparse::Request::new(&mut headers).parse(bytes).is_ok_and(|status| status.is_partial());
     match headers.iter().find(|header| header.name.eq_ignore_ascii_case("host")) {
         Some(host) => Some(str::from_utf8(host.value).ok().and_then(|host| HostPort::from_authority(host, 80))),
-        None => (!is_partial || bytes.len() > MAX_BEFORE_HOST).then_some(None),
+        None => (!is_partial || bytes.len() > MAX_HEAD).then_some(None),
     }
 }
 

@@ -1,7 +1,6 @@
 //! A connection's life: sniff, route, connect, relay.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::destination::Route;
 use super::exchange::{Outcome, exchange};
@@ -14,15 +13,14 @@ use crate::relay::Link;
 use crate::telemetry::Finding;
 
 const TLS_HANDSHAKE: u8 = 0x16;
-/// How long the first request's head may take to reach its `Host`, which is the SNI.
-const HOST_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Takes the app to a member. `first_bytes` are those that were read from it already.
 pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, route: Route<'_>, mut first_bytes: Vec<u8>) -> Outcome {
     // Where TLS is ended here, a hello that is wrong from its second byte on is still refused as one.
     let ends_tls = |bytes: &[u8]| proxy.app_server.is_some() && bytes.first() == Some(&TLS_HANDSHAKE);
     let sniff = |bytes: &[u8]| if ends_tls(bytes) { Some(Protocol::Tls) } else { Protocol::sniff(bytes) };
-    let protocol = match read_until(proxy, app, &mut first_bytes, proxy.settings.first_byte_timeout, sniff).await {
+    let timeout = proxy.settings.first_byte_timeout;
+    let protocol = match read_until(proxy, app, &mut first_bytes, timeout, sniff).await {
         Ok(protocol) => protocol,
         Err(outcome) if first_bytes.is_empty() => return outcome,
         Err(_) => Protocol::Other,
@@ -34,7 +32,7 @@ pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, route: Route<'_>, mut fir
         }
         (Protocol::Tls, None) => Box::pin(route.pass_through(hello_random(&first_bytes))).await,
         (Protocol::Http1, _) => {
-            let host = read_until(proxy, app, &mut first_bytes, HOST_TIMEOUT, request_host).await.unwrap_or_default();
+            let host = read_until(proxy, app, &mut first_bytes, timeout, request_host).await.unwrap_or_default();
             Box::pin(route.connect(protocol, host.as_ref().and_then(HostPort::server_name))).await
         }
         _ => Box::pin(route.connect(protocol, None)).await,

@@ -11,8 +11,8 @@ use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
 use crate::cluster::{AliasStore, Discovery, Leadership};
 use crate::config::RunSettings;
-use crate::routing::{Balancer, Locator, UrlChooser};
-use crate::telemetry::{Failure, Telemetry};
+use crate::routing::{Balancer, Locator, Router, UrlChooser};
+use crate::telemetry::{Failure, Finding, Reason, Telemetry, TlsReason};
 use crate::tls::AppServer;
 
 pub struct Proxy {
@@ -25,6 +25,7 @@ pub struct Proxy {
     /// When an app last finished such a handshake.
     pub(super) last_app_handshake: Mutex<Option<Instant>>,
     pub(super) policy: Policy,
+    pub(super) router: Arc<Router>,
     pub(super) balancer: Arc<Balancer>,
     pub(super) leadership: Arc<Leadership>,
     pub(super) locator: Locator,
@@ -41,10 +42,12 @@ impl Proxy {
         app_server: Option<AppServer>,
     ) -> Arc<Self> {
         let capture = (!settings.no_capture).then(|| Monitor::new(settings.capture.clone()));
+        let router = Router::new(discovery.clone());
         Arc::new(Self {
             capacity: Capacity::new(settings.max_connections),
             policy: Policy::new(&settings.capture),
-            balancer: Balancer::new(discovery.clone(), telemetry.clone()),
+            balancer: Balancer::new(router.clone(), telemetry.clone()),
+            router,
             leadership: Leadership::new(discovery.clone(), telemetry.clone(), settings.fence_leaderless),
             locator: Locator::new(discovery.clone(), telemetry.clone()),
             urls: UrlChooser { discovery: discovery.clone(), aliases, telemetry: telemetry.clone(), capture },
@@ -59,6 +62,9 @@ impl Proxy {
 
     pub(super) fn count_failure(&self, address: SocketAddr, failure: &Failure) {
         self.telemetry.failure(&self.discovery.registry.label_at(address), &address.to_string(), failure);
+        if failure.reason == Reason::Tls(TlsReason::OtherCluster) {
+            self.telemetry.finding(Finding::ClusterMismatch, &failure.detail);
+        }
     }
 
     /// Whether `--listen` or an alias is at this address.

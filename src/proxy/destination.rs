@@ -1,17 +1,18 @@
 //! From where an app wants to go to a link with a member.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Proxy;
+use super::first_call::Unjudged;
 use crate::cluster::{Cluster, ClusterKey, Connected, Target, Verified};
 use crate::etcd::Member;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::protocol::Protocol;
-use crate::routing::Expected;
+use crate::routing::{Candidate, Expected, Intent};
 use crate::telemetry::{Failure, Finding, MemberLabel, Refusal};
-use crate::tls::{Claim, Trusted};
+use crate::tls::Trusted;
 
 pub enum Destination {
     Address(SocketAddr),
@@ -34,7 +35,9 @@ pub struct Upstream {
     pub trusted: Option<(Arc<Trusted>, Duration)>,
     pub is_http_proxy: bool,
     /// Set if the member is spoken to in gRPC, though the app speaks HTTP/1.
-    pub translated: Option<Box<(Target, Verified)>>,
+    pub translated: Option<Box<(Intent, Target, Verified)>>,
+    /// Set if the app says whom it meant only with its first call.
+    pub unjudged: Option<Box<Unjudged>>,
     /// The listener that the app dialled, and whom that stands for.
     pub listener: Option<(SocketAddr, Expected)>,
     pub _hello_mark: Option<Box<LoopMark>>,
@@ -50,11 +53,13 @@ pub struct Route<'a> {
     member: Option<Box<Member>>,
     tried: Vec<NamedAddress>,
     dialled: Option<Box<Dialled>>,
+    /// Set for captured plaintext HTTP/2, whose name comes with its first call.
+    awaits_name: bool,
 }
 
 impl<'a> Route<'a> {
     pub fn new(proxy: &'a Proxy, destination: Destination) -> Self {
-        Self { proxy, destination, cluster: None, member: None, tried: Vec::new(), dialled: None }
+        Self { proxy, destination, cluster: None, member: None, tried: Vec::new(), dialled: None, awaits_name: false }
     }
 
     /// Opens a TCP connection for the next step to use. `None` if every address failed.
@@ -77,6 +82,7 @@ impl<'a> Route<'a> {
             self.dial().await?;
             return self.dialled.take().map(|dialled| self.arrive(Connected::plain(*dialled), protocol));
         }
+        self.awaits_name = protocol == Protocol::Http2 && matches!(self.destination, Destination::Address(_));
         self.secure(name, &protocol.alpn(), protocol == Protocol::Http1)
             .await
             .map(|(upstream, _)| Upstream { protocol, ..upstream })
@@ -94,20 +100,14 @@ impl<'a> Route<'a> {
         loop {
             self.dial().await?;
             let dialled = *self.dialled.take()?;
-            let target = self.target(name)?;
-            let (connected, server) = match discovery.connector.handshake(dialled, &target, alpn.to_vec()).await {
+            let (intent, target) = (self.intent(name), self.target(name)?);
+            let (connected, server) = match self.handshake(dialled, &intent, &target, alpn).await {
                 Ok(secured) => secured,
                 Err(failure) => {
                     self.failed(target.at.address, &failure);
                     continue;
                 }
             };
-            if let Some((_, expected)) = self.listener()
-                && let Err(problem) = expected.confirm(discovery, &target, server.certificate().fingerprint).await
-            {
-                self.proxy.telemetry.finding(Finding::ClusterMismatch, &problem);
-                continue;
-            }
             if let Some(problem) = &server.trusted.leniency {
                 self.proxy.telemetry.finding(Finding::EtcdctlWouldRefuse, problem);
             }
@@ -116,12 +116,28 @@ impl<'a> Route<'a> {
             let is_default = |name: &String| discovery.registry.names_at(target.at.address).first() == Some(name);
             let name = target.at.name.clone().filter(|name| !is_default(name));
             let protocol = if translates { Protocol::Http1 } else { Protocol::negotiated(server.alpn.as_deref()) };
-            let translated = translates.then(|| Box::new((target, server.clone())));
+            let unjudged =
+                self.awaits_name.then(|| Box::new(Unjudged { target: target.clone(), server: server.clone() }));
+            let translated = translates.then(|| Box::new((intent, target, server.clone())));
             return Some((
-                Upstream { name, is_nameless, trusted, translated, ..self.arrive(connected, protocol) },
+                Upstream { name, is_nameless, trusted, translated, unjudged, ..self.arrive(connected, protocol) },
                 server,
             ));
         }
+    }
+
+    async fn handshake(
+        &self,
+        dialled: Dialled,
+        intent: &Intent,
+        target: &Target,
+        alpn: &[Vec<u8>],
+    ) -> Result<(Connected, Verified), Failure> {
+        let Proxy { discovery, router, .. } = self.proxy;
+        let (connected, server) = discovery.connector.handshake_for_app(dialled, target, alpn.to_vec()).await?;
+        let candidate = Candidate { target, server: &server };
+        if self.awaits_name { router.admit_for_now(candidate) } else { router.admit(intent, candidate).await }?;
+        Ok((connected, server))
     }
 
     /// A hello that the sidecar has itself sent is no app's: another proxy in the pod has brought it back.
@@ -173,22 +189,25 @@ impl<'a> Route<'a> {
         }
     }
 
-    /// For the address that was dialled last. `name` is the one that the app gave.
+    /// `name` is the one that the app gave.
+    fn intent(&self, name: Option<&str>) -> Intent {
+        match (&self.destination, self.listener()) {
+            // The name is the listener's, not a member's.
+            (_, Some((_, expected))) => Intent::Listener(expected),
+            (Destination::Host(host, _), _) => Intent::of_host(name.or(Some(host))),
+            _ => Intent::of_host(name),
+        }
+    }
+
+    /// For the address that was dialled last.
     fn target(&self, name: Option<&str>) -> Option<Target> {
-        let name = match &self.destination {
-            Destination::Host(host, _) => name.or(Some(host)),
-            // That is the listener's name, not a member's.
-            Destination::Listener(_) => None,
-            _ => name,
-        };
         let (mut at, registry) = (self.tried.last()?.clone(), &self.proxy.discovery.registry);
-        at.name = at.name.or(name.filter(|name| name.parse::<IpAddr>().is_err()).map(str::to_owned));
-        let mut target = match &self.cluster {
+        let guess = || self.proxy.router.name_to_try(at.address).filter(|_| self.awaits_name);
+        at.name = at.name.clone().or(self.intent(name).names().first().cloned()).or_else(guess);
+        Some(match &self.cluster {
             Some(cluster) => registry.target_in(cluster, at, self.member.as_deref()),
             None => registry.target(at),
-        };
-        target.claims.extend(name.filter(|_| !self.proxy.settings.cluster.no_dns_names).map(Claim::own));
-        Some(target)
+        })
     }
 
     fn listener(&self) -> Option<(SocketAddr, Expected)> {
@@ -207,16 +226,18 @@ impl<'a> Route<'a> {
             trusted: None,
             is_http_proxy,
             translated: None,
+            unjudged: None,
             listener: self.listener(),
             _hello_mark: None,
         }
     }
 
     fn failed(&self, address: SocketAddr, failure: &Failure) {
-        let member = match self.destination {
-            Destination::HttpProxy(_) => MemberLabel::HttpProxy,
-            _ => self.proxy.discovery.registry.label_at(address),
-        };
-        self.proxy.telemetry.failure(&member, &address.to_string(), failure);
+        match self.destination {
+            Destination::HttpProxy(_) => {
+                self.proxy.telemetry.failure(&MemberLabel::HttpProxy, &address.to_string(), failure)
+            }
+            _ => self.proxy.count_failure(address, failure),
+        }
     }
 }

@@ -9,6 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
 use super::destination::Upstream;
+use super::first_call::{Unjudged, turn_away};
 use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
 use super::{Proxy, app_socket};
@@ -19,9 +20,9 @@ use crate::etcd::ClientUrls;
 use crate::net::{NamedAddress, reset_on_close};
 use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
 use crate::relay::{CloseReason, Link, Progress, Relay};
-use crate::routing::{Expected, Origin};
+use crate::routing::{Expected, Intent, Origin};
 use crate::telemetry::activity::Caller;
-use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal};
+use crate::telemetry::{Cause, Finding, Handshake, Loss, MemberLabel, Refusal};
 use crate::tls::{Fault, Identity, Trusted, classify};
 use crate::translate::{self, Forwarder, Stop};
 
@@ -58,8 +59,18 @@ pub async fn exchange(
     first_bytes: Vec<u8>,
     observer: Observer,
 ) -> Outcome {
-    let Upstream { connected, protocol, is_http_proxy, listener, name, is_nameless, trusted, translated, _hello_mark } =
-        upstream;
+    let Upstream {
+        connected,
+        protocol,
+        is_http_proxy,
+        listener,
+        name,
+        is_nameless,
+        trusted,
+        translated,
+        mut unjudged,
+        _hello_mark,
+    } = upstream;
     let (address, fences) = (connected.address, proxy.settings.fence_leaderless);
     // With its own TLS, the app would have sent nothing until now. It may have written a newer value elsewhere
     // since it gave up. An app whose TLS is ended here has indeed sent nothing.
@@ -111,12 +122,16 @@ pub async fn exchange(
 
     let (mut member, mut translator, _mark) = match translated {
         None => (connected.link, Fuse::terminated(), Some(connected.mark)),
-        Some(verified) => match translator(proxy, connected, *verified, listener.map(|(_, expected)| expected)) {
+        Some(verified) => match translator(proxy, connected, *verified) {
             Some((link, translator)) => (link, translator.fuse(), None),
             None => return Outcome::Reset,
         },
     };
     let mut relay = Relay::new(Sides { app, member: &mut member }, first_bytes, observer, &mut recorder);
+    if unjudged.is_some() {
+        relay.hold_first_call();
+    }
+    let mut refusal = None;
     let reason = loop {
         let fence = exchange.fence.as_mut().filter(|_| fences);
         tokio::select! {
@@ -138,6 +153,10 @@ pub async fn exchange(
             progress = relay.run() => match progress {
                 Progress::Notice(notice) if counts_calls || notice == Notice::AppTlsRefused => exchange.act_on(notice, &mut relay),
                 Progress::Notice(_) => {}
+                Progress::FirstCall(authority) => {
+                    refusal = Box::pin(exchange.judge_first_call(unjudged.take(), authority, &mut relay)).await.err();
+                    refusal.inspect(|_| relay.abort());
+                }
                 Progress::Ended(reason) => break reason,
             },
         }
@@ -149,6 +168,10 @@ pub async fn exchange(
     if matches!(outcome, Outcome::Reset) {
         reset_on_close(member.socket());
     }
+    if let Some(cause) = refusal {
+        drop(member);
+        Box::pin(turn_away(app, cause)).await;
+    }
     // The calls of a short connection are counted when its name comes.
     if let Some(lookup) = exchange.naming.into_lookup().filter(|_| recorder.awaits_label()) {
         tokio::spawn(async move { recorder.label(Some(lookup.await)) });
@@ -157,6 +180,35 @@ pub async fn exchange(
 }
 
 impl Exchange<'_> {
+    /// Sends the call on, unless the server is not the one that it is for, or the app has given it up meanwhile.
+    /// A refusal has been counted.
+    async fn judge_first_call(
+        &mut self,
+        unjudged: Option<Box<Unjudged>>,
+        authority: String,
+        relay: &mut Relay<'_, Recorder>,
+    ) -> Result<(), Cause> {
+        let intent = Intent::of_authority(&authority);
+        if let Some(unjudged) = unjudged {
+            unjudged.judge(self.proxy, &intent).await?;
+            // Without the name, the sidecar's own call to this member cannot verify a wildcard certificate.
+            let certificate = unjudged.server.certificate();
+            if let ([name], None, true) = (intent.names(), &unjudged.server.sni, relay.sink.awaits_label())
+                && !certificate.dns_names.contains(name)
+                && certificate.is_valid_for(name)
+            {
+                self.at.name = Some(name.clone());
+                self.naming = Naming::new(self.proxy, self.at.clone());
+                relay.sink.label(self.identify(None));
+            }
+        }
+        if app_socket::has_left(relay.app().socket()) || !relay.send_first_call() {
+            self.proxy.telemetry.refused(Refusal::AppLeft, Some(&self.at.address.to_string()));
+            return Err(Refusal::AppLeft.cause());
+        }
+        Ok(())
+    }
+
     fn act_on(&mut self, notice: Notice, relay: &mut Relay<'_, Recorder>) {
         let Proxy { telemetry, discovery, settings, urls, v2_check, .. } = &**self.proxy;
         let translates = |api| settings.translate.contains(&api);
@@ -235,15 +287,14 @@ impl Exchange<'_> {
 fn translator(
     proxy: &Proxy,
     connected: Connected,
-    (target, verified): (Target, Verified),
-    expected: Option<Expected>,
+    (intent, target, verified): (Intent, Target, Verified),
 ) -> Option<(Link, BoxFuture<'_, Result<(), Stop>>)> {
     let (link, app) = connected
         .link
         .through_translator()
         .inspect_err(|_| proxy.telemetry.refused(Refusal::FileDescriptors, None))
         .ok()?;
-    let forwarder = Forwarder::new(proxy.discovery.clone(), target, expected);
+    let forwarder = Forwarder::new(proxy.discovery.connector.clone(), proxy.router.clone(), intent, target);
     let serving =
         translate::serve(app, &proxy.settings.translate, &proxy.discovery.connector, (connected, verified), forwarder);
     Some((link, serving.boxed()))

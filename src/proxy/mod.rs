@@ -8,6 +8,7 @@ mod context;
 mod destination;
 mod exchange;
 mod first_bytes;
+mod first_call;
 mod http_proxy;
 mod ledger;
 mod listeners;

@@ -12,7 +12,7 @@ use super::liveness::{Liveness, probe_when_silent};
 use super::scratch::{Output, SCRATCH, Scratch};
 use super::stride::{FULL_READ, Stride, Take, is_known_payload};
 use crate::etcd::{ClientUrls, Operation};
-use crate::protocol::{Call, Event, Fact, Flow, ListId, Notice, Observer, Report, Side, Sides, Tape};
+use crate::protocol::{Call, Event, Fact, FirstCall, Flow, ListId, Notice, Observer, Report, Side, Sides, Tape};
 use crate::telemetry::Path;
 use crate::tls::{Fault, Wear};
 
@@ -38,6 +38,8 @@ pub trait EventSink {
 pub enum Progress {
     /// The events that came after it are held back until the relay goes on.
     Notice(Notice),
+    /// The app's first call has this authority, and waits for [`Relay::send_first_call`].
+    FirstCall(String),
     Ended(CloseReason),
 }
 
@@ -46,6 +48,8 @@ pub struct Relay<'a, S> {
     links: Sides<&'a mut Link>,
     /// By sender.
     lanes: Sides<Lane>,
+    /// Set until the app's first call may be sent.
+    first_call: Option<Box<FirstCall>>,
     observer: Observer,
     report: Report,
     lifecycle: Lifecycle,
@@ -81,6 +85,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             sink,
             links,
             lanes: Sides { app: Lane { unread: first_bytes, ..Lane::default() }, member: Lane::default() },
+            first_call: None,
             observer,
             report: Report::new(now),
             liveness,
@@ -92,6 +97,34 @@ impl<'a, S: EventSink> Relay<'a, S> {
     /// Relays until there is a notice or both directions have ended. Cancelling it loses nothing.
     pub async fn run(&mut self) -> Progress {
         std::future::poll_fn(|cx| SCRATCH.with_borrow_mut(|scratch| self.poll(cx, scratch))).await
+    }
+
+    /// For a plaintext HTTP/2 app, before the first run.
+    pub fn hold_first_call(&mut self) {
+        let unread = &mut self.lanes.app.unread;
+        *unread = self.first_call.insert(Box::default()).push(unread);
+    }
+
+    /// Answers [`Progress::FirstCall`]. It sends nothing, and returns false, if the app has cancelled a call that
+    /// was held: the member could carry that out before it reads the cancellation.
+    pub fn send_first_call(&mut self) -> bool {
+        let Some(mut first_call) = self.first_call.take() else { return true };
+        SCRATCH.with_borrow_mut(|scratch| {
+            // Until the member has seen a call, flow control keeps what the app may send well below one read.
+            if let Ok(length) = self.links.app.socket().try_read(&mut scratch.wire) {
+                first_call.push(&scratch.wire[..length]);
+            }
+        });
+        let is_wanted = !first_call.has_cancelled_call();
+        if is_wanted {
+            self.lanes.app.unread.extend(first_call.into_held());
+            self.liveness.start_ticking();
+        }
+        is_wanted
+    }
+
+    pub fn app(&self) -> &Link {
+        self.links.app
     }
 
     /// Answers [`Notice::MemberList`].
@@ -123,6 +156,9 @@ impl<'a, S: EventSink> Relay<'a, S> {
             }
             if let Some(reason) = self.close_reason.take() {
                 return Poll::Ready(Progress::Ended(reason));
+            }
+            if let Some(authority) = self.first_call.as_ref().and_then(|first_call| first_call.authority()) {
+                return Poll::Ready(Progress::FirstCall(authority));
             }
             match self.round(cx, scratch) {
                 Poll::Ready(Err(reason)) => self.end(reason),
@@ -200,6 +236,9 @@ impl<'a, S: EventSink> Relay<'a, S> {
     }
 
     fn receive(&mut self, from: Side, cx: &mut Context<'_>, scratch: &mut Scratch) -> Step {
+        if from == Side::App && self.first_call.is_some() {
+            return self.receive_before_first_call(cx, scratch);
+        }
         let (source, sink) = self.links.starting_with(from);
         let (room, opaque) = (source.read_limit(cx, sink), self.observer.opaque(from));
         let can_splice = source.can_splice() && sink.can_splice();
@@ -224,6 +263,20 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.note_arrival(from, input.len());
         let taken = self.forward(from, input, &mut scratch.output)?.taken;
         self.lanes[from].unread = input[taken..].to_vec();
+        Poll::Ready(Ok(()))
+    }
+
+    #[cold]
+    fn receive_before_first_call(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Step {
+        let read = ready!(self.links.app.poll_read(cx, &mut scratch.wire, FULL_READ));
+        let input = read.map_err(|fault| self.lifecycle.read_failed(Side::App, fault, Instant::now()))?;
+        self.note_arrival(Side::App, input.len());
+        let Some(first_call) = &mut self.first_call else { return Poll::Pending };
+        self.lanes.app.unread = first_call.push(input);
+        // At the end of the stream the headers are not whole, so what is held makes no call.
+        if let Some(first_call) = self.first_call.take_if(|_| input.is_empty()) {
+            self.lanes.app.unread.extend(first_call.into_held());
+        }
         Poll::Ready(Ok(()))
     }
 

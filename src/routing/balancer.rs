@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::expected::mismatch;
 use super::home::{self, Vote};
+use super::{Candidate, Intent, Router};
 use crate::cluster::probe::{Probe, State};
 use crate::cluster::{ANSWER_TTL, CallError, ClusterKey, Discovery};
 use crate::etcd::Member;
@@ -24,6 +25,7 @@ pub(super) const STAGGER: Duration = Duration::from_millis(250);
 
 pub struct Balancer {
     discovery: Arc<Discovery>,
+    router: Arc<Router>,
     telemetry: Arc<Telemetry>,
     elections: Cache<(), Option<ClusterKey>>,
     election_began: Mutex<Instant>,
@@ -32,11 +34,12 @@ pub struct Balancer {
 }
 
 impl Balancer {
-    pub fn new(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) -> Arc<Self> {
+    pub fn new(router: Arc<Router>, telemetry: Arc<Telemetry>) -> Arc<Self> {
         // Each pod starts elsewhere, or all would load the same member.
         let turn = fastrand::usize(..).into();
         Arc::new(Self {
-            discovery,
+            discovery: router.discovery.clone(),
+            router,
             telemetry,
             elections: Cache::default(),
             election_began: Instant::now().into(),
@@ -106,8 +109,15 @@ impl Balancer {
     async fn vote(self: &Arc<Self>, endpoint: &HostPort) -> Option<Vote> {
         let Discovery { connector, registry, .. } = &*self.discovery;
         let addresses = timeout(connector.timeout, connector.dns.addresses(endpoint, Age::Fresh)).await.ok()?;
-        let vote_of = |probe: Probe| {
-            let cluster = probe.ok()?.cluster();
+        let admitted = Mutex::new(Vec::new());
+        let vote_of = async |at: NamedAddress, probe: BoxFuture<'static, Probe>| {
+            let (answer, target) = (probe.await.ok()?, registry.target(at));
+            // Only a server that an app which dialled this endpoint would be let through to has a vote.
+            let candidate = Candidate { target: &target, server: &answer.server };
+            let verdict = self.router.decide(&Intent::of_host(Some(&endpoint.host)), candidate).await;
+            let accepted = verdict.inspect_err(|failure| self.count(target.at.address, failure)).ok()?;
+            let cluster = answer.cluster();
+            admitted.lock().push((accepted, target, answer));
             let list = registry.get(cluster).map(|cluster| cluster.list()).unwrap_or_default();
             let is_named = endpoint.ip().is_none() && !endpoint.is_local();
             Some(Vote {
@@ -121,10 +131,15 @@ impl Balancer {
             let failed = matches!(self.checks.last(&at), Some(Err(_)));
             let check = self.check(&at);
             if !(failed && self.knows_members()) {
-                voting.push(check.map(vote_of));
+                voting.push(vote_of(at, check));
             }
         }
         let votes = collect(voting, addresses.len()).await;
+        let majority = home::majority(&votes, addresses.len());
+        let mut admitted = admitted.into_inner().into_iter();
+        if let Some((accepted, target, answer)) = admitted.find(|(.., answer)| Some(answer.cluster()) == majority) {
+            self.router.remember(accepted, Candidate { target: &target, server: &answer.server });
+        }
         let current = registry.home();
         let elected = if connector.dns.is_stale(&endpoint.host) {
             current

@@ -153,7 +153,10 @@ causes! {
             "have the app trust --app-ca-file, which in a pod is /var/run/etcd-sidecar/ca.crt, or name the app's own CA file in the annotation app-ca-path; then restart the app";
         AppNameMismatch = "app_name_mismatch",
             "the app asked for a name that the member's certificate does not have",
-            "have the app dial one of the member's names, or add that name to the member's certificate";
+            "if another cluster has taken the address, correct DNS; otherwise have the app dial one of the member's names, add the app's name to the certificate, or give one of the certificate's names in --server-name";
+        OtherCluster = "other_cluster",
+            "the name or address has led to one cluster, and now another answers there that does not prove it",
+            "correct DNS or --endpoints; if the other cluster is the right one, add the name or address to its certificates, give one of their names in --server-name, or restart the sidecar";
         AppHandshakeFailed = "app_handshake_failed",
             "the app did not finish its TLS handshake with the sidecar",
             "read the app's log; it needs TLS 1.3, or TLS 1.2 with ECDHE, ECDSA and AES-GCM or ChaCha20, and must trust --app-ca-file";
@@ -275,7 +278,7 @@ causes! {
             "a member list went through as it was, so a client that uses its URLs will bypass the identity",
             "give the client fixed http:// endpoints and turn its discovery off";
         ClusterMismatch = "cluster_mismatch",
-            "another cluster answers at an address that a listener or an alias would have used, so that address is left out",
+            "another cluster answers at an address that an app's connection would have gone to, so that address is left out",
             "correct --endpoints or DNS if they still name the address; restart the sidecar if the other cluster is the right one";
         AmbiguousAddress = "ambiguous_address",
             "several members' names lead to one address, and a connection named none of them, so it went to the first",

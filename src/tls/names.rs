@@ -1,4 +1,4 @@
-//! Which name a server must prove, when all that the app gave is an address.
+//! Which name a server must prove when there is only an address to go by.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -42,18 +42,16 @@ pub struct NameCheck<'a> {
 }
 
 impl NameCheck<'_> {
-    pub async fn run(&self, claims: &[Claim], timeout: Duration) -> Result<(), Failure> {
+    /// Returns the name that the certificate was accepted under.
+    pub async fn run(&self, claims: &[Claim], timeout: Duration) -> Result<String, Failure> {
         let required = &self.settings.server_name;
         if !required.is_empty() {
             let tried: Vec<_> = required.iter().map(|name| name.to_str().into_owned()).collect();
-            return if tried.iter().any(|name| self.is_valid_for(name)) {
-                Ok(())
-            } else {
-                Err(self.mismatch(&tried, ""))
-            };
+            return self.first_valid(&tried).ok_or_else(|| self.mismatch(&tried, ""));
         }
-        if self.is_valid_for(&self.ip.to_string()) {
-            return Ok(());
+        let mut tried = vec![self.ip.to_string()];
+        if let Some(address) = self.first_valid(&tried) {
+            return Ok(address);
         }
         let mut claims = claims.to_vec();
         claims.extend(self.settings.endpoints.iter().map(|endpoint| Claim::own(&endpoint.host)));
@@ -62,20 +60,22 @@ impl NameCheck<'_> {
             claims.extend(exact.take(MAX_SAN_LOOKUPS).map(|name| Claim::own(name)));
         }
         claims.retain(|claim| claim.identity.as_deref().is_none_or(|identity| identity == self.identity));
-        claims.retain(|claim| claim.names.iter().any(|name| self.is_valid_for(name)));
-
-        let mut tried = vec![self.ip.to_string()];
         let proof = async {
-            let checks: FuturesUnordered<_> = claims.iter().map(|claim| self.leads_here(&claim.host).boxed()).collect();
+            let check = async |claim: &Claim| {
+                let name = self.first_valid(&claim.names)?;
+                self.leads_here(&claim.host).await.then_some(name)
+            };
+            let checks = FuturesUnordered::new();
+            claims.iter().for_each(|claim| checks.push(check(claim).boxed()));
             if !self.settings.no_dns_names {
-                checks.push(self.reverse_name_fits(&mut tried).boxed());
+                checks.push(self.fitting_reverse_name(&mut tried).boxed());
             }
-            checks.any(std::future::ready).await
+            checks.filter_map(std::future::ready).next().await
         };
         let note = match time::timeout(timeout, proof).await {
-            Ok(true) => return Ok(()),
-            Ok(false) if self.settings.no_dns_names => "; --no-dns-names is set",
-            Ok(false) => "; none of them resolves to the address",
+            Ok(Some(name)) => return Ok(name),
+            Ok(None) if self.settings.no_dns_names => "; --no-dns-names is set",
+            Ok(None) => "; none of them resolves to the address",
             Err(_) => "; DNS did not answer in time",
         };
         Err(self.mismatch(&tried, note))
@@ -90,23 +90,22 @@ impl NameCheck<'_> {
         self.dns.resolve(host, Age::Fresh).await.contains(&self.ip)
     }
 
-    async fn reverse_name_fits(&self, tried: &mut Vec<String>) -> bool {
+    async fn fitting_reverse_name(&self, tried: &mut Vec<String>) -> Option<String> {
         for age in [Age::Recent, Age::Fresh] {
             let Some(name) = self.dns.name_of(self.ip, age).await else { continue };
             // Certificates in Kubernetes usually leave out the cluster's suffix.
             let short = name.rfind(".svc.").map(|at| &name[..at + ".svc".len()]);
-            let forms = || [name.as_str()].into_iter().chain(short);
             tried.truncate(1);
-            tried.extend(forms().map(str::to_owned));
-            if forms().any(|form| self.is_valid_for(form)) {
-                return self.leads_here(&name).await;
+            tried.extend([name.as_str()].into_iter().chain(short).map(str::to_owned));
+            if let Some(form) = self.first_valid(tried) {
+                return self.leads_here(&name).await.then_some(form);
             }
         }
-        false
+        None
     }
 
-    fn is_valid_for(&self, name: &str) -> bool {
-        self.certificate.is_valid_for(name)
+    fn first_valid(&self, names: &[String]) -> Option<String> {
+        names.iter().find(|name| self.certificate.is_valid_for(name)).cloned()
     }
 
     fn mismatch(&self, tried: &[String], note: &str) -> Failure {

@@ -13,16 +13,16 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::reply::Reply;
-use crate::cluster::{CallError, Connected, Discovery, Target};
+use crate::cluster::{CallError, Connected, Connector, Target};
 use crate::protocol::Protocol;
 use crate::relay::LinkStream;
-use crate::routing::Expected;
+use crate::routing::{Candidate, Intent, Router};
 
 pub struct Forwarder {
-    discovery: Arc<Discovery>,
+    connector: Arc<Connector>,
+    router: Arc<Router>,
+    intent: Intent,
     target: Target,
-    /// Behind a listener.
-    expected: Option<Expected>,
     kept: Mutex<Option<Connection>>,
     /// The app's side and the member's.
     upgrade: Mutex<Option<(OnUpgrade, OnUpgrade)>>,
@@ -34,8 +34,8 @@ struct Connection {
 }
 
 impl Forwarder {
-    pub fn new(discovery: Arc<Discovery>, target: Target, expected: Option<Expected>) -> Self {
-        Self { discovery, target, expected, kept: Mutex::default(), upgrade: Mutex::default() }
+    pub fn new(connector: Arc<Connector>, router: Arc<Router>, intent: Intent, target: Target) -> Self {
+        Self { connector, router, intent, target, kept: Mutex::default(), upgrade: Mutex::default() }
     }
 
     pub(super) async fn forward(&self, mut request: Request<Incoming>) -> Result<Reply, CallError> {
@@ -67,11 +67,11 @@ impl Forwarder {
     }
 
     async fn connect(&self) -> Result<Connection, CallError> {
-        let Self { discovery, target, .. } = self;
-        let (Connected { link, mark, .. }, server) = discovery.connector.connect(target, Protocol::Http1).await?;
-        if let Some(expected) = self.expected {
-            expected.confirm(discovery, target, server.certificate().fingerprint).await.map_err(CallError::Broken)?;
-        }
+        let Self { connector, router, intent, target, .. } = self;
+        let dialled = connector.dial(target.at.address).await?;
+        let (Connected { link, mark, .. }, server) =
+            connector.handshake_for_app(dialled, target, Protocol::Http1.alpn()).await?;
+        router.admit(intent, Candidate { target, server: &server }).await?;
         let stream = TokioIo::new(LinkStream::new(link).0);
         let (sender, connection) =
             Builder::new().preserve_header_case(true).handshake(stream).await.map_err(CallError::broken)?;

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::Shutdown;
 use std::time::Duration;
 
+use crate::lab::grpc::Client;
 use crate::lab::http1::base64;
 use crate::lab::{Lab, connect, sh};
 
@@ -16,6 +17,24 @@ fn drop_syns(lab: &Lab) {
 fn post(path: &str, body: &str) -> String {
     let kind = "Content-Type: application/x-www-form-urlencoded";
     format!("POST {path} HTTP/1.0\r\n{kind}\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+}
+
+#[tokio::test]
+async fn a_grpc_call_that_was_cancelled_before_its_member_was_reached_is_never_sent() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("--connect-timeout=20s");
+    drop_syns(&lab);
+    // This client does not wait for the server's SETTINGS, and keeps its connection after a timeout.
+    let client = Client::connect(MEMBER).await.unwrap();
+    client.with_timeout(Duration::from_millis(200)).put("late", b"old").await.unwrap_err();
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    cluster.restore_network();
+
+    let error = client.get("late").await.unwrap_err().to_string();
+    assert!(error.contains("etcd-sidecar: app_left"), "{error}");
+    sidecar.expect("connections_refused_total reason=app_left", 1);
+    assert_eq!(cluster.admin(0, "get late").ok(), "");
 }
 
 #[test]

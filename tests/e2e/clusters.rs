@@ -64,7 +64,7 @@ fn a_listener_follows_its_endpoints_to_another_cluster_and_the_old_aliases_go() 
     let lab = Lab::new();
     lab.set_hosts("10.79.0.10 etcd.lab");
     let mut cluster = lab.cluster(3);
-    cluster.replace_with_stranger(2, &["10.79.0.12"]);
+    cluster.replace_with_stranger(2, &["10.79.0.12", "etcd.lab"]);
     sh("install -d -o 2379 state").ok();
     let flags = format!("{LISTEN} --endpoints=etcd.lab --state-dir=state");
     let sidecar = lab.sidecar(&flags);

@@ -23,6 +23,7 @@ mod http_proxy;
 mod identities;
 mod identity;
 mod inject;
+mod intent;
 mod key_usage;
 mod ktls;
 mod limits;

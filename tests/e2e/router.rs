@@ -73,6 +73,23 @@ fn an_app_that_gives_a_name_reaches_that_member_and_one_that_gives_none_is_told_
 }
 
 #[test]
+fn a_grpc_call_for_one_of_two_clusters_behind_a_router_never_runs_on_the_other() {
+    let lab = Lab::new();
+    let mut cluster = behind_router(&lab);
+    // The router's route for the third name now leads to a cluster of its own.
+    cluster.replace_with_stranger(2, &["other.etcd-2.lab"]);
+    lab.set_hosts("10.79.0.200 router.lab etcd-0.lab etcd-1.lab other.etcd-2.lab");
+    let sidecar = lab.sidecar("--endpoints=etcd-0.lab");
+    for (number, key) in [(0, "first"), (2, "second"), (0, "third"), (2, "fourth")] {
+        let host = if number == 0 { "etcd-0.lab" } else { "other.etcd-2.lab" };
+        sh(&format!("etcdctl --endpoints http://{host}:2379 put {key} v")).ok();
+    }
+    let keys = |number| cluster.admin(number, "get '' --prefix --keys-only").ok().replace("\n\n", " ");
+    assert_eq!([keys(0), keys(2)], ["first third", "fourth second"]);
+    sidecar.expect_some("tls_errors_total reason=app_name_mismatch");
+}
+
+#[test]
 fn aliases_a_listener_and_doctor_reach_each_member() {
     let lab = Lab::new();
     let mut cluster = behind_router(&lab);

@@ -25,7 +25,7 @@ mod yaml;
 use etcd::json::{Objects, Signature};
 use harness::{Harness, Script, assert_splits_agree, assert_unchanged};
 use net::{HostPort, ProxyAddress};
-use protocol::{Http1, Observer, PREFACE, Protocol, ProxyLeg, ProxyRequest, Side};
+use protocol::{FirstCall, Http1, Observer, PREFACE, Protocol, ProxyLeg, ProxyRequest, Side};
 
 /// In an input, this ends one side's turn. The app speaks first.
 const TURN: &[u8] = b"~~";
@@ -46,6 +46,18 @@ pub fn http2(input: &[u8]) {
     assert_unchanged(&script, &observed.expect("it goes blind instead of failing"));
     // How a rewritten list is cut into frames depends on when credit arrives, so splits may differ.
     _ = Harness::new(Observer::new(Protocol::Http2, true)).play(&script, &sizes);
+}
+
+pub fn first_call(input: &[u8]) {
+    let all = [PREFACE, input].concat();
+    let play = |size| {
+        let mut first = FirstCall::default();
+        let passed: Vec<_> = all.chunks(size).flat_map(|piece| first.push(piece)).collect();
+        (first.authority(), first.has_cancelled_call(), passed, first.into_held())
+    };
+    let whole = play(all.len());
+    assert_eq!([&whole.2[..], &whole.3].concat(), all);
+    assert_eq!(play(1), whole);
 }
 
 pub fn http_proxy(input: &[u8]) {

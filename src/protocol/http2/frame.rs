@@ -32,7 +32,7 @@ pub struct Head {
 }
 
 impl Head {
-    fn parse(&[l0, l1, l2, kind, flags, s0, s1, s2, s3]: &[u8; HEAD]) -> Self {
+    pub fn parse(&[l0, l1, l2, kind, flags, s0, s1, s2, s3]: &[u8; HEAD]) -> Self {
         let length = u32::from_be_bytes([0, l0, l1, l2]) as usize;
         Self { length, kind, flags, stream: u32::from_be_bytes([s0 & 0x7f, s1, s2, s3]) }
     }

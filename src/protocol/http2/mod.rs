@@ -1,10 +1,12 @@
 //! HTTP/2.
 
 mod calls;
+mod first_call;
 pub(super) mod frame;
 pub(super) mod hpack;
 mod observer;
 mod rewriter;
 
+pub use first_call::{FirstCall, go_away};
 pub use frame::PREFACE;
 pub use observer::Http2;

@@ -1,0 +1,43 @@
+//! Judges a plaintext HTTP/2 connection at its first call, which is when the app says whom it meant.
+
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, sink};
+use tokio::time::timeout;
+
+use super::Proxy;
+use crate::cluster::{Target, Verified};
+use crate::protocol::go_away;
+use crate::relay::Link;
+use crate::routing::{Candidate, Intent};
+use crate::telemetry::Cause;
+
+/// How long a client has to read the GOAWAY. A reset could make it fail its calls instead.
+const GO_AWAY_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_DISCARDED: u64 = 16 * 1024 * 1024;
+
+/// A server that may have the connection's SETTINGS, and none of its calls yet.
+pub struct Unjudged {
+    pub target: Target,
+    pub server: Verified,
+}
+
+impl Unjudged {
+    /// A refusal has been counted.
+    pub async fn judge(&self, proxy: &Proxy, intent: &Intent) -> Result<(), Cause> {
+        let Self { target, server } = self;
+        let verdict = proxy.router.admit_first_call(intent, Candidate { target, server }).await;
+        verdict
+            .inspect_err(|failure| proxy.count_failure(target.at.address, failure))
+            .map_err(|failure| failure.cause())
+    }
+}
+
+/// Ends the connection so that the client knows that its calls were not sent.
+pub async fn turn_away(app: &mut Link, cause: Cause) {
+    let telling = async {
+        app.write(&go_away(&format!("etcd-sidecar: {}: {}", cause.label, cause.cause))).await.ok()?;
+        tokio::io::copy(&mut app.socket_mut().take(MAX_DISCARDED), &mut sink()).await.ok()
+    };
+    _ = timeout(GO_AWAY_TIMEOUT, telling).await;
+}

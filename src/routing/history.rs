@@ -1,0 +1,72 @@
+//! Where apps' names and addresses have led. Plain data: it is handed the time.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::net::{HostPort, NamedAddress};
+use crate::telemetry::Failure;
+use crate::tls::Trusted;
+
+const MAX_VISITS: usize = 512;
+/// How long a refused gRPC call decides what becomes of the next connections to its address.
+const REFUSAL_TTL: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct History {
+    /// By the name or address that the app dialled, newest first.
+    visits: VecDeque<(HostPort, Visit)>,
+    refusals: HashMap<SocketAddr, (LateRefusal, Instant)>,
+}
+
+/// A server that an app was let through to.
+#[derive(Clone)]
+pub struct Visit {
+    pub at: NamedAddress,
+    pub server: Arc<Trusted>,
+    /// The name or address that the server was accepted under.
+    pub accepted_as: String,
+}
+
+/// A gRPC connection that was refused at its first call, which is when it gave its name.
+#[derive(Clone)]
+pub enum LateRefusal {
+    WrongServer {
+        name: Option<String>,
+        fingerprint: u64,
+        failure: Failure,
+    },
+    /// The connection had gone on to another address, and its call was for the member at the first.
+    WrongAddress,
+}
+
+impl History {
+    pub fn visit(&self, dialled: &HostPort) -> Option<&Visit> {
+        self.visits.iter().find(|(known, _)| known == dialled).map(|(_, visit)| visit)
+    }
+
+    pub fn add_visit(&mut self, dialled: HostPort, visit: Visit) {
+        self.visits.retain(|(known, _)| *known != dialled);
+        self.visits.truncate(MAX_VISITS - 1);
+        self.visits.push_front((dialled, visit));
+    }
+
+    pub fn has_accepted(&self, fingerprint: u64) -> bool {
+        self.visits.iter().any(|(_, visit)| visit.server.chain.leaf().fingerprint == fingerprint)
+    }
+
+    /// Newest first.
+    pub fn dialled(&self) -> impl Iterator<Item = &HostPort> {
+        self.visits.iter().map(|(dialled, _)| dialled)
+    }
+
+    pub fn refusal(&self, address: SocketAddr, now: Instant) -> Option<&LateRefusal> {
+        self.refusals.get(&address).filter(|(_, at)| now < *at + REFUSAL_TTL).map(|(refusal, _)| refusal)
+    }
+
+    pub fn add_refusal(&mut self, address: SocketAddr, refusal: LateRefusal, now: Instant) {
+        self.refusals.retain(|_, (_, at)| now < *at + REFUSAL_TTL);
+        self.refusals.insert(address, (refusal, now));
+    }
+}

@@ -1,0 +1,31 @@
+//! Whether a certificate alone proves a name that an app gave.
+
+use crate::tls::Certificate;
+
+/// It is valid for the name, or for a host directly beneath it, as a headless Service's members are. Certificates
+/// in Kubernetes usually leave out the cluster's suffix, so the name is also tried without what follows `.svc`.
+pub fn proves(certificate: &Certificate, name: &str) -> bool {
+    let short = name.rfind(".svc.").map(|at| &name[..at + ".svc".len()]);
+    [name].into_iter().chain(short).any(|name| {
+        certificate.is_valid_for(name)
+            || certificate.hosts().any(|own| own.split_once('.').is_some_and(|(_, parent)| parent == name))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_headless_services_name_is_proved_by_its_members_and_no_other_name_is() {
+        for own in ["*.etcd.db.svc", "etcd-0.etcd.db.svc"] {
+            let certificate = Certificate::for_names(&[own]);
+            for name in ["etcd.db.svc", "etcd.db.svc.cluster.local", "etcd-0.etcd.db.svc.cluster.local"] {
+                assert!(proves(&certificate, name), "{own} {name}");
+            }
+            for name in ["db.svc", "etcd.other.svc", "other.db.svc", "a.etcd-0.etcd.db.svc", "etcd"] {
+                assert!(!proves(&certificate, name), "{own} {name}");
+            }
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! A connection's life: sniff, route, connect, relay.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::destination::Route;
 use super::exchange::{Outcome, exchange};
@@ -11,8 +12,11 @@ use crate::net::HostPort;
 use crate::protocol::{Observer, Protocol, hello_random, request_host};
 use crate::relay::Link;
 use crate::telemetry::Finding;
+use crate::tls::ClientHello;
 
 const TLS_HANDSHAKE: u8 = 0x16;
+/// For a hello that passes through. Its SNI serves only to find other addresses, so it is not waited for long.
+const SNI_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Takes the app to a member. `first_bytes` are those that were read from it already.
 pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, route: Route<'_>, mut first_bytes: Vec<u8>) -> Outcome {
@@ -30,7 +34,11 @@ pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, route: Route<'_>, mut fir
         (Protocol::Tls, Some(server)) => {
             Box::pin(app_tls::terminate(proxy, server, app, route, std::mem::take(&mut first_bytes))).await
         }
-        (Protocol::Tls, None) => Box::pin(route.pass_through(hello_random(&first_bytes))).await,
+        (Protocol::Tls, None) => {
+            let hello = read_until(proxy, app, &mut first_bytes, SNI_TIMEOUT, ClientHello::parse).await;
+            let name = hello.ok().and_then(|hello| hello.ok()?.server_name);
+            Box::pin(route.pass_through(name, hello_random(&first_bytes))).await
+        }
         (Protocol::Http1, _) => {
             let host = read_until(proxy, app, &mut first_bytes, timeout, request_host).await.unwrap_or_default();
             Box::pin(route.connect(protocol, host.as_ref().and_then(HostPort::server_name))).await

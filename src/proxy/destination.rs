@@ -4,6 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::sleep;
+
 use super::Proxy;
 use super::first_call::Unjudged;
 use crate::cluster::{Cluster, ClusterKey, Connected, Target, Verified};
@@ -13,6 +17,9 @@ use crate::protocol::Protocol;
 use crate::routing::{Candidate, Expected, Intent};
 use crate::telemetry::{Failure, Finding, MemberLabel, Refusal};
 use crate::tls::Trusted;
+
+/// How long an address has to answer before the next is dialled as well. Go's dialler waits as long.
+const STAGGER: Duration = Duration::from_millis(300);
 
 pub enum Destination {
     Address(SocketAddr),
@@ -51,6 +58,9 @@ pub struct Route<'a> {
     cluster: Option<Arc<Cluster>>,
     /// Behind an alias.
     member: Option<Box<Member>>,
+    /// The one that the app gave.
+    name: Option<String>,
+    /// The last one is that of `dialled`.
     tried: Vec<NamedAddress>,
     dialled: Option<Box<Dialled>>,
     /// Set for captured plaintext HTTP/2, whose name comes with its first call.
@@ -59,18 +69,45 @@ pub struct Route<'a> {
 
 impl<'a> Route<'a> {
     pub fn new(proxy: &'a Proxy, destination: Destination) -> Self {
-        Self { proxy, destination, cluster: None, member: None, tried: Vec::new(), dialled: None, awaits_name: false }
+        Self {
+            proxy,
+            destination,
+            cluster: None,
+            member: None,
+            name: None,
+            tried: Vec::new(),
+            dialled: None,
+            awaits_name: false,
+        }
     }
 
     /// Opens a TCP connection for the next step to use. `None` if every address failed.
     pub async fn dial(&mut self) -> Option<()> {
+        let connector = &self.proxy.discovery.connector;
+        let (mut racing, mut unanswered, mut has_more) = (FuturesUnordered::new(), Vec::new(), true);
         while self.dialled.is_none() {
-            let at = self.next_address().await?;
-            let address = at.address;
-            self.tried.push(at);
-            match self.proxy.discovery.connector.dial(address).await {
-                Ok(dialled) => self.dialled = Some(dialled.into()),
-                Err(failure) => self.failed(address, &failure),
+            let next = async {
+                if !unanswered.is_empty() {
+                    sleep(STAGGER).await;
+                }
+                self.next_address(&unanswered).await
+            };
+            tokio::select! {
+                biased;
+                Some((at, dialled)) = racing.next() => {
+                    let (at, dialled): (NamedAddress, Result<Dialled, Failure>) = (at, dialled);
+                    self.dialled = dialled.inspect_err(|failure| self.failed(at.address, failure)).ok().map(Box::new);
+                    unanswered.retain(|other| *other != at);
+                    self.tried.push(at);
+                }
+                next = next, if has_more => match next {
+                    Some(at) => {
+                        unanswered.push(at.clone());
+                        racing.push(connector.dial(at.address).map(|dialled| (at, dialled)));
+                    }
+                    None => has_more = false,
+                },
+                else => return None,
             }
         }
         Some(())
@@ -95,12 +132,13 @@ impl<'a> Route<'a> {
         alpn: &[Vec<u8>],
         takes_http1: bool,
     ) -> Option<(Upstream, Verified)> {
+        self.name = name.map(str::to_owned);
         let (discovery, translates) = (&self.proxy.discovery, takes_http1 && !self.proxy.settings.translate.is_empty());
         let alpn = if translates { &Protocol::Http2.alpn() } else { alpn };
         loop {
             self.dial().await?;
             let dialled = *self.dialled.take()?;
-            let (intent, target) = (self.intent(name), self.target(name)?);
+            let (intent, target) = (self.intent(), self.target()?);
             let (connected, server) = match self.handshake(dialled, &intent, &target, alpn).await {
                 Ok(secured) => secured,
                 Err(failure) => {
@@ -116,8 +154,12 @@ impl<'a> Route<'a> {
             let is_default = |name: &String| discovery.registry.names_at(target.at.address).first() == Some(name);
             let name = target.at.name.clone().filter(|name| !is_default(name));
             let protocol = if translates { Protocol::Http1 } else { Protocol::negotiated(server.alpn.as_deref()) };
-            let unjudged =
-                self.awaits_name.then(|| Box::new(Unjudged { target: target.clone(), server: server.clone() }));
+            let unjudged = match self.destination {
+                Destination::Address(dialled) if self.awaits_name => {
+                    Some(Box::new(Unjudged { dialled, target: target.clone(), server: server.clone() }))
+                }
+                _ => None,
+            };
             let translated = translates.then(|| Box::new((intent, target, server.clone())));
             return Some((
                 Upstream { name, is_nameless, trusted, translated, unjudged, ..self.arrive(connected, protocol) },
@@ -152,9 +194,10 @@ impl<'a> Route<'a> {
         Some(())
     }
 
-    /// For an app that brings its own TLS, with the random of its hello.
-    pub async fn pass_through(mut self, random: Option<[u8; 32]>) -> Option<Upstream> {
+    /// For an app that brings its own TLS, with the SNI and the random of its hello.
+    pub async fn pass_through(mut self, name: Option<String>, random: Option<[u8; 32]>) -> Option<Upstream> {
         self.refuse_loop(random)?;
+        self.name = name;
         let loops = &self.proxy.discovery.connector.dialer.loops;
         self.dial().await?;
         let dialled = *self.dialled.take()?;
@@ -162,18 +205,23 @@ impl<'a> Route<'a> {
         Some(Upstream { _hello_mark: mark, ..self.arrive(Connected::plain(dialled), Protocol::Tls) })
     }
 
-    async fn next_address(&mut self) -> Option<NamedAddress> {
-        let (proxy, first_try) = (self.proxy, self.tried.is_empty());
+    async fn next_address(&mut self, unanswered: &[NamedAddress]) -> Option<NamedAddress> {
+        let (proxy, used) = (self.proxy, [&self.tried, unanswered].concat());
         let registry = &proxy.discovery.registry;
+        let first_unused =
+            |addresses: &[SocketAddr]| addresses.iter().map(|at| (*at).into()).find(|at| !used.contains(at));
         match self.destination {
-            Destination::Address(address) | Destination::HttpProxy(address) => first_try.then(|| address.into()),
-            Destination::Host(_, ref addresses) => addresses.get(self.tried.len()).copied().map(Into::into),
+            Destination::Address(address) | Destination::HttpProxy(address) => match first_unused(&[address]) {
+                None => first_unused(&proxy.router.addresses_beside(address, &self.names_of(address)).await),
+                dialled => dialled,
+            },
+            Destination::Host(_, ref addresses) => first_unused(addresses),
             Destination::Listener(address) if proxy.settings.listen.contains(&address) => {
                 let home = proxy.balancer.home().await;
                 self.cluster = home.map(|home| registry.get_or_add(home));
-                proxy.balancer.pick(home, &self.tried).await
+                proxy.balancer.pick(home, &used).await
             }
-            Destination::Listener(alias) if first_try => {
+            Destination::Listener(alias) if used.is_empty() => {
                 // If --endpoints have moved on to another cluster, this withdraws the alias.
                 if !proxy.settings.listen.is_empty() && registry.home() == Some(registry.alias_at(alias)?.0.key) {
                     proxy.balancer.home().await;
@@ -189,8 +237,19 @@ impl<'a> Route<'a> {
         }
     }
 
-    /// `name` is the one that the app gave.
-    fn intent(&self, name: Option<&str>) -> Intent {
+    /// The names that the app may have resolved to get this address.
+    fn names_of(&self, dialled: SocketAddr) -> Vec<String> {
+        match self.destination {
+            Destination::HttpProxy(_) => {
+                self.proxy.settings.capture.http_proxy.iter().map(|proxy| proxy.0.host.clone()).collect()
+            }
+            _ if self.awaits_name => self.proxy.router.likely_names(dialled),
+            _ => self.intent().names().to_vec(),
+        }
+    }
+
+    fn intent(&self) -> Intent {
+        let name = self.name.as_deref();
         match (&self.destination, self.listener()) {
             // The name is the listener's, not a member's.
             (_, Some((_, expected))) => Intent::Listener(expected),
@@ -200,10 +259,10 @@ impl<'a> Route<'a> {
     }
 
     /// For the address that was dialled last.
-    fn target(&self, name: Option<&str>) -> Option<Target> {
+    fn target(&self) -> Option<Target> {
         let (mut at, registry) = (self.tried.last()?.clone(), &self.proxy.discovery.registry);
         let guess = || self.proxy.router.name_to_try(at.address).filter(|_| self.awaits_name);
-        at.name = at.name.clone().or(self.intent(name).names().first().cloned()).or_else(guess);
+        at.name = at.name.clone().or(self.intent().names().first().cloned()).or_else(guess);
         Some(match &self.cluster {
             Some(cluster) => registry.target_in(cluster, at, self.member.as_deref()),
             None => registry.target(at),

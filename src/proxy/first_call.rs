@@ -1,5 +1,6 @@
 //! Judges a plaintext HTTP/2 connection at its first call, which is when the app says whom it meant.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, sink};
@@ -10,7 +11,7 @@ use crate::cluster::{Target, Verified};
 use crate::protocol::go_away;
 use crate::relay::Link;
 use crate::routing::{Candidate, Intent};
-use crate::telemetry::Cause;
+use crate::telemetry::{Cause, Refusal};
 
 /// How long a client has to read the GOAWAY. A reset could make it fail its calls instead.
 const GO_AWAY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -18,6 +19,8 @@ const MAX_DISCARDED: u64 = 16 * 1024 * 1024;
 
 /// A server that may have the connection's SETTINGS, and none of its calls yet.
 pub struct Unjudged {
+    /// The address that the app dialled. The target has another if that one failed.
+    pub dialled: SocketAddr,
     pub target: Target,
     pub server: Verified,
 }
@@ -25,7 +28,11 @@ pub struct Unjudged {
 impl Unjudged {
     /// A refusal has been counted.
     pub async fn judge(&self, proxy: &Proxy, intent: &Intent) -> Result<(), Cause> {
-        let Self { target, server } = self;
+        let Self { dialled, target, server } = self;
+        if *dialled != target.at.address && !proxy.router.may_move(*dialled, target.at.address, intent.names()).await {
+            proxy.telemetry.refused(Refusal::MemberDown, Some(&dialled.to_string()));
+            return Err(Refusal::MemberDown.cause());
+        }
         let verdict = proxy.router.admit_first_call(intent, Candidate { target, server }).await;
         verdict
             .inspect_err(|failure| proxy.count_failure(target.at.address, failure))

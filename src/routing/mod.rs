@@ -3,6 +3,7 @@
 mod balancer;
 mod decision;
 mod expected;
+mod failover;
 mod first_call;
 mod history;
 mod home;

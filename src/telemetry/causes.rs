@@ -226,6 +226,9 @@ causes! {
         Fenced = "fenced",
             "the member has no leader while another has, so --fence-leaderless refused the connection",
             "repair that member's peer network";
+        MemberDown = "member_down",
+            "a gRPC call named one member, which cannot be reached, so it was not sent to another",
+            "see connect_errors_total and tls_errors_total for that member";
         AppLeft = "app_left",
             "the app gave up before its member was reached, so its request was dropped and not delivered late",
             "nothing, if it is rare; otherwise find out why the member is slow to reach, or have the app wait for its replies";

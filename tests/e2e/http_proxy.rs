@@ -87,7 +87,8 @@ fn clients_behind_a_proxy_reach_etcd_and_the_proxy_is_never_dialled() {
 fn one_proxy_connection_is_routed_request_by_request() {
     let lab = Lab::new();
     lab.set_hosts("10.79.0.200 proxy.lab\n10.79.0.11 etcd-1.lab");
-    let _cluster = lab.cluster(2);
+    let names = &["10.79.0.1#", "etcd-#.lab"];
+    let _cluster = lab.cluster_with(ClusterPlan { size: 2, names, ..ClusterPlan::default() });
     let seen = start_proxy(&lab);
     let sidecar = lab.sidecar("--http-proxy=proxy.lab:3128");
 

@@ -16,6 +16,7 @@ mod data_path;
 mod discovery;
 mod doctor;
 mod drills;
+mod failover;
 mod faults;
 mod findings;
 mod held_replies;

@@ -1,0 +1,50 @@
+//! Where else a connection may go if its address fails. The app's own dialler would go on to the next address of the
+//! name, but under capture its connect has succeeded already.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+
+use super::Router;
+use super::history::LateRefusal;
+use crate::net::{Age, HostPort};
+
+/// Of those that apps have dialled lately.
+const MAX_GUESSES: usize = 8;
+
+impl Router {
+    /// All addresses of those `names` that lead to `dialled`, in the resolver's order.
+    pub async fn addresses_beside(&self, dialled: SocketAddr, names: &[String]) -> Vec<SocketAddr> {
+        let connector = &self.discovery.connector;
+        let resolve = async |name: &String| {
+            let endpoint = HostPort { host: name.clone(), port: dialled.port() };
+            timeout(connector.timeout, connector.dns.addresses(&endpoint, Age::Recent)).await.unwrap_or_default()
+        };
+        let all = join_all(names.iter().map(resolve).collect::<Vec<_>>()).await;
+        all.into_iter().filter(|addresses| addresses.contains(&dialled)).flatten().collect()
+    }
+
+    /// The names that a gRPC app may have dialled, before it has said which. Its first call shows whether that was right.
+    pub fn likely_names(&self, dialled: SocketAddr) -> Vec<String> {
+        let history = self.history.lock();
+        if matches!(history.refusal(dialled, Instant::now()), Some(LateRefusal::WrongAddress)) {
+            return Vec::new();
+        }
+        let name =
+            |endpoint: &HostPort| endpoint.server_name().filter(|_| endpoint.port == dialled.port()).map(str::to_owned);
+        let given = self.discovery.connector.settings.endpoints.iter().filter_map(name);
+        history.dialled().filter_map(name).take(MAX_GUESSES).chain(given).collect()
+    }
+
+    /// Whether a call for these names may go to `reached`, though the app dialled another address. One for a member's
+    /// own name or address never may.
+    pub async fn may_move(&self, dialled: SocketAddr, reached: SocketAddr, names: &[String]) -> bool {
+        let may_move = self.addresses_beside(dialled, names).await.contains(&reached);
+        if !may_move {
+            self.history.lock().add_refusal(dialled, LateRefusal::WrongAddress, Instant::now());
+        }
+        may_move
+    }
+}

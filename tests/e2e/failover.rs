@@ -1,0 +1,54 @@
+//! One name with an address for each member. An app's own dialler goes on to the next address, and so does the sidecar.
+
+use crate::lab::{Cluster, ClusterPlan, Lab, eventually, sh};
+
+fn behind_one_name(lab: &Lab) -> Cluster<'_> {
+    lab.set_hosts("10.79.0.10 etcd-0.lab all.lab\n10.79.0.11 etcd-1.lab all.lab\n10.79.0.12 etcd-2.lab all.lab");
+    crate::lab::write("host.conf", "multi on\n");
+    sh("[[ ! -e /etc/host.conf ]] || mount --bind host.conf /etc/host.conf").ok();
+    lab.cluster_with(ClusterPlan { names: &["etcd-#.lab", "all.lab", "10.79.0.1#"], ..Default::default() })
+}
+
+#[test]
+fn every_client_goes_on_to_the_next_address_if_the_first_is_dead_or_silent() {
+    let lab = Lab::new();
+    let mut cluster = behind_one_name(&lab);
+    let clients = [
+        "etcdctl --endpoints http://all.lab:2379 --command-timeout 20s get a --consistency s",
+        "curl -fsS --resolve all.lab:2379:10.79.0.10 http://all.lab:2379/version",
+        "curl -fsS --resolve all.lab:2379:10.79.0.10 --http2-prior-knowledge http://all.lab:2379/version",
+        "curl -fsS --resolve all.lab:2379:10.79.0.10 --cacert ca.crt --cert root.crt --key root.key https://all.lab:2379/version",
+    ];
+    // So long that only a dial beside the unanswered one can be in time.
+    let sidecar = lab.sidecar("--connect-timeout=10m");
+    // gRPC gives its name too late, so the sidecar must have heard it before.
+    sh(clients[0]).ok();
+    cluster.black_hole(0);
+    clients.iter().for_each(|client| _ = sh(client).ok());
+    cluster.restore_network();
+    cluster.members[0].kill();
+    clients.iter().for_each(|client| _ = sh(client).ok());
+    drop(sidecar);
+
+    let sidecar = lab.sidecar_with_state("--endpoints=all.lab --app-tls=terminate");
+    sh(clients[2]).ok();
+    sh("curl -fsS --resolve all.lab:2379:10.79.0.10 --cacert state/app-ca.crt https://all.lab:2379/version").ok();
+    sidecar.expect("connect_errors_total address=10.79.0.10:2379 reason=refused", 2);
+}
+
+#[test]
+fn a_call_for_one_member_never_moves() {
+    let lab = Lab::new();
+    let mut cluster = behind_one_name(&lab);
+    cluster.members[0].kill();
+    eventually(|| cluster.admin(1, "put a b").result());
+    for host in ["etcd-0.lab", "10.79.0.10"] {
+        let sidecar = lab.sidecar("--endpoints=all.lab");
+        sh(&format!("curl -fsS http://{host}:2379/version")).fails();
+        sh(&format!("curl -fsS --http2-prior-knowledge http://{host}:2379/version")).fails();
+        sh(&format!("etcdctl --endpoints http://{host}:2379 --command-timeout 500ms put moved v")).fails();
+        sidecar.expect_some("connections_refused_total reason=member_down");
+        sidecar.expect("requests_total", 0);
+    }
+    assert_eq!(cluster.admin(1, "get moved").ok(), "");
+}

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
-use crate::config::{InitSettings, RunSettings};
+use crate::config::{InitSettings, RunSettings, UncapturedProxy};
 use crate::doctor::DoctorSettings;
 use crate::kubernetes::{CheckSettings, InjectSettings, WebhookSettings, cni};
 use crate::tap::TapSettings;
@@ -59,11 +59,14 @@ pub fn main() -> ExitCode {
         Err(problem) => return fail(&problem, USAGE),
     };
     let done = match command {
-        Command::Init(settings) => init(&settings),
+        Command::Init(settings) => init(settings),
         Command::Run(settings) => run::run(settings),
         Command::Inject(settings) => kubernetes::manifests(&settings).map(|()| ExitCode::SUCCESS),
         Command::Webhook(settings) => kubernetes::webhook(settings).map(|()| ExitCode::SUCCESS),
-        Command::Doctor(settings) => doctor::run(settings),
+        Command::Doctor(mut settings) => {
+            warn(&settings.shared.capture.add_recorded_app_proxies());
+            doctor::run(settings)
+        }
         Command::Tap(settings) => tap::tap(&settings).map(|()| ExitCode::SUCCESS),
         Command::Check(settings) => kubernetes::check(&settings),
         Command::CniInstall(settings) => cni::install(&settings).map(|()| ExitCode::SUCCESS),
@@ -76,14 +79,17 @@ pub fn main() -> ExitCode {
     done.unwrap_or_else(|error| fail(&error.to_string(), 1))
 }
 
-fn init(settings: &InitSettings) -> Result<ExitCode, Box<dyn Error>> {
+fn init(mut settings: InitSettings) -> Result<ExitCode, Box<dyn Error>> {
+    warn(&settings.capture.add_app_proxies());
     let report = if settings.dry_run {
-        capture::dry_run(settings)?
+        capture::dry_run(&settings)?
     } else if settings.remove {
         capture::remove(settings.backend)?
     } else {
         tls::load_kernel_tls();
-        capture::install(settings)?
+        let report = capture::install(&settings)?;
+        settings.capture.record_proxies()?;
+        report
     };
     // The work is done, whether or not anyone reads this.
     _ = writeln!(std::io::stdout(), "{report}");
@@ -145,6 +151,10 @@ fn one_line(complaint: &str) -> String {
         line.replace_range(start + 1..end, "…");
     }
     line.trim_start_matches("error: ").to_owned()
+}
+
+fn warn(uncaptured: &[UncapturedProxy]) {
+    uncaptured.iter().for_each(|proxy| _ = writeln!(std::io::stderr(), "etcd-sidecar: warning: {proxy}"));
 }
 
 fn fail(problem: &str, status: u8) -> ExitCode {

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time;
 
 use crate::cluster::{self, AliasStore, Connector, Discovery};
-use crate::config::{Ktls, RunSettings};
+use crate::config::{Ktls, RunSettings, UncapturedProxy};
 use crate::net::{Dns, Listener, StopSignals};
 use crate::proxy::{Listeners, Proxy};
 use crate::telemetry::{Health, Log, Telemetry};
@@ -21,20 +21,21 @@ const MAX_BLOCKING_THREADS: usize = Dns::MAX_THREADS + 32;
 /// The main thread's, since deeply nested JSON may be converted on any.
 const STACK_SIZE: usize = 8 * 1024 * 1024;
 
-pub fn run(settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
+pub fn run(mut settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
+    let uncaptured = if settings.no_capture { Vec::new() } else { settings.capture.add_recorded_app_proxies() };
     let mut builder = match settings.threads {
         1 => Builder::new_current_thread(),
         _ => Builder::new_multi_thread(),
     };
     builder.worker_threads(settings.threads.into()).max_blocking_threads(MAX_BLOCKING_THREADS);
     let runtime = builder.thread_stack_size(STACK_SIZE).enable_all().build()?;
-    let served = runtime.block_on(serve(Arc::new(settings)));
+    let served = runtime.block_on(serve(Arc::new(settings), &uncaptured));
     // Does not wait for a look-up that hangs.
     runtime.shutdown_background();
     served.map(|()| ExitCode::SUCCESS)
 }
 
-async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
+async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Result<(), Box<dyn Error>> {
     let mut stop_signals = StopSignals::catch()?;
 
     // All that can fail comes before the first log line, so that a failure is the only line.
@@ -68,6 +69,7 @@ async fn serve(settings: Arc<RunSettings>) -> Result<(), Box<dyn Error>> {
     listeners.start(&proxy, alias_listeners);
     settings.state_dir.iter().for_each(|state_dir| admin::tap::start(state_dir, &proxy.telemetry));
     proxy.telemetry.health.spawn("admin", admin::serve(admin_listener, proxy.clone(), doctor::checkup));
+    uncaptured.iter().for_each(|proxy| tracing::warn!("{proxy}"));
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         uid = nix::unistd::geteuid().as_raw(),

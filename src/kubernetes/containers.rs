@@ -6,6 +6,7 @@ use super::app_ca::{self, Mirrored};
 use super::flags::Flags;
 use super::identity::read_only;
 use super::keys::STATE_DIR;
+use crate::config::APP_PROXIES_FILE;
 
 pub const INIT: &str = "etcd-sidecar-init";
 /// Also the name of its admin port, which the chart's PodMonitor scrapes.
@@ -19,6 +20,15 @@ pub const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 pub struct Common<'a> {
     pub image: &'a str,
     pub resources: Value,
+    /// They name the app's proxies that are known only once the pod starts.
+    pub proxy_variables: Vec<Value>,
+}
+
+impl Common<'_> {
+    fn proxy_env(&self) -> impl Iterator<Item = Value> {
+        let record = json!({"name": APP_PROXIES_FILE, "value": format!("{STATE_DIR}/app-proxies")});
+        self.proxy_variables.iter().cloned().chain((!self.proxy_variables.is_empty()).then_some(record))
+    }
 }
 
 pub struct Sidecar<'a> {
@@ -33,7 +43,7 @@ pub struct Sidecar<'a> {
 
 pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
     let mut env = vec![variable("proxy-uid", &uid.to_string())];
-    env.extend(variables(flags));
+    env.extend(variables(flags).chain(common.proxy_env()));
     // The legacy backend needs this file to be writable, and NET_RAW.
     env.push(json!({"name": "XTABLES_LOCKFILE", "value": format!("{STATE_DIR}/xtables.lock")}));
     let mut security = security_context(Some(0));
@@ -52,7 +62,7 @@ pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
 
 pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, identity_mounts, app_ca }: Sidecar<'_>) -> Value {
     let mut env = vec![variable("state-dir", STATE_DIR)];
-    env.extend(variables(flags));
+    env.extend(variables(flags).chain(common.proxy_env()));
     let mut mounts = [identity_mounts, own_mounts().into()].concat();
     if let Some(mirrored) = app_ca {
         env.push(variable("app-ca-file", &format!("{}/{}", app_ca::DIR, app_ca::FILE)));

@@ -7,6 +7,7 @@ use super::containers::{self, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLU
 use super::identity::{EXTRA_VOLUME, TLS_VOLUME, TRUST_VOLUME};
 use super::json::{containers_of, items, run_as_user};
 use super::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, PREFIX};
+use super::proxies::Proxies;
 use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
 use super::{app_ca, flags, mesh, proxies};
@@ -29,17 +30,21 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     let mut app = App::of(pod);
     let mut warnings = Vec::new();
     let proxies = match annotations.http_proxies.take() {
-        Some(proxies) => proxies,
-        None if annotations.no_capture => Vec::new(),
+        Some(literal) => Proxies { literal, variables: Vec::new() },
+        None if annotations.no_capture => Proxies::default(),
         None => proxies::find(&app.all_containers(), &mut warnings),
     };
-    annotations.capture_proxies(&proxies);
+    annotations.capture_proxies(&proxies.literal);
     let identity = annotations.identity.mount(&settings.secret, &app.volumes, &mut annotations.run_flags)?;
     let run = annotations.run_settings()?;
     app.check_names()?;
     app.check_ports(&run)?;
 
-    let common = Common { image: &settings.image, resources: annotations.resources.to_json(has_own_resources) };
+    let common = Common {
+        image: &settings.image,
+        resources: annotations.resources.to_json(has_own_resources),
+        proxy_variables: proxies.variables,
+    };
     let app_is_guaranteed = app.all_containers().iter().all(|container| is_guaranteed(&container["resources"]));
     if app_is_guaranteed && !has_own_resources && !is_guaranteed(&common.resources) {
         warnings.push(format!(

@@ -5,6 +5,7 @@ mod cni;
 mod fleet;
 mod manifests;
 mod pods;
+mod proxies;
 mod webhook;
 
 use serde_json::{Value, json};

@@ -90,7 +90,7 @@ fn opting_out_takes_an_earlier_injection_out() {
 }
 
 #[test]
-fn literal_proxy_variables_are_captured_and_the_others_warned_of() {
+fn literal_proxy_variables_are_captured_or_warned_of() {
     let _lab = Lab::new();
     let mut pod = pod();
     pod["spec"]["initContainers"] =
@@ -100,8 +100,8 @@ fn literal_proxy_variables_are_captured_and_the_others_warned_of() {
         {"name": "HTTPS_PROXY", "value": "http://proxy.corp:3128"},
         {"name": "NO_PROXY", "value": "localhost"},
         {"name": "all_proxy", "value": ""},
-        {"name": "http_proxy", "value": "http://$(NODE):3128"},
-        {"name": "https_proxy", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}},
+        {"name": "http_proxy", "value": "$(HTTP_PROXY)"},
+        {"name": "https_proxy", "valueFrom": {"fileKeyRef": {"volumeName": "settings", "path": "env", "key": "url"}}},
         {"name": "ALL_PROXY", "value": "socks5://user:hunter2@proxy:1080"},
     ]);
     let injected = inject(&pod);
@@ -110,7 +110,7 @@ fn literal_proxy_variables_are_captured_and_the_others_warned_of() {
     }
     let warnings = sh(&format!("{INJECT} in.json")).stderr;
     let warned: Vec<_> = warnings.split("the proxy in ").skip(1).filter_map(|rest| rest.split(' ').next()).collect();
-    assert_eq!(warned, ["http_proxy", "https_proxy", "ALL_PROXY"]);
+    assert_eq!(warned, ["https_proxy", "ALL_PROXY"]);
     assert!(!warnings.contains("hunter2"));
 
     pod["metadata"]["annotations"] = json!({"etcd-sidecar/http-proxy": ""});

@@ -5,7 +5,7 @@ TESTS ?=
 
 SCRIPTS := $(CURDIR)/tests/scripts
 DEMO_PACKAGES := build-essential etcd-server etcd-client iptables iproute2 curl openssl
-TEST_PACKAGES := $(DEMO_PACKAGES) prometheus tcpdump strace dnsmasq-base python3-etcd python3-etcd3 python3-etcd3gw
+TEST_PACKAGES := $(DEMO_PACKAGES) nftables prometheus tcpdump strace dnsmasq-base python3-etcd python3-etcd3 python3-etcd3gw
 SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 
 # Builds as the user, and runs the tests behind the given script.

@@ -84,7 +84,12 @@ fn init(mut settings: InitSettings) -> Result<ExitCode, Box<dyn Error>> {
     let report = if settings.dry_run {
         capture::dry_run(&settings)?
     } else if settings.remove {
+        capture::stop_watching()?;
         capture::remove(settings.backend)?
+    } else if settings.watch {
+        tls::load_kernel_tls();
+        capture::watch(&settings)?;
+        return Ok(ExitCode::SUCCESS);
     } else {
         tls::load_kernel_tls();
         let report = capture::install(&settings)?;

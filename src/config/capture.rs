@@ -110,9 +110,13 @@ pub struct InitSettings {
     #[arg(long)]
     pub dry_run: bool,
 
-    /// Take the rules out
+    /// Take the rules out, and stop any `init --watch`
     #[arg(long)]
     pub remove: bool,
+
+    /// Keep running, and keep capture in effect when a firewall flushes the rules
+    #[arg(long)]
+    pub watch: bool,
 
     #[command(flatten)]
     pub capture: CaptureSettings,

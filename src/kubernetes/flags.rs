@@ -9,10 +9,11 @@ use crate::config::{InitSettings, RunSettings};
 use crate::telemetry::printable;
 
 /// Injection sets these itself, or they make no sense in a pod.
-const UNSAFE: [&str; 11] = [
+const UNSAFE: [&str; 12] = [
     "proxy-uid",
     "dry-run",
     "remove",
+    "watch",
     "no-capture",
     "cacert",
     "cert",

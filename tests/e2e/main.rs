@@ -19,6 +19,7 @@ mod drills;
 mod failover;
 mod faults;
 mod findings;
+mod firewall_reload;
 mod held_replies;
 mod http_proxy;
 mod identities;

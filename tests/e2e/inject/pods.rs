@@ -140,6 +140,7 @@ fn bad_and_unknown_annotations_are_refused() {
     for (annotations, words) in [
         (&[("image", "mine")][..], &["Pod \"web\"", "etcd-sidecar/image", "unknown", "server-name"][..]),
         (&[("proxy-uid", "1")], &["unknown"]),
+        (&[("watch", "true")], &["unknown"]),
         (&[("inject", "true")], &["label"]),
         (&[("capture", "no")], &["\"true\" or \"false\""]),
         (&[("capture", "false")], &["etcd-sidecar/endpoints"]),

@@ -44,6 +44,9 @@ enum Command {
     CniInstall(cni::InstallSettings),
     /// Print completions for a shell
     Completion { shell: clap_complete::Shell },
+    /// Copy the certificates of an app's CA file into the bundle that takes its place; run by injection
+    #[command(hide = true)]
+    CopyCa { original: PathBuf, bundle: PathBuf },
     /// Write the manual's pages to a folder
     #[command(hide = true)]
     Man { folder: PathBuf },
@@ -70,6 +73,7 @@ pub fn main() -> ExitCode {
         Command::Tap(settings) => tap::tap(&settings).map(|()| ExitCode::SUCCESS),
         Command::Check(settings) => kubernetes::check(&settings),
         Command::CniInstall(settings) => cni::install(&settings).map(|()| ExitCode::SUCCESS),
+        Command::CopyCa { original, bundle } => kubernetes::copy_ca(&original, &bundle).map(|()| ExitCode::SUCCESS),
         Command::Completion { shell } => completion(shell),
         Command::Man { folder } => {
             clap_mangen::generate_to(parser(), folder).map(|()| ExitCode::SUCCESS).map_err(Into::into)

@@ -99,9 +99,7 @@ fn open_app_ca(
 ) -> Result<Option<LocalCa>, Box<dyn Error>> {
     let (Some(path), Some(state_dir)) = (settings.app_ca_path(), &settings.state_dir) else { return Ok(None) };
     let ca = LocalCa::open(state_dir)?;
-    let bundle = AppBundle { path: path.clone(), local_ca: ca.certificate_pem.clone() };
-    bundle.write(&identity.borrow())?;
-    kubernetes::keep_mirrored(&settings.app_ca_overlays, &path, health)?;
-    health.spawn("CA bundle", bundle.follow(identity.clone()));
+    AppBundle { path: path.clone(), original: None, mode: 0o644 }.keep(&ca.certificate_pem, identity, health)?;
+    kubernetes::keep_container_bundles(settings, &path, &ca.certificate_pem, identity, health)?;
     Ok(Some(ca))
 }

@@ -1,11 +1,13 @@
 //! Settings, as types that cannot be wrong.
 
+mod app_ca;
 mod app_proxies;
 mod capture;
 mod cluster;
 mod run;
 mod shared;
 
+pub use app_ca::AppCaSettings;
 pub use app_proxies::{APP_PROXIES_FILE, APP_PROXY_PREFIX, UncapturedProxy};
 pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings};
 pub use cluster::{ClusterSettings, IdentitySource};

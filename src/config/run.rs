@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use super::{CaptureSettings, ClusterSettings};
+use super::{AppCaSettings, CaptureSettings, ClusterSettings};
 use crate::net::{HostPort, port};
 
 /// 0.15 is where etcd's own alert on slow calls fires.
@@ -38,13 +38,16 @@ pub struct RunSettings {
     #[arg(long, value_enum, default_value_t = AppTls::Pass)]
     pub app_tls: AppTls,
 
-    /// Where the CA bundle that such apps must trust is written [default: app-ca.crt in --state-dir]
+    /// The CA file that such apps read; the sidecar adds its CAs to those in it [default: app-ca.crt in --state-dir]
     #[arg(long, value_name = "FILE")]
     pub app_ca_file: Option<PathBuf>,
 
     /// Folders to mirror beside --app-ca-file, each with that bundle in place of one FILE; set by injection
     #[arg(long, value_name = "DIR:FILE,…", value_delimiter = ',', value_parser = Overlay::parse)]
     pub app_ca_overlays: Vec<Overlay>,
+
+    #[command(flatten)]
+    pub app_ca: AppCaSettings,
 
     /// Serve these APIs here, over gRPC: json, so that the CN is the user; v2, as a read-only view of the v3 store
     #[arg(long, value_enum, value_name = "API,…", value_delimiter = ',')]

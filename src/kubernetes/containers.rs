@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::app_ca::{self, Mirrored};
+use super::app_ca::{self, Bundles, FileCopy};
+use super::app_ca_files::COPIER_BINARY;
 use super::flags::Flags;
 use super::identity::read_only;
 use super::keys::STATE_DIR;
@@ -11,6 +12,8 @@ use crate::config::APP_PROXIES_FILE;
 pub const INIT: &str = "etcd-sidecar-init";
 /// Also the name of its admin port, which the chart's PodMonitor scrapes.
 pub const SIDECAR: &str = "etcd-sidecar";
+/// Followed by a number.
+pub const COPIER: &str = "etcd-sidecar-ca-";
 pub const STATE_VOLUME: &str = "etcd-sidecar-state";
 /// Empty. Kubernetes mounts no service-account token where a container has a mount already.
 pub const NO_TOKEN_VOLUME: &str = "etcd-sidecar-no-token";
@@ -38,7 +41,7 @@ pub struct Sidecar<'a> {
     pub admin_port: u16,
     pub identity_mounts: Vec<Value>,
     /// Given if apps' TLS is ended here.
-    pub app_ca: Option<&'a [Mirrored]>,
+    pub app_ca: Option<&'a Bundles>,
 }
 
 pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
@@ -64,12 +67,14 @@ pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, identity_m
     let mut env = vec![variable("state-dir", STATE_DIR)];
     env.extend(variables(flags).chain(common.proxy_env()));
     let mut mounts = [identity_mounts, own_mounts().into()].concat();
-    if let Some(mirrored) = app_ca {
+    if let Some(bundles) = app_ca {
         env.push(variable("app-ca-file", &format!("{}/{}", app_ca::DIR, app_ca::FILE)));
         mounts.push(json!({"name": app_ca::VOLUME, "mountPath": app_ca::DIR}));
-        mounts.extend(mirrored.iter().map(|volume| volume.mount.clone()));
-        let overlays: Vec<_> = mirrored.iter().map(|volume| volume.flag.as_str()).collect();
-        env.extend((!overlays.is_empty()).then(|| variable("app-ca-overlays", &overlays.join(","))));
+        mounts.extend(bundles.mounts.iter().cloned());
+        for (flag, entries) in [("app-ca-overlays", &bundles.overlays), ("app-ca-bundles", &bundles.files)] {
+            env.extend((!entries.is_empty()).then(|| variable(flag, &entries.join(","))));
+        }
+        env.extend((bundles.copies > 0).then(|| variable("app-ca-copier", "true")));
     }
     let probe = |path, period, failures| {
         json!({
@@ -95,6 +100,44 @@ pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, identity_m
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     })
+}
+
+/// An init container that reads the app's CA file as `app` would. It runs the sidecar's static binary, because the
+/// app's image may have no shell.
+pub fn copier(
+    common: &Common<'_>,
+    app: &Value,
+    FileCopy { number, original, bundle, mut mounts, env }: FileCopy,
+) -> Value {
+    if mounts.iter().all(|mount| mount["mountPath"] != TOKEN_DIR) && !original.starts_with(TOKEN_DIR) {
+        mounts.push(read_only(NO_TOKEN_VOLUME, TOKEN_DIR));
+    }
+    mounts.push(json!({"name": app_ca::VOLUME, "mountPath": app_ca::DIR}));
+    let mut copier = json!({
+        "name": format!("{COPIER}{number}"),
+        "command": [format!("{}/{COPIER_BINARY}", app_ca::DIR), "copy-ca", original.replace('$', "$$"), bundle],
+        "resources": common.resources,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": mounts,
+    });
+    for field in ["image", "imagePullPolicy", "securityContext"].into_iter().filter(|field| !app[field].is_null()) {
+        copier[field] = app[field].clone();
+    }
+    if !env.is_empty() {
+        copier["env"] = env.into();
+    }
+    copier
+}
+
+pub fn is_copier(container: &Value) -> bool {
+    container["name"].as_str().is_some_and(|name| name.starts_with(COPIER))
+}
+
+/// It has room for the binary, and for a system bundle in each of many containers. Only what is used takes memory.
+pub fn app_ca_volume() -> Value {
+    let mut volume = empty_dir(app_ca::VOLUME);
+    volume["emptyDir"]["sizeLimit"] = "64Mi".into();
+    volume
 }
 
 /// In memory, because the cluster autoscaler does not move pods that have local storage.

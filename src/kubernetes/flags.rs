@@ -9,7 +9,7 @@ use crate::config::{InitSettings, RunSettings};
 use crate::telemetry::printable;
 
 /// Injection sets these itself, or they make no sense in a pod.
-const UNSAFE: [&str; 12] = [
+const UNSAFE: [&str; 14] = [
     "proxy-uid",
     "dry-run",
     "remove",
@@ -22,6 +22,8 @@ const UNSAFE: [&str; 12] = [
     "state-dir",
     "app-ca-file",
     "app-ca-overlays",
+    "app-ca-bundles",
+    "app-ca-copier",
 ];
 
 /// Values by flag name, without the dashes. One that takes no value has `true`.

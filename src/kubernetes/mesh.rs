@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::containers::{INIT, variable};
+use super::containers::{INIT, is_copier, variable};
 use super::flags::{Flags, entries};
 use super::json::{containers_of, run_as_user};
 use super::keys::CNI_POLICY;
@@ -26,8 +26,10 @@ const MESHES: [Mesh; 2] = [
 pub fn exempt(pod: &mut Value) -> Vec<String> {
     let (mut uids, mut warnings) = (Vec::new(), Vec::new());
     for (mesh, uid) in MESHES.iter().filter_map(|mesh| Some((mesh, mesh.uid_in(pod)?))) {
-        let is_apps =
-            |container: &&Value| !container["name"].as_str().is_some_and(|name| name.starts_with(mesh.prefix));
+        // A copier has the uid of the container that it reads for, and makes no connections.
+        let is_apps = |container: &&Value| {
+            !is_copier(container) && !container["name"].as_str().is_some_and(|name| name.starts_with(mesh.prefix))
+        };
         match containers_of(pod).filter(is_apps).find(|container| run_as_user(&pod["spec"], container) == Some(uid)) {
             Some(app) => warnings.push(format!(
                 "uid {uid} of the mesh's proxy is not exempted, since container {} has it too and would escape capture: leave etcd's ports out of the mesh",

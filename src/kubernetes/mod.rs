@@ -3,6 +3,7 @@
 mod admission;
 mod annotations;
 mod app_ca;
+mod app_ca_files;
 mod check;
 pub mod cni;
 mod containers;
@@ -22,8 +23,8 @@ mod webhook_metrics;
 mod workload;
 mod yaml;
 
+pub use app_ca_files::{copy_ca, keep_container_bundles};
 pub use check::{CheckSettings, check};
 pub use manifests::manifests;
-pub use overlay::keep_mirrored;
 pub use server::webhook;
 pub use settings::{InjectSettings, WebhookSettings};

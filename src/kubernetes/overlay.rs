@@ -1,4 +1,4 @@
-//! Mirrors an app's volume as links, with the sidecar's CA bundle in place of one file.
+//! Mirrors an app's volume as links, with a CA bundle in place of one file.
 //!
 //! A file cannot be mounted inside a Secret's volume: the kubelet makes a directory of the mount point,
 //! and each update swaps the files beneath it. So the app is given the mirror instead.
@@ -15,28 +15,30 @@ use crate::tls::on_change;
 /// Where each link leads, by its path.
 type Links = BTreeMap<PathBuf, PathBuf>;
 
-/// The name of a mirror's folder, beside the bundle.
+/// The name of a mirror's folder, beside `--app-ca-file`.
 pub fn mirror_name(index: usize) -> String {
     format!("overlay-{index}")
 }
 
-pub fn keep_mirrored(overlays: &[Overlay], bundle: &Path, health: &Health) -> Result<(), String> {
-    for (index, overlay) in overlays.iter().cloned().enumerate() {
-        let problem =
-            |error: io::Error| format!("--app-ca-overlays: {:?} cannot be mirrored: {error}", overlays[index].volume);
-        let bundle = std::path::absolute(bundle).map_err(problem)?;
-        let mirror = bundle.with_file_name(mirror_name(index));
-        let plan = move || plan(&overlay, &mirror, &bundle);
-        let links = plan().map_err(problem)?;
-        apply(&links).map_err(problem)?;
-        let follow = |links: &Option<Links>| {
-            if let Some(Err(error)) = links.as_ref().map(apply) {
-                tracing::error!(%error, "a volume's mirror cannot follow it, so the app will not see its new files");
-            }
-        };
-        on_change(health, Some(links), move || plan().ok(), follow).map_err(problem)?;
-    }
-    Ok(())
+#[derive(Debug, thiserror::Error)]
+#[error("--app-ca-overlays: {volume:?} cannot be mirrored: {source}")]
+pub struct MirrorError {
+    volume: PathBuf,
+    source: io::Error,
+}
+
+pub fn keep_mirrored(overlay: &Overlay, mirror: PathBuf, bundle: PathBuf, health: &Health) -> Result<(), MirrorError> {
+    let problem = |source| MirrorError { volume: overlay.volume.clone(), source };
+    let overlay = overlay.clone();
+    let plan = move || plan(&overlay, &mirror, &bundle);
+    let links = plan().map_err(problem)?;
+    apply(&links).map_err(problem)?;
+    let follow = |links: &Option<Links>| {
+        if let Some(Err(error)) = links.as_ref().map(apply) {
+            tracing::error!(%error, "a volume's mirror cannot follow it, so the app will not see its new files");
+        }
+    };
+    on_change(health, Some(links), move || plan().ok(), follow).map_err(problem)
 }
 
 fn plan(Overlay { volume, file }: &Overlay, mirror: &Path, bundle: &Path) -> io::Result<Links> {

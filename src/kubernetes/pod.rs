@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::annotations::Annotations;
-use super::containers::{self, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLUME, Sidecar};
+use super::app_ca::{Bundles, MountError};
+use super::containers::{self, COPIER, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLUME, Sidecar};
 use super::identity::{EXTRA_VOLUME, TLS_VOLUME, TRUST_VOLUME};
 use super::json::{containers_of, items, run_as_user};
 use super::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, PREFIX};
@@ -13,7 +14,8 @@ use super::settings::{CaptureBy, SidecarSettings};
 use super::{app_ca, flags, mesh, proxies};
 use crate::config::{AppTls, InitSettings, RunSettings};
 
-/// A name that ends in `-` stands for all that start with it.
+/// Here and below, a name that ends in `-` stands for all that start with it.
+const CONTAINERS: [&str; 3] = [INIT, SIDECAR, COPIER];
 const VOLUMES: [&str; 6] = [TLS_VOLUME, TRUST_VOLUME, EXTRA_VOLUME, STATE_VOLUME, NO_TOKEN_VOLUME, app_ca::VOLUME];
 
 /// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
@@ -63,11 +65,9 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
             CaptureBy::Cni => policy = Some(json!(flags).to_string()),
         }
     }
-    let mut mirrored = (run.app_tls == AppTls::Terminate).then(Vec::new);
-    if let Some(mirrored) = &mut mirrored {
-        for container in app.init_containers.iter_mut().chain(&mut app.containers) {
-            app_ca::mount(container, &app.volumes, annotations.app_ca_path.as_deref(), mirrored)?;
-        }
+    let mut bundles = (run.app_tls == AppTls::Terminate).then(Bundles::default);
+    if let Some(bundles) = &mut bundles {
+        app.mount_bundles(bundles, annotations.app_ca_path.as_deref(), &common).map_err(|error| error.to_string())?;
     }
     let sidecar = Sidecar {
         flags: &annotations.run_flags,
@@ -75,14 +75,13 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
         uid: (!run.no_capture || pod["spec"]["securityContext"]["runAsUser"] == 0).then_some(uid),
         admin_port: run.admin.port(),
         identity_mounts: identity.mounts,
-        app_ca: mirrored.as_deref(),
+        app_ca: bundles.as_ref(),
     };
     init_containers.push(containers::sidecar(&common, sidecar));
     init_containers.extend(app.init_containers);
     let mut volumes = [app.volumes, identity.volumes].concat();
-    volumes.extend(
-        [STATE_VOLUME, NO_TOKEN_VOLUME].into_iter().chain(mirrored.map(|_| app_ca::VOLUME)).map(containers::empty_dir),
-    );
+    volumes.extend([STATE_VOLUME, NO_TOKEN_VOLUME].map(containers::empty_dir));
+    volumes.extend(bundles.map(|_| containers::app_ca_volume()));
     pod["spec"]["containers"] = Value::Array(app.containers);
     pod["spec"]["initContainers"] = Value::Array(init_containers);
     pod["spec"]["volumes"] = Value::Array(volumes);
@@ -200,13 +199,32 @@ impl<'a> App<'a> {
         let mut app = Self {
             spec,
             containers: without("containers", &[]),
-            init_containers: without("initContainers", &[INIT, SIDECAR]),
+            init_containers: without("initContainers", &CONTAINERS),
             volumes: without("volumes", &VOLUMES),
         };
         if injected {
             app.init_containers.iter_mut().chain(&mut app.containers).for_each(app_ca::unmount);
         }
         app
+    }
+
+    /// Each copier runs as late as it can, because an earlier init container may write the file.
+    fn mount_bundles(
+        &mut self,
+        bundles: &mut Bundles,
+        path: Option<&str>,
+        common: &Common<'_>,
+    ) -> Result<(), MountError> {
+        for mut container in std::mem::take(&mut self.init_containers) {
+            let copy = bundles.mount(&mut container, true, &self.volumes, path)?;
+            self.init_containers.extend(copy.map(|copy| containers::copier(common, &container, copy)));
+            self.init_containers.push(container);
+        }
+        for container in &mut self.containers {
+            let copy = bundles.mount(container, false, &self.volumes, path)?;
+            self.init_containers.extend(copy.map(|copy| containers::copier(common, container, copy)));
+        }
+        Ok(())
     }
 
     fn all_containers(&self) -> Vec<&Value> {
@@ -217,7 +235,7 @@ impl<'a> App<'a> {
         let containers = self.all_containers();
         let within = |list: &str| containers.iter().flat_map(|container| items(&container[list])).collect::<Vec<_>>();
         let uses: [(_, _, &[&str]); 4] = [
-            ("container", containers.clone(), &[INIT, SIDECAR]),
+            ("container", containers.clone(), &CONTAINERS),
             ("port", within("ports"), &[SIDECAR]),
             ("volume", self.volumes.iter().collect(), &VOLUMES),
             ("volume mount", within("volumeMounts"), &VOLUMES),

@@ -15,7 +15,7 @@ use crate::etcd::MemberId;
 use crate::etcd::messages::{StatusReply, StatusRequest};
 use crate::protocol::Protocol;
 use crate::report::{Check, Status, Topic};
-use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Finding, Problem, Reason, Refusal, TlsReason};
+use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Problem, Reason, Refusal, TlsReason};
 use crate::tls::Identity;
 
 const SLOW: Duration = Duration::from_secs(1);
@@ -200,10 +200,7 @@ impl Reached {
         } else {
             format!(" with {}", title(&trusted.identity))
         };
-        let mut checks = vec![match &trusted.leniency {
-            Some(problem) => tls(problem).warning(Finding::EtcdctlWouldRefuse.cause()),
-            None => with_expiry(tls(&format!("TLS {version}, trusted both ways{by}; ")), &trusted.chain),
-        }];
+        let mut checks = vec![with_expiry(tls(&format!("TLS {version}, trusted both ways{by}; ")), &trusted.chain)];
         if !trusted.shadowed.is_empty() {
             let others: Vec<_> = trusted.shadowed.iter().map(title).collect();
             let detail = format!(

@@ -15,7 +15,7 @@ use crate::etcd::Member;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::protocol::Protocol;
 use crate::routing::{Candidate, Expected, Intent};
-use crate::telemetry::{Failure, Finding, MemberLabel, Refusal};
+use crate::telemetry::{Failure, MemberLabel, Refusal};
 use crate::tls::Trusted;
 
 /// How long an address has to answer before the next is dialled as well. Go's dialler waits as long.
@@ -146,9 +146,6 @@ impl<'a> Route<'a> {
                     continue;
                 }
             };
-            if let Some(problem) = &server.trusted.leniency {
-                self.proxy.telemetry.finding(Finding::EtcdctlWouldRefuse, problem);
-            }
             let trusted = Some((server.trusted.clone(), server.handshake_duration));
             let is_nameless = target.at.name.is_none() && matches!(self.destination, Destination::Address(_));
             let is_default = |name: &String| discovery.registry.names_at(target.at.address).first() == Some(name);

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer};
+use x509_parser::asn1_rs::{Any, Class, Tag};
 use x509_parser::extensions::GeneralName;
 use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
 
@@ -24,6 +25,8 @@ pub struct Certificate {
     /// True also where no extended key usage limits it.
     pub client_auth: bool,
     pub server_auth: bool,
+    /// Its file marks it as not trusted for servers, as `openssl x509 -addreject serverAuth` does.
+    pub is_distrusted: bool,
     pub dns_names: Vec<String>,
     pub ip_addresses: Vec<IpAddr>,
     /// Those that no server is dialled by, each with its type.
@@ -45,7 +48,7 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    /// What follows it is left out: OpenSSL's `TRUSTED CERTIFICATE` appends more.
+    /// OpenSSL's `TRUSTED CERTIFICATE` has trust settings after the certificate. They are left out of `der`.
     pub fn parse(der: &[u8]) -> Option<Self> {
         let (rest, x509) = X509Certificate::from_der(der).ok()?;
         let der = &der[..der.len() - rest.len()];
@@ -75,6 +78,7 @@ impl Certificate {
             not_after: x509.validity().not_after.timestamp(),
             client_auth: usage.is_none_or(|usage| usage.any || usage.client_auth),
             server_auth: usage.is_none_or(|usage| usage.any || usage.server_auth),
+            is_distrusted: !rest.is_empty() && trusts_servers(rest) != Some(true),
             dns_names,
             ip_addresses,
             other_names,
@@ -156,6 +160,28 @@ impl Certificate {
         let names: Vec<_> = names.iter().map(ToString::to_string).collect();
         Self::parse(rcgen::generate_simple_self_signed(names).unwrap().cert.der()).unwrap()
     }
+}
+
+/// Reads OpenSSL's `X509_CERT_AUX`: a sequence of an optional list of trusted purposes, an optional list of
+/// rejected ones with the tag 0, and other fields.
+fn trusts_servers(settings: &[u8]) -> Option<bool> {
+    /// serverAuth and anyExtendedKeyUsage.
+    const PURPOSES: [&[u8]; 2] = [&[0x2b, 6, 1, 5, 5, 7, 3, 1], &[0x55, 0x1d, 0x25, 0]];
+    fn items(mut der: &[u8]) -> Option<Vec<Any<'_>>> {
+        std::iter::from_fn(|| {
+            (!der.is_empty()).then(|| Any::from_der(der).ok().map(|(rest, item)| (der = rest, item).1))
+        })
+        .collect()
+    }
+    let has_servers = |list: &Any<'_>| Some(items(list.data)?.iter().any(|purpose| PURPOSES.contains(&purpose.data)));
+    for field in items(Any::from_der(settings).ok()?.1.data)? {
+        match (field.class(), field.tag()) {
+            (Class::Universal, Tag::Sequence) if !has_servers(&field)? => return Some(false),
+            (Class::ContextSpecific, Tag(0)) if has_servers(&field)? => return Some(false),
+            _ => {}
+        }
+    }
+    Some(true)
 }
 
 pub fn unix_now() -> i64 {

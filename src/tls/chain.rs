@@ -115,6 +115,8 @@ impl Chain {
                 link.max_path_length
                     .filter(|limit| is_issuer && position - 1 > *limit as usize)
                     .map(|limit| format!("has pathlen:{limit}, and more CAs than that are beneath it")),
+                (link.is_distrusted && purpose == Purpose::Server)
+                    .then(|| "is marked in its file as not trusted for serverAuth".to_owned()),
                 link.unknown_critical_extension.as_ref().map(|oid| format!("has the unknown critical extension {oid}")),
                 link.unfit_signature.filter(|_| !is_root).map(|algorithm| format!("is signed with {algorithm}")),
                 link.unfit_key.as_ref().filter(|_| purpose == Purpose::Server).map(|key| format!("has {key}")),

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use rustls::RootCertStore;
 use rustls::sign::CertifiedKey;
 
 use super::chain::{Chain, FlawKind, Purpose};
@@ -20,7 +19,6 @@ pub struct Identity {
     pub name: Arc<str>,
     /// `None` with `--no-client-cert`.
     pub pair: Option<KeyPair>,
-    pub roots: RootCertStore,
     pub bundle: Vec<Certificate>,
     /// What is wrong with its files, though they work.
     pub findings: Vec<(Finding, String)>,
@@ -63,11 +61,6 @@ impl Contents {
 
     pub fn parse(&self) -> Result<Identity, IdentityError> {
         let bundle = self.cacert.certificates()?;
-        let mut roots = RootCertStore::empty();
-        // rustls lets every root sign. Any other certificate here vouches for itself alone.
-        roots.add_parsable_certificates(
-            bundle.iter().filter(|root| root.is_ca || root.is_v1).map(|root| root.der.clone()),
-        );
         let pair = self.pair.as_ref().map(|[cert, key]| KeyPair::parse(cert, key, &bundle)).transpose()?;
 
         let mut findings = Vec::new();
@@ -79,7 +72,7 @@ impl Contents {
         }
         let paths = self.pair.iter().flatten().chain([&self.cacert]).map(IdentityFile::path);
         findings.extend(mounts::first_sub_path(paths).map(|path| (Finding::SubpathMount, format!("{path:?}"))));
-        Ok(Identity { name: self.name.clone(), pair, roots, bundle, findings })
+        Ok(Identity { name: self.name.clone(), pair, bundle, findings })
     }
 }
 

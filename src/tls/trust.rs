@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustls::RootCertStore;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::{CertificateDer, UnixTime};
@@ -32,8 +33,6 @@ pub struct Trusted {
     pub identity: Arc<Identity>,
     /// The others that do.
     pub shadowed: Vec<Arc<Identity>>,
-    /// Why Go would refuse it, if it would.
-    pub leniency: Option<String>,
 }
 
 #[derive(Debug)]
@@ -87,27 +86,21 @@ impl Trust {
             let note = if is_unknown { "; none of --extra-identities trusts it either" } else { "" };
             return Err(Failure { detail: failure.detail + note, ..failure });
         };
-        let leniency = chain.flaws(Purpose::Server).next().map(|flaw| flaw.text);
         let shadowed = accepted.map(|(_, identity)| identity).collect();
-        Ok(Trusted { expiry: chain.expiry().into(), chain, identity, shadowed, leniency })
+        Ok(Trusted { expiry: chain.expiry().into(), chain, identity, shadowed })
     }
 }
 
-/// What webpki refuses gets a second look, and must then pass both AWS-LC and Go's own rules.
+/// The first chain that holds, or else what is wrong with the most promising one.
 fn verify(mut chains: Vec<Chain>, intermediates: &[Certificate], identity: &Identity) -> Result<Chain, Failure> {
     chains.sort_by_key(|chain| (!chain.is_anchored, chain.flaws(Purpose::Server).next().is_some()));
-    let (best, leaf) = (&chains[0], chains[0].leaf());
-    // As in Go, a certificate that is itself in the bundle needs no chain.
-    let is_pinned = best.is_anchored && best.links().len() == 1 && leaf.unknown_critical_extension.is_none();
-    let is_usable = leaf.unfit_key.is_none() && leaf.server_auth && leaf.date_problem().is_none();
-    if is_usable && (is_pinned || webpki_accepts(leaf, intermediates, identity)) {
-        return Ok(chains.swap_remove(0));
-    }
-    let look = |chain: &Chain| second_look(chain, intermediates, identity).map(|()| chain.clone());
+    let best = &chains[0];
+    let look = |chain: &Chain| verify_one(chain, intermediates, identity).map(|()| chain.clone());
     chains[1..].iter().fold(look(best), |verdict, chain| verdict.or_else(|failure| look(chain).or(Err(failure))))
 }
 
-fn second_look(chain: &Chain, intermediates: &[Certificate], identity: &Identity) -> Result<(), Failure> {
+/// Every link must pass Go's rules, the root too. Then either webpki or AWS-LC must accept the chain.
+fn verify_one(chain: &Chain, intermediates: &[Certificate], identity: &Identity) -> Result<(), Failure> {
     let leaf = chain.leaf();
     let whose = |text: String| format!("{text}; the member is {}, with {}", leaf.title(), leaf.names());
     if !chain.is_anchored {
@@ -126,6 +119,10 @@ fn second_look(chain: &Chain, intermediates: &[Certificate], identity: &Identity
             false => failure.with_fix("issue the named CA certificate again without that fault, and check both clocks"),
         });
     }
+    // As in Go, a certificate that is itself in the bundle needs no chain.
+    if chain.links().len() == 1 || webpki_accepts(chain) {
+        return Ok(());
+    }
     aws_lc::verify(chain.links()).map_err(|refusal| {
         Failure::tls(
             TlsReason::ServerCertInvalid,
@@ -135,12 +132,15 @@ fn second_look(chain: &Chain, intermediates: &[Certificate], identity: &Identity
     })
 }
 
-fn webpki_accepts(leaf: &Certificate, intermediates: &[Certificate], identity: &Identity) -> bool {
+/// It is shown this chain alone, so that it cannot find another way up, to a root that is unfit.
+fn webpki_accepts(chain: &Chain) -> bool {
+    let [leaf, intermediates @ .., root] = chain.links() else { return false };
     let intermediates: Vec<_> = intermediates.iter().map(|link| link.der.clone()).collect();
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates([root.der.clone()]);
     let algorithms = aws_lc_rs::default_provider().signature_verification_algorithms.all;
     ParsedCertificate::try_from(&leaf.der).is_ok_and(|leaf| {
-        verify_server_cert_signed_by_trust_anchor(&leaf, &identity.roots, &intermediates, UnixTime::now(), algorithms)
-            .is_ok()
+        verify_server_cert_signed_by_trust_anchor(&leaf, &roots, &intermediates, UnixTime::now(), algorithms).is_ok()
     })
 }
 

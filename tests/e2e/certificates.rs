@@ -125,13 +125,22 @@ const MEMBERS: &[(&str, Both)] = &[
         "ca mid ca 'nameConstraints=permitted;DNS:lab'; CN=m0.other member mid basicConstraints=CA:TRUE",
         OnlySidecarRefuses("or a CN"),
     ),
-    ("DAYS=-1 ca top self; member top", OnlyEtcdctlRefuses(r#"the root "CN=top" expired on"#)),
+    ("DAYS=-1 ca top self; member top", Refuse(r#"the root "CN=top" expired on"#)),
     (
-        "ca top self extendedKeyUsage=clientAuth; member top",
-        OnlyEtcdctlRefuses(r#"the root "CN=top" lacks the serverAuth"#),
+        "ca top self; member top; openssl x509 -in top.crt -signkey top.key -days -1 >old; cat old top.crt >both; mv both top.crt",
+        Accept,
     ),
-    ("PATHLEN=0 ca top self; ca mid top; member mid", OnlyEtcdctlRefuses(r#"the root "CN=top" has pathlen:0"#)),
-    ("ca mid ca keyUsage=digitalSignature; member mid", OnlyEtcdctlRefuses(r#""CN=mid" lacks the keyCertSign"#)),
+    ("ca top self extendedKeyUsage=clientAuth; member top", Refuse(r#"the root "CN=top" lacks the serverAuth"#)),
+    ("PATHLEN=0 ca top self; ca mid top; member mid", Refuse(r#"the root "CN=top" has pathlen:0"#)),
+    ("ca mid ca keyUsage=digitalSignature; member mid", Refuse(r#""CN=mid" lacks the keyCertSign"#)),
+    (
+        "member ca; ca top self; openssl x509 -in ca.crt -addreject serverAuth -trustout >>top.crt",
+        Refuse("is marked in its file as not trusted"),
+    ),
+    (
+        "member ca; ca top self; openssl x509 -in ca.crt -addtrust emailProtection -trustout >>top.crt",
+        Refuse("is marked in its file as not trusted"),
+    ),
 ];
 
 const CLIENTS: &[(&str, Both)] = &[
@@ -209,6 +218,16 @@ fn agree(shapes: &[(&str, Both)], install: &str) {
         }
     }
     assert!(disagreements.is_empty(), "{}", disagreements.join("\n"));
+}
+
+#[test]
+fn a_root_that_its_file_marks_as_trusted_for_servers_is_used_as_by_curl() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    sh("openssl x509 -in ca.crt -addtrust serverAuth -addreject emailProtection -setalias lab -trustout >tls/ca.crt")
+        .ok();
+    let _sidecar = lab.sidecar("");
+    sh("curl -fsS $M0/version; curl -fsS --cacert tls/ca.crt --cert root.crt --key root.key https://10.79.0.10:2379/version").ok();
 }
 
 #[test]

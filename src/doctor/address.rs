@@ -16,7 +16,6 @@ use crate::etcd::messages::{StatusReply, StatusRequest};
 use crate::protocol::Protocol;
 use crate::report::{Check, Status, Topic};
 use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Problem, Reason, Refusal, TlsReason};
-use crate::tls::Identity;
 
 const SLOW: Duration = Duration::from_secs(1);
 
@@ -191,25 +190,8 @@ impl Reached {
         let Verified { trusted, is_tls13, .. } = &*self.server;
         let (version, tls) =
             (if *is_tls13 { "1.3" } else { "1.2" }, |detail: &str| Check::new(Topic::Tls, wording.subject, detail));
-        let title = |identity: &Arc<Identity>| match &*identity.name {
-            "" => "the default identity".to_owned(),
-            name => format!("the identity {name}"),
-        };
-        let by = if trusted.identity.name.is_empty() {
-            String::new()
-        } else {
-            format!(" with {}", title(&trusted.identity))
-        };
+        let by = if trusted.identity.name.is_empty() { String::new() } else { format!(" with {}", trusted.identity) };
         let mut checks = vec![with_expiry(tls(&format!("TLS {version}, trusted both ways{by}; ")), &trusted.chain)];
-        if !trusted.shadowed.is_empty() {
-            let others: Vec<_> = trusted.shadowed.iter().map(title).collect();
-            let detail = format!(
-                "{} is presented, though it is also trusted by {}",
-                title(&trusted.identity),
-                others.join(", ")
-            );
-            checks.push(tls(&detail).warning(Diagnosis::IdentityShadowed.cause()));
-        }
         checks.push(Check::new(Topic::Names, wording.subject, trusted.chain.leaf().names()));
         checks.push(self.report.check(self.apis.version.as_deref(), wording));
         checks.push(self.database.check(wording.subject, self.report.status.as_ref()));

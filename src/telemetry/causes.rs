@@ -121,6 +121,9 @@ causes! {
         UnknownServerName = "unknown_server_name",
             "the server, or a router in front of it, does not know the name that was asked for",
             "dial, and give in --endpoints, a name that the router has a route for";
+        IdentityShadowed = "identity_shadowed",
+            "two identities with different etcd users trust the member, so the sidecar cannot know which user is meant",
+            "take that member's CA out of one identity's CA file, or drop one of the two from --extra-identities";
         ClientCertRejected = "client_cert_rejected",
             "the member refused the client certificate",
             "check that etcd's --trusted-ca-file signed it, that it has clientAuth, and --client-cert-allowed-hostname";
@@ -313,9 +316,6 @@ causes! {
         ClientCertInvalid = "client_cert_invalid",
             "a certificate in the client's chain has a fault that etcd does not accept",
             "issue the named certificate again without that fault";
-        IdentityShadowed = "identity_shadowed",
-            "several identities trust a member's certificate, and the first is always presented",
-            "nothing, if that is meant; otherwise give each cluster a CA of its own, or put the right identity first";
         CaExpired = "ca_expired",
             "no certificate in --cacert is within its dates",
             "put the current CA in --cacert, and check the clock";

@@ -1,5 +1,6 @@
 //! The mounted certificate, key and CA bundle.
 
+use std::fmt;
 use std::sync::Arc;
 
 use rustls::sign::CertifiedKey;
@@ -92,12 +93,26 @@ impl Identity {
         Some(self.pair.as_ref()?.chain.leaf())
     }
 
+    /// The CN of its certificate.
+    pub fn user(&self) -> Option<&str> {
+        self.leaf()?.common_name.as_deref()
+    }
+
     /// What etcd will hold against the client's chain, though it can be loaded.
     pub fn warnings(&self) -> impl Iterator<Item = (String, &'static str)> {
         self.pair.iter().flat_map(|pair| pair.chain.flaws(Purpose::Client)).map(|flaw| {
             let fix = if flaw.kind == FlawKind::Dates { "renew it" } else { "issue it again without that fault" };
             (format!("in the client's chain, {}", flaw.text), fix)
         })
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &*self.name {
+            "" => write!(f, "the default identity"),
+            name => write!(f, "the identity {name}"),
+        }
     }
 }
 

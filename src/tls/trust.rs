@@ -29,10 +29,8 @@ pub struct Trust {
 pub struct Trusted {
     pub chain: Chain,
     pub expiry: Arc<Expiry>,
-    /// The first that trusts it.
+    /// The first that trusts it. Any other that does is the same etcd user.
     pub identity: Arc<Identity>,
-    /// The others that do.
-    pub shadowed: Vec<Arc<Identity>>,
 }
 
 #[derive(Debug)]
@@ -86,8 +84,11 @@ impl Trust {
             let note = if is_unknown { "; none of --extra-identities trusts it either" } else { "" };
             return Err(Failure { detail: failure.detail + note, ..failure });
         };
-        let shadowed = accepted.map(|(_, identity)| identity).collect();
-        Ok(Trusted { expiry: chain.expiry().into(), chain, identity, shadowed })
+        if let Some((_, other)) = accepted.find(|(_, other)| other.user() != identity.user()) {
+            let detail = format!("{} is trusted by {identity} and by {other}", leaf.title());
+            return Err(Failure::tls(TlsReason::IdentityShadowed, detail));
+        }
+        Ok(Trusted { expiry: chain.expiry().into(), chain, identity })
     }
 }
 

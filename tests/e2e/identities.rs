@@ -86,18 +86,19 @@ fn one_clusters_list_does_not_vouch_for_a_server_of_another_ca() {
 }
 
 #[test]
-fn of_two_that_trust_a_member_the_first_is_shown_and_doctor_says_so() {
+fn a_member_that_two_identities_trust_is_refused_unless_they_are_one_user() {
     let lab = Lab::new();
     let cluster = lab.cluster(1);
     cluster.enable_auth();
     sh("mkdir spare; cp ca.crt spare; cp root.crt spare/tls.crt; cp root.key spare/tls.key").ok();
-    let _sidecar = lab.sidecar("--extra-identities=spare");
-    assert!(sh("etcdctl --endpoints $M0 put /any a").fails().contains("permission denied"));
-    let report = eventually(|| sh("etcd-sidecar doctor | grep identity_shadowed:").result());
-    assert!(
-        report.contains("the default identity is presented, though it is also trusted by the identity spare"),
-        "{report}"
-    );
+    let sidecar = lab.sidecar("--extra-identities=spare");
+    http_get("10.79.0.10:2379", "/version").unwrap_err();
+    sidecar.expect("tls_errors_total reason=identity_shadowed", 1);
+    let report = sh("etcd-sidecar doctor").fails();
+    assert!(report.contains("is trusted by the default identity and by the identity spare"), "{report}");
+
+    lab.ca.issue("spare/tls", Leaf::client("app"));
+    eventually(|| sh("etcdctl --endpoints $M0 --command-timeout 500ms put /app/a b").result());
 
     sh("etcd-sidecar run --extra-identities a/x,b/x").fails_with_one_line(&["a name of its own"]);
     sh("etcd-sidecar run --extra-identities missing").fails_with_one_line(&["--extra-identities", "missing/ca.crt"]);

@@ -11,7 +11,7 @@ pub use app_ca::AppCaSettings;
 pub use app_proxies::{APP_PROXIES_FILE, APP_PROXY_PREFIX, UncapturedProxy};
 pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings};
 pub use cluster::{ClusterSettings, IdentitySource};
-pub use run::{AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};
+pub use run::{AppIdentity, AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};
 pub use shared::{Published, SharedSettings};
 
 #[cfg(test)]

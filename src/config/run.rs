@@ -38,6 +38,10 @@ pub struct RunSettings {
     #[arg(long, value_enum, default_value_t = AppTls::Pass)]
     pub app_tls: AppTls,
 
+    /// What becomes of such an app if it shows another etcd user's certificate: keep refuses it, and replace serves it as the mounted identity
+    #[arg(long, value_enum, default_value_t = AppIdentity::Keep)]
+    pub app_identity: AppIdentity,
+
     /// The CA file that such apps read; the sidecar adds its CAs to those in it [default: app-ca.crt in --state-dir]
     #[arg(long, value_name = "FILE")]
     pub app_ca_file: Option<PathBuf>,
@@ -188,6 +192,12 @@ pub enum Mode {
 pub enum AppTls {
     Pass,
     Terminate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum AppIdentity {
+    Keep,
+    Replace,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]

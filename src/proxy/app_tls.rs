@@ -9,6 +9,7 @@ use super::Proxy;
 use super::destination::{Route, Upstream};
 use super::first_bytes::read_until;
 use crate::cluster::Verified;
+use crate::config::AppIdentity;
 use crate::protocol::{Protocol, hello_random};
 use crate::relay::Link;
 use crate::telemetry::{Failure, Finding, Refusal, TlsReason};
@@ -43,7 +44,7 @@ pub async fn terminate(
     Some(upstream)
 }
 
-/// An error of `None` is no fault.
+/// An error of `None` needs no counting.
 async fn answer(
     proxy: &Proxy,
     server: &AppServer,
@@ -86,18 +87,26 @@ async fn answer(
         (Err(Fault::Io(_)), _) => return Err(failed(&"it closed the connection, with no alert")),
         (Err(fault), _) => return Err(failed(&fault)),
     }
-    if let Some(own) = connection.peer_certificates().and_then(|chain| Certificate::parse(chain.first()?)) {
-        note_replaced_identity(proxy, &own, member.trusted.identity.leaf());
+    if let Some(own) = connection.peer_certificates().and_then(<[_]>::first) {
+        check_user(proxy, Certificate::parse(own), member.trusted.identity.user()).ok_or(None)?;
     }
     app.encrypt(Session::Server(connection), in_kernel).map_err(|fault| failed(&fault))
 }
 
-fn note_replaced_identity(proxy: &Proxy, own: &Certificate, mounted: Option<&Certificate>) {
-    let names = [Some(own), mounted].map(|certificate| certificate?.common_name.as_ref());
-    if names[0] != names[1] {
-        let [own, mounted] = names.map(|name| name.map_or("none".to_owned(), |name| format!("{name:?}")));
-        proxy
-            .telemetry
-            .finding(Finding::AppIdentityReplaced, &format!("the app's CN is {own}, and the mounted one {mounted}"));
+/// etcd sees the mounted user, so an app that asks to be another must not be served: it could gain rights.
+/// A certificate with no CN is no user. `None` for a refusal, which has been counted.
+fn check_user(proxy: &Proxy, own: Option<Certificate>, mounted: Option<&str>) -> Option<()> {
+    let user = own.as_ref().map(|own| own.common_name.as_deref());
+    if user == Some(mounted) {
+        return Some(());
     }
+    let quoted = |name: Option<&str>| name.map_or("none".to_owned(), |name| format!("{name:?}"));
+    let own = user.map_or("unreadable".to_owned(), quoted);
+    let detail = format!("the app's CN is {own}, and the mounted one {}", quoted(mounted));
+    if user != Some(None) && proxy.settings.app_identity == AppIdentity::Keep {
+        proxy.telemetry.refused(Refusal::OtherUser, Some(&detail));
+        return None;
+    }
+    proxy.telemetry.finding(Finding::AppIdentityReplaced, &detail);
+    Some(())
 }

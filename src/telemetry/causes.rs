@@ -229,6 +229,9 @@ causes! {
         Fenced = "fenced",
             "the member has no leader while another has, so --fence-leaderless refused the connection",
             "repair that member's peer network";
+        OtherUser = "other_user",
+            "the app showed the certificate of another etcd user than the mounted identity, and would have got that one's rights",
+            "mount the app's certificate as the identity, or use --app-tls pass; if it is meant to act as the mounted user, give --app-identity replace (in a pod, the annotation app-identity)";
         MemberDown = "member_down",
             "a gRPC call named one member, which cannot be reached, so it was not sent to another",
             "see connect_errors_total and tls_errors_total for that member";

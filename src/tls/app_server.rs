@@ -88,7 +88,7 @@ fn names(member: &Certificate, dialled: IpAddr) -> Vec<SanType> {
     names
 }
 
-/// An app's certificate is asked for only to tell the operator that it is not used. It grants nothing,
+/// An app's certificate is asked for only to learn whether it names another user. It grants nothing,
 /// so it is not checked, and one that has expired or is X.509 v1 does not stop the app.
 #[derive(Debug)]
 struct AnyClient;

@@ -134,7 +134,7 @@ fn a_member_that_is_not_verified_or_does_not_answer_gets_the_app_no_handshake() 
 }
 
 #[test]
-fn an_apps_own_certificate_is_replaced_by_the_mounted_identity() {
+fn another_users_certificate_is_refused_unless_it_is_to_be_replaced() {
     let lab = Lab::new();
     let cluster = lab.cluster(1);
     cluster.enable_auth();
@@ -142,6 +142,14 @@ fn an_apps_own_certificate_is_replaced_by_the_mounted_identity() {
     let etcdctl = |own| format!("{ETCDCTL} --endpoints https://10.79.0.10:2379 --cert {own}.crt --key {own}.key");
     sh(&format!("{} put /app/a b", etcdctl("tls/tls"))).ok();
     sidecar.expect("findings_total", 0);
+    lab.ca.issue("reader", Leaf::client("reader"));
+    sh(&format!("{} --command-timeout 1s put /app/a by-the-reader", etcdctl("reader"))).fails();
+    let line = sidecar.wait_for("other_user");
+    assert!(line.contains("reader") && line.contains("--app-identity replace"), "{line}");
+    assert_eq!(cluster.admin(0, "get /app/a --print-value-only").ok(), "b");
+    drop(sidecar);
+
+    let sidecar = terminating(&lab, "--app-identity=replace");
     assert!(sh(&format!("{} put /other b", etcdctl("root"))).fails().contains("permission denied"));
     sidecar.expect("findings_total kind=app_identity_replaced", 1);
     assert!(sidecar.wait_for("app_identity_replaced").contains("root"));

@@ -33,6 +33,8 @@ pub struct Channel {
     pub address: SocketAddr,
     pub server: Arc<Verified>,
     authority: Authority,
+    /// Without one, calls are made as the certificate's user.
+    token: Option<HeaderValue>,
     sender: SendRequest<Bytes>,
     receipt: Arc<Receipt>,
     connector: Arc<Connector>,
@@ -73,9 +75,27 @@ impl Channel {
             drop(mark);
         };
         Ok((
-            Self { address, server: server.into(), authority, sender, receipt, connector: connector.clone() },
+            Self {
+                address,
+                server: server.into(),
+                authority,
+                token: None,
+                sender,
+                receipt,
+                connector: connector.clone(),
+            },
             connection,
         ))
+    }
+
+    /// The same connection, with its calls made as another user.
+    pub fn with_token(&self, mut token: HeaderValue) -> Self {
+        token.set_sensitive(true);
+        Self { token: Some(token), ..self.clone() }
+    }
+
+    pub fn token(&self) -> Option<&HeaderValue> {
+        self.token.as_ref()
     }
 
     pub fn is_open(&self) -> bool {
@@ -126,6 +146,7 @@ impl Channel {
         ] {
             metadata.insert(name, HeaderValue::from_static(value));
         }
+        metadata.extend(self.token.clone().map(|token| (header::HeaderName::from_static("token"), token)));
         let uri = Uri::builder().scheme("https").authority(self.authority.clone()).path_and_query(method.grpc_path());
         let mut head =
             http::Request::post(uri.build().map_err(CallError::broken)?).body(()).map_err(CallError::broken)?;

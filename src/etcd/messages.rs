@@ -231,3 +231,25 @@ impl Request for WatchRequest {
     const METHOD: Method = Method::Watch;
     type Reply = WatchReply;
 }
+
+/// This and its reply are not `Debug`, since they hold secrets.
+#[derive(Clone, Message)]
+#[prost(skip_debug)]
+pub struct AuthenticateRequest {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub password: String,
+}
+
+#[derive(Clone, Message)]
+#[prost(skip_debug)]
+pub struct AuthenticateReply {
+    #[prost(string, tag = "2")]
+    pub token: String,
+}
+
+impl Request for AuthenticateRequest {
+    const METHOD: Method = Method::Authenticate;
+    type Reply = AuthenticateReply;
+}

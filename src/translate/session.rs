@@ -37,8 +37,8 @@ pub async fn serve(
     let (channel, connection) =
         Channel::driven(connector, member).await.map_err(|_| Stop::Lost(ErrorKind::ConnectionReset))?;
     let mut member = pin!(connection.fuse());
-    let waiter = v2::Waiter::default();
-    let service = service_fn(|request| answer(request, apis, &channel, &waiter, &forwarder).boxed());
+    let v2 = v2::Session::default();
+    let service = service_fn(|request| answer(request, apis, &channel, &v2, &forwarder).boxed());
     let mut builder = http1::Builder::new();
     builder.header_read_timeout(None).auto_date_header(false).preserve_header_case(true).title_case_headers(true);
     let mut server = pin!(builder.serve_connection(TokioIo::new(app), service).with_upgrades());
@@ -72,7 +72,7 @@ async fn answer(
     request: Request<Incoming>,
     apis: &[Translate],
     channel: &Channel,
-    waiter: &v2::Waiter,
+    v2: &v2::Session,
     forwarder: &Forwarder,
 ) -> Result<Reply, CallError> {
     let translates = |api| apis.contains(&api);
@@ -80,7 +80,7 @@ async fn answer(
     if let Some(route) = translates(Translate::Json).then(|| gateway::Route::of(&request)).flatten() {
         route.answer(request, channel).await
     } else if let Some(route) = translates(Translate::V2).then(|| v2::Route::of(request.uri().path())).flatten() {
-        route.answer(request, channel, waiter).await
+        route.answer(request, channel, v2).await
     } else {
         forwarder.forward(request).await
     }

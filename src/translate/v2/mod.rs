@@ -1,6 +1,7 @@
 //! A read-only v2 view of the v3 store.
 
 mod answer;
+mod login;
 mod members;
 mod node;
 mod query;
@@ -8,5 +9,4 @@ mod read;
 mod route;
 mod wait;
 
-pub use route::Route;
-pub use wait::Waiter;
+pub use route::{Route, Session};

@@ -1,15 +1,25 @@
 //! The v2 paths that the view serves.
 
-use http::{Method, Request};
+use http::header::AUTHORIZATION;
+use http::{Method, Request, Uri};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use super::answer::{Error, ErrorCode};
+use super::login::Login;
 use super::query::Query;
 use super::wait::Waiter;
 use super::{members, read};
 use crate::cluster::{CallError, Channel};
+use crate::etcd::errors::EtcdError;
 use crate::translate::reply::Reply;
+
+/// What one connection keeps between its requests.
+#[derive(Default)]
+pub struct Session {
+    login: Login,
+    waiter: Waiter,
+}
 
 #[derive(Clone, Copy)]
 pub enum Route {
@@ -35,20 +45,40 @@ impl Route {
         self,
         request: Request<Incoming>,
         channel: &Channel,
-        waiter: &Waiter,
+        session: &Session,
     ) -> Result<Reply, CallError> {
-        self.try_answer(request, channel, waiter).await.or_else(Error::reply)
+        self.try_answer(request, channel, session).await.or_else(Error::reply)
     }
 
-    async fn try_answer(self, request: Request<Incoming>, channel: &Channel, waiter: &Waiter) -> Result<Reply, Error> {
+    async fn try_answer(
+        self,
+        request: Request<Incoming>,
+        channel: &Channel,
+        session: &Session,
+    ) -> Result<Reply, Error> {
         let (head, mut body) = request.into_parts();
         // Left unread, it would end the connection.
         while let Some(Ok(_)) = body.frame().await {}
         if !matches!(head.method, Method::GET | Method::HEAD) {
             return Err(ErrorCode::ReadOnly.because(format!("{} {}", head.method, head.uri.path())));
         }
+        let as_user = async || {
+            let channel = session.login.channel(head.headers.get(AUTHORIZATION), channel).await?;
+            self.read(&head.uri, &channel, &session.waiter).await
+        };
+        match as_user().await {
+            // A v2 client sends its password every time, and knows nothing of tokens that expire.
+            Err(Error::Call(error)) if error.etcd_error() == Some(EtcdError::InvalidAuthToken) => {
+                session.login.forget();
+                as_user().await
+            }
+            answer => answer,
+        }
+    }
+
+    async fn read(self, uri: &Uri, channel: &Channel, waiter: &Waiter) -> Result<Reply, Error> {
         match self {
-            Self::Keys => match Query::parse(&head.uri)? {
+            Self::Keys => match Query::parse(uri)? {
                 query if query.wait => waiter.wait(query, channel).await,
                 query => read::read(&query, channel).await,
             },

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use http::HeaderValue;
 use parking_lot::Mutex;
 
 use super::answer::{Error, ErrorCode, Event};
@@ -10,6 +11,7 @@ use super::query::Query;
 use crate::cluster::{CallError, Channel, Leader, Replies};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{ResponseHeader, WatchCreateRequest, WatchEvent, WatchReply, WatchRequest};
+use crate::protocol::Code;
 use crate::translate::MAX_REPLY;
 use crate::translate::reply::{Reply, convert};
 
@@ -21,6 +23,8 @@ pub struct Waiter(Mutex<Option<Watch>>);
 struct Watch {
     /// Its index is the next that is wanted.
     query: Query,
+    /// Of the user that made it. No other may read on.
+    token: Option<HeaderValue>,
     replies: Replies,
     /// Of the last reply that had a revision.
     header: ResponseHeader,
@@ -32,12 +36,19 @@ struct Watch {
 impl Waiter {
     /// Even the reply's head waits, since the outcome may be an error.
     pub async fn wait(&self, query: Query, channel: &Channel) -> Result<Reply, Error> {
-        let kept = self.0.lock().take().filter(|kept| kept.query == query);
+        let kept = self.0.lock().take().filter(|kept| kept.query == query && kept.token.as_ref() == channel.token());
         let mut watch = match kept {
             Some(watch) => watch,
             None => {
                 let (replies, header) = create(&query, channel).await?;
-                Watch { query, replies, header, unread: VecDeque::new(), is_fragment: false }
+                Watch {
+                    query,
+                    token: channel.token().cloned(),
+                    replies,
+                    header,
+                    unread: VecDeque::new(),
+                    is_fragment: false,
+                }
             }
         };
         let event = watch.next().await?;
@@ -123,6 +134,9 @@ fn refusal(reply: &WatchReply) -> Error {
     match EtcdError::of_watch(&reply.cancel_reason) {
         Some(EtcdError::PermissionDenied | EtcdError::NoUser) => {
             ErrorCode::Unauthorized.at(reply.header, &reply.cancel_reason)
+        }
+        Some(EtcdError::InvalidAuthToken) => {
+            CallError::Status { code: Code::Grpc(16), message: "etcdserver: invalid auth token".to_owned() }.into()
         }
         _ => CallError::Unreadable(format!("the watch was cancelled: {}", reply.cancel_reason)).into(),
     }

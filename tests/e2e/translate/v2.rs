@@ -248,3 +248,36 @@ async fn a_large_folder_is_read_at_one_revision_and_a_listing_leaves_subfolders_
     let (_, copied) = sidecar.trace(|| assert_eq!(sh("curl -fsS $M0/v2/keys/g").ok().matches("small").count(), 2));
     assert!(copied < 100_000, "{copied}");
 }
+
+#[test]
+fn a_request_that_names_a_user_is_served_as_that_user_or_refused() {
+    let lab = Lab::new();
+    let flags = "--bcrypt-cost 4 --auth-token-ttl 1";
+    let cluster = lab.cluster_with(crate::lab::ClusterPlan { size: 1, flags, ..Default::default() });
+    lab.ca.issue("tls/tls", crate::lab::Leaf::client("root"));
+    let _sidecar = lab.sidecar("--translate=v2");
+    sh("etcdctl --endpoints $M0 put /secret v; etcdctl --endpoints $M0 put /app/a v").ok();
+    // All on one connection.
+    let statuses = |requests: &[(&str, &str)]| {
+        let request = |(options, path): &(&str, &str)| {
+            format!("-so /dev/null -w '%{{http_code}} ' {options} $M0/v2/keys'{path}'")
+        };
+        sh(&format!("curl {}", requests.iter().map(request).collect::<Vec<_>>().join(" --next "))).ok()
+    };
+    assert_eq!(statuses(&[("-u any:thing", "/secret")]), "200");
+
+    cluster.enable_auth();
+    let users =
+        ["", "-u root:secret", "-u root:wrong", "-u nobody:secret", "-u app:secret", "-H Authorization:junk", ""];
+    assert_eq!(statuses(&users.map(|user| (user, "/secret"))), "200 200 401 401 401 401 200");
+    // The first user's watch is kept, and must not answer the second.
+    sh("etcdctl --endpoints $M0 put /secret w").ok();
+    assert_eq!(
+        statuses(&[("", "/secret?wait=true&waitIndex=2"), ("-u app:secret", "/secret?wait=true&waitIndex=3")]),
+        "200 401"
+    );
+    // The token expires between the two.
+    for path in ["/app/a", "/app/a?wait=true&waitIndex=3"] {
+        assert_eq!(statuses(&[("--rate 20/m -u app:secret", path), ("-u app:secret", path)]), "200 200");
+    }
+}

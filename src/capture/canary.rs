@@ -9,6 +9,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time;
 
+use crate::config::loopback_for;
+
 /// What the sidecar says to a connection that came through a canary's rule.
 pub const REPLY: &[u8] = b"etcd-sidecar\n";
 /// Captured only for the uids whose etcd traffic is.
@@ -16,7 +18,15 @@ pub const UID_IS_CAPTURED: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 /// Captured only if some uid besides the sidecar's is left out.
 pub const SOME_UIDS_ARE_EXEMPT: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 3);
 
+/// Captured only if `--capture-uids` is given.
+pub const ONLY_LISTED_UIDS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 4);
+
 const TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Captured only if the uid is in `--capture-uids`, or without that flag, in `--exempt-uids`.
+pub fn of_listed_uid(uid: u32) -> Ipv4Addr {
+    loopback_for([format!("uid {uid}")])
+}
 
 /// Whether the canary reaches the sidecar. An error means that there is no telling.
 pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<bool, String> {

@@ -59,11 +59,30 @@ impl Observed {
 pub struct Monitor {
     settings: Arc<CaptureSettings>,
     observed: Cache<(), Result<Observed, String>>,
+    captured_uids: Cache<Option<u32>, bool>,
 }
 
 impl Monitor {
     pub fn new(settings: CaptureSettings) -> Self {
-        Self { settings: settings.into(), observed: Cache::default() }
+        Self { settings: settings.into(), observed: Cache::default(), captured_uids: Cache::default() }
+    }
+
+    /// Whether the rules capture a user's etcd connections. For an unknown user, that takes rules which capture
+    /// everyone. In doubt, the answer is no.
+    pub async fn captures(&self, uid: Option<u32>) -> bool {
+        let port = self.settings.canary_port();
+        let ask = move || async move {
+            let answers = |ip| canary::probe(ip, port);
+            match (answers(canary::SOME_UIDS_ARE_EXEMPT).await, uid) {
+                (Ok(false), _) => true,
+                (Ok(true), Some(uid)) => {
+                    let both = tokio::try_join!(answers(canary::of_listed_uid(uid)), answers(canary::ONLY_LISTED_UIDS));
+                    both.is_ok_and(|(is_listed, only_listed)| is_listed == only_listed)
+                }
+                _ => false,
+            }
+        };
+        self.captured_uids.fresh(uid, OBSERVATION_TTL, ask).await
     }
 
     pub async fn observe(&self) -> Result<Observed, String> {

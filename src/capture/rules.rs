@@ -134,7 +134,10 @@ impl Builder<'_> {
         let target = format!("REDIRECT --to-ports {}", capture.capture_port);
         let canary =
             |ip: IpAddr| self.family.holds(ip).then(|| by_destination(Some(ip.into()), Some(capture.canary_port())));
-        let always = [self.family.loopback(), capture.fingerprint().into()];
+        let mut always = vec![self.family.loopback(), capture.fingerprint().into()];
+        let listed = if capture_uids.is_empty() { exempt_uids } else { capture_uids };
+        always.extend(listed.iter().map(|uid| IpAddr::from(canary::of_listed_uid(*uid))));
+        always.extend((!capture_uids.is_empty()).then_some(IpAddr::from(canary::ONLY_LISTED_UIDS)));
         let mut rules: Vec<_> = always.into_iter().filter_map(canary).map(|to| format!("{to}-j {target}")).collect();
         // ACCEPT, not RETURN: a mesh's rules would take these, and bring them back under another uid.
         let if_exempt = if capture_uids.is_empty() && exempt_uids.is_empty() { "ACCEPT" } else { &target };

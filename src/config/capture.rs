@@ -80,12 +80,17 @@ impl CaptureSettings {
         flags.extend(self.include_cidrs.iter().map(|net| format!("include {net}")));
         flags.extend(self.exclude_cidrs.iter().map(|net| format!("exclude {net}")));
         flags.extend(self.http_proxy.iter().map(|proxy| format!("proxy {}", proxy.0)));
-        let mut crc = flate2::Crc::new();
-        flags.iter().for_each(|flag| crc.update(flag.as_bytes()));
-        let [_, a, b, c] = crc.sum().to_be_bytes();
-        // Never in 127.0.0.0/16, where the other canaries are, or the broadcast address.
-        Ipv4Addr::new(127, 1 + a % 254, b, c)
+        loopback_for(flags)
     }
+}
+
+/// A loopback address that is made from a checksum of the words.
+pub fn loopback_for(words: impl IntoIterator<Item = String>) -> Ipv4Addr {
+    let mut crc = flate2::Crc::new();
+    words.into_iter().for_each(|word| crc.update(word.as_bytes()));
+    let [_, a, b, c] = crc.sum().to_be_bytes();
+    // Never in 127.0.0.0/16, where the fixed canaries are, or the broadcast address.
+    Ipv4Addr::new(127, 1 + a % 254, b, c)
 }
 
 #[derive(Clone, Debug, clap::Args)]

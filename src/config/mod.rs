@@ -9,7 +9,7 @@ mod shared;
 
 pub use app_ca::AppCaSettings;
 pub use app_proxies::{APP_PROXIES_FILE, APP_PROXY_PREFIX, UncapturedProxy};
-pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings};
+pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings, loopback_for};
 pub use cluster::{ClusterSettings, IdentitySource};
 pub use run::{AppIdentity, AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};
 pub use shared::{Published, SharedSettings};

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use super::capacity::Slot;
 use super::destination::{Destination, Route};
 use super::exchange::Outcome;
-use super::{Proxy, connection, http_proxy, memory};
+use super::{Proxy, alias_access, connection, http_proxy, memory};
 use crate::capture::{Verdict, canary, original_destination};
 use crate::cluster::NewAlias;
 use crate::config::RunSettings;
@@ -106,6 +106,7 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, destination: Destination, s
     let mut app = Link::plain(socket);
     let outcome = match destination {
         Destination::HttpProxy(address) => Box::pin(http_proxy::serve(&proxy, &mut app, address)).await,
+        Destination::Listener(_) if !Box::pin(alias_access::is_allowed(&proxy, app.socket())).await => Outcome::Reset,
         destination => connection::serve(&proxy, &mut app, Route::new(&proxy, destination), Vec::new()).await,
     };
     if !matches!(outcome, Outcome::Close) {

@@ -232,6 +232,9 @@ causes! {
         OtherUser = "other_user",
             "the app showed the certificate of another etcd user than the mounted identity, and would have got that one's rights",
             "mount the app's certificate as the identity, or use --app-tls pass; if it is meant to act as the mounted user, give --app-identity replace (in a pod, the annotation app-identity)";
+        UserNotCaptured = "user_not_captured",
+            "a user whom the rules do not capture dialled an alias, and would have got the identity",
+            "if that user is meant to have it, add it to --capture-uids, take it out of --exempt-uids, or give --listen";
         MemberDown = "member_down",
             "a gRPC call named one member, which cannot be reached, so it was not sent to another",
             "see connect_errors_total and tls_errors_total for that member";

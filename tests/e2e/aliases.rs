@@ -144,3 +144,22 @@ fn from_inside_an_etcd_pod_localhost_is_the_local_member_alone() {
     assert!(client_urls()[1].starts_with("http://127.0.0.1:15"));
     sidecar.expect("connections_refused_total", 0);
 }
+
+#[test]
+fn without_a_listener_an_alias_is_only_for_users_whom_the_rules_capture() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(ClusterPlan { size: 1, ..advertising("https://nowhere.lab:2379") });
+    for rules in ["--exempt-uids 1500", "--capture-uids 0,1000", "--capture-uids 0,1000 --exempt-uids 1500"] {
+        sh(&format!("etcd-sidecar init {rules}")).ok();
+        let call = |uid, alias: &str| sh(&format!("setpriv --reuid {uid} curl -fsS {alias}/version"));
+        let sidecar = crate::lab::Sidecar::run_as(2379, "", "");
+        let alias = client_urls().remove(0);
+        call(1000, &alias).ok();
+        call(1500, &alias).fails();
+        assert!(sidecar.wait_for("user_not_captured").contains("uid 1500"), "{rules}");
+        drop(sidecar);
+
+        let _sidecar = crate::lab::Sidecar::run_as(2379, "", "--listen 127.0.0.1:2379 --endpoints $M0");
+        call(1500, &client_urls()[0]).ok();
+    }
+}

@@ -1,0 +1,20 @@
+//! Keeps the users whom the rules leave out from getting the identity through an alias that was made for another app.
+
+use tokio::net::TcpStream;
+
+use super::{Proxy, app_socket};
+use crate::net::Owner;
+use crate::telemetry::Refusal;
+
+/// A refusal has been counted.
+pub async fn is_allowed(proxy: &Proxy, app: &TcpStream) -> bool {
+    // A listener is open to every user, and so are the aliases that its member lists name.
+    let (Some(rules), []) = (&proxy.urls.capture, &proxy.settings.listen[..]) else { return true };
+    let uid = app_socket::owner(app).and_then(Owner::uid);
+    let is_allowed = uid == Some(nix::unistd::geteuid().as_raw()) || rules.captures(uid).await;
+    if !is_allowed {
+        let detail = uid.map_or("its uid is not known".to_owned(), |uid| format!("uid {uid}"));
+        proxy.telemetry.refused(Refusal::UserNotCaptured, Some(&detail));
+    }
+    is_allowed
+}

@@ -8,7 +8,7 @@ use super::rules::{Chain, Family, Ruleset};
 use crate::config::{Backend, InitSettings};
 use crate::net::own_addresses;
 
-const CHAINS: [Chain; 2] = [Chain::Redirect, Chain::Guard];
+const CHAINS: [Chain; 3] = [Chain::Owner, Chain::Redirect, Chain::Guard];
 const BOTH: [Tables; 2] = [Tables::Nft, Tables::Legacy];
 
 /// Returns a line that says what was done.

@@ -35,6 +35,9 @@ pub enum Chain {
     /// of the sidecar's unanswered dials inherits its exemption, and would leave in plaintext.
     /// This chain refuses every connection that should have been redirected and was not.
     Guard,
+    /// While the sidecar is down, any process could listen on the capture port and be handed the app's plaintext.
+    /// This chain lets only the sidecar's uid accept a captured connection.
+    Owner,
 }
 
 impl Chain {
@@ -42,13 +45,14 @@ impl Chain {
         match self {
             Self::Redirect => "ETCD_SIDECAR",
             Self::Guard => "ETCD_SIDECAR_GUARD",
+            Self::Owner => "ETCD_SIDECAR_OWNER",
         }
     }
 
     fn table(self) -> &'static str {
         match self {
             Self::Redirect => "nat",
-            Self::Guard => "filter",
+            Self::Guard | Self::Owner => "filter",
         }
     }
 
@@ -57,6 +61,8 @@ impl Chain {
             Self::Redirect => "OUTPUT -p tcp -j ETCD_SIDECAR",
             // SYNs alone: what a closed socket still sends has no owner, and may be the sidecar's.
             Self::Guard => "OUTPUT -p tcp -m tcp --tcp-flags FIN,SYN,RST,ACK SYN -j ETCD_SIDECAR_GUARD",
+            // The reply to a SYN belongs to the listening socket.
+            Self::Owner => "OUTPUT -p tcp -m tcp --tcp-flags FIN,SYN,RST,ACK SYN,ACK -j ETCD_SIDECAR_OWNER",
         }
     }
 }
@@ -80,6 +86,7 @@ impl Ruleset {
         let rules = match chain {
             Chain::Redirect => builder.redirect(),
             Chain::Guard => builder.guard(),
+            Chain::Owner => builder.owner(),
         };
         Self { chain, rules: Some(rules), jumps: 1 }
     }
@@ -166,6 +173,16 @@ impl Builder<'_> {
         rules.extend(self.exemptions());
         rules.extend(self.policy.clauses().iter().flat_map(|clause| self.clause(clause, by_destination, TARGET)));
         rules
+    }
+
+    fn owner(&self) -> Vec<String> {
+        let InitSettings { capture, proxy_uid, .. } = self.settings;
+        // Canaries carry nothing, and must still show a sidecar that it runs under the wrong uid.
+        let captured = format!("-m conntrack --ctstate DNAT ! --ctorigdstport {}", capture.canary_port());
+        vec![format!(
+            "-p tcp -m tcp --sport {} {captured} -m owner ! --uid-owner {proxy_uid} -j DROP",
+            capture.capture_port
+        )]
     }
 
     fn exemptions(&self) -> impl Iterator<Item = String> {

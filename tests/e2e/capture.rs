@@ -44,7 +44,7 @@ fn a_second_run_changes_nothing_and_other_flags_replace_the_rules() {
         sh("etcd-sidecar init").ok();
         let replaced = saved_rules(backend);
         assert!(first.contains("4001") && !replaced.contains("4001"), "{replaced}");
-        assert_eq!(replaced.matches("-j ETCD_SIDECAR").count(), 4, "{replaced}");
+        assert_eq!(replaced.matches("-j ETCD_SIDECAR").count(), 6, "{replaced}");
         sh("etcd-sidecar init --remove; etcd-sidecar init --remove").ok();
         assert_eq!(saved_rules(backend), "-A OUTPUT -p udp -j RETURN");
     }
@@ -182,6 +182,8 @@ fn a_sidecar_with_the_wrong_uid_says_so_and_does_not_loop() {
     let not_ready = sidecar.get("/readyz");
     assert!(not_ready.contains(" 503 ") && not_ready.contains("uid 1234"), "{not_ready}");
 
+    // The rules keep apps from such a sidecar. It must not loop without that rule either.
+    sh("iptables-nft -F ETCD_SIDECAR_OWNER; ip6tables-nft -F ETCD_SIDECAR_OWNER").ok();
     assert_eq!(http_get("10.79.0.10:2379", "/health").unwrap_err().kind(), ErrorKind::ConnectionReset);
     sidecar.expect("connect_errors_total reason=loop", 1);
     sidecar.expect("connections_refused_total reason=loop", 1);
@@ -207,6 +209,25 @@ fn an_app_whose_source_port_was_changed_to_one_of_the_sidecars_is_no_loop() {
     sh(&format!("iptables-nft -t nat -A POSTROUTING -p tcp --dport 15379 -j SNAT --to-source {sidecars_end}")).ok();
     let _second = hello();
     sidecar.expect("connections_active protocol=tls", 2);
+}
+
+#[test]
+fn another_user_that_takes_the_capture_port_gets_no_connection() {
+    for backend in ["nft", "legacy"] {
+        let lab = Lab::new();
+        let _cluster = lab.cluster(1);
+        sh(&format!("etcd-sidecar init --backend {backend}")).ok();
+        let squatter = TcpListener::bind("[::]:15379").unwrap();
+        for member in ["10.79.0.10:2379", "[fd79::10]:2379"] {
+            sh(&format!("curl -sS --connect-timeout 0.3 --max-time 1 http://{member}/secret")).fails();
+        }
+        squatter.set_nonblocking(true).unwrap();
+        assert_eq!(squatter.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+        drop(squatter);
+
+        let _sidecar = Sidecar::run_as(2379, "", "");
+        sh("curl -fsS $M0/version http://[fd79::10]:2379/version").ok();
+    }
 }
 
 #[test]

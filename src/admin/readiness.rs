@@ -14,21 +14,16 @@ pub async fn check(proxy: &Proxy) -> Result<(), String> {
     if proxy.settings.no_capture {
         return Ok(());
     }
-    let (diagnosis, detail) = match Observed::now(&proxy.settings.capture).await {
+    let (Cause { label, cause, fix }, detail) = match Observed::now(&proxy.settings.capture).await {
         Ok(rules) if rules.own_uid_is_captured => {
-            (Diagnosis::SidecarCaptured, format!("it runs as uid {}", nix::unistd::geteuid()))
+            (Diagnosis::SidecarCaptured.cause(), format!("it runs as uid {}", nix::unistd::geteuid()))
         }
-        Ok(rules) => {
-            if !rules.flags_match {
-                proxy.telemetry.log_finding(Finding::CaptureFlagsDiffer, "");
-            }
-            return Ok(());
-        }
-        Err(problem) => (Diagnosis::CaptureMissing, problem),
+        Ok(rules) if rules.flags_match => return Ok(()),
+        Ok(_) => (Finding::CaptureFlagsDiffer.cause(), "some etcd traffic may leave in plaintext".to_owned()),
+        Err(problem) => (Diagnosis::CaptureMissing.cause(), problem),
     };
-    let Cause { label, cause, fix } = diagnosis.cause();
     if proxy.telemetry.may_log("not_ready", label, LOG_INTERVAL).is_some() {
-        tracing::warn!(detail, fix, "not ready: {cause}");
+        tracing::warn!(reason = label, detail, fix, "not ready: {cause}");
     }
     Err(format!("{cause}: {detail}; {fix}"))
 }

@@ -120,6 +120,15 @@ impl RunSettings {
         if !self.listen.is_empty() && self.cluster.endpoints.is_empty() {
             return Err("--listen needs --endpoints, the members that it leads to".to_owned());
         }
+        // Capturing the port unasked would not do: hosted etcd may be on 443, with everything else.
+        let mut endpoints = self.cluster.endpoints.iter().filter(|_| self.listen.is_empty());
+        if let Some(endpoint) = endpoints.find(|endpoint| !self.capture.etcd_ports.contains(&endpoint.port)) {
+            return Err(format!(
+                "--endpoints holds {endpoint}, but --etcd-ports lacks {}, so an app that dials it would send plaintext: \
+                 add that port to --etcd-ports for both init and run, or have the app dial a --listen address",
+                endpoint.port
+            ));
+        }
         if self.app_tls == AppTls::Terminate && self.state_dir.is_none() {
             return Err(
                 "--app-tls terminate needs --state-dir, since apps read their CA once and it must outlive restarts"

@@ -131,11 +131,6 @@ impl Telemetry {
     pub fn finding(&self, finding: Finding, detail: &str) {
         self.families.findings.with_label_values(&[finding.cause().label]).inc();
         self.count(Problem::Finding(finding), "", "", finding.cause().fix);
-        self.log_finding(finding, detail);
-    }
-
-    /// For one that is noticed before any app has met it.
-    pub fn log_finding(&self, finding: Finding, detail: &str) {
         let Cause { label: kind, cause, fix } = finding.cause();
         if self.may_log(kind, detail, FINDING_LOG_INTERVAL).is_some() {
             let detail = Some(detail).filter(|detail| !detail.is_empty());

@@ -231,6 +231,17 @@ fn another_user_that_takes_the_capture_port_gets_no_connection() {
 }
 
 #[test]
+fn an_endpoint_on_a_port_that_is_not_captured_stops_the_start_and_the_injection() {
+    let lab = Lab::new();
+    sh("etcd-sidecar run --endpoints etcd.lab:12379").fails_with_one_line(&["--etcd-ports lacks 12379", "plaintext"]);
+    let pod = r#"{"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [{"name": "app"}]}}"#;
+    sh(&format!("etcd-sidecar inject --image i --default endpoints=etcd.lab:12379 <<<'{pod}'"))
+        .fails_with_one_line(&["--etcd-ports lacks 12379"]);
+    drop(lab.sidecar("--endpoints=etcd.lab:12379 --etcd-ports=12379"));
+    drop(lab.sidecar("--endpoints=etcd.lab:443 --listen=127.0.0.1:2379"));
+}
+
+#[test]
 fn dialling_the_capture_port_itself_is_refused() {
     let lab = Lab::new();
     let sidecar = lab.sidecar("");
@@ -287,6 +298,7 @@ fn while_the_rules_are_not_known_to_match_apps_are_given_aliases() {
     let only_aliases = |list: String| assert_eq!(list.matches("http://127.0.0.1:15").count(), 2, "{list}");
     only_aliases(sh("curl -fsS $M0/v2/members").ok());
     sidecar.wait_for("capture_flags_differ");
+    assert!(sidecar.get("/readyz").contains(" 503 "));
 
     // A user whom the rules leave alone can still come by the listener.
     sh("etcd-sidecar init --capture-uids 0").ok();

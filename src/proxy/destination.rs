@@ -113,6 +113,13 @@ impl<'a> Route<'a> {
         Some(())
     }
 
+    /// After [`Self::dial`]: resolves once the server has sent something, or closed.
+    pub async fn server_speaks(&self) {
+        if let Some(dialled) = &self.dialled {
+            _ = dialled.socket.peek(&mut [0]).await;
+        }
+    }
+
     /// Over mTLS, unless this is an HTTP proxy. `None` if every address failed; each failure has been counted.
     pub async fn connect(mut self, protocol: Protocol, name: Option<&str>) -> Option<Upstream> {
         if matches!(self.destination, Destination::HttpProxy(_)) {

@@ -74,10 +74,8 @@ pub async fn exchange(
     let (address, fences) = (connected.address, proxy.settings.fence_leaderless);
     // With its own TLS, the app would have sent nothing until now. It may have written a newer value elsewhere
     // since it gave up. An app whose TLS is ended here has indeed sent nothing.
-    if matches!(protocol, Protocol::Http1 | Protocol::Other)
-        && !app.is_encrypted()
-        && app_socket::has_left(app.socket())
-    {
+    let starts_with_request = protocol == Protocol::Http1 || protocol == Protocol::Other && !is_http_proxy;
+    if starts_with_request && !app.is_encrypted() && app_socket::has_left(app.socket()) {
         proxy.telemetry.refused(Refusal::AppLeft, Some(&address.to_string()));
         return Outcome::Reset;
     }

@@ -3,32 +3,77 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::time;
 
-use super::Proxy;
-use super::connection;
 use super::destination::{Destination, Route};
 use super::exchange::{Outcome, exchange};
 use super::first_bytes::read_until;
+use super::{Proxy, connection};
 use crate::capture::Verdict;
 use crate::cluster::may_be_alias;
 use crate::config::Mode;
-use crate::net::HostPort;
+use crate::net::{Age, HostPort, ProxyAddress};
 use crate::protocol::{Http1, Observer, Protocol, ProxyLeg, ProxyRequest};
 use crate::relay::Link;
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
 
+/// Without an answer, a connection is told apart by its first bytes.
+const DNS_TIMEOUT: Duration = Duration::from_millis(500);
 const TUNNEL_OPEN: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
 pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, address: SocketAddr) -> Outcome {
     let mut bytes = Vec::new();
+    if !is_known_proxy(proxy, address).await
+        && let Some(outcome) = serve_other_host(proxy, app, address, &mut bytes).await
+    {
+        return outcome;
+    }
     loop {
         match serve_leg(proxy, app, address, bytes).await {
             Ok(Outcome::Divert(rest)) if app.flush().await.is_ok() => bytes = rest,
             Ok(outcome) | Err(outcome) => return outcome,
         }
     }
+}
+
+/// A proxy that has a name is captured by its port on every address, since it may move.
+async fn is_known_proxy(proxy: &Proxy, address: SocketAddr) -> bool {
+    let resolve = async |ProxyAddress(named): &ProxyAddress| {
+        time::timeout(DNS_TIMEOUT, proxy.discovery.connector.dns.addresses(named, Age::Recent))
+            .await
+            .unwrap_or_default()
+    };
+    join_all(proxy.settings.capture.http_proxy.iter().map(resolve).collect::<Vec<_>>())
+        .await
+        .concat()
+        .contains(&address)
+}
+
+/// Relays a connection to another host on that port as it is, whoever speaks first. `None` if it starts with a
+/// proxy request after all: the app's DNS answer may be older or newer than the sidecar's.
+async fn serve_other_host(
+    proxy: &Arc<Proxy>,
+    app: &mut Link,
+    address: SocketAddr,
+    bytes: &mut Vec<u8>,
+) -> Option<Outcome> {
+    let mut route = Route::new(proxy, Destination::HttpProxy(address));
+    if route.dial().await.is_none() {
+        return Some(Outcome::Reset);
+    }
+    let is_proxy_request = tokio::select! {
+        biased;
+        read = read_until(proxy, app, bytes, Duration::MAX, ProxyRequest::starts) => matches!(read, Ok(true)),
+        () = route.server_speaks() => false,
+    };
+    if is_proxy_request {
+        return None;
+    }
+    let upstream = route.connect(Protocol::Other, None).await?;
+    Some(exchange(proxy, app, upstream, std::mem::take(bytes), Observer::Blind).await)
 }
 
 /// Serves requests for as long as they belong to the same upstream as the first.

@@ -285,7 +285,7 @@ causes! {
             "have the client dial the HTTP port, with discovery off, and add that to --etcd-ports; JSON calls also work here with --translate json";
         UnparsedTraffic = "unparsed_traffic",
             "traffic could not be parsed: on the way to etcd it is relayed untimed inside mTLS, on the way to an HTTP proxy it is reset",
-            "check that only etcd clients use --etcd-ports, and only HTTP/1 clients the --http-proxy ports";
+            "check that only etcd clients use --etcd-ports, and only HTTP/1 clients the --http-proxy";
         MemberListUnchanged = "member_list_unchanged",
             "a member list went through as it was, so a client that uses its URLs will bypass the identity",
             "give the client fixed http:// endpoints and turn its discovery off";

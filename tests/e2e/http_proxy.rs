@@ -186,3 +186,25 @@ fn aliases_work_through_the_proxy_and_the_sidecar_ignores_proxy_variables() {
     sidecar.expect("requests_total member=etcd-0 method=/health", 1);
     assert_eq!(*seen.lock().unwrap(), "");
 }
+
+#[test]
+fn other_hosts_on_a_named_proxys_port_are_left_alone_whatever_they_speak() {
+    let lab = Lab::new();
+    lab.set_hosts("10.79.0.200 proxy.lab");
+    let _cluster = lab.cluster(1);
+    let other = lab.outside(|| std::net::TcpListener::bind("10.79.0.13:3128").unwrap());
+    let _sidecar = lab.sidecar("--http-proxy=proxy.lab:3128");
+    let starts: [&[u8]; 5] =
+        [b"", b"GET / HTTP/1.1\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x16\x03\x01\x00\x2a\x01", b"\x05\x01\x00"];
+    for start in starts {
+        let mut app = connect("10.79.0.13:3128");
+        app.write_all(start).unwrap();
+        let (mut server, mut heard) = (other.accept().unwrap().0, vec![0; start.len()]);
+        server.read_exact(&mut heard).and_then(|()| server.write_all(b"hello")).unwrap();
+        drop(server);
+        assert_eq!((heard.as_slice(), std::io::read_to_string(app).unwrap().as_str()), (start, "hello"));
+    }
+    // The proxy may have been at that address a moment ago, so it still gets none of etcd's requests.
+    sh("curl -fsS -x 10.79.0.13:3128 $M0/version").ok();
+    assert_eq!(std::io::read_to_string(other.accept().unwrap().0).unwrap(), "");
+}

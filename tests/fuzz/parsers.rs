@@ -73,7 +73,7 @@ pub fn http_proxy(input: &[u8]) {
             assert!(matches!(ProxyRequest::parse(&diverted), Ok(Some(_))));
         }
     }
-    _ = ProxyRequest::parse(input);
+    _ = (ProxyRequest::parse(input), ProxyRequest::starts(input));
 }
 
 /// Each format, plain and compressed, by way of the reply that carries it.

@@ -2,7 +2,7 @@
 
 use super::head::{BAD_HEAD, MAX_HEADERS, head_length, is_header, lines, origin_form};
 use crate::net::HostPort;
-use crate::protocol::{MAX_HEAD, Malformed};
+use crate::protocol::{MAX_HEAD, Malformed, Protocol};
 
 /// The first request of some bytes that were sent to a proxy.
 #[derive(Debug, PartialEq, Eq)]
@@ -14,6 +14,21 @@ pub struct ProxyRequest {
 }
 
 impl ProxyRequest {
+    /// Whether the bytes start as only a request to a proxy does. `None` until there are enough to tell.
+    pub fn starts(bytes: &[u8]) -> Option<bool> {
+        const SCHEME: &[u8] = b"http:";
+        if Protocol::sniff(bytes)? != Protocol::Http1 {
+            return Some(false);
+        }
+        let (verb, target) = bytes.split_at(memchr::memchr(b' ', bytes)? + 1);
+        let known = target.len().min(SCHEME.len());
+        match target[..known].eq_ignore_ascii_case(&SCHEME[..known]) {
+            _ if verb == b"CONNECT " => Some(true),
+            true => (known == SCHEME.len()).then_some(true),
+            false => Some(false),
+        }
+    }
+
     /// `None` until the head is complete.
     pub fn parse(bytes: &[u8]) -> Result<Option<Self>, Malformed> {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];

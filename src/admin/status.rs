@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use crate::cluster::Listing;
 use crate::config::Published;
 use crate::proxy::Proxy;
-use crate::telemetry::Counted;
+use crate::telemetry::{Counted, printable};
 
 /// What `/status` shows. Its form may change between releases.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -54,8 +54,8 @@ impl From<Listing> for MemberRow {
             id: member.id.to_string(),
             cluster_id: cluster.id.to_string(),
             learner: member.is_learner,
-            client_urls: member.client_urls,
-            peer_urls: member.peer_urls,
+            client_urls: member.client_urls.iter().map(printable).collect(),
+            peer_urls: member.peer_urls.iter().map(printable).collect(),
             addresses,
             alias,
         }

@@ -15,7 +15,7 @@ use super::keys::{ClusterKey, MemberKey};
 use super::server_names::ServerNames;
 use crate::etcd::{Member, MemberId, Responder};
 use crate::net::{HostPort, NamedAddress};
-use crate::telemetry::MemberLabel;
+use crate::telemetry::{MemberLabel, printable};
 use crate::tls::{Certificate, Claim};
 
 const MAX_CLUSTERS: usize = 16;
@@ -142,7 +142,8 @@ impl Registry {
                 is_shared |= other.is_reviewed();
             }
         }
-        let short: String = name.chars().take(MAX_NAME).collect();
+        // A name that had to be escaped or cut might now be another's, so it gets the id too.
+        let short: String = printable(&name).chars().take(MAX_NAME).collect();
         Some(match cluster.twin {
             _ if !is_shared && short == name => short,
             0 => format!("{short}-{member}"),

@@ -14,7 +14,7 @@ use crate::cluster::probe::Probe;
 use crate::cluster::{ANSWER_TTL, CallError, Cluster, Discovery, MemberKey};
 use crate::etcd::{Member, MemberId};
 use crate::net::{Cache, HostPort, NamedAddress};
-use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry};
+use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry, printable};
 
 /// A Service of three members passes for one of them once in 6,561 tries.
 const STEADY_ANSWERS: usize = 8;
@@ -71,7 +71,7 @@ impl Locator {
         });
         let name = self.discovery.registry.name_of(MemberKey { cluster: cluster.key, member: member.id });
         let address = address.map(|address| address.to_string()).unwrap_or_default();
-        self.telemetry.failure(&MemberLabel::Name(name.unwrap_or_else(|| member.name.clone())), &address, &failure);
+        self.telemetry.failure(&MemberLabel::Name(name.unwrap_or_else(|| printable(&member.name))), &address, &failure);
         None
     }
 

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use super::{Certificate, aws_lc};
-use crate::telemetry::Expiry;
+use crate::telemetry::{Expiry, printable};
 
 /// More than either verifier follows.
 const MAX_LINKS: usize = 10;
@@ -92,7 +92,7 @@ impl Chain {
     pub fn expiry(&self) -> Expiry {
         let position = self.first_to_expire();
         let Certificate { not_after, subject, .. } = &self.links[position];
-        Expiry { not_after: *not_after, link: self.role(position), subject: subject.clone() }
+        Expiry { not_after: *not_after, link: self.role(position), subject: printable(subject) }
     }
 
     /// As in `the intermediate "CN=a"`.

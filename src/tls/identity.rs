@@ -8,7 +8,7 @@ use rustls::sign::CertifiedKey;
 use super::chain::{Chain, FlawKind, Purpose};
 use super::{Certificate, IdentityError, IdentityFile, mounts};
 use crate::config::IdentitySource;
-use crate::telemetry::{Expiry, Finding};
+use crate::telemetry::{Expiry, Finding, printable};
 
 /// The default one first.
 pub type Identities = Vec<Arc<Identity>>;
@@ -81,7 +81,7 @@ impl Identity {
     /// The bundle's last certificate to expire: during a CA's rotation, the old one may lapse.
     pub fn ca_expiry(&self) -> Option<Expiry> {
         let last = self.bundle.iter().max_by_key(|ca| ca.not_after)?;
-        Some(Expiry { not_after: last.not_after, link: "root", subject: last.subject.clone() })
+        Some(Expiry { not_after: last.not_after, link: "root", subject: printable(&last.subject) })
     }
 
     /// How a message names one of its files.

@@ -184,3 +184,19 @@ fn buckets_can_be_chosen_scrapes_are_compressed_and_cpu_time_is_fine_grained() {
         sh(&format!("etcd-sidecar run --latency-buckets {bounds}")).fails_with_one_line(&["--latency-buckets"]);
     }
 }
+
+#[test]
+fn control_characters_in_a_members_name_or_certificate_reach_no_terminal() {
+    let lab = Lab::new();
+    sh(r#"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj $'/CN=odd\e[31m\a' \
+          -CA ca.crt -CAkey ca.key -addext subjectAltName=IP:10.79.0.10 -keyout etcd-0.key -out etcd-0.crt"#)
+    .ok();
+    let flags = r"--name $'odd\e[31m\x7f' --initial-cluster $'odd\e[31m\x7f=http://10.79.0.10:2380'";
+    let _cluster = lab.cluster_with(crate::lab::ClusterPlan { size: 1, names: &[], flags, ..Default::default() });
+    let sidecar = lab.sidecar("");
+    sh("etcdctl --endpoints $M0 put a b").ok();
+    sidecar.expect("requests_total method=Put code=OK", 1);
+    let shown = [sidecar.metrics().0, sidecar.get("/members").replace("\r\n", "\n"), sidecar.output()].concat();
+    assert!(shown.contains(r#"member="odd\\u{1b}[31m\\u{7f}-"#) && shown.contains(r"CN=odd\\u{1b}"), "{shown}");
+    assert!(!shown.contains(|symbol: char| symbol.is_control() && symbol != '\n'), "{shown:?}");
+}

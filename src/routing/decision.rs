@@ -73,7 +73,10 @@ impl Router {
         let visit = |accepted_as| Visit { at: at.clone(), server: candidate.server.trusted.clone(), accepted_as };
         match accepted {
             Accepted::Name(name) => {
-                history.add_visit(at.address.into(), visit(name.clone()));
+                // A call by name does not change what an app that dials the address itself expects there.
+                if history.visit(&at.address.into()).is_none() {
+                    history.add_visit(at.address.into(), visit(name.clone()));
+                }
                 history.add_visit(candidate.on_its_port(&name), visit(name));
             }
             Accepted::Address(name) => history.add_visit(at.address.into(), visit(name)),

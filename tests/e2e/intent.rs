@@ -67,6 +67,7 @@ fn an_address_stays_with_its_cluster_unless_the_certificate_proves_it() {
     let sidecar = lab.sidecar("");
     sh("etcdctl --endpoints $M2 get a").ok();
     recycle(&lab, &mut cluster, &["stranger.lab"]);
+    sh("curl -fsS http://stranger.lab:2379/version").ok();
     sh("curl -fsS $M2/v2/keys/stray -XPUT -d value=v").fails();
     sh("etcdctl --endpoints $M2 --command-timeout 500ms put stray v").fails();
     assert!(sidecar.wait_for("other_cluster").contains("10.79.0.12:2379 has led to DNS:etcd-2.lab"));

@@ -20,7 +20,12 @@ impl Router {
         let connector = &self.discovery.connector;
         let resolve = async |name: &String| {
             let endpoint = HostPort { host: name.clone(), port: dialled.port() };
-            timeout(connector.timeout, connector.dns.addresses(&endpoint, Age::Recent)).await.unwrap_or_default()
+            let look_up = |age| timeout(connector.timeout, connector.dns.addresses(&endpoint, age));
+            match look_up(Age::Recent).await.unwrap_or_default() {
+                addresses if addresses.contains(&dialled) => addresses,
+                // The app may have a newer answer.
+                _ => look_up(Age::Fresh).await.unwrap_or_default(),
+            }
         };
         let all = join_all(names.iter().map(resolve).collect::<Vec<_>>()).await;
         all.into_iter().filter(|addresses| addresses.contains(&dialled)).flatten().collect()

@@ -10,8 +10,6 @@ use crate::telemetry::Failure;
 use crate::tls::Trusted;
 
 const MAX_VISITS: usize = 512;
-/// How long a refused gRPC call decides what becomes of the next connections to its address.
-const REFUSAL_TTL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct History {
@@ -62,11 +60,23 @@ impl History {
     }
 
     pub fn refusal(&self, address: SocketAddr, now: Instant) -> Option<&LateRefusal> {
-        self.refusals.get(&address).filter(|(_, at)| now < *at + REFUSAL_TTL).map(|(refusal, _)| refusal)
+        self.refusals.get(&address).filter(|(_, until)| now < *until).map(|(refusal, _)| refusal)
     }
 
     pub fn add_refusal(&mut self, address: SocketAddr, refusal: LateRefusal, now: Instant) {
-        self.refusals.retain(|_, (_, at)| now < *at + REFUSAL_TTL);
-        self.refusals.insert(address, (refusal, now));
+        let until = now + refusal.lifetime();
+        self.refusals.retain(|_, (_, until)| now < *until);
+        self.refusals.insert(address, (refusal, until));
+    }
+}
+
+impl LateRefusal {
+    /// How long it decides what becomes of the next connections to its address.
+    fn lifetime(&self) -> Duration {
+        match self {
+            Self::WrongServer { .. } => Duration::from_secs(5),
+            // Only until the client has backed off. Meanwhile, other apps cannot fail over from that address.
+            Self::WrongAddress => Duration::from_millis(500),
+        }
     }
 }

@@ -1,7 +1,10 @@
 # ETCD_BIN: a directory with the etcd and etcdctl to test against; by default the distribution's.
 # TESTS: run only the tests whose names hold this text.
-export ETCD_BIN
+# SIDECAR_BIN: an etcd-sidecar for the end-to-end tests to run, in place of the one that cargo builds.
+# SEEDS: the seeds that `make soak` runs, such as 7 or 1-20,35.
+export ETCD_BIN SIDECAR_BIN
 TESTS ?=
+SEEDS ?= 1-64
 
 SCRIPTS := $(CURDIR)/tests/scripts
 DEMO_PACKAGES := build-essential etcd-server etcd-client iptables iproute2 curl openssl
@@ -11,7 +14,7 @@ SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 # Builds as the user, and runs the tests behind the given script.
 e2e = cargo test --locked --test e2e --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/$(1)"]' --
 
-.PHONY: bench bench-check demo demo-shell dist test test-e2e test-ktls test-patroni test-dashboard test-install test-kubernetes lint
+.PHONY: bench bench-check demo demo-shell dist soak test test-e2e test-ktls test-patroni test-dashboard test-install test-kubernetes lint
 
 demo demo-shell:
 	@$(SCRIPTS)/install-packages $(DEMO_PACKAGES)
@@ -37,6 +40,10 @@ dist:
 test-e2e:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
 	$(call e2e,isolate) --test-threads 4 --skip ktls:: --skip patroni:: $(TESTS)
+
+soak:
+	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
+	SEEDS='$(SEEDS)' $(call e2e,isolate) --ignored --nocapture differential::soak
 
 test-ktls:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)

@@ -13,6 +13,7 @@ mod clusters;
 mod command_line;
 mod compatibility;
 mod data_path;
+mod differential;
 mod discovery;
 mod doctor;
 mod drills;

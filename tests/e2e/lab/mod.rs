@@ -186,11 +186,19 @@ fn make_files_private() {
     }
     fs::create_dir_all(path("bin")).unwrap();
     write("bin/etcd-sidecar", "");
-    bind(env!("CARGO_BIN_EXE_etcd-sidecar"), &path("bin/etcd-sidecar"));
+    bind(&binary_under_test(), &path("bin/etcd-sidecar"));
     for (name, contents) in
         [("hosts", "127.0.0.1 localhost\n"), ("nsswitch.conf", "hosts: files\n"), ("resolv.conf", "")]
     {
         write(name, contents);
         bind(&path(name), Path::new("/etc").join(name).to_str().unwrap());
     }
+}
+
+/// The binary that cargo built, unless `SIDECAR_BIN` names another, such as the last release.
+fn binary_under_test() -> String {
+    let other = std::env::var("SIDECAR_BIN").ok().filter(|file| !file.is_empty());
+    let binary = other.unwrap_or_else(|| env!("CARGO_BIN_EXE_etcd-sidecar").to_owned());
+    assert!(Path::new(&binary).is_file(), "SIDECAR_BIN={binary} is not a file");
+    binary
 }

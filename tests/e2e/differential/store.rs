@@ -76,7 +76,9 @@ fn v2_log(lab: &Lab, server: Server) -> Result<Vec<String>, String> {
 
 /// `request` is a path and curl's options. The server's certificate may be a bad one on purpose, so it is not checked.
 fn ask(lab: &Lab, server: Server, request: &str) -> Result<Vec<Value>, String> {
-    let command = format!("curl -sSk --http1.1 --cert root.crt --key root.key https://{}:2379{request}", ip(server));
+    // Without `--cacert`, curl would spend most of its time loading the system's roots.
+    const TLS: &str = "--cacert ca.crt --cert root.crt --key root.key";
+    let command = format!("curl -sSk --http1.1 {TLS} https://{}:2379{request}", ip(server));
     let replies = lab.outside(|| sh(&command)).result()?;
     serde_json::Deserializer::from_str(&replies).into_iter().collect::<Result<_, _>>().map_err(|_| replies.clone())
 }

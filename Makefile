@@ -36,10 +36,12 @@ bench-check:
 dist:
 	deploy/dist
 
-# The tests mostly wait, so more of them run at once than there are cores.
+# The tests mostly wait, so more of them run at once than there are cores. The differential
+# seeds keep the cores busy, which would upset the tests that measure time, so they run afterwards.
 test-e2e:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
-	$(call e2e,isolate) --test-threads 4 --skip ktls:: --skip patroni:: $(TESTS)
+	$(call e2e,isolate) --test-threads 4 --skip ktls:: --skip patroni:: $(or $(TESTS),--skip differential::seed)
+	$(if $(TESTS),,$(call e2e,isolate) --test-threads 4 differential::seed)
 
 soak:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)

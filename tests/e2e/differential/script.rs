@@ -122,31 +122,24 @@ impl Generator {
         }
     }
 
-    /// Writes to `member` over both protocols and calls the Service, so that no fault goes unmet. The rest is random.
+    /// Writes to `member` and calls the Service, over both protocols, so that no fault goes unmet. The rest is random.
     fn calls_around(&mut self, member: Server) {
-        let mut calls = Vec::new();
-        for client in [Client::Etcdctl, Client::CurlV2] {
-            let target = self.one_server(member);
-            calls.push(self.call(client, target, true));
+        let curl = self.rng.choice([Client::CurlJson, Client::CurlV2]).unwrap();
+        let any_client = self.rng.choice([Client::Etcdctl, Client::CurlJson, Client::CurlV2]).unwrap();
+        let any_server = self.rng.usize(SERVERS);
+        let mut plan = vec![
+            (Client::Etcdctl, self.one_server(member), true),
+            (Client::CurlV2, self.one_server(member), true),
+            (Client::Etcdctl, Target::Service, self.rng.bool()),
+            (curl, Target::Service, self.rng.bool()),
+            (any_client, self.one_server(any_server), self.rng.usize(..3) == 0),
+        ];
+        // etcdctl uses whichever endpoint is ready first. If one of them cannot commit, its outcome is luck.
+        if !self.topology.health.contains(&Health::CutFromPeers) {
+            plan.push((Client::Etcdctl, Target::List, self.rng.bool()));
         }
-        let (client, writes) = (self.any_client(), self.rng.bool());
-        calls.push(self.call(client, Target::Service, writes));
-        for _ in 0..3 {
-            let (client, server, writes) = (self.any_client(), self.rng.usize(SERVERS), self.rng.usize(..3) == 0);
-            // etcdctl uses whichever endpoint is ready first. If one of them cannot commit, its outcome is luck.
-            let list_is_fair = client == Client::Etcdctl && !self.topology.health.contains(&Health::CutFromPeers);
-            let target = match self.rng.usize(..4) {
-                0 => Target::Service,
-                1 | 2 if list_is_fair => Target::List,
-                _ => self.one_server(server),
-            };
-            calls.push(self.call(client, target, writes));
-        }
+        let calls = plan.into_iter().map(|(client, target, writes)| self.call(client, target, writes)).collect();
         self.script.steps.push(Step::Calls(calls));
-    }
-
-    fn any_client(&mut self) -> Client {
-        self.rng.choice([Client::Etcdctl, Client::Etcdctl, Client::CurlJson, Client::CurlV2]).unwrap()
     }
 
     fn one_server(&mut self, server: Server) -> Target {

@@ -97,10 +97,12 @@ impl Generator {
             }
             Fault::BadCertificate => {
                 let bad = self.rng.choice([Certificate::Expired, Certificate::FromAnotherCa]).unwrap();
-                (
-                    vec![Event::ServerCertificate(member, bad)],
-                    vec![Event::ServerCertificate(member, Certificate::Valid)],
-                )
+                // A running member would go on resuming the sessions that it began with its valid certificate.
+                let restart_with = |certificate| {
+                    let becomes = |health| Event::Becomes(member, health);
+                    vec![becomes(Health::Killed), Event::ServerCertificate(member, certificate), becomes(Health::Up)]
+                };
+                (restart_with(bad), restart_with(Certificate::Valid))
             }
         };
         match self.rng.usize(..4) {

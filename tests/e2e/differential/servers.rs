@@ -65,10 +65,13 @@ impl<'a> Servers<'a> {
     }
 
     fn wait_for_quorum(&self) {
-        for member in
-            MEMBERS_OF_A.filter(|member| matches!(self.topology.health[*member], Health::Up | Health::CutFromPod))
-        {
-            eventually(|| header(self.lab, member));
+        for member in MEMBERS_OF_A {
+            // The JSON gateway shows the member's certificate to the member itself, so it needs a valid one.
+            let can_answer = matches!(self.topology.health[member], Health::Up | Health::CutFromPod)
+                && self.topology.certificate[member] == Certificate::Valid;
+            if can_answer {
+                eventually(|| header(self.lab, member));
+            }
         }
     }
 

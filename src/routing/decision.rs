@@ -56,7 +56,7 @@ impl Router {
 
     pub(super) async fn decide(&self, intent: &Intent, candidate: Candidate<'_>) -> Result<Accepted, Failure> {
         let settings = &self.discovery.connector.settings;
-        match intent {
+        let accepted = match intent {
             Intent::Listener(expected) if *expected != Expected::ANY => self.by_ids(*expected, candidate).await,
             _ if !settings.server_name.is_empty() => Ok(Accepted::Configured),
             Intent::Listener(_) => {
@@ -65,7 +65,13 @@ impl Router {
             }
             Intent::Address => self.by_address(candidate).await,
             Intent::Name(_) | Intent::Authority(_) => self.by_name(intent, candidate).await,
+        }?;
+        match &accepted {
+            Accepted::Name(name) => self.check_same_identity(candidate.on_its_port(name), candidate),
+            Accepted::Address(_) => self.check_same_identity(candidate.target.at.address.into(), candidate),
+            Accepted::Configured => Ok(()),
         }
+        .map(|()| accepted)
     }
 
     pub(super) fn remember(&self, accepted: Accepted, candidate: Candidate<'_>) {
@@ -229,6 +235,20 @@ impl Router {
 
     fn has_list(&self, member: MemberKey) -> bool {
         self.discovery.registry.get(member.cluster).is_some_and(|cluster| !cluster.list().is_empty())
+    }
+
+    /// An app's own TLS trusts one CA for a cluster, so another identity's CA cannot prove that cluster's names.
+    fn check_same_identity(&self, dialled: HostPort, candidate: Candidate<'_>) -> Result<(), Failure> {
+        let identity = &candidate.server.trusted.identity;
+        match self.history.lock().visit(&dialled).map(|last| &last.server.identity) {
+            Some(earlier) if earlier.name != identity.name => {
+                let detail = format!("{dialled} has led to a server of {earlier}, and now leads to one of {identity}");
+                Err(Failure::tls(TlsReason::OtherCluster, detail).with_fix(
+                    "correct DNS or the app's endpoints; if the other cluster is the right one, restart the sidecar",
+                ))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A name or address that has led to one cluster leads to another only if the certificate proves it, which this

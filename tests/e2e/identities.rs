@@ -86,6 +86,19 @@ fn one_clusters_list_does_not_vouch_for_a_server_of_another_ca() {
 }
 
 #[test]
+fn another_identitys_ca_cannot_take_over_an_address() {
+    let lab = Lab::new();
+    let mut cluster = lab.cluster(1);
+    let ca = second_ca();
+    let sidecar = lab.sidecar("--extra-identities=events");
+    http_get("10.79.0.10:2379", "/version").unwrap();
+    ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]));
+    cluster.replace_with_stranger(0, &[]);
+    http_get("10.79.0.10:2379", "/version").unwrap_err();
+    assert!(sidecar.wait_for("other_cluster").contains("now leads to one of the identity events"));
+}
+
+#[test]
 fn a_member_that_two_identities_trust_is_refused_unless_they_are_one_user() {
     let lab = Lab::new();
     let cluster = lab.cluster(1);

@@ -24,6 +24,8 @@ mod relay;
 
 mod tls;
 
+mod pki;
+
 mod capture;
 
 mod telemetry;

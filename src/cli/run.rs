@@ -11,10 +11,11 @@ use tokio::time;
 use crate::cluster::{self, AliasStore, Connector, Discovery};
 use crate::config::{Ktls, RunSettings, UncapturedProxy};
 use crate::net::{Dns, Listener, StopSignals};
+use crate::pki::{AppBundle, Contents, Identities, LocalCa};
 use crate::proxy::{Listeners, Proxy};
 use crate::telemetry::{Health, Log, Telemetry};
-use crate::tls::{self, AppBundle, AppServer, Contents, Identities, LocalCa};
-use crate::{admin, doctor, kubernetes};
+use crate::tls::{self, AppServer};
+use crate::{admin, doctor, kubernetes, pki};
 
 /// A hung resolver must leave threads for scrapes, probes and the state file.
 const MAX_BLOCKING_THREADS: usize = Dns::MAX_THREADS + 32;
@@ -63,7 +64,7 @@ async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Re
     let connector = Connector::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls);
     let discovery = Discovery::new(connector, settings.listen.clone());
     let (aliases, alias_listeners) = AliasStore::restore(discovery.clone(), settings.state_dir.as_deref())?;
-    tls::keep_loaded(identities, sources.into_iter().zip(contents), &telemetry)?;
+    pki::keep_loaded(identities, sources.into_iter().zip(contents), &telemetry)?;
     cluster::start_upkeep(&discovery, &aliases, &telemetry);
     let proxy = Proxy::new(settings.clone(), telemetry, discovery, aliases, app_ca.map(|ca| AppServer::new(ca, ktls)));
     listeners.start(&proxy, alias_listeners);

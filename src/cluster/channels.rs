@@ -10,7 +10,7 @@ use super::call::CallError;
 use super::channel::Channel;
 use super::connector::{Connector, Target};
 use crate::net::NamedAddress;
-use crate::tls::Trust;
+use crate::pki::Trust;
 
 /// Longer than the time between two refreshes.
 const IDLE_TTL: Duration = Duration::from_secs(90);

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::etcd::{Member, MemberId};
-use crate::tls::{Certificate, Claim};
+use crate::pki::Certificate;
+use crate::tls::Claim;
 
 const MAX_MEMBERS: usize = 64;
 const MAX_OBSERVED: usize = 256;

@@ -15,8 +15,9 @@ use super::keys::{ClusterKey, MemberKey};
 use super::server_names::ServerNames;
 use crate::etcd::{Member, MemberId, Responder};
 use crate::net::{HostPort, NamedAddress};
+use crate::pki::Certificate;
 use crate::telemetry::{MemberLabel, printable};
-use crate::tls::{Certificate, Claim};
+use crate::tls::Claim;
 
 const MAX_CLUSTERS: usize = 16;
 const MAX_NAME: usize = 128;
@@ -285,7 +286,7 @@ mod tests {
 
     use super::*;
     use crate::config::ClusterSettings;
-    use crate::tls::Identity;
+    use crate::pki::Identity;
 
     fn registry() -> Registry {
         let settings: ClusterSettings = crate::config::parse("");

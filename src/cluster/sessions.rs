@@ -8,7 +8,8 @@ use rustls::ClientConfig;
 use tokio::sync::watch;
 
 use crate::net::NamedAddress;
-use crate::tls::{Identities, Identity, Trust, client_config};
+use crate::pki::{Identities, Identity, Trust};
+use crate::tls::client_config;
 
 /// A resumed session shows the certificate that it began with, so sessions must not go on for ever.
 const SESSIONS_TTL: Duration = Duration::from_secs(300);

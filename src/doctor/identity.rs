@@ -6,11 +6,11 @@ use std::time::Duration;
 use tokio::time;
 
 use crate::config::ClusterSettings;
-use crate::report::{Check, Problem, Status, Topic};
-use crate::telemetry::{Diagnosis, TlsReason};
-use crate::tls::{
+use crate::pki::{
     Certificate, Chain, Contents, FlawKind, Identities, Identity, IdentityError, Purpose, format_time, unix_now,
 };
+use crate::report::{Check, Problem, Status, Topic};
+use crate::telemetry::{Diagnosis, TlsReason};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const DAY: i64 = 86_400;

@@ -9,8 +9,8 @@ use tokio::sync::watch;
 
 use super::overlay::{keep_mirrored, mirror_name};
 use crate::config::RunSettings;
+use crate::pki::{AppBundle, Identities};
 use crate::telemetry::Health;
-use crate::tls::{AppBundle, Identities};
 
 /// Where the sidecar puts its binary, from the top of the volume.
 pub const COPIER_BINARY: &str = "bin/etcd-sidecar";

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::config::Overlay;
+use crate::pki::on_change;
 use crate::telemetry::Health;
-use crate::tls::on_change;
 
 /// Where each link leads, by its path.
 type Links = BTreeMap<PathBuf, PathBuf>;

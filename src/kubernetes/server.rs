@@ -24,8 +24,8 @@ use super::admission;
 use super::settings::{SidecarSettings, WebhookSettings};
 use super::webhook_metrics::WebhookMetrics;
 use crate::net::{Listener, StopSignals};
+use crate::pki::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
 use crate::telemetry::{Health, Log};
-use crate::tls::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
 
 /// The API server takes objects of up to 3 MiB.
 const MAX_BODY: usize = 4 * 1024 * 1024;

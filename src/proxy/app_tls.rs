@@ -10,10 +10,11 @@ use super::destination::{Route, Upstream};
 use super::first_bytes::read_until;
 use crate::cluster::Verified;
 use crate::config::AppIdentity;
+use crate::pki::Certificate;
 use crate::protocol::{Protocol, hello_random};
 use crate::relay::Link;
 use crate::telemetry::{Failure, Finding, Refusal, TlsReason};
-use crate::tls::{AppServer, Certificate, ClientHello, Fault, Session, attach_kernel_tls, handshake};
+use crate::tls::{AppServer, ClientHello, Fault, Session, attach_kernel_tls, handshake};
 
 /// From a hello's first byte to its last. It crosses no network.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(2);

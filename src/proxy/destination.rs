@@ -13,10 +13,10 @@ use super::first_call::Unjudged;
 use crate::cluster::{Cluster, ClusterKey, Connected, Target, Verified};
 use crate::etcd::Member;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
+use crate::pki::Trusted;
 use crate::protocol::Protocol;
 use crate::routing::{Candidate, Expected, Intent};
 use crate::telemetry::{Failure, MemberLabel, Refusal};
-use crate::tls::Trusted;
 
 /// How long an address has to answer before the next is dialled as well. Go's dialler waits as long.
 const STAGGER: Duration = Duration::from_millis(300);

@@ -18,12 +18,13 @@ use crate::cluster::{Connected, Fence, MemberKey, Sighting, Target, Verified};
 use crate::config::{Mode, Translate};
 use crate::etcd::ClientUrls;
 use crate::net::{NamedAddress, reset_on_close};
+use crate::pki::{Identity, Trusted};
 use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
 use crate::relay::{CloseReason, Link, Progress, Relay};
 use crate::routing::{Expected, Intent, Origin};
 use crate::telemetry::activity::Caller;
 use crate::telemetry::{Cause, Finding, Handshake, Loss, MemberLabel, Refusal};
-use crate::tls::{Fault, Identity, Trusted, classify};
+use crate::tls::{Fault, classify};
 use crate::translate::{self, Forwarder, Stop};
 
 /// How the app's connection goes on after an upstream is done with it.

@@ -14,8 +14,8 @@ use super::{Expected, Intent};
 use crate::cluster::{ANSWER_TTL, CallError, Discovery, MemberKey, Target, Unconfirmed, Verified};
 use crate::etcd::Member;
 use crate::net::{Age, HostPort, NamedAddress};
+use crate::pki::Certificate;
 use crate::telemetry::{Failure, TlsReason};
-use crate::tls::Certificate;
 
 /// Every call with a made-up name waits this long while DNS hangs.
 const PLACEHOLDER_TIMEOUT: Duration = Duration::from_millis(500);

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::net::{HostPort, NamedAddress};
+use crate::pki::Trusted;
 use crate::telemetry::Failure;
-use crate::tls::Trusted;
 
 const MAX_VISITS: usize = 512;
 

@@ -1,6 +1,6 @@
 //! Whether a certificate alone proves a name that an app gave.
 
-use crate::tls::Certificate;
+use crate::pki::Certificate;
 
 /// It is valid for the name, or for a host directly beneath it, as a headless Service's members are. Certificates
 /// in Kubernetes usually leave out the cluster's suffix, so the name is also tried without what follows `.svc`.

@@ -16,7 +16,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
 use super::key_usage::CIPHER_SUITES;
-use super::{Certificate, LocalCa};
+use crate::pki::{Certificate, LocalCa};
 
 const MAX_LEAVES: usize = 64;
 /// Far below a leaf's lifetime.
@@ -137,7 +137,7 @@ impl ClientCertVerifier for AnyClient {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tls::Identity;
+    use crate::pki::Identity;
 
     #[test]
     fn a_leaf_has_the_members_names_and_the_dialled_address_and_leaves_are_bounded() {

@@ -4,7 +4,8 @@ use std::io;
 
 use rustls::{AlertDescription as Alert, Error};
 
-use super::{Fault, FlawKind, Identity, Purpose, Rejection};
+use super::{Fault, Rejection};
+use crate::pki::{FlawKind, Identity, Purpose};
 use crate::telemetry::{Failure, TlsReason};
 
 const NEEDS_SNI: &str = "if a router is in front of etcd, name the members in --endpoints, so that SNI is sent; \

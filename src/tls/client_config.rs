@@ -11,8 +11,9 @@ use rustls::sign::SingleCertAndKey;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, OtherError, SignatureScheme};
 use webpki::RawPublicKeyEntity;
 
+use super::Fault;
 use super::key_usage::CIPHER_SUITES;
-use super::{Certificate, Fault, Identity, Trust};
+use crate::pki::{Certificate, Identity, Trust};
 use crate::telemetry::{Failure, TlsReason};
 
 /// The least with which rustls keeps one server's tickets.

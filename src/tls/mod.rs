@@ -1,46 +1,26 @@
-//! Identities, verification and handshakes; TLS records in user space and in the kernel.
+//! TLS handshakes, and records in user space and in the kernel.
 
-mod algorithms;
-mod app_bundle;
 mod app_server;
-mod aws_lc;
-mod certificate;
-mod chain;
 pub mod classify;
 mod client_config;
 mod client_hello;
 mod fault;
-mod file;
 pub mod handshake;
-mod identity;
 mod kernel_keys;
 mod kernel_records;
 mod key_usage;
-mod local_ca;
-mod mounts;
 mod names;
-mod pem;
 mod post_handshake;
-mod reload;
 mod session;
-mod trust;
 mod user_records;
 
-pub use app_bundle::AppBundle;
 pub use app_server::AppServer;
-pub use certificate::{Certificate, format_time, unix_now};
-pub use chain::{Chain, FlawKind, Purpose};
 pub use client_config::{Rejection, client_config};
 pub use client_hello::ClientHello;
 pub use fault::Fault;
-pub use file::{IdentityError, IdentityFile};
-pub use identity::{Contents, Identities, Identity, KeyPair};
 pub use kernel_keys::{attach as attach_kernel_tls, load_kernel_tls, probe_kernel_tls};
 pub use kernel_records::KernelTls;
 pub use key_usage::Wear;
-pub use local_ca::LocalCa;
 pub use names::{Claim, NameCheck};
-pub use reload::{keep_loaded, on_change};
 pub use session::Session;
-pub use trust::{Trust, Trusted};
 pub use user_records::UserTls;

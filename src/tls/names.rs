@@ -8,9 +8,9 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time;
 
-use super::Certificate;
 use crate::config::ClusterSettings;
 use crate::net::{Age, Dns};
+use crate::pki::Certificate;
 use crate::telemetry::{Failure, TlsReason};
 
 /// So that one certificate cannot set off an unbounded number of look-ups.

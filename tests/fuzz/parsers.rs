@@ -13,7 +13,7 @@ mod exposition;
 mod harness;
 #[path = "../../src/net/address.rs"]
 mod net;
-#[path = "../../src/tls/pem.rs"]
+#[path = "../../src/pki/pem.rs"]
 mod pem;
 #[path = "../../src/tls/post_handshake.rs"]
 mod post_handshake;

@@ -9,9 +9,9 @@ use super::api::{Api, text, title};
 use super::exposition::{label, series};
 use super::pods::is_unready;
 use crate::kubernetes::pod::sidecar_of;
+use crate::pki::{format_time, unix_now};
 use crate::report::{Check, Status, Topic};
 use crate::telemetry::{Finding, FleetProblem, TlsReason};
-use crate::tls::{format_time, unix_now};
 
 /// As for the alert.
 const SOON: i64 = 7 * 86_400;

@@ -14,7 +14,7 @@ use tokio_rustls::TlsConnector;
 
 use crate::kubernetes::containers::TOKEN_DIR;
 use crate::net::http::send;
-use crate::tls::IdentityFile;
+use crate::pki::IdentityFile;
 
 const MAX_REPLY: usize = 4 * 1024 * 1024;
 

@@ -44,7 +44,7 @@ pub struct Certificate {
     pub(super) unfit_signature: Option<&'static str>,
     /// The same, for its key.
     pub(super) unfit_key: Option<String>,
-    pub(super) public_key: SubjectPublicKeyInfoDer<'static>,
+    pub public_key: SubjectPublicKeyInfoDer<'static>,
 }
 
 impl Certificate {

@@ -49,7 +49,7 @@ impl LocalCa {
         Self::open_file(&directory.join(FILE)).map_err(|source| StateError { directory: directory.to_owned(), source })
     }
 
-    pub(super) fn issue(&self, names: Vec<SanType>) -> Result<CertifiedKey, rcgen::Error> {
+    pub fn issue(&self, names: Vec<SanType>) -> Result<CertifiedKey, rcgen::Error> {
         let mut params = params("etcd-sidecar", LEAF_LIFETIME);
         params.subject_alt_names = names;
         params.is_ca = IsCa::ExplicitNoCa;

@@ -20,6 +20,8 @@ mod routing;
 
 mod cluster;
 
+mod client;
+
 mod relay;
 
 mod tls;

@@ -8,7 +8,8 @@ use tokio::runtime::Builder;
 use tokio::sync::watch;
 use tokio::time;
 
-use crate::cluster::{self, AliasStore, Connector, Discovery};
+use crate::client::Connector;
+use crate::cluster::{self, AliasStore, Discovery};
 use crate::config::{Ktls, RunSettings, UncapturedProxy};
 use crate::net::{Dns, Listener, StopSignals};
 use crate::pki::{AppBundle, Contents, Identities, LocalCa};

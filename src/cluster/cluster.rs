@@ -9,14 +9,13 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::aliases::Aliases;
-use super::connector::{Connector, Target};
 use super::keys::ClusterKey;
 use super::members::{Members, claim};
 use super::registry::Sighting;
 use super::succession::Silence;
+use crate::client::{Claim, Connector, Target};
 use crate::etcd::{Member, MemberId};
 use crate::net::{Age, HostPort, NamedAddress};
-use crate::tls::Claim;
 
 pub struct Cluster {
     /// [`ClusterKey::NONE`] holds the aliases whose cluster is not known yet.

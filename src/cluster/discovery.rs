@@ -9,14 +9,11 @@ use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use tokio::time::timeout;
 
-use super::call::CallError;
-use super::channel::Channel;
-use super::channels::Channels;
 use super::cluster::Cluster;
-use super::connector::{Connector, Target, Verified};
 use super::keys::{ClusterKey, MemberKey};
 use super::probe::{self, Answer, Probe, State};
 use super::registry::Registry;
+use crate::client::{CallError, Channel, Channels, Connector, Target, Verified};
 use crate::etcd::{Member, MemberId};
 use crate::net::{Cache, NamedAddress};
 

@@ -13,11 +13,10 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::call::CallError;
-use super::channel::{Channel, Leader};
 use super::discovery::{Discovery, REFRESH_INTERVAL};
 use super::keys::MemberKey;
 use super::probe::{self, State, WATCHED_KEY};
+use crate::client::{CallError, Channel, Leader};
 use crate::etcd::Method;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::RangeRequest;

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::client::Claim;
 use crate::etcd::{Member, MemberId};
 use crate::pki::Certificate;
-use crate::tls::Claim;
 
 const MAX_MEMBERS: usize = 64;
 const MAX_OBSERVED: usize = 256;

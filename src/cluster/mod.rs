@@ -5,12 +5,8 @@
 mod alias_file;
 mod alias_store;
 mod aliases;
-mod call;
-mod channel;
-mod channels;
 #[allow(clippy::module_inception, reason = "a mod.rs only re-exports")]
 mod cluster;
-mod connector;
 mod discovery;
 mod keys;
 mod leadership;
@@ -18,16 +14,12 @@ mod members;
 pub mod probe;
 mod registry;
 mod server_names;
-mod sessions;
 mod succession;
 mod upkeep;
 
 pub use alias_store::{AliasStore, NewAlias};
 pub use aliases::may_be_alias;
-pub use call::{CallError, Replies, Requests};
-pub use channel::{Channel, Leader};
 pub use cluster::Cluster;
-pub use connector::{Connected, Connector, Target, Verified};
 pub use discovery::{ANSWER_TTL, Discovery, Unconfirmed};
 pub use keys::{ClusterKey, MemberKey};
 pub use leadership::{Fence, Leadership};

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use super::call::CallError;
-use super::channel::{Channel, Leader};
-use super::connector::Verified;
 use super::keys::{ClusterKey, MemberKey};
 use super::registry::{Registry, Sighting};
+use crate::client::{CallError, Channel, Leader, Verified};
 use crate::etcd::Member;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{MemberListRequest, StatusRequest, WatchCreateRequest, WatchRequest};

@@ -10,14 +10,13 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::cluster::Cluster;
-use super::connector::{Connector, Target};
 use super::keys::{ClusterKey, MemberKey};
 use super::server_names::ServerNames;
+use crate::client::{Claim, Connector, Target};
 use crate::etcd::{Member, MemberId, Responder};
 use crate::net::{HostPort, NamedAddress};
 use crate::pki::Certificate;
 use crate::telemetry::{MemberLabel, printable};
-use crate::tls::Claim;
 
 const MAX_CLUSTERS: usize = 16;
 const MAX_NAME: usize = 128;

@@ -8,9 +8,9 @@ use futures_util::future::join_all;
 use tokio::time;
 
 use super::alias_store::AliasStore;
-use super::connector::Connector;
 use super::discovery::{Discovery, REFRESH_INTERVAL};
 use super::registry::Listing;
+use crate::client::Connector;
 use crate::net::Age;
 use crate::telemetry::{MemberInfo, Telemetry};
 

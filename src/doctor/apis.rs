@@ -6,7 +6,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::counters;
 use crate::admin;
-use crate::cluster::{CallError, Channel, Connector, Leader, Target};
+use crate::client::{CallError, Channel, Connector, Leader, Target};
 use crate::config::Translate;
 use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::messages::{RangeReply, RangeRequest};

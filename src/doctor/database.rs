@@ -3,8 +3,8 @@
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
 
+use crate::client::{Channel, Connector, Leader, Target};
 use crate::cluster::probe::WATCHED_KEY;
-use crate::cluster::{Channel, Connector, Leader, Target};
 use crate::etcd::messages::{AlarmRequest, ResponseHeader, StatusReply, WatchCreateRequest, WatchRequest};
 use crate::report::{Check, Topic};
 use crate::telemetry::Diagnosis;

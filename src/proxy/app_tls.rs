@@ -8,7 +8,7 @@ use tokio::time;
 use super::Proxy;
 use super::destination::{Route, Upstream};
 use super::first_bytes::read_until;
-use crate::cluster::Verified;
+use crate::client::Verified;
 use crate::config::AppIdentity;
 use crate::pki::Certificate;
 use crate::protocol::{Protocol, hello_random};

@@ -10,7 +10,8 @@ use tokio::time::sleep;
 
 use super::Proxy;
 use super::first_call::Unjudged;
-use crate::cluster::{Cluster, ClusterKey, Connected, Target, Verified};
+use crate::client::{Connected, Target, Verified};
+use crate::cluster::{Cluster, ClusterKey};
 use crate::etcd::Member;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::pki::Trusted;

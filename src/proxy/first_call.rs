@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, sink};
 use tokio::time::timeout;
 
 use super::Proxy;
-use crate::cluster::{Target, Verified};
+use crate::client::{Target, Verified};
 use crate::protocol::go_away;
 use crate::relay::Link;
 use crate::routing::{Candidate, Intent};

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::cluster::{CallError, Discovery, Leader};
+use crate::client::{CallError, Leader};
+use crate::cluster::Discovery;
 use crate::etcd::messages::RangeRequest;
 use crate::net::NamedAddress;
 use crate::telemetry::{Finding, Telemetry};

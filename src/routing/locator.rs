@@ -10,8 +10,9 @@ use tokio::time;
 
 use super::balancer::STAGGER;
 use super::expected::Expected;
+use crate::client::CallError;
 use crate::cluster::probe::Probe;
-use crate::cluster::{ANSWER_TTL, CallError, Cluster, Discovery, MemberKey};
+use crate::cluster::{ANSWER_TTL, Cluster, Discovery, MemberKey};
 use crate::etcd::{Member, MemberId};
 use crate::net::{Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry, printable};

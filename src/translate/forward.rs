@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::reply::Reply;
-use crate::cluster::{CallError, Connected, Connector, Target};
+use crate::client::{CallError, Connected, Connector, Target};
 use crate::protocol::Protocol;
 use crate::relay::LinkStream;
 use crate::routing::{Candidate, Intent, Router};

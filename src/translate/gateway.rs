@@ -12,7 +12,7 @@ use hyper::body::{Body, Frame, Incoming};
 use super::MAX_REPLY;
 use super::reply::{self, Reply, convert};
 use super::status::{Error, Status};
-use crate::cluster::{CallError, Channel, Replies, Requests};
+use crate::client::{CallError, Channel, Replies, Requests};
 use crate::etcd::Method;
 use crate::etcd::json::{BadRequest, MAX_REQUEST, Objects, Signature};
 use crate::protocol::{Code, grpc};

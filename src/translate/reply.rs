@@ -5,7 +5,7 @@ use http::{HeaderValue, StatusCode, header};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
-use crate::cluster::CallError;
+use crate::client::CallError;
 
 /// Converting more than this would hold up the relay's thread.
 const MAX_INLINE: usize = 16 * 1024;

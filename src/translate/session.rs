@@ -16,7 +16,7 @@ use tokio::io::DuplexStream;
 use super::forward::Forwarder;
 use super::reply::Reply;
 use super::{gateway, v2};
-use crate::cluster::{CallError, Channel, Connected, Connector, Verified};
+use crate::client::{CallError, Channel, Connected, Connector, Verified};
 use crate::config::Translate;
 use crate::telemetry::Failure;
 

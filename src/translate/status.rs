@@ -4,7 +4,7 @@ use http::StatusCode;
 use serde_json::json;
 
 use super::reply::{self, Reply};
-use crate::cluster::CallError;
+use crate::client::CallError;
 use crate::etcd::json::BadRequest;
 use crate::protocol::Code;
 

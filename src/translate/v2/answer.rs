@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::node::Node;
-use crate::cluster::CallError;
+use crate::client::CallError;
 use crate::etcd::ClusterId;
 use crate::etcd::messages::ResponseHeader;
 use crate::translate::reply::{self, Reply};

@@ -6,7 +6,7 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 
 use super::answer::{Error, ErrorCode};
-use crate::cluster::{CallError, Channel, Leader};
+use crate::client::{CallError, Channel, Leader};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::AuthenticateRequest;
 use crate::translate::MAX_REPLY;

@@ -4,7 +4,7 @@ use http::{HeaderValue, StatusCode, header};
 use serde_json::{Value, json};
 
 use super::answer::{Error, ErrorCode, with_headers};
-use crate::cluster::{Channel, Leader};
+use crate::client::{Channel, Leader};
 use crate::etcd::MemberId;
 use crate::etcd::messages::{Member, MemberListReply, MemberListRequest, StatusRequest};
 use crate::translate::MAX_REPLY;

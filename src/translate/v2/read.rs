@@ -5,7 +5,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::answer::{Error, ErrorCode, Event};
 use super::node::{MAX_DEPTH, Node, TooDeep};
 use super::query::{Query, past_folder};
-use crate::cluster::{CallError, Channel, Leader};
+use crate::client::{CallError, Channel, Leader};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{KeyValue, RangeReply, RangeRequest, ResponseHeader};
 use crate::translate::MAX_REPLY;

@@ -10,7 +10,7 @@ use super::login::Login;
 use super::query::Query;
 use super::wait::Waiter;
 use super::{members, read};
-use crate::cluster::{CallError, Channel};
+use crate::client::{CallError, Channel};
 use crate::etcd::errors::EtcdError;
 use crate::translate::reply::Reply;
 

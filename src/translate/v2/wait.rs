@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::answer::{Error, ErrorCode, Event};
 use super::node::{Node, is_hidden, names_beneath};
 use super::query::Query;
-use crate::cluster::{CallError, Channel, Leader, Replies};
+use crate::client::{CallError, Channel, Leader, Replies};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{ResponseHeader, WatchCreateRequest, WatchEvent, WatchReply, WatchRequest};
 use crate::protocol::Code;

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use tokio::time;
 
 use super::sessions::{Sessions, Setup};
+use super::{Claim, NameCheck};
 use crate::config::ClusterSettings;
 use crate::net::http::{Reply, fetch};
 use crate::net::{Age, DialError, Dialer, Dialled, Dns, HostPort, LoopMark, NamedAddress, Signature};
@@ -23,7 +24,7 @@ use crate::protocol::{Protocol, hello_random};
 use crate::relay::{Link, LinkStream, probe_when_silent};
 use crate::telemetry::{ConnectReason, Failure, Reason, TlsReason};
 use crate::tls::classify::{self, Attempt};
-use crate::tls::{Claim, Fault, NameCheck, Rejection, Session, attach_kernel_tls, handshake};
+use crate::tls::{Fault, Rejection, Session, attach_kernel_tls, handshake};
 
 /// How long a handshake that failed with no SNI waits to learn a name from `--endpoints`.
 const NAME_TIMEOUT: Duration = Duration::from_secs(1);

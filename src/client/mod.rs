@@ -1,0 +1,15 @@
+//! The one way in which the sidecar reaches etcd: dial, handshake, HTTP/2 and typed calls.
+
+mod call;
+mod channel;
+mod channels;
+mod connector;
+mod names;
+mod sessions;
+
+pub use call::{CallError, Replies, Requests};
+pub use channel::{Channel, Leader};
+pub use channels::Channels;
+pub use connector::{Connected, Connector, Target, Verified};
+pub use names::Claim;
+use names::NameCheck;

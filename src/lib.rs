@@ -14,7 +14,7 @@ mod report;
 
 mod proxy;
 
-mod translate;
+mod gateway;
 
 mod routing;
 

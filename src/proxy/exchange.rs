@@ -18,6 +18,7 @@ use crate::client::{Connected, Target, Verified};
 use crate::cluster::{Fence, MemberKey, Sighting};
 use crate::config::{Mode, Translate};
 use crate::etcd::ClientUrls;
+use crate::gateway::{self, Forwarder, Stop};
 use crate::net::{NamedAddress, reset_on_close};
 use crate::pki::{Identity, Trusted};
 use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
@@ -26,7 +27,6 @@ use crate::routing::{Expected, Intent, Origin};
 use crate::telemetry::activity::Caller;
 use crate::telemetry::{Cause, Finding, Handshake, Loss, MemberLabel, Refusal};
 use crate::tls::{Fault, classify};
-use crate::translate::{self, Forwarder, Stop};
 
 /// How the app's connection goes on after an upstream is done with it.
 pub enum Outcome {
@@ -296,7 +296,7 @@ fn translator(
         .ok()?;
     let forwarder = Forwarder::new(proxy.discovery.connector.clone(), proxy.router.clone(), intent, target);
     let serving =
-        translate::serve(app, &proxy.settings.translate, &proxy.discovery.connector, (connected, verified), forwarder);
+        gateway::serve(app, &proxy.settings.translate, &proxy.discovery.connector, (connected, verified), forwarder);
     Some((link, serving.boxed()))
 }
 

@@ -7,8 +7,8 @@ use super::answer::{Error, ErrorCode, with_headers};
 use crate::client::{Channel, Leader};
 use crate::etcd::MemberId;
 use crate::etcd::messages::{Member, MemberListReply, MemberListRequest, StatusRequest};
-use crate::translate::MAX_REPLY;
-use crate::translate::reply::{self, Reply};
+use crate::gateway::MAX_REPLY;
+use crate::gateway::reply::{self, Reply};
 
 pub async fn list(channel: &Channel) -> Result<Reply, Error> {
     let list = read(channel).await?;

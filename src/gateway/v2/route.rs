@@ -12,7 +12,7 @@ use super::wait::Waiter;
 use super::{members, read};
 use crate::client::{CallError, Channel};
 use crate::etcd::errors::EtcdError;
-use crate::translate::reply::Reply;
+use crate::gateway::reply::Reply;
 
 /// What one connection keeps between its requests.
 #[derive(Default)]

@@ -11,9 +11,9 @@ use super::query::Query;
 use crate::client::{CallError, Channel, Leader, Replies};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{ResponseHeader, WatchCreateRequest, WatchEvent, WatchReply, WatchRequest};
+use crate::gateway::MAX_REPLY;
+use crate::gateway::reply::{Reply, convert};
 use crate::protocol::Code;
-use crate::translate::MAX_REPLY;
-use crate::translate::reply::{Reply, convert};
 
 /// Keeps one connection's last watch for the wait that follows on. A new one that starts in the past
 /// takes etcd 100 ms, and brings a whole batch of history.

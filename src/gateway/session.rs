@@ -15,7 +15,7 @@ use tokio::io::DuplexStream;
 
 use super::forward::Forwarder;
 use super::reply::Reply;
-use super::{gateway, v2};
+use super::{json, v2};
 use crate::client::{CallError, Channel, Connected, Connector, Verified};
 use crate::config::Translate;
 use crate::telemetry::Failure;
@@ -77,7 +77,7 @@ async fn answer(
 ) -> Result<Reply, CallError> {
     let translates = |api| apis.contains(&api);
     // A WebSocket starts with a GET, so it has no route. Any other upgrade may be ignored.
-    if let Some(route) = translates(Translate::Json).then(|| gateway::Route::of(&request)).flatten() {
+    if let Some(route) = translates(Translate::Json).then(|| json::Route::of(&request)).flatten() {
         route.answer(request, channel).await
     } else if let Some(route) = translates(Translate::V2).then(|| v2::Route::of(request.uri().path())).flatten() {
         route.answer(request, channel, v2).await

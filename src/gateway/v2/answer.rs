@@ -8,7 +8,7 @@ use super::node::Node;
 use crate::client::CallError;
 use crate::etcd::ClusterId;
 use crate::etcd::messages::ResponseHeader;
-use crate::translate::reply::{self, Reply};
+use crate::gateway::reply::{self, Reply};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

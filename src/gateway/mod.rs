@@ -1,7 +1,7 @@
 //! JSON and v2 to gRPC: an HTTP/1.1 server that stands between the relay and one member.
 
 mod forward;
-mod gateway;
+mod json;
 mod reply;
 mod session;
 mod status;

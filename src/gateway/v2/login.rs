@@ -9,7 +9,7 @@ use super::answer::{Error, ErrorCode};
 use crate::client::{CallError, Channel, Leader};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::AuthenticateRequest;
-use crate::translate::MAX_REPLY;
+use crate::gateway::MAX_REPLY;
 
 /// Keeps one connection's last token, since checking a password costs etcd about 100 ms.
 #[derive(Default)]

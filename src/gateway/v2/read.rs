@@ -8,8 +8,8 @@ use super::query::{Query, past_folder};
 use crate::client::{CallError, Channel, Leader};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{KeyValue, RangeReply, RangeRequest, ResponseHeader};
-use crate::translate::MAX_REPLY;
-use crate::translate::reply::{Reply, convert};
+use crate::gateway::MAX_REPLY;
+use crate::gateway::reply::{Reply, convert};
 
 const PAGE: i64 = 1000;
 /// Of the reads that fetch a listing's values.

@@ -5,12 +5,11 @@
 // Each module imports only from those below it.
 mod cli;
 
-mod doctor;
+mod tools;
+
 mod kubernetes;
-mod tap;
 
 mod admin;
-mod report;
 
 mod proxy;
 

@@ -11,10 +11,11 @@ use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
 use crate::config::{InitSettings, RunSettings, UncapturedProxy};
-use crate::doctor::DoctorSettings;
 use crate::kubernetes::{CheckSettings, InjectSettings, WebhookSettings, cni};
-use crate::tap::TapSettings;
-use crate::{capture, doctor, kubernetes, tap, tls};
+use crate::tools::doctor::DoctorSettings;
+use crate::tools::tap::TapSettings;
+use crate::tools::{doctor, tap};
+use crate::{capture, kubernetes, tls};
 
 /// A usage error, as distinct from a failure at work.
 const USAGE: u8 = 2;

@@ -16,7 +16,8 @@ use crate::pki::{AppBundle, Contents, Identities, LocalCa};
 use crate::proxy::{Listeners, Proxy};
 use crate::telemetry::{Health, Log, Telemetry};
 use crate::tls::{self, AppServer};
-use crate::{admin, doctor, kubernetes, pki};
+use crate::tools::doctor;
+use crate::{admin, kubernetes, pki};
 
 /// A hung resolver must leave threads for scrapes, probes and the state file.
 const MAX_BLOCKING_THREADS: usize = Dns::MAX_THREADS + 32;

@@ -18,7 +18,7 @@ use crate::config::{Output, timeout};
 use crate::kubernetes::annotations::secret_name;
 use crate::kubernetes::keys::INJECT_LABEL;
 use crate::net::StopSignals;
-use crate::report::{Check, Report, Status, Topic};
+use crate::tools::report::{Check, Report, Status, Topic};
 
 const CONCURRENT_PODS: usize = 16;
 const POD_TIMEOUT: Duration = Duration::from_secs(5);

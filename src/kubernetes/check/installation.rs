@@ -8,8 +8,8 @@ use crate::kubernetes::containers::INIT;
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, PREFIX};
 use crate::kubernetes::pod::sidecar_of;
-use crate::report::{Check, Topic};
 use crate::telemetry::FleetProblem;
+use crate::tools::report::{Check, Topic};
 
 const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 const WEBHOOK_SUFFIX: &str = ".inject.etcd-sidecar.internal";

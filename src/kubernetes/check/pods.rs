@@ -10,8 +10,8 @@ use crate::kubernetes::containers::{INIT, SIDECAR};
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{INJECT_LABEL, PREFIX};
 use crate::kubernetes::pod::{opted_in, sidecar_of, unsupported_reason};
-use crate::report::{Check, Topic};
 use crate::telemetry::FleetProblem;
+use crate::tools::report::{Check, Topic};
 
 pub struct Fleet<'a> {
     /// The value of each namespace's opt-in label.

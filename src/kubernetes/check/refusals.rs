@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::api::{Api, text};
 use crate::kubernetes::json::items;
-use crate::report::{Check, Topic};
 use crate::telemetry::FleetProblem;
+use crate::tools::report::{Check, Topic};
 
 pub async fn checks(api: &Api, events: &[Value]) -> Vec<Check> {
     let mut refusals: Vec<_> = events.iter().filter(|event| event["reason"] == "FailedCreate").collect();

@@ -10,8 +10,8 @@ use super::exposition::{label, series};
 use super::pods::is_unready;
 use crate::kubernetes::pod::sidecar_of;
 use crate::pki::{format_time, unix_now};
-use crate::report::{Check, Status, Topic};
 use crate::telemetry::{Finding, FleetProblem, TlsReason};
+use crate::tools::report::{Check, Status, Topic};
 
 /// As for the alert.
 const SOON: i64 = 7 * 86_400;

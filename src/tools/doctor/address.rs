@@ -15,8 +15,8 @@ use crate::cluster::{Discovery, MemberKey};
 use crate::etcd::MemberId;
 use crate::etcd::messages::{StatusReply, StatusRequest};
 use crate::protocol::Protocol;
-use crate::report::{Check, Status, Topic};
 use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Problem, Reason, Refusal, TlsReason};
+use crate::tools::report::{Check, Status, Topic};
 
 const SLOW: Duration = Duration::from_secs(1);
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::net::HostPort;
-use crate::report::{self, Check, Status, Topic};
 use crate::telemetry::{Counted, Finding, MemberLabel, Problem};
+use crate::tools::report::{self, Check, Status, Topic};
 
 /// Longer than a gRPC client waits between tries, and as long as a crashing container does.
 const RECENT: Duration = Duration::from_secs(300);

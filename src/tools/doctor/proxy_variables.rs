@@ -3,8 +3,8 @@
 use super::pod::{Capture, Pod};
 use crate::config::CaptureSettings;
 use crate::net::{HostPort, ProxyAddress};
-use crate::report::{Check, Status, Topic};
 use crate::telemetry::Diagnosis;
+use crate::tools::report::{Check, Status, Topic};
 
 /// gRPC clients follow the HTTPS ones even for an `http://` endpoint.
 const VARIABLES: [&str; 7] =

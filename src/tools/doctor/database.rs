@@ -6,8 +6,8 @@ use tokio::time::{Instant, timeout_at};
 use crate::client::{Channel, Connector, Leader, Target};
 use crate::cluster::probe::WATCHED_KEY;
 use crate::etcd::messages::{AlarmRequest, ResponseHeader, StatusReply, WatchCreateRequest, WatchRequest};
-use crate::report::{Check, Topic};
 use crate::telemetry::Diagnosis;
+use crate::tools::report::{Check, Topic};
 
 const MAX_METRICS: usize = 8 * 1024 * 1024;
 const NEAR_QUOTA: f64 = 0.8;

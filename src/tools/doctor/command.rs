@@ -12,8 +12,8 @@ use super::sidecar::{Absence, Sidecar};
 use super::{counters, identity, proxy_variables};
 use crate::admin;
 use crate::config::{ClusterSettings, SharedSettings};
-use crate::report::{Check, Report, Topic};
 use crate::telemetry::{Diagnosis, Problem, Refusal};
+use crate::tools::report::{Check, Report, Topic};
 
 pub fn run(settings: DoctorSettings) -> Result<ExitCode, Box<dyn Error>> {
     Ok(Report::new(block_on(diagnose(&settings))?).print(settings.output)?)

@@ -11,8 +11,8 @@ use crate::config::Translate;
 use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::messages::{RangeReply, RangeRequest};
 use crate::net::http::Reply;
-use crate::report::{Check, Status, Topic};
 use crate::telemetry::Finding;
+use crate::tools::report::{Check, Status, Topic};
 
 /// Only ever read, and it need not exist.
 const KEY: &str = "/etcd-sidecar-doctor";

@@ -9,8 +9,8 @@ use crate::config::ClusterSettings;
 use crate::pki::{
     Certificate, Chain, Contents, FlawKind, Identities, Identity, IdentityError, Purpose, format_time, unix_now,
 };
-use crate::report::{Check, Problem, Status, Topic};
 use crate::telemetry::{Diagnosis, TlsReason};
+use crate::tools::report::{Check, Problem, Status, Topic};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const DAY: i64 = 86_400;

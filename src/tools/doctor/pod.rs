@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use super::sidecar::{Absence, Sidecar};
 use crate::capture::{Observed, Policy, Verdict, canary};
 use crate::config::CaptureSettings;
-use crate::report::{Check, Status, Topic};
 use crate::telemetry::{Diagnosis, Finding};
+use crate::tools::report::{Check, Status, Topic};
 
 pub struct Pod<'a> {
     pub settings: &'a CaptureSettings,

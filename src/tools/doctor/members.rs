@@ -20,8 +20,8 @@ use crate::config::ClusterSettings;
 use crate::etcd::Member;
 use crate::net::{HostPort, NamedAddress};
 use crate::pki::Identity;
-use crate::report::{Check, Status, Topic};
 use crate::telemetry::{ConnectReason, Diagnosis, Finding, Reason, TlsReason};
+use crate::tools::report::{Check, Status, Topic};
 
 pub const BUDGET: Duration = Duration::from_secs(7);
 /// For each of TCP, TLS and a call. One fits in the budget even after the slowest discovery.

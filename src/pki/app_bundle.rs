@@ -105,8 +105,9 @@ impl AppBundle {
     }
 }
 
+/// A distrusted certificate would lose its mark here, and the app would then trust it.
 fn trusted(identities: &Identities) -> impl Iterator<Item = &Certificate> {
-    identities.iter().flat_map(|identity| &identity.bundle)
+    identities.iter().flat_map(|identity| &identity.bundle).filter(|ca| !ca.is_distrusted)
 }
 
 /// Differs once the file has been changed or replaced.

@@ -185,6 +185,15 @@ fn on_a_host_the_apps_file_keeps_its_certificates_and_the_sidecar_does_not_trust
 }
 
 #[test]
+fn a_ca_that_is_marked_as_rejected_is_not_given_to_apps() {
+    let lab = Lab::new();
+    Ca::new("rejected");
+    sh("openssl x509 -in rejected.crt -addreject serverAuth -trustout >>tls/ca.crt").ok();
+    let _sidecar = terminating(&lab, "");
+    assert_trusts("state/app-ca.crt", &["ca"]);
+}
+
+#[test]
 fn a_bundle_that_release_0_2_0_wrote_is_all_the_sidecars() {
     let lab = Lab::new();
     Ca::new("retired");

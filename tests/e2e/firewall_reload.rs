@@ -47,21 +47,22 @@ fn flushed_rules_come_back_and_nothing_escapes_meanwhile() {
 #[test]
 fn after_a_flush_the_same_connections_are_captured_as_before() {
     let _lab = Lab::new();
-    let watcher =
-        watching("--capture-uids 0,7 --include-cidrs 10.79.0.0/24,fd79::/64 --exclude-cidrs 10.79.0.12/31,fd79::12");
-    // Nothing else listens, so a connection succeeds only if it is redirected.
+    let watcher = watching(
+        "--proxy-uid 0 --capture-uids 7,9 --include-cidrs 10.79.0.0/24,fd79::/64 --exclude-cidrs 10.79.0.12/31,fd79::12",
+    );
+    // The test stands in for the sidecar. Nothing else listens, so a connection succeeds only if it is redirected.
     let _capture_port = std::net::TcpListener::bind("[::]:15379").unwrap();
     let captured = || {
         let dials = [
             "7 10.79.0.10/2379",
-            "0 fd79::10/2379",
+            "9 fd79::10/2379",
             "8 10.79.0.10/2379",
-            "2379 10.79.0.10/2379",
-            "0 10.79.0.10/2380",
-            "0 10.79.0.13/2379",
-            "0 fd79::12/2379",
-            "0 10.79.0.2/2379",
-            "0 fd79::2/2379",
+            "0 10.79.0.10/2379",
+            "9 10.79.0.10/2380",
+            "9 10.79.0.13/2379",
+            "9 fd79::12/2379",
+            "9 10.79.0.2/2379",
+            "9 fd79::2/2379",
         ];
         let connects = |dial: &&str| {
             let (uid, address) = dial.split_once(' ').unwrap();
@@ -69,10 +70,10 @@ fn after_a_flush_the_same_connections_are_captured_as_before() {
         };
         dials.into_iter().filter(connects).collect::<Vec<_>>()
     };
-    assert_eq!(captured(), ["7 10.79.0.10/2379", "0 fd79::10/2379"]);
+    assert_eq!(captured(), ["7 10.79.0.10/2379", "9 fd79::10/2379"]);
     watcher.signal(Signal::SIGSTOP);
     sh("nft flush ruleset").ok();
-    assert_eq!(captured(), ["7 10.79.0.10/2379", "0 fd79::10/2379"]);
+    assert_eq!(captured(), ["7 10.79.0.10/2379", "9 fd79::10/2379"]);
 }
 
 #[test]

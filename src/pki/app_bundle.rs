@@ -159,7 +159,7 @@ fn split(bundle: &[u8]) -> (Vec<u8>, Vec<u8>) {
 
 /// Release 0.2.0 wrote the whole file, with no marks and with the local CA first.
 fn is_unmarked_bundle(bundle: &[u8]) -> bool {
-    let first_name = || Certificate::parse(&pem::parse(bundle).ok()?.first()?.der)?.common_name;
+    let first_name = || Certificate::parse(pem::parse(bundle).ok()?.first()?.contents())?.common_name;
     !lines(bundle).any(|line| line.trim_ascii() == MARK.trim().as_bytes())
         && first_name().is_some_and(|name| name.starts_with("etcd-sidecar local CA "))
 }

@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use ::pem::Pem;
 use rustls::pki_types::PrivateKeyDer;
 
 use super::{Certificate, pem};
@@ -61,8 +62,8 @@ impl IdentityFile {
     pub fn certificates(&self) -> Result<Vec<Certificate>, IdentityError> {
         let blocks = self.blocks()?;
         let mut certificates = Vec::new();
-        for block in blocks.iter().filter(|block| block.label.ends_with("CERTIFICATE")) {
-            let Some(certificate) = Certificate::parse(&block.der) else {
+        for block in blocks.iter().filter(|block| block.tag().ends_with("CERTIFICATE")) {
+            let Some(certificate) = Certificate::parse(block.contents()) else {
                 let cause = format!("certificate {} is not valid X.509", certificates.len() + 1);
                 return Err(self.error(cause, "copy the file again, whole"));
             };
@@ -85,11 +86,11 @@ impl IdentityFile {
                 "name the file with the PRIVATE KEY, and check whether the arguments are swapped",
             ));
         };
-        if block.encrypted || block.label == "ENCRYPTED PRIVATE KEY" {
+        if block.headers().get("DEK-Info").is_some() || block.tag() == "ENCRYPTED PRIVATE KEY" {
             return Err(self.error("the key is encrypted", "decrypt it with `openssl pkey -in FILE -out NEW`"));
         }
         // Like Go, go by the content: some tools put one format's label on another's bytes.
-        PrivateKeyDer::try_from(block.der.clone())
+        PrivateKeyDer::try_from(block.contents().to_vec())
             .map_err(|_| self.error("the key is not PKCS#8, PKCS#1 or SEC1", "convert it with `openssl pkey`"))
     }
 
@@ -101,16 +102,16 @@ impl IdentityFile {
         &self.path
     }
 
-    fn blocks(&self) -> Result<Vec<pem::Block>, IdentityError> {
+    fn blocks(&self) -> Result<Vec<Pem>, IdentityError> {
         pem::parse(&self.bytes).map_err(|error| self.error(&error, error.fix()))
     }
 
-    fn holds_only(&self, blocks: &[pem::Block], fix: &'static str) -> IdentityError {
-        let label: String = blocks.iter().take(1).flat_map(|block| block.label.chars()).take(40).collect();
+    fn holds_only(&self, blocks: &[Pem], fix: &'static str) -> IdentityError {
+        let label: String = blocks.iter().take(1).flat_map(|block| block.tag().chars()).take(40).collect();
         self.error(format!("it holds a {label:?} instead"), fix)
     }
 }
 
-fn is_key(block: &pem::Block) -> bool {
-    block.label.ends_with("PRIVATE KEY")
+fn is_key(block: &Pem) -> bool {
+    block.tag().ends_with("PRIVATE KEY")
 }

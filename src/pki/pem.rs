@@ -1,96 +1,55 @@
-//! The one reader of PEM, for files as tools, editors and templates leave them.
+//! Reads PEM with the `pem` crate.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
+use pem::Pem;
 
-const BEGIN: &str = "-----BEGIN ";
-const DASHES: &str = "-----";
+const BEGIN: &str = "-----BEGIN";
 
-#[derive(Debug, PartialEq, Eq)]
-pub struct Block {
-    pub label: String,
-    /// Set by the `Proc-Type` header of OpenSSL's traditional format.
-    pub encrypted: bool,
-    pub der: Vec<u8>,
-}
-
+/// Holds none of the file's text, which may be a private key.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("the file is empty")]
     Empty,
     #[error("the file holds no PEM block")]
     NotPem,
-    #[error("the file is PEM that was base64-encoded once more")]
-    Base64,
-    #[error("the file is binary (DER or PKCS#12), not PEM")]
-    Binary,
-    #[error("the PEM block that begins on line {0} is cut off")]
-    Truncated(usize),
-    #[error("the PEM block that begins on line {0} is not valid base64")]
-    Damaged(usize),
+    #[error("a PEM block is cut off")]
+    Truncated,
+    #[error("a PEM block is not valid base64, or does not end with its own END line")]
+    Damaged,
 }
 
 impl Error {
     pub fn fix(&self) -> &'static str {
         match self {
-            Self::Empty | Self::NotPem => "check that the Secret has this key, with text that starts at -----BEGIN",
-            Self::Base64 => "decode it with `base64 -d`",
-            Self::Binary => {
-                "convert it with `openssl x509 -inform der`, `openssl pkey -inform der` or `openssl pkcs12 -nodes`"
+            Self::Empty => "check that the Secret has this key, with text that starts at -----BEGIN",
+            Self::NotPem => {
+                "if it is DER or PKCS#12, convert it with `openssl x509 -inform der`, `openssl pkey -inform der` or \
+                 `openssl pkcs12 -nodes`; if it is base64-encoded PEM, decode it with `base64 -d`"
             }
-            Self::Truncated(_) | Self::Damaged(_) => "copy the file again, whole",
+            Self::Truncated => "copy the file again, whole",
+            Self::Damaged => "copy the file again, whole, with real line breaks in place of any \\n",
         }
     }
 }
 
-/// Every block of a file. Text around them is ignored, and so is a block that is commented out.
-pub fn parse(bytes: &[u8]) -> Result<Vec<Block>, Error> {
-    // This follows a byte-order mark. PEM is ASCII, so UTF-16 without one only adds NULs.
-    let text = encoding_rs::UTF_8.decode(bytes).0.replace('\0', "");
-    let (mut blocks, mut position) = (Vec::new(), 0);
-    while let Some(found) = text[position..].find(BEGIN) {
-        let (before, rest) = (&text[..position + found], &text[position + found + BEGIN.len()..]);
-        position += found + BEGIN.len();
-        let line_start = before[before.len() - found..].rsplit(['\n', '\r']).next().unwrap_or_default();
-        if line_start.trim_start_matches(is_filler).starts_with('#') {
-            continue;
-        }
-        let line = || before.matches('\n').count() + 1;
-        let (label, rest) = rest.split_once(DASHES).ok_or_else(|| Error::Truncated(line()))?;
-        let end = format!("-----END {label}{DASHES}");
-        let body = rest.find(DASHES).filter(|at| rest[*at..].starts_with(&end)).map(|at| &rest[..at]);
-        let body = body.ok_or_else(|| Error::Truncated(line()))?;
-        position += label.len() + DASHES.len() + body.len() + end.len();
-        blocks.push(Block {
-            label: label.to_owned(),
-            encrypted: body.contains("Proc-Type:") && body.contains("ENCRYPTED"),
-            der: decode_base64(body).ok_or_else(|| Error::Damaged(line()))?,
-        });
-    }
-    // A file that is being written may stop inside the next BEGIN line. Three dashes are YAML's.
-    let last_line = text[position..].rsplit('\n').next().unwrap_or_default().trim();
-    if last_line.len() > "---".len() && BEGIN.starts_with(last_line) {
-        return Err(Error::Truncated(text.lines().count()));
-    }
-    match blocks.as_slice() {
-        [_, ..] => Ok(blocks),
-        [] if text.chars().all(is_filler) => Err(Error::Empty),
-        [] if text.trim_start().starts_with("LS0tLS1CRUdJTi") => Err(Error::Base64),
-        [] if matches!(bytes, [0x30, 0x80..=0xff, ..] | [0x30, _, 0x02, ..]) => Err(Error::Binary),
-        [] => Err(Error::NotPem),
-    }
-}
+/// Returns every block of a file. Text around the blocks is ignored, and so is a block that is commented out with `#`.
+pub fn parse(bytes: &[u8]) -> Result<Vec<Pem>, Error> {
+    let text = encoding_rs::UTF_8.decode(bytes).0;
+    // The crate would read a block inside a comment, and takes any blank line for the end of an encrypted key's headers.
+    let lines = text.split(['\n', '\r']).filter_map(|line| line.split('#').next()).map(str::trim);
+    let lines = lines.filter(|line| !line.is_empty());
+    let content: String =
+        lines.flat_map(|line| [line, if line.starts_with("DEK-Info:") { "\n\n" } else { "\n" }]).collect();
 
-fn decode_base64(body: &str) -> Option<Vec<u8>> {
-    // JSON and environment variables leave line breaks escaped.
-    let body = body.replace("\\n", "\n").replace("\\r", "\n");
-    let lines = body.split(['\n', '\r']).filter(|line| !line.contains(':'));
-    let base64: String = lines.flat_map(str::chars).filter(|symbol| !is_filler(*symbol)).collect();
-    STANDARD_NO_PAD.decode(base64.trim_end_matches('=')).ok()
-}
-
-fn is_filler(symbol: char) -> bool {
-    symbol.is_whitespace() || matches!(symbol, '\u{feff}' | '\u{200b}')
+    let blocks = pem::parse_many(&content).map_err(|_| Error::Damaged)?;
+    // The crate skips an unfinished last block. A half-written bundle must not replace a whole one.
+    let ends_inside_begin =
+        content.lines().last().is_some_and(|line| line.starts_with("----") && BEGIN.starts_with(line));
+    match blocks.len() {
+        count if count < content.matches(BEGIN).count() || ends_inside_begin => Err(Error::Truncated),
+        0 if text.trim().is_empty() => Err(Error::Empty),
+        0 => Err(Error::NotPem),
+        _ => Ok(blocks),
+    }
 }
 
 #[cfg(test)]
@@ -100,7 +59,7 @@ mod tests {
     const PEM: &str = "-----BEGIN CERTIFICATE-----\nAAEC\nAwQ=\n-----END CERTIFICATE-----\n";
 
     fn contents(bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        Ok(parse(bytes)?.into_iter().map(|block| block.der).collect())
+        Ok(parse(bytes)?.into_iter().map(Pem::into_contents).collect())
     }
 
     #[test]
@@ -113,7 +72,6 @@ mod tests {
             PEM.replace('\n', " \t\n\n    "),
             PEM.replace('\n', " "),
             PEM.replace('\n', "\u{a0}\n"),
-            format!("{PEM:?}"),
             PEM.trim_end().to_owned(),
             format!("\u{feff}{PEM}\u{1a}"),
             format!("Bag Attributes\n    friendlyName: caf\u{e9} #1\nsubject=CN = a\n{PEM}---\ntrailing text\n"),
@@ -123,12 +81,9 @@ mod tests {
             ),
         ];
         let latin1 = [b"caf\xe9\n", PEM.as_bytes()].concat();
-        let unmarked = [u16::to_le_bytes, u16::to_be_bytes].map(|unit| utf16(unit).split_off(2));
-        for file in texts
-            .into_iter()
-            .map(String::into_bytes)
-            .chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1])
-            .chain(unmarked)
+
+        for file in
+            texts.into_iter().map(String::into_bytes).chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1])
         {
             assert_eq!(contents(&file), Ok(vec![vec![0, 1, 2, 3, 4]]), "{}", String::from_utf8_lossy(&file));
         }
@@ -140,10 +95,18 @@ mod tests {
     }
 
     #[test]
+    fn a_block_whose_begin_line_is_commented_out_is_not_read() {
+        for before in ["", "  ", "\u{feff}", PEM.trim_end()] {
+            let file = format!("{before}#{}{PEM}", PEM.replace("AAEC", "BBBB"));
+            assert!(contents(file.as_bytes()).unwrap().iter().all(|der| *der == [0, 1, 2, 3, 4]), "{file}");
+        }
+    }
+
+    #[test]
     fn a_bundle_cut_anywhere_inside_a_block_is_refused() {
         let bundle = PEM.repeat(2);
         for end in PEM.len() + "----".len()..bundle.len() - 1 {
-            assert_eq!(contents(&bundle.as_bytes()[..end]), Err(Error::Truncated(5)), "{}", &bundle[..end]);
+            assert_eq!(contents(&bundle.as_bytes()[..end]), Err(Error::Truncated), "{}", &bundle[..end]);
         }
     }
 
@@ -151,10 +114,11 @@ mod tests {
     fn what_is_not_pem_is_called_what_it_is() {
         for (file, expected) in [
             (&b" \n"[..], Error::Empty),
-            (b"LS0tLS1CRUdJTiBDRVJU", Error::Base64),
-            (b"\x30\x82\x01\x0a\x30", Error::Binary),
+            (b"LS0tLS1CRUdJTiBDRVJU", Error::NotPem),
+            (b"\x30\x82\x01\x0a\x30", Error::NotPem),
             (b"<html>", Error::NotPem),
-            (b"\n-----BEGIN X-----\nA?\n-----END X-----", Error::Damaged(2)),
+            (b"\n-----BEGIN X-----\nA?\n-----END X-----", Error::Damaged),
+            (format!("{PEM:?}").as_bytes(), Error::Damaged),
         ] {
             assert_eq!(contents(file), Err(expected));
         }

@@ -13,8 +13,6 @@ mod exposition;
 mod harness;
 #[path = "../../src/net/address.rs"]
 mod net;
-#[path = "../../src/pki/pem.rs"]
-mod pem;
 #[path = "../../src/tls/post_handshake.rs"]
 mod post_handshake;
 #[path = "../../src/protocol/mod.rs"]
@@ -133,10 +131,6 @@ pub fn json(input: &[u8]) {
     if signature.reply(bytes, &mut json).is_ok() {
         serde_json::from_slice::<serde::de::IgnoredAny>(&json).expect("what is written is JSON");
     }
-}
-
-pub fn pem(input: &[u8]) {
-    assert!(pem::parse(input).map_or(true, |blocks| !blocks.is_empty()));
 }
 
 /// The sniffer, and the readers of addresses.

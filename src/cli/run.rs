@@ -57,7 +57,7 @@ async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Re
     }
     let admin_listener = Listener::bind(settings.admin, "--admin")?;
     let listeners = Listeners::bind(&settings)?;
-    let _log = Log::start(settings.log_format)?;
+    let _log = Log::start(settings.log_format);
 
     let ktls = without_ktls.is_none();
     let telemetry = Telemetry::new(ktls, &settings.latency_buckets);

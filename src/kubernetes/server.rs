@@ -61,7 +61,7 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_cert_resolver(certificate);
-    let _log = Log::start(settings.log_format)?;
+    let _log = Log::start(settings.log_format);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), bind = %settings.bind, image = settings.sidecar.image, "listening");
     let tls = TlsAcceptor::from(Arc::new(tls));
     let webhook = Arc::new(Webhook {

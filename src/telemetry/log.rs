@@ -1,78 +1,64 @@
-//! The log. A thread of its own writes it, so that a full pipe stalls nothing: lines are dropped instead.
+//! The log. A background thread writes it, so a full pipe blocks nothing: lines are dropped and counted instead.
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
+
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 
 use crate::config::LogFormat;
 
+/// The queue is allocated up front. The library's default of 128,000 lines would take 4 MB.
 const MAX_QUEUED_LINES: usize = 64;
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
-static DROPPED: AtomicU64 = AtomicU64::new(0);
+static QUEUE_OVERFLOWS: OnceLock<ErrorCounter> = OnceLock::new();
+static FAILED_WRITES: AtomicU64 = AtomicU64::new(0);
 
-/// Dropping it gives the queued lines a moment to be written.
-pub struct Log(Queue);
-
-#[derive(Clone)]
-struct Queue(SyncSender<Entry>);
-
-enum Entry {
-    Line(Vec<u8>),
-    /// Dropped once all before it is written.
-    Flush(#[expect(dead_code, reason = "its drop is the signal")] SyncSender<()>),
-}
+/// Dropping it flushes the queued lines.
+pub struct Log(Option<WorkerGuard>);
 
 impl Log {
-    pub fn start(format: LogFormat) -> io::Result<Self> {
-        let (sender, entries) = mpsc::sync_channel(MAX_QUEUED_LINES);
-        std::thread::Builder::new().name("log".into()).spawn(move || write_lines(entries))?;
-        let queue = Queue(sender.clone());
-        let builder = tracing_subscriber::fmt().with_writer(move || queue.clone());
-        let builder = builder.with_target(false).log_internal_errors(false);
+    pub fn start(format: LogFormat) -> Self {
+        let queue = NonBlockingBuilder::default().lossy(true).buffered_lines_limit(MAX_QUEUED_LINES);
+        let (writer, guard) = queue.thread_name("log").finish(Stderr);
+        _ = QUEUE_OVERFLOWS.set(writer.error_counter());
+        let builder = tracing_subscriber::fmt().with_writer(writer).with_target(false).log_internal_errors(false);
         match format {
             LogFormat::Text => builder.init(),
             LogFormat::Json => builder.json().flatten_event(true).init(),
         }
-        // The default hook writes to standard error itself.
+        // The default hook writes straight to standard error, which may block.
         std::panic::set_hook(Box::new(|panic| tracing::error!(detail = panic.to_string(), "a task panicked")));
-        Ok(Self(Queue(sender)))
+        Self(Some(guard))
     }
 }
 
 pub fn dropped_lines() -> u64 {
-    DROPPED.load(Ordering::Relaxed)
+    QUEUE_OVERFLOWS.get().map_or(0, ErrorCounter::dropped_lines) as u64 + FAILED_WRITES.load(Ordering::Relaxed)
 }
 
 impl Drop for Log {
+    /// If the queue is full, the guard complains on standard output, which may be the same full pipe. So another
+    /// thread drops it.
     fn drop(&mut self) {
-        let (flush, flushed) = mpsc::sync_channel(0);
-        _ = self.0.0.try_send(Entry::Flush(flush));
+        let (guard, (done, flushed)) = (self.0.take(), mpsc::channel::<()>());
+        _ = std::thread::Builder::new().spawn(move || drop((guard, done)));
         _ = flushed.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 
-/// `tracing` writes each line in one call.
-impl Write for Queue {
+/// Counts failed writes, as to a closed pipe. The library counts only the lines that overflow its queue.
+struct Stderr;
+
+impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.0.try_send(Entry::Line(line.to_vec())).is_err() {
-            DROPPED.fetch_add(1, Ordering::Relaxed);
-        }
+        FAILED_WRITES.fetch_add(io::stderr().write_all(line).is_err().into(), Ordering::Relaxed);
         Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-fn write_lines(entries: Receiver<Entry>) {
-    for entry in entries {
-        if let Entry::Line(line) = entry
-            && io::stderr().write_all(&line).is_err()
-        {
-            DROPPED.fetch_add(1, Ordering::Relaxed);
-        }
     }
 }

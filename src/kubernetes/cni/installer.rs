@@ -61,7 +61,7 @@ impl InstallSettings {
     async fn keep_installed(&self) -> Result<(), Box<dyn Error>> {
         let mut stop_signals = StopSignals::catch()?;
         self.copy_plugin()?;
-        let (_log, mut last) = (Log::start(self.log_format)?, None);
+        let (_log, mut last) = (Log::start(self.log_format), None);
         loop {
             let state = Some(self.repair());
             match &state {

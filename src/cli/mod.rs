@@ -11,11 +11,14 @@ use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
 use crate::config::{InitSettings, RunSettings, UncapturedProxy};
-use crate::kubernetes::{CheckSettings, InjectSettings, WebhookSettings, cni};
+use crate::kubernetes::inject::InjectSettings;
+use crate::kubernetes::webhook::WebhookSettings;
+use crate::kubernetes::{cni, inject, webhook};
+use crate::tools::check::CheckSettings;
 use crate::tools::doctor::DoctorSettings;
 use crate::tools::tap::TapSettings;
-use crate::tools::{doctor, tap};
-use crate::{capture, kubernetes, tls};
+use crate::tools::{check, doctor, tap};
+use crate::{capture, pki, tls};
 
 /// A usage error, as distinct from a failure at work.
 const USAGE: u8 = 2;
@@ -65,16 +68,16 @@ pub fn main() -> ExitCode {
     let done = match command {
         Command::Init(settings) => init(settings),
         Command::Run(settings) => run::run(settings),
-        Command::Inject(settings) => kubernetes::manifests(&settings).map(|()| ExitCode::SUCCESS),
-        Command::Webhook(settings) => kubernetes::webhook(settings).map(|()| ExitCode::SUCCESS),
+        Command::Inject(settings) => inject::run(&settings).map(|()| ExitCode::SUCCESS),
+        Command::Webhook(settings) => webhook::run(settings).map(|()| ExitCode::SUCCESS),
         Command::Doctor(mut settings) => {
             warn(&settings.shared.capture.add_recorded_app_proxies());
             doctor::run(settings)
         }
         Command::Tap(settings) => tap::tap(&settings).map(|()| ExitCode::SUCCESS),
-        Command::Check(settings) => kubernetes::check(&settings),
+        Command::Check(settings) => check::run(&settings),
         Command::CniInstall(settings) => cni::install(&settings).map(|()| ExitCode::SUCCESS),
-        Command::CopyCa { original, bundle } => kubernetes::copy_ca(&original, &bundle).map(|()| ExitCode::SUCCESS),
+        Command::CopyCa { original, bundle } => pki::copy_ca(&original, &bundle).map(|()| ExitCode::SUCCESS),
         Command::Completion { shell } => completion(shell),
         Command::Man { folder } => {
             clap_mangen::generate_to(parser(), folder).map(|()| ExitCode::SUCCESS).map_err(Into::into)

@@ -17,7 +17,7 @@ use crate::proxy::{Listeners, Proxy};
 use crate::telemetry::{Health, Log, Telemetry};
 use crate::tls::{self, AppServer};
 use crate::tools::doctor;
-use crate::{admin, kubernetes, pki};
+use crate::{admin, pki};
 
 /// A hung resolver must leave threads for scrapes, probes and the state file.
 const MAX_BLOCKING_THREADS: usize = Dns::MAX_THREADS + 32;
@@ -103,6 +103,6 @@ fn open_app_ca(
     let (Some(path), Some(state_dir)) = (settings.app_ca_path(), &settings.state_dir) else { return Ok(None) };
     let ca = LocalCa::open(state_dir)?;
     AppBundle { path: path.clone(), original: None, mode: 0o644 }.keep(&ca.certificate_pem, identity, health)?;
-    kubernetes::keep_container_bundles(settings, &path, &ca.certificate_pem, identity, health)?;
+    pki::keep_container_bundles(settings, &path, &ca.certificate_pem, identity, health)?;
     Ok(Some(ca))
 }

@@ -1,30 +1,9 @@
-//! Adds the sidecar to pods, in manifests or at admission; captures through CNI; checks a cluster's pods.
+//! The three programs that run for Kubernetes, and what they share.
 
-mod admission;
-mod annotations;
-mod app_ca;
-mod app_ca_files;
-mod check;
 pub mod cni;
-mod containers;
-mod flags;
-mod identity;
-mod json;
-mod keys;
-mod manifests;
-mod mesh;
-mod overlay;
-mod pod;
-mod proxies;
-mod resources;
-mod server;
-mod settings;
-mod webhook_metrics;
-mod workload;
-mod yaml;
+pub mod inject;
+pub mod webhook;
 
-pub use app_ca_files::{copy_ca, keep_container_bundles};
-pub use check::{CheckSettings, check};
-pub use manifests::manifests;
-pub use server::webhook;
-pub use settings::{InjectSettings, WebhookSettings};
+mod flags;
+pub mod json;
+pub mod keys;

@@ -1,5 +1,6 @@
 //! The commands that people run to see what is going on, and the table that they print.
 
+pub mod check;
 pub mod doctor;
-pub mod report;
+mod report;
 pub mod tap;

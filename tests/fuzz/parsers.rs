@@ -7,7 +7,7 @@
 mod client_hello;
 #[path = "../../src/etcd/mod.rs"]
 mod etcd;
-#[path = "../../src/kubernetes/check/exposition.rs"]
+#[path = "../../src/tools/check/exposition.rs"]
 mod exposition;
 #[path = "../../src/protocol/tests/harness.rs"]
 mod harness;
@@ -17,7 +17,7 @@ mod net;
 mod post_handshake;
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;
-#[path = "../../src/kubernetes/yaml/mod.rs"]
+#[path = "../../src/kubernetes/inject/yaml/mod.rs"]
 mod yaml;
 
 use etcd::json::{Objects, Signature};

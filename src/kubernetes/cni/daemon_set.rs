@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use crate::kubernetes::containers::TOKEN_DIR;
+use crate::kubernetes::keys::TOKEN_DIR;
 use crate::net::http::send;
 use crate::pki::IdentityFile;
 

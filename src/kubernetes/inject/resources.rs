@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::keys::PREFIX;
+use crate::kubernetes::keys::PREFIX;
 
 #[derive(Default)]
 pub struct Resources {

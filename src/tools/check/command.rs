@@ -15,7 +15,7 @@ use super::installation::Installation;
 use super::pods::{self, Fleet};
 use super::{refusals, scrape};
 use crate::config::{Output, timeout};
-use crate::kubernetes::annotations::secret_name;
+use crate::kubernetes::inject::secret_name;
 use crate::kubernetes::keys::INJECT_LABEL;
 use crate::net::StopSignals;
 use crate::tools::report::{Check, Report, Status, Topic};
@@ -42,7 +42,7 @@ pub struct CheckSettings {
     timeout: Duration,
 }
 
-pub fn check(settings: &CheckSettings) -> Result<ExitCode, Box<dyn Error>> {
+pub fn run(settings: &CheckSettings) -> Result<ExitCode, Box<dyn Error>> {
     let checks = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         // So that the proxy never outlives this command.
         let mut stop_signals = StopSignals::catch()?;

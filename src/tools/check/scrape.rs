@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::api::{Api, text, title};
 use super::exposition::{label, series};
 use super::pods::is_unready;
-use crate::kubernetes::pod::sidecar_of;
+use crate::kubernetes::inject::sidecar_of;
 use crate::pki::{format_time, unix_now};
 use crate::telemetry::{Finding, FleetProblem, TlsReason};
 use crate::tools::report::{Check, Status, Topic};
@@ -81,7 +81,7 @@ fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kubernetes::containers::SIDECAR;
+    use crate::kubernetes::inject::SIDECAR;
 
     #[test]
     fn a_sidecar_that_cannot_be_asked_fails_if_it_is_not_ready() {

@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 
 use super::app_ca::{self, Bundles, FileCopy};
-use super::app_ca_files::COPIER_BINARY;
-use super::flags::Flags;
 use super::identity::read_only;
-use super::keys::STATE_DIR;
 use crate::config::APP_PROXIES_FILE;
+use crate::kubernetes::flags::Flags;
+use crate::kubernetes::keys::{STATE_DIR, TOKEN_DIR};
+use crate::pki::COPIER_BINARY;
 
 pub const INIT: &str = "etcd-sidecar-init";
 /// Also the name of its admin port, which the chart's PodMonitor scrapes.
@@ -17,7 +17,6 @@ pub const COPIER: &str = "etcd-sidecar-ca-";
 pub const STATE_VOLUME: &str = "etcd-sidecar-state";
 /// Empty. Kubernetes mounts no service-account token where a container has a mount already.
 pub const NO_TOKEN_VOLUME: &str = "etcd-sidecar-no-token";
-pub const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// What the added containers have in common.
 pub struct Common<'a> {

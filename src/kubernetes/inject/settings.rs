@@ -1,10 +1,9 @@
 //! What whoever injects decides. A pod's annotations cannot change the image or the uid.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use super::annotations::{Annotations, secret_name};
-use crate::config::{DEFAULT_PROXY_UID, LogFormat, RunSettings};
+use crate::config::DEFAULT_PROXY_UID;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct SidecarSettings {
@@ -43,28 +42,6 @@ pub struct InjectSettings {
 
     #[command(flatten)]
     pub sidecar: SidecarSettings,
-}
-
-#[derive(Clone, Debug, clap::Args)]
-pub struct WebhookSettings {
-    #[command(flatten)]
-    pub sidecar: SidecarSettings,
-
-    /// Where /inject, /healthz and /metrics are served: ADDR:PORT, or a port on all addresses
-    #[arg(long, value_name = "ADDR", default_value = "8443", value_parser = RunSettings::bind_address)]
-    pub bind: SocketAddr,
-
-    /// The webhook's own certificate, followed by any intermediates; reloaded when it changes
-    #[arg(long, value_name = "FILE", default_value = "/etc/etcd-sidecar/serving/tls.crt")]
-    pub serving_cert: PathBuf,
-
-    /// Private key of that certificate
-    #[arg(long, value_name = "FILE", default_value = "/etc/etcd-sidecar/serving/tls.key")]
-    pub serving_key: PathBuf,
-
-    /// Format of the log on standard error
-    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
-    pub log_format: LogFormat,
 }
 
 fn image(text: &str) -> Result<String, String> {

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::app_ca;
-use super::flags::{self, Flags, boolean, entries, quoting};
 use super::identity::{CaSource, IdentitySources};
-use super::keys::{CNI_POLICY, PREFIX, STATE_DIR};
 use super::resources::{Quantity, Resources};
 use crate::config::{InitSettings, RunSettings};
+use crate::kubernetes::flags::{self, Flags, boolean, entries, quoting};
+use crate::kubernetes::keys::{CNI_POLICY, PREFIX, STATE_DIR};
 use crate::net::ProxyAddress;
 
 const OWN: &str = "secret, secret-cacert, secret-cert, secret-key, ca-configmap, ca-secret, identity-volume, extra-secrets, \

@@ -4,8 +4,7 @@ use base64::Engine;
 use json_patch::Patch;
 use serde_json::{Value, json};
 
-use super::settings::SidecarSettings;
-use super::{mesh, pod};
+use crate::kubernetes::inject::{self, SidecarSettings};
 
 const VERSION: &str = "admission.k8s.io/v1";
 
@@ -55,21 +54,21 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, String
     if request["operation"] != "CREATE" || request["kind"]["kind"] != "Pod" || request["kind"]["group"] != "" {
         return Ok(Admitted::default());
     }
-    match (pod::opted_in(original)?, pod::unsupported_reason(original)) {
+    match (inject::opted_in(original)?, inject::unsupported_reason(original)) {
         (Some(false), _) => return Ok(Admitted::default()),
         // A namespace's label must not keep a node's agents from starting.
         (None, Some(reason)) => {
             return Ok(Admitted { patch: Patch::default(), warnings: vec![format!("not injected: {reason}")] });
         }
         // Whoever ran `inject` may have chosen another Secret or uid. But a mesh's webhook may have run since.
-        (_, None) if pod::is_injected(original) => {
+        (_, None) if inject::is_injected(original) => {
             let mut exempted = original.clone();
-            let warnings = mesh::exempt(&mut exempted);
+            let warnings = inject::exempt_mesh_proxies(&mut exempted);
             return Ok(Admitted { patch: json_patch::diff(original, &exempted), warnings });
         }
         _ => {}
     }
     let mut injected = original.clone();
-    let warnings = pod::inject(&mut injected, settings)?;
+    let warnings = inject::inject(&mut injected, settings)?;
     Ok(Admitted { patch: json_patch::diff(original, &injected), warnings })
 }

@@ -6,10 +6,9 @@ use serde_json::Value;
 
 use super::api::{text, title};
 use super::installation::Installation;
-use crate::kubernetes::containers::{INIT, SIDECAR};
+use crate::kubernetes::inject::{INIT, SIDECAR, opted_in, sidecar_of, unsupported_reason};
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{INJECT_LABEL, PREFIX};
-use crate::kubernetes::pod::{opted_in, sidecar_of, unsupported_reason};
 use crate::telemetry::FleetProblem;
 use crate::tools::report::{Check, Topic};
 

@@ -8,4 +8,4 @@ mod pods;
 mod refusals;
 mod scrape;
 
-pub use command::{CheckSettings, check};
+pub use command::{CheckSettings, run};

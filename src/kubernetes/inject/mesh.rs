@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::containers::{INIT, is_copier, variable};
-use super::flags::{Flags, entries};
-use super::json::{containers_of, run_as_user};
-use super::keys::CNI_POLICY;
+use crate::kubernetes::flags::{Flags, entries};
+use crate::kubernetes::json::{containers_of, run_as_user};
+use crate::kubernetes::keys::CNI_POLICY;
 
 const FLAG: &str = "exempt-uids";
 
@@ -23,7 +23,7 @@ const MESHES: [Mesh; 2] = [
 ];
 
 /// In a pod that has been injected, by whomever. Doing it again changes nothing. Returns warnings.
-pub fn exempt(pod: &mut Value) -> Vec<String> {
+pub fn exempt_mesh_proxies(pod: &mut Value) -> Vec<String> {
     let (mut uids, mut warnings) = (Vec::new(), Vec::new());
     for (mesh, uid) in MESHES.iter().filter_map(|mesh| Some((mesh, mesh.uid_in(pod)?))) {
         // A copier has the uid of the container that it reads for, and makes no connections.

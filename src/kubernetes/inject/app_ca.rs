@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::app_ca_files::bundle_path;
 use super::identity::read_only;
-use super::json::items;
-use super::keys::PREFIX;
-use super::overlay::mirror_name;
+use crate::kubernetes::json::items;
+use crate::kubernetes::keys::PREFIX;
+use crate::pki::{bundle_path, mirror_name};
 
 pub const VOLUME: &str = "etcd-sidecar-ca";
 pub const DIR: &str = "/var/run/etcd-sidecar";

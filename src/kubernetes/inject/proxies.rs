@@ -5,9 +5,9 @@
 
 use serde_json::{Value, json};
 
-use super::json::items;
-use super::keys::PREFIX;
 use crate::config::APP_PROXY_PREFIX;
+use crate::kubernetes::json::items;
+use crate::kubernetes::keys::PREFIX;
 use crate::net::ProxyAddress;
 
 /// gRPC clients read the `https` ones even for a plaintext endpoint.

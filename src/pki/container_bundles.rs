@@ -1,4 +1,4 @@
-//! Fills the volume that `app_ca` mounts: a bundle for each container's own CA file, and the mirrors that link to them.
+//! Fills the volume that injection mounts in the app: a bundle for each container's own CA file, and the mirrors that link to them.
 
 use std::error::Error;
 use std::fs;
@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use tokio::sync::watch;
 
 use super::overlay::{keep_mirrored, mirror_name};
+use super::{AppBundle, Identities};
 use crate::config::RunSettings;
-use crate::pki::{AppBundle, Identities};
 use crate::telemetry::Health;
 
 /// Where the sidecar puts its binary, from the top of the volume.

@@ -16,7 +16,7 @@ use super::yaml;
 const MAX_FILE: u64 = 32 * 1024 * 1024;
 
 /// Writes nothing unless every document is good, so that a pipe to kubectl applies all or none.
-pub fn manifests(settings: &InjectSettings) -> Result<(), Box<dyn Error>> {
+pub fn run(settings: &InjectSettings) -> Result<(), Box<dyn Error>> {
     let mut files = Vec::new();
     for path in &settings.files {
         let source = if path == Path::new("-") { "standard input".to_owned() } else { format!("{path:?}") };

@@ -4,10 +4,9 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::api::{Api, text, title};
-use crate::kubernetes::containers::INIT;
+use crate::kubernetes::inject::{INIT, sidecar_of};
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, PREFIX};
-use crate::kubernetes::pod::sidecar_of;
 use crate::telemetry::FleetProblem;
 use crate::tools::report::{Check, Topic};
 

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::json::items;
-use super::keys::{INJECT_LABEL, PREFIX};
 use super::pod;
 use super::settings::SidecarSettings;
+use crate::kubernetes::json::items;
+use crate::kubernetes::keys::{INJECT_LABEL, PREFIX};
 
 /// The `apiVersion` and `kind` of an object that states none, as the items of a PodList may.
 pub type Implied = (String, String);

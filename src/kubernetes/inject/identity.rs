@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::flags::Flags;
-use super::keys::PREFIX;
+use crate::kubernetes::flags::Flags;
+use crate::kubernetes::keys::PREFIX;
 
 pub const TLS_VOLUME: &str = "etcd-sidecar-tls";
 pub const TRUST_VOLUME: &str = "etcd-sidecar-trust";

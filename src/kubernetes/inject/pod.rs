@@ -6,13 +6,14 @@ use super::annotations::Annotations;
 use super::app_ca::{Bundles, MountError};
 use super::containers::{self, COPIER, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLUME, Sidecar};
 use super::identity::{EXTRA_VOLUME, TLS_VOLUME, TRUST_VOLUME};
-use super::json::{containers_of, items, run_as_user};
-use super::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, PREFIX};
 use super::proxies::Proxies;
 use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
-use super::{app_ca, flags, mesh, proxies};
+use super::{app_ca, mesh, proxies};
 use crate::config::{AppTls, InitSettings, RunSettings};
+use crate::kubernetes::flags;
+use crate::kubernetes::json::{containers_of, items, run_as_user};
+use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, PREFIX};
 
 /// Here and below, a name that ends in `-` stands for all that start with it.
 const CONTAINERS: [&str; 3] = [INIT, SIDECAR, COPIER];
@@ -87,7 +88,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     pod["spec"]["volumes"] = Value::Array(volumes);
     pod["metadata"]["labels"][INJECTED_LABEL] = json!("true");
     set_policy(pod, policy);
-    warnings.extend(mesh::exempt(pod));
+    warnings.extend(mesh::exempt_mesh_proxies(pod));
     Ok(warnings)
 }
 

@@ -1,4 +1,4 @@
-//! The `webhook` command: HTTPS for the API server, with a certificate that follows its files.
+//! Serves HTTPS to the API server, and reloads the serving certificate when its files change.
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -21,8 +21,9 @@ use tokio::time;
 use tokio_rustls::TlsAcceptor;
 
 use super::admission;
-use super::settings::{SidecarSettings, WebhookSettings};
-use super::webhook_metrics::WebhookMetrics;
+use super::metrics::WebhookMetrics;
+use super::settings::WebhookSettings;
+use crate::kubernetes::inject::SidecarSettings;
 use crate::net::{Listener, StopSignals};
 use crate::pki::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
 use crate::telemetry::{Health, Log};
@@ -47,7 +48,7 @@ struct Webhook {
     budget: Semaphore,
 }
 
-pub fn webhook(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
+pub fn run(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(settings))
 }
 

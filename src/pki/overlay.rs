@@ -8,8 +8,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use super::on_change;
 use crate::config::Overlay;
-use crate::pki::on_change;
 use crate::telemetry::Health;
 
 /// Where each link leads, by its path.

@@ -1,0 +1,22 @@
+//! Adds the sidecar to a pod (start at `pod.rs`). The `inject` command does that to manifests, and the webhook at
+//! admission.
+
+mod annotations;
+mod app_ca;
+mod containers;
+mod identity;
+mod manifests;
+mod mesh;
+mod pod;
+mod proxies;
+mod resources;
+mod settings;
+mod workload;
+mod yaml;
+
+pub use annotations::secret_name;
+pub use containers::{INIT, SIDECAR};
+pub use manifests::run;
+pub use mesh::exempt_mesh_proxies;
+pub use pod::{inject, is_injected, opted_in, sidecar_of, unsupported_reason};
+pub use settings::{InjectSettings, SidecarSettings};

@@ -1,0 +1,9 @@
+//! The `webhook` command: a mutating admission webhook that injects the sidecar.
+
+mod admission;
+mod metrics;
+mod server;
+mod settings;
+
+pub use server::run;
+pub use settings::WebhookSettings;

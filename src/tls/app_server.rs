@@ -137,14 +137,12 @@ impl ClientCertVerifier for AnyClient {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pki::Identity;
 
     #[test]
     fn a_leaf_has_the_members_names_and_the_dialled_address_and_leaves_are_bounded() {
         let directory = tempfile::tempdir().unwrap();
         let server = AppServer::new(LocalCa::open(directory.path()).unwrap(), false);
-        let member =
-            Certificate { dns_names: vec!["*.etcd.svc".into()], ..Identity::self_signed().leaf().unwrap().clone() };
+        let member = Certificate::for_names(&["*.etcd.svc"]);
         let leaf = |dialled: [u8; 4]| server.connection(&member, dialled.into(), None).unwrap().1;
         let names = |dialled| Certificate::parse(&leaf(dialled).cert[0]).unwrap().names();
         assert_eq!(names([10, 0, 0, 1]), "DNS:*.etcd.svc, IP:10.0.0.1");

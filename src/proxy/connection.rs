@@ -15,8 +15,8 @@ use crate::telemetry::Finding;
 use crate::tls::ClientHello;
 
 const TLS_HANDSHAKE: u8 = 0x16;
-/// For a hello that passes through. Its SNI serves only to find other addresses, so it is not waited for long.
-const SNI_TIMEOUT: Duration = Duration::from_millis(100);
+/// For a hello that passes through. Its SNI serves only to find other addresses, so only the bytes that have come are read.
+const SNI_TIMEOUT: Duration = Duration::ZERO;
 
 /// Takes the app to a member. `first_bytes` are those that were read from it already.
 pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, route: Route<'_>, mut first_bytes: Vec<u8>) -> Outcome {

@@ -104,7 +104,13 @@ fn aliases_a_listener_and_doctor_reach_each_member() {
             "{flags}"
         );
         sidecar.expect_some("findings_total kind=ambiguous_address");
-        assert_eq!(answerers("for i in {1..9}; do etcdctl endpoint status -w json; done"), all, "{flags}");
+        // Connections take turns, but a member that is slow to answer is passed over. `etcdctl endpoint status` would
+        // not do: it opens two connections at once, and which of them gets which turn is a race.
+        let mut reached = BTreeSet::new();
+        crate::lab::eventually(|| {
+            reached.extend(answerers("curl -fsS 127.0.0.1:2379/v3/maintenance/status -d '{}'"));
+            (reached == all).then_some(()).ok_or(format!("{flags}: {reached:?}"))
+        });
         sidecar.expect("findings_total kind=cluster_mismatch", 0);
         sidecar.expect("connect_errors_total", 0);
         sidecar.expect("findings_total kind=unresolvable_member", 0);

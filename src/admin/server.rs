@@ -83,7 +83,7 @@ async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -
         }
         "/members" => (StatusCode::OK, JSON, members(proxy)),
         "/settings" => (StatusCode::OK, JSON, pretty(&Published::of(&proxy.settings))),
-        "/status" => (StatusCode::OK, JSON, pretty(&Status::of(proxy))),
+        "/status" => (StatusCode::OK, JSON, pretty(&Status::of(proxy, proxy.is_captured().await))),
         "/checkup" => (StatusCode::OK, JSON, checkup(admin).await),
         _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz, /members, /settings, /status or /checkup"),
     };
@@ -129,7 +129,7 @@ fn members(proxy: &Proxy) -> String {
 
 async fn checkup(admin: &Admin) -> String {
     let (proxy, checkup) = (admin.proxy.clone(), admin.checkup);
-    let examine = move || checkup(&proxy.settings.cluster, &|| Status::of(&proxy));
+    let examine = move || checkup(&proxy.settings.cluster, &|| Status::of(&proxy, false));
     admin.checkups.fresh((), Duration::ZERO, || async { spawn_blocking(examine).await.unwrap_or_default() }).await
 }
 

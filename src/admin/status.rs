@@ -12,6 +12,8 @@ use crate::telemetry::{Counted, printable};
 pub struct Status {
     pub settings: Published,
     pub ktls_enabled: bool,
+    /// Whether the rules capture the sidecar's own connections, so that it can reach no member.
+    pub is_captured: bool,
     pub members: Vec<Listing>,
     pub counted: Vec<Counted>,
 }
@@ -30,10 +32,11 @@ pub struct MemberRow {
 }
 
 impl Status {
-    pub fn of(proxy: &Proxy) -> Self {
+    pub fn of(proxy: &Proxy, is_captured: bool) -> Self {
         Self {
             settings: Published::of(&proxy.settings),
             ktls_enabled: proxy.telemetry.ktls_enabled(),
+            is_captured,
             members: proxy.discovery.registry.listings(),
             counted: proxy.telemetry.counted(),
         }

@@ -67,6 +67,12 @@ impl Proxy {
         }
     }
 
+    /// Whether the rules capture the sidecar's own uid.
+    pub async fn is_captured(&self) -> bool {
+        let Some(rules) = &self.urls.capture else { return false };
+        rules.observe().await.is_ok_and(|rules| rules.own_uid_is_captured)
+    }
+
     /// Whether `--listen` or an alias is at this address.
     pub(super) fn listens_at(&self, address: SocketAddr) -> bool {
         self.settings.listen.contains(&address) || self.discovery.registry.alias_at(address).is_some()

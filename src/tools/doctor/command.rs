@@ -54,6 +54,11 @@ async fn diagnose(settings: &DoctorSettings) -> Vec<Check> {
     };
     let pod = Pod::observe(&shared.capture, settings.no_capture, sidecar);
     let (pod, examination) = match stand_in(shared, sidecar.ok()).await {
+        _ if sidecar.is_ok_and(|sidecar| sidecar.status.is_captured) => {
+            let check =
+                Check::new(Topic::Members, "", "the sidecar cannot reach them while it is captured").not_checked();
+            (pod.await, Examination { checks: vec![check], ..Examination::default() })
+        }
         Some(sidecar) => tokio::join!(pod, ask(sidecar)),
         None => {
             let evidence = Evidence::gather(&shared.cluster, sidecar.ok().map(|sidecar| &sidecar.status));

@@ -98,7 +98,7 @@ impl<'a> Pod<'a> {
     fn capture_check(&self) -> Check {
         let check = |detail: &str| Check::new(Topic::Capture, "", detail);
         match &self.capture {
-            Capture::InEffect(rules) if rules.own_uid_is_captured && self.sidecar.is_ok_and(Sidecar::has_own_uid) => {
+            Capture::InEffect(_) if self.sidecar.is_ok_and(|sidecar| sidecar.status.is_captured) => {
                 check("the sidecar's own connections are captured").failing(Diagnosis::SidecarCaptured.cause())
             }
             Capture::InEffect(rules) if !rules.flags_match => {

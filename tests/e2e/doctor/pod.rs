@@ -135,8 +135,8 @@ fn a_sidecar_under_the_wrong_uid() {
     let _cluster = lab.cluster(1);
     sh("etcd-sidecar init --proxy-uid 7").ok();
     let _sidecar = Sidecar::run_as(2379, "", "--endpoints $M0");
-    doctor_with(AS_SIDECAR, "").raises(&["fail loop", "fail sidecar_captured"]);
-    doctor("").says("fail tcp", "loop");
+    doctor_with(AS_SIDECAR, "").raises(&["fail sidecar_captured"]);
+    doctor("").raises(&["fail sidecar_captured"]);
 }
 
 #[test]
@@ -144,8 +144,10 @@ fn rules_that_leave_etcd_out() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
     for (flag, why) in [("--etcd-ports=4001", "--etcd-ports"), ("--exclude-cidrs=10.79.0.0/24", "--exclude-cidrs")] {
-        let _sidecar = lab.sidecar(&format!("{flag} --endpoints=$M0"));
-        doctor_with(AS_SIDECAR, "").raises(&["fail not_captured"]).says("fail capture 10.79.0.10:2379", why);
+        let _sidecar = lab.sidecar(flag);
+        doctor_with(AS_SIDECAR, "--endpoints $M0")
+            .raises(&["fail not_captured"])
+            .says("fail capture 10.79.0.10:2379", why);
     }
 }
 

@@ -125,7 +125,7 @@ fn real_clients_read_and_wait_where_v2_is_off_and_cannot_write() {
 #[test]
 fn the_recipes_for_curl_and_v2_run_as_written() {
     let lab = Lab::new();
-    let cluster = lab.cluster_with(grpc_only());
+    let cluster = lab.cluster_with(crate::lab::ClusterPlan { names: &["10.79.0.10", "etcd-0.example"], ..grpc_only() });
     cluster.enable_auth();
     lab.set_hosts("10.79.0.10 etcd-0.example");
     let _sidecar = lab.sidecar("--translate=json,v2");

@@ -19,13 +19,21 @@ pub struct StateError {
     pub source: io::Error,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum FormatError {
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error("it has format version {found}, and this release reads {supported}")]
+    Version { found: String, supported: u64 },
+}
+
 pub enum Loaded<T> {
     Missing,
     Whole(T),
     Damaged { problem: String, moved_to: PathBuf },
 }
 
-pub fn load<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, String>) -> io::Result<Loaded<T>> {
+pub fn load<T, E: ToString>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, E>) -> io::Result<Loaded<T>> {
     path.parent().map(fs::create_dir_all).transpose()?;
     let mut bytes = Vec::new();
     match File::open(path) {
@@ -36,7 +44,7 @@ pub fn load<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, String>) -> i
         let mut names = (1..).map(|number: u64| with_suffix(path, &format!(".damaged-{number}")));
         let moved_to = names.find(|name| !name.exists()).unwrap_or_default();
         fs::rename(path, &moved_to)?;
-        Ok(Loaded::Damaged { problem, moved_to })
+        Ok(Loaded::Damaged { problem: problem.to_string(), moved_to })
     })
 }
 
@@ -53,12 +61,12 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
 }
 
 /// Reads a JSON object, if its `version` is this one.
-pub fn parse_versioned<T: DeserializeOwned>(bytes: &[u8], version: u64) -> Result<T, String> {
-    let contents: serde_json::Value = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+pub fn parse_versioned<T: DeserializeOwned>(bytes: &[u8], version: u64) -> Result<T, FormatError> {
+    let contents: serde_json::Value = serde_json::from_slice(bytes)?;
     if contents["version"] != version {
-        return Err(format!("it has format version {}, and this release reads {version}", contents["version"]));
+        return Err(FormatError::Version { found: contents["version"].to_string(), supported: version });
     }
-    serde_json::from_value(contents).map_err(|error| error.to_string())
+    Ok(serde_json::from_value(contents)?)
 }
 
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {

@@ -9,8 +9,16 @@ use crate::telemetry::{Cause, Diagnosis, Finding};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Listening with an identity is a given by now.
-pub async fn check(proxy: &Proxy) -> Result<(), String> {
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}: {detail}; {fix}")]
+pub struct NotReady {
+    cause: &'static str,
+    detail: String,
+    fix: &'static str,
+}
+
+/// Checks only capture: the admin port is not served until the identity is loaded and the listeners are bound.
+pub async fn check(proxy: &Proxy) -> Result<(), NotReady> {
     if proxy.settings.no_capture {
         return Ok(());
     }
@@ -20,10 +28,10 @@ pub async fn check(proxy: &Proxy) -> Result<(), String> {
         }
         Ok(rules) if rules.flags_match => return Ok(()),
         Ok(_) => (Finding::CaptureFlagsDiffer.cause(), "some etcd traffic may leave in plaintext".to_owned()),
-        Err(problem) => (Diagnosis::CaptureMissing.cause(), problem),
+        Err(problem) => (Diagnosis::CaptureMissing.cause(), problem.to_string()),
     };
     if proxy.telemetry.may_log("not_ready", label, LOG_INTERVAL).is_some() {
         tracing::warn!(reason = label, detail, fix, "not ready: {cause}");
     }
-    Err(format!("{cause}: {detail}; {fix}"))
+    Err(NotReady { cause, detail, fix })
 }

@@ -1,6 +1,7 @@
 //! The admin port's routes.
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -67,10 +68,7 @@ async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Ad
 async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -> Response<Full<Bytes>> {
     let proxy = &admin.proxy;
     let text = |status, body: &str| (status, TEXT, format!("{body}\n"));
-    let verdict = |checked: Result<(), String>| match checked {
-        Ok(()) => text(StatusCode::OK, "ok"),
-        Err(problem) => text(StatusCode::SERVICE_UNAVAILABLE, &problem),
-    };
+
     let (status, content_type, body) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             text(StatusCode::METHOD_NOT_ALLOWED, "use GET")
@@ -88,6 +86,13 @@ async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -
         _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz, /members, /settings, /status or /checkup"),
     };
     reply(status, content_type, body.into())
+}
+
+fn verdict(checked: Result<(), impl Display>) -> (StatusCode, &'static str, String) {
+    match checked {
+        Ok(()) => (StatusCode::OK, TEXT, "ok\n".to_owned()),
+        Err(problem) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{problem}\n")),
+    }
 }
 
 fn reply(status: StatusCode, content_type: &'static str, body: Bytes) -> Response<Full<Bytes>> {

@@ -23,13 +23,20 @@ pub const ONLY_LISTED_UIDS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 4);
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the canary at {canary} did not reach the sidecar ({problem})")]
+pub struct Missed {
+    pub(super) canary: SocketAddr,
+    pub(super) problem: String,
+}
+
 /// Captured only if the uid is in `--capture-uids`, or without that flag, in `--exempt-uids`.
 pub fn of_listed_uid(uid: u32) -> Ipv4Addr {
     loopback_for([format!("uid {uid}")])
 }
 
 /// Whether the canary reaches the sidecar. An error means that there is no telling.
-pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<bool, String> {
+pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<bool, Missed> {
     use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
     let canary = SocketAddr::new(ip.into(), port);
     let probe = async {
@@ -47,11 +54,7 @@ pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<bool, String> {
         Ok(Err(error)) => error.to_string(),
         Err(_) => "no answer".to_owned(),
     };
-    Err(miss(canary, &problem))
-}
-
-pub(super) fn miss(canary: SocketAddr, problem: &str) -> String {
-    format!("the canary at {canary} did not reach the sidecar ({problem})")
+    Err(Missed { canary, problem })
 }
 
 /// Whether the rules are in place while no sidecar listens. Both that and having no rules make the

@@ -13,6 +13,6 @@ mod watch;
 
 pub use destination::original_destination;
 pub use install::{dry_run, install, is_installed, remove};
-pub use monitor::{Monitor, Observed};
+pub use monitor::{Monitor, NotInEffect, Observed};
 pub use policy::{Policy, Verdict};
 pub use watch::{stop_watching, watch};

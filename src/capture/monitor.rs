@@ -23,14 +23,22 @@ pub struct Observed {
     own_addresses: Vec<IpAddr>,
 }
 
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum NotInEffect {
+    #[error(transparent)]
+    Canary(#[from] canary::Missed),
+    #[error(transparent)]
+    Interfaces(#[from] Arc<std::io::Error>),
+}
+
 impl Observed {
-    /// An error says why capture is not in effect.
-    pub async fn now(settings: &CaptureSettings) -> Result<Self, String> {
-        let listed = tokio::task::spawn_blocking(own_addresses).await.map_err(|error| error.to_string())?;
-        let (own_addresses, port) = (listed.map_err(|error| error.to_string())?, settings.canary_port());
+    pub async fn now(settings: &CaptureSettings) -> Result<Self, NotInEffect> {
+        let listed = tokio::task::spawn_blocking(own_addresses).await.unwrap_or_else(|error| Err(error.into()));
+        let (own_addresses, port) = (listed.map_err(Arc::new)?, settings.canary_port());
         for ip in loopbacks(&own_addresses) {
             if !canary::probe(ip, port).await? {
-                return Err(canary::miss(SocketAddr::new(ip, port), "the connection was refused"));
+                let problem = "the connection was refused".to_owned();
+                return Err(canary::Missed { canary: SocketAddr::new(ip, port), problem }.into());
             }
         }
         let answers = |ip| canary::probe(ip, port);
@@ -58,7 +66,7 @@ impl Observed {
 /// Keeps a recent observation, for callers that come often.
 pub struct Monitor {
     settings: Arc<CaptureSettings>,
-    observed: Cache<(), Result<Observed, String>>,
+    observed: Cache<(), Result<Observed, NotInEffect>>,
     captured_uids: Cache<Option<u32>, bool>,
 }
 
@@ -85,7 +93,7 @@ impl Monitor {
         self.captured_uids.fresh(uid, OBSERVATION_TTL, ask).await
     }
 
-    pub async fn observe(&self) -> Result<Observed, String> {
+    pub async fn observe(&self) -> Result<Observed, NotInEffect> {
         let settings = self.settings.clone();
         self.observed.fresh((), OBSERVATION_TTL, || async move { Observed::now(&settings).await }).await
     }

@@ -63,7 +63,7 @@ pub fn main() -> ExitCode {
     }
     let command = match parse() {
         Ok(command) => command,
-        Err(problem) => return fail(&problem, USAGE),
+        Err(problem) => return fail(&problem.to_string(), USAGE),
     };
     let done = match command {
         Command::Init(settings) => init(settings),
@@ -122,7 +122,7 @@ fn parser() -> clap::Command {
     Command::command().mut_subcommands(|command| command.mut_args(with_variable))
 }
 
-fn parse() -> Result<Command, String> {
+fn parse() -> Result<Command, Box<dyn Error>> {
     let parsed = parser().try_get_matches().and_then(|matches| Command::from_arg_matches(&matches));
     let command = parsed.map_err(|error| match error.kind() {
         clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => error.exit(),

@@ -169,6 +169,7 @@ impl Connector {
     pub async fn request(&self, target: &Target, path: &str, body: &str, limit: usize) -> Result<Reply, String> {
         let (connected, _) = self.connect(target, Protocol::Http1).await.map_err(|failure| failure.to_string())?;
         let fetching = fetch(LinkStream::new(connected.link).0, target.at.address, path, body, limit);
+        let fetching = async { fetching.await.map_err(|error| error.to_string()) };
         time::timeout(self.timeout, fetching).await.unwrap_or_else(|_| Err(format!("no reply in {:?}", self.timeout)))
     }
 

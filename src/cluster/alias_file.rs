@@ -77,7 +77,8 @@ impl AliasFile {
 }
 
 fn parse(bytes: &[u8]) -> Result<Vec<Entry>, String> {
-    let Contents::<Vec<Entry>> { aliases, .. } = state::parse_versioned(bytes, VERSION)?;
+    let Contents::<Vec<Entry>> { aliases, .. } =
+        state::parse_versioned(bytes, VERSION).map_err(|error| error.to_string())?;
     match aliases.iter().any(|entry| entry.port == 0 || entry.member.id == MemberId::NONE) {
         true => Err("an alias has no port or no member".to_owned()),
         false => Ok(aliases),

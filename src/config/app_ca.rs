@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::net::BadValue;
+
 #[derive(Clone, Debug, clap::Args)]
 pub struct AppCaSettings {
     /// More bundles to write beside --app-ca-file, each with the certificates of an app's FILE; set by injection
@@ -20,14 +22,12 @@ pub struct ContainerBundle {
     pub original: Option<PathBuf>,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("expected NAME or NAME:FILE, with a NAME of letters, digits and `-`")]
-struct BadBundle;
-
 impl ContainerBundle {
-    fn parse(text: &str) -> Result<Self, BadBundle> {
+    fn parse(text: &str) -> Result<Self, BadValue> {
         let (name, original) = text.split_once(':').map_or((text, None), |(name, file)| (name, Some(file.into())));
         let is_valid = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-        is_valid.then(|| Self { name: name.to_owned(), original }).ok_or(BadBundle)
+        is_valid
+            .then(|| Self { name: name.to_owned(), original })
+            .ok_or(BadValue::Expected("NAME or NAME:FILE, with a NAME of letters, digits and `-`"))
     }
 }

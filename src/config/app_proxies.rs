@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-use super::CaptureSettings;
+use super::{CaptureSettings, SettingError};
 use crate::net::ProxyAddress;
 
 /// Followed by a number and the name of the app's variable, as in `ETCD_SIDECAR_APP_PROXY_0_HTTP_PROXY`.
@@ -18,7 +18,7 @@ pub enum UncapturedProxy {
         "the proxy in the app's {variable} is not captured ({problem}), so etcd requests sent to it are not \
          encrypted: add etcd's hosts to NO_PROXY and no_proxy"
     )]
-    Unusable { variable: String, problem: String },
+    Unusable { variable: String, problem: SettingError },
     #[error(
         "the app's {variable} has changed to {} since the rules were made: recreate the pod to capture that proxy",
         proxy.0
@@ -64,7 +64,7 @@ impl CaptureSettings {
         crate::state::replace(&path, urls.as_bytes(), 0o644).map_err(|source| RecordError { path, source })
     }
 
-    fn add_proxy(&mut self, url: &str) -> Result<ProxyAddress, String> {
+    fn add_proxy(&mut self, url: &str) -> Result<ProxyAddress, SettingError> {
         let proxy = ProxyAddress::parse(url)?;
         if !self.http_proxy.contains(&proxy) {
             self.http_proxy.push(proxy.clone());

@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 
-use crate::net::{ProxyAddress, port};
+use super::Conflict;
+use crate::net::{BadValue, ProxyAddress, port};
 
 /// The uid that the rules exempt unless told otherwise.
 pub const DEFAULT_PROXY_UID: u32 = 2379;
@@ -41,28 +42,23 @@ pub struct CaptureSettings {
 
 impl CaptureSettings {
     /// Reads a network, or one address.
-    pub fn cidr(text: &str) -> Result<IpNet, String> {
+    pub fn cidr(text: &str) -> Result<IpNet, BadValue> {
         let text = text.trim();
         text.parse::<IpNet>()
             .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
             .map(|net| net.trunc())
-            .map_err(|_| "expected a network such as 10.0.0.0/8, or an address".to_owned())
+            .map_err(|_| BadValue::Expected("a network such as 10.0.0.0/8, or an address"))
     }
 
     /// Refuses flags that contradict each other.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Conflict> {
         let own = [self.capture_port, self.canary_port()];
         if let Some(port) = self.etcd_ports.iter().find(|port| own.contains(port)) {
-            return Err(format!(
-                "--etcd-ports holds {port}, which --capture-port {} needs: choose another --capture-port",
-                self.capture_port
-            ));
+            return Err(Conflict::CapturePort { port: *port, capture_port: self.capture_port });
         }
         let clashes = |port| self.etcd_ports.contains(port) || own.contains(port);
         match self.http_proxy.iter().find(|proxy| clashes(&proxy.0.port)) {
-            Some(ProxyAddress(proxy)) => Err(format!(
-                "--http-proxy {proxy} uses a port of --etcd-ports or --capture-port, so its traffic cannot be told from etcd's"
-            )),
+            Some(ProxyAddress(proxy)) => Err(Conflict::ProxyPort(proxy.clone())),
             None => Ok(()),
         }
     }
@@ -128,15 +124,12 @@ pub struct InitSettings {
 }
 
 impl InitSettings {
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Conflict> {
         if self.capture_uids.contains(&self.proxy_uid) {
-            return Err(format!(
-                "--capture-uids holds {}, the --proxy-uid, which is never captured: run the app and the sidecar as different users",
-                self.proxy_uid
-            ));
+            return Err(Conflict::ProxyUidCaptured(self.proxy_uid));
         }
         if let Some(uid) = self.capture_uids.iter().find(|uid| self.exempt_uids.contains(uid)) {
-            return Err(format!("--capture-uids and --exempt-uids both hold {uid}: take it out of one"));
+            return Err(Conflict::UidCapturedAndExempt(*uid));
         }
         self.capture.check()
     }

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use rustls::pki_types::ServerName;
 
-use crate::net::HostPort;
+use super::Conflict;
+use crate::net::{BadValue, HostPort};
 
 /// With the default one, as many as there may be clusters.
-const MAX_EXTRA_IDENTITIES: usize = 15;
+pub(super) const MAX_EXTRA_IDENTITIES: usize = 15;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -51,16 +52,16 @@ impl ClusterSettings {
         [IdentitySource { name: String::new(), cacert, cert, key, pair_is_optional }].into_iter().chain(extra).collect()
     }
 
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Conflict> {
         if self.extra_identities.len() > MAX_EXTRA_IDENTITIES {
-            return Err(format!("--extra-identities takes at most {MAX_EXTRA_IDENTITIES} folders"));
+            return Err(Conflict::TooManyIdentities);
         }
         let names: HashSet<_> = self.identities().into_iter().map(|source| source.name).collect();
         match names.len() > self.extra_identities.len() {
             true => Ok(()),
-            false => {
-                Err("each of --extra-identities must end in a name of its own, which becomes its label".to_owned())
-            }
+            false => Err(Conflict::Flags(
+                "each of --extra-identities must end in a name of its own, which becomes its label",
+            )),
         }
     }
 }
@@ -93,7 +94,7 @@ pub struct IdentityFiles {
     pub key: PathBuf,
 }
 
-pub fn server_name(text: &str) -> Result<ServerName<'static>, String> {
+pub fn server_name(text: &str) -> Result<ServerName<'static>, BadValue> {
     ServerName::try_from(text.trim().to_owned())
-        .map_err(|_| "expected a DNS name or an IP address, with no scheme, port or wildcard".to_owned())
+        .map_err(|_| BadValue::Expected("a DNS name or an IP address, with no scheme, port or wildcard"))
 }

@@ -4,6 +4,7 @@ mod app_ca;
 mod app_proxies;
 mod capture;
 mod cluster;
+mod error;
 mod run;
 mod shared;
 
@@ -11,6 +12,7 @@ pub use app_ca::AppCaSettings;
 pub use app_proxies::{APP_PROXIES_FILE, APP_PROXY_PREFIX, UncapturedProxy};
 pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings, loopback_for};
 pub use cluster::{ClusterSettings, IdentitySource};
+pub use error::{Conflict, SettingError};
 pub use run::{AppIdentity, AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};
 pub use shared::{Published, SharedSettings};
 

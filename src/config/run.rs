@@ -5,12 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use super::{AppCaSettings, CaptureSettings, ClusterSettings};
-use crate::net::{HostPort, port};
+use super::{AppCaSettings, CaptureSettings, ClusterSettings, Conflict};
+use crate::net::{BadValue, HostPort, port};
 
 /// 0.15 is where etcd's own alert on slow calls fires.
 const LATENCY_BUCKETS: &str = "0.0001,0.00025,0.0005,0.001,0.0025,0.005,0.01,0.025,0.05,0.1,0.15,0.25,0.5,1,2.5,5,10";
-const MAX_BUCKETS: usize = 64;
+pub(super) const MAX_BUCKETS: usize = 64;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RunSettings {
@@ -110,44 +110,41 @@ pub struct RunSettings {
 
 impl RunSettings {
     /// Refuses flags that contradict each other.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Conflict> {
         if self.no_capture && self.listen.is_empty() {
-            return Err("--no-capture needs --listen, or no connection can arrive".to_owned());
+            return Err(Conflict::Flags("--no-capture needs --listen, or no connection can arrive"));
         }
         if self.no_capture && !self.capture.http_proxy.is_empty() {
-            return Err("--http-proxy needs capture: drop it or --no-capture".to_owned());
+            return Err(Conflict::Flags("--http-proxy needs capture: drop it or --no-capture"));
         }
         if !self.listen.is_empty() && self.cluster.endpoints.is_empty() {
-            return Err("--listen needs --endpoints, the members that it leads to".to_owned());
+            return Err(Conflict::Flags("--listen needs --endpoints, the members that it leads to"));
         }
         // Capturing the port unasked would not do: hosted etcd may be on 443, with everything else.
         let mut endpoints = self.cluster.endpoints.iter().filter(|_| self.listen.is_empty());
         if let Some(endpoint) = endpoints.find(|endpoint| !self.capture.etcd_ports.contains(&endpoint.port)) {
-            return Err(format!(
-                "--endpoints holds {endpoint}, but --etcd-ports lacks {}, so an app that dials it would send plaintext: \
-                 add that port to --etcd-ports for both init and run, or have the app dial a --listen address",
-                endpoint.port
-            ));
+            return Err(Conflict::EndpointNotCaptured(endpoint.clone()));
         }
         if self.app_tls == AppTls::Terminate && self.state_dir.is_none() {
-            return Err(
-                "--app-tls terminate needs --state-dir, since apps read their CA once and it must outlive restarts"
-                    .to_owned(),
-            );
+            return Err(Conflict::Flags(
+                "--app-tls terminate needs --state-dir, since apps read their CA once and it must outlive restarts",
+            ));
         }
         if self.app_tls == AppTls::Pass && (self.app_ca_file.is_some() || !self.app_ca_overlays.is_empty()) {
-            return Err("--app-ca-file and --app-ca-overlays need --app-tls terminate".to_owned());
+            return Err(Conflict::Flags("--app-ca-file and --app-ca-overlays need --app-tls terminate"));
         }
         if self.latency_buckets.len() > MAX_BUCKETS || !self.latency_buckets.is_sorted_by(|one, next| one < next) {
-            return Err(format!("--latency-buckets takes up to {MAX_BUCKETS} bounds, each above the one before"));
+            return Err(Conflict::Buckets);
         }
         if self.mode == Mode::L4 && !self.translate.is_empty() {
-            return Err("--translate needs --mode l7, since it reads every request".to_owned());
+            return Err(Conflict::Flags("--translate needs --mode l7, since it reads every request"));
         }
         let mut files =
             self.cluster.identities().into_iter().flat_map(|source| [source.cacert, source.cert, source.key]);
         if self.app_ca_path().is_some_and(|path| files.any(|file| is_same_file(&file, &path))) {
-            return Err("--app-ca-file is a file of the identity, which it would overwrite: name a new one".to_owned());
+            return Err(Conflict::Flags(
+                "--app-ca-file is a file of the identity, which it would overwrite: name a new one",
+            ));
         }
         let is_listener = |endpoint: &&HostPort| {
             self.listen.iter().any(|listen| {
@@ -155,9 +152,7 @@ impl RunSettings {
             })
         };
         if let Some(endpoint) = self.cluster.endpoints.iter().find(is_listener) {
-            return Err(format!(
-                "--endpoints holds {endpoint}, the sidecar's own --listen address: name etcd's members there"
-            ));
+            return Err(Conflict::EndpointIsListener(endpoint.clone()));
         }
         self.cluster.check().and(self.capture.check())
     }
@@ -169,7 +164,7 @@ impl RunSettings {
     }
 
     /// Reads an address to listen on. A port alone means every address, written `[::]`.
-    pub fn bind_address(text: &str) -> Result<SocketAddr, String> {
+    pub fn bind_address(text: &str) -> Result<SocketAddr, BadValue> {
         let text = text.trim();
         if let Ok(port) = port(text.strip_prefix(':').unwrap_or(text)) {
             return Ok((Ipv6Addr::UNSPECIFIED, port).into());
@@ -179,14 +174,16 @@ impl RunSettings {
         }
         match text.parse::<SocketAddr>() {
             Ok(address) if address.port() != 0 => Ok(address),
-            _ => Err("expected an IP address and a port, such as 127.0.0.1:2379".to_owned()),
+            _ => Err(BadValue::Expected("an IP address and a port, such as 127.0.0.1:2379")),
         }
     }
 
-    pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    pub fn listen_address(text: &str) -> Result<SocketAddr, BadValue> {
         match Self::bind_address(text)? {
             address if address.ip().is_loopback() => Ok(address),
-            _ => Err("expected a loopback address such as 127.0.0.1:2379, since whoever connects acts with the pod's identity".to_owned()),
+            _ => Err(BadValue::Expected(
+                "a loopback address such as 127.0.0.1:2379, since whoever connects acts with the pod's identity",
+            )),
         }
     }
 }
@@ -224,14 +221,14 @@ pub struct Overlay {
 }
 
 impl Overlay {
-    fn parse(text: &str) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, BadValue> {
         let is_inside = |file: &str| {
             !file.is_empty() && Path::new(file).components().all(|part| matches!(part, Component::Normal(_)))
         };
         let (volume, file) = text
             .split_once(':')
             .filter(|(_, file)| is_inside(file))
-            .ok_or("expected DIR:FILE, with a FILE inside DIR")?;
+            .ok_or(BadValue::Expected("DIR:FILE, with a FILE inside DIR"))?;
         Ok(Self { volume: volume.into(), file: file.into() })
     }
 }
@@ -261,24 +258,24 @@ fn is_same_file(one: &Path, other: &Path) -> bool {
     id(one).is_some_and(|one| id(other) == Some(one))
 }
 
-fn bucket(text: &str) -> Result<f64, String> {
+fn bucket(text: &str) -> Result<f64, BadValue> {
     let seconds = text.trim().parse().ok().or_else(|| Some(duration(text).ok()?.as_secs_f64()));
     seconds
         .filter(|seconds: &f64| seconds.is_finite() && *seconds > 0.0)
-        .ok_or_else(|| "expected seconds above zero, such as 0.05".to_owned())
+        .ok_or(BadValue::Expected("seconds above zero, such as 0.05"))
 }
 
 /// A day at most, so that adding it to a clock cannot overflow.
-fn duration(text: &str) -> Result<Duration, String> {
+fn duration(text: &str) -> Result<Duration, BadValue> {
     match humantime::parse_duration(text) {
         Ok(duration) if duration <= Duration::from_secs(86_400) => Ok(duration),
-        _ => Err("expected a duration of at most 24h, such as 500ms or 30s".to_owned()),
+        _ => Err(BadValue::Expected("a duration of at most 24h, such as 500ms or 30s")),
     }
 }
 
-pub fn timeout(text: &str) -> Result<Duration, String> {
+pub fn timeout(text: &str) -> Result<Duration, BadValue> {
     match duration(text)? {
-        Duration::ZERO => Err("expected a duration above zero".to_owned()),
+        Duration::ZERO => Err(BadValue::Expected("a duration above zero")),
         duration => Ok(duration),
     }
 }

@@ -5,7 +5,8 @@ use std::error::Error;
 
 use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
 
-use crate::config::{InitSettings, RunSettings};
+use crate::config::{Conflict, InitSettings, RunSettings};
+use crate::net::BadValue;
 use crate::telemetry::printable;
 
 /// Injection sets these itself, or they make no sense in a pod.
@@ -29,6 +30,26 @@ const UNSAFE: [&str; 14] = [
 /// Values by flag name, without the dashes. One that takes no value has `true`.
 pub type Flags = BTreeMap<String, String>;
 
+#[derive(Debug, thiserror::Error)]
+pub enum FlagError {
+    #[error(transparent)]
+    Value(#[from] BadValue),
+    #[error("{problem}, not {value:?}")]
+    Quoted { problem: String, value: String },
+    /// The first line of clap's message.
+    #[error("{0}")]
+    Usage(String),
+    #[error(transparent)]
+    Conflict(#[from] Conflict),
+}
+
+impl FlagError {
+    /// A parser's error, followed by the start of the value that it refused.
+    pub fn quoting(problem: impl ToString, value: &str) -> Self {
+        Self::Quoted { problem: problem.to_string(), value: value.chars().take(60).collect() }
+    }
+}
+
 fn command<T: Args>() -> Command {
     T::augment_args(Command::new("etcd-sidecar").no_binary_name(true))
 }
@@ -48,7 +69,7 @@ pub fn names() -> Vec<String> {
 }
 
 /// Sets a flag, if the command has it, once its own parser has taken `text`. Returns whether it has.
-pub fn set<T: Args>(flags: &mut Flags, name: &str, text: &str) -> Result<bool, String> {
+pub fn set<T: Args>(flags: &mut Flags, name: &str, text: &str) -> Result<bool, FlagError> {
     let Some(flag) = settable::<T>().find(|flag| flag.get_long() == Some(name)) else { return Ok(false) };
     let value = match flag.get_action() {
         _ if text.is_empty() => String::new(),
@@ -69,8 +90,8 @@ pub fn set<T: Args>(flags: &mut Flags, name: &str, text: &str) -> Result<bool, S
     Ok(true)
 }
 
-/// What the command will make of them.
-pub fn parse<T: Args + FromArgMatches>(flags: &Flags) -> Result<T, String> {
+/// Parses and checks the flags as the container's command will.
+pub fn parse<T: Args + FromArgMatches>(flags: &Flags, check: fn(&T) -> Result<(), Conflict>) -> Result<T, FlagError> {
     let command = command::<T>();
     let takes_none = |name: &str| {
         command
@@ -82,26 +103,24 @@ pub fn parse<T: Args + FromArgMatches>(flags: &Flags) -> Result<T, String> {
     };
     let arguments: Vec<_> = flags.iter().map(argument).collect();
     let parsed = command.try_get_matches_from(arguments).and_then(|matches| T::from_arg_matches(&matches));
-    parsed.map_err(|error| printable(error.to_string().lines().next().unwrap_or_default()))
+    let settings =
+        parsed.map_err(|error| FlagError::Usage(printable(error.to_string().lines().next().unwrap_or_default())))?;
+    check(&settings)?;
+    Ok(settings)
 }
 
-pub fn boolean(text: &str) -> Result<bool, String> {
-    text.parse().map_err(|_| "expected \"true\" or \"false\"".to_owned())
+pub fn boolean(text: &str) -> Result<bool, BadValue> {
+    text.parse().map_err(|_| BadValue::Expected("\"true\" or \"false\""))
 }
 
 pub fn entries(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim).filter(|entry| !entry.is_empty())
 }
 
-/// Adds the value to a complaint about it.
-pub fn quoting(problem: &str, value: &str) -> String {
-    format!("{problem}, not {:?}", value.chars().take(60).collect::<String>())
-}
-
-fn complaint(flag: &Arg, error: &clap::Error, value: &str) -> String {
+fn complaint(flag: &Arg, error: &clap::Error, value: &str) -> FlagError {
     let choices: Vec<_> = flag.get_possible_values().iter().map(|choice| choice.get_name().to_owned()).collect();
-    quoting(
-        &error.source().map_or_else(|| format!("expected one of {}", choices.join(", ")), ToString::to_string),
+    FlagError::quoting(
+        error.source().map_or_else(|| format!("expected one of {}", choices.join(", ")), ToString::to_string),
         value,
     )
 }

@@ -7,6 +7,15 @@ use http::uri::Authority;
 
 const ETCD_PORT: u16 = 2379;
 
+/// Why a flag's or an annotation's value cannot be parsed. It leaves the value out, since a URL may hold a password.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadValue {
+    #[error("expected {0}")]
+    Expected(&'static str),
+    #[error("only http:// proxies can be captured")]
+    ProxyScheme,
+}
+
 /// A DNS name in lower case, or an IP address without brackets, and a port.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct HostPort {
@@ -16,10 +25,10 @@ pub struct HostPort {
 
 impl HostPort {
     /// Reads an `--endpoints` entry. The scheme is ignored: members are always dialled with TLS.
-    pub fn endpoint(text: &str) -> Result<Self, String> {
+    pub fn endpoint(text: &str) -> Result<Self, BadValue> {
         let text = text.trim();
         let authority = split_url(text).map_or(text, |(_, authority)| authority);
-        Self::from_authority(authority, ETCD_PORT).ok_or_else(|| "expected HOST:PORT or https://HOST:PORT".to_owned())
+        Self::from_authority(authority, ETCD_PORT).ok_or(BadValue::Expected("HOST:PORT or https://HOST:PORT"))
     }
 
     /// Reads the host and port of an `http` or `https` URL.
@@ -93,23 +102,23 @@ impl From<SocketAddr> for NamedAddress {
 pub struct ProxyAddress(pub HostPort);
 
 impl ProxyAddress {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, BadValue> {
         let text = text.trim();
         let rest = match text.split_once("://") {
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => rest,
-            Some(_) => return Err("only http:// proxies can be captured".to_owned()),
+            Some(_) => return Err(BadValue::ProxyScheme),
             None => text,
         };
         // A password may hold any character, so the host starts after the last `@`.
         let authority = rest.rsplit('@').next().unwrap_or(rest).trim_end_matches('/');
-        HostPort::from_authority(authority, 80).map(Self).ok_or_else(|| "expected http://HOST:PORT".to_owned())
+        HostPort::from_authority(authority, 80).map(Self).ok_or(BadValue::Expected("http://HOST:PORT"))
     }
 }
 
-pub fn port(text: &str) -> Result<u16, String> {
+pub fn port(text: &str) -> Result<u16, BadValue> {
     match text.trim().parse() {
         Ok(port @ 1..) => Ok(port),
-        _ => Err("expected a port from 1 to 65535".to_owned()),
+        _ => Err(BadValue::Expected("a port from 1 to 65535")),
     }
 }
 

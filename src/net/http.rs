@@ -15,6 +15,18 @@ pub struct Reply {
     pub body: String,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Request(#[from] http::Error),
+    #[error(transparent)]
+    Protocol(#[from] hyper::Error),
+    #[error(transparent)]
+    Body(Box<dyn std::error::Error + Send + Sync>),
+    #[error("the reply is larger than {0} bytes")]
+    TooLarge(usize),
+}
+
 /// Makes one request on `stream`, and refuses a reply of more than `limit` bytes.
 pub async fn fetch(
     stream: impl AsyncRead + AsyncWrite + Unpin,
@@ -22,7 +34,7 @@ pub async fn fetch(
     path: &str,
     body: &str,
     limit: usize,
-) -> Result<Reply, String> {
+) -> Result<Reply, Error> {
     let request = Request::builder()
         .method(if body.is_empty() { Method::GET } else { Method::POST })
         .uri(path)
@@ -30,8 +42,7 @@ pub async fn fetch(
         // Without it, etcd's gateway can act as the user that its own certificate names.
         .header(header::ACCEPT, "*/*")
         .header(header::USER_AGENT, concat!("etcd-sidecar/", env!("CARGO_PKG_VERSION")))
-        .body(body.to_owned())
-        .map_err(|error| error.to_string())?;
+        .body(body.to_owned())?;
     send(stream, request, limit).await
 }
 
@@ -40,17 +51,17 @@ pub async fn send(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     request: Request<String>,
     limit: usize,
-) -> Result<Reply, String> {
+) -> Result<Reply, Error> {
     let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
-    let (mut client, connection) = handshake.await.map_err(|error| error.to_string())?;
+    let (mut client, connection) = handshake.await?;
     let mut reply = pin!(async {
-        let (head, incoming) = client.send_request(request).await.map_err(|error| error.to_string())?.into_parts();
+        let (head, incoming) = client.send_request(request).await?.into_parts();
         let body = match Limited::new(incoming, limit).collect().await {
             Ok(collected) => collected.to_bytes(),
             Err(error) if error.is::<LengthLimitError>() => {
-                return Err(format!("the reply is larger than {limit} bytes"));
+                return Err(Error::TooLarge(limit));
             }
-            Err(error) => return Err(error.to_string()),
+            Err(error) => return Err(Error::Body(error)),
         };
         Ok(Reply { status: head.status, body: String::from_utf8_lossy(&body).into_owned() })
     });

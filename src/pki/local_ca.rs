@@ -43,6 +43,22 @@ struct Contents {
     key: String,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum Damage {
+    #[error(transparent)]
+    Format(#[from] state::FormatError),
+    #[error("its key cannot be read")]
+    Key,
+    #[error("it holds no certificate")]
+    NoCertificate,
+    #[error("its certificate was not signed with its key")]
+    Mismatch,
+    #[error(transparent)]
+    Issuer(#[from] rcgen::Error),
+    #[error(transparent)]
+    Signer(#[from] rustls::Error),
+}
+
 impl LocalCa {
     /// Makes one only if there is none that can be used.
     pub fn open(directory: &Path) -> Result<Self, StateError> {
@@ -78,27 +94,22 @@ impl LocalCa {
         Self::parse(&bytes).map_err(io::Error::other)
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self, String> {
+    fn parse(bytes: &[u8]) -> Result<Self, Damage> {
         let Contents { certificate, key, .. } = state::parse_versioned(bytes, VERSION)?;
-        let key = KeyPair::from_pem(&key).map_err(|_| "its key cannot be read")?;
-        let der = CertificateDer::from_pem_slice(certificate.as_bytes()).map_err(|_| "it holds no certificate")?;
+        let key = KeyPair::from_pem(&key).map_err(|_| Damage::Key)?;
+        let der = CertificateDer::from_pem_slice(certificate.as_bytes()).map_err(|_| Damage::NoCertificate)?;
         let is_whole = X509Certificate::from_der(&der).is_ok_and(|(_, own)| {
             own.public_key().raw == key.subject_public_key_info() && own.verify_signature(None).is_ok()
         });
         if !is_whole {
-            return Err("its certificate was not signed with its key".to_owned());
+            return Err(Damage::Mismatch);
         }
-        let issuer = Issuer::from_ca_cert_der(&der, key).map_err(|error| error.to_string())?;
-        let leaf_key = KeyPair::generate().map_err(|error| error.to_string())?;
+        let issuer = Issuer::from_ca_cert_der(&der, key)?;
+        let leaf_key = KeyPair::generate()?;
         let leaf_signer = rustls::crypto::aws_lc_rs::sign::any_supported_type(
             &PrivatePkcs8KeyDer::from(leaf_key.serialize_der()).into(),
         );
-        Ok(Self {
-            certificate_pem: certificate,
-            issuer,
-            leaf_key,
-            leaf_signer: leaf_signer.map_err(|error| error.to_string())?,
-        })
+        Ok(Self { certificate_pem: certificate, issuer, leaf_key, leaf_signer: leaf_signer? })
     }
 }
 

@@ -9,6 +9,10 @@ use futures_util::FutureExt;
 #[derive(Clone, Default)]
 pub struct Health(Arc<OnceLock<&'static str>>);
 
+#[derive(Debug, thiserror::Error)]
+#[error("the {0} task has panicked: read the log, and restart")]
+pub struct Panicked(&'static str);
+
 impl Health {
     pub fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
         let failed = self.0.clone();
@@ -21,8 +25,8 @@ impl Health {
         std::thread::Builder::new().name(name.into()).spawn(guarded).map(drop)
     }
 
-    pub fn check(&self) -> Result<(), String> {
-        self.0.get().map_or(Ok(()), |name| Err(format!("the {name} task has panicked: read the log, and restart")))
+    pub fn check(&self) -> Result<(), Panicked> {
+        self.0.get().map_or(Ok(()), |name| Err(Panicked(name)))
     }
 }
 
@@ -38,6 +42,6 @@ mod tests {
         health.check().unwrap();
         health.spawn("refresh", async { panic!() });
         tokio::task::yield_now().await;
-        assert!(health.check().unwrap_err().contains("refresh"));
+        assert!(health.check().unwrap_err().to_string().contains("refresh"));
     }
 }

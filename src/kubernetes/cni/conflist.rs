@@ -6,13 +6,13 @@ use std::{fs, io};
 
 use serde_json::{Value, json};
 
-use super::NAME;
 use super::plugin::ANNOTATIONS;
+use super::{InstallError, NAME};
 use crate::state;
 
 /// In the order in which a runtime tries them. It uses the first.
-pub fn all(folder: &Path) -> Result<Vec<PathBuf>, String> {
-    let entries = fs::read_dir(folder).map_err(|error| format!("--conf-dir {folder:?}: {error}"))?;
+pub fn all(folder: &Path) -> Result<Vec<PathBuf>, InstallError> {
+    let entries = fs::read_dir(folder).map_err(|error| InstallError::ConfDir(folder.into(), error))?;
     let is_config = |path: &PathBuf| {
         path.extension().is_some_and(|kind| ["conf", "conflist", "json"].iter().any(|known| kind == *known))
     };
@@ -22,7 +22,7 @@ pub fn all(folder: &Path) -> Result<Vec<PathBuf>, String> {
 }
 
 /// By their text, since one may be half written.
-pub fn naming_plugin(folder: &Path) -> Result<Vec<PathBuf>, String> {
+pub fn naming_plugin(folder: &Path) -> Result<Vec<PathBuf>, InstallError> {
     let mut files = all(folder)?;
     files.retain(|path| fs::read_to_string(path).is_ok_and(|text| text.contains(&format!("\"{NAME}\""))));
     Ok(files)
@@ -37,12 +37,12 @@ pub struct Edit {
 
 impl Edit {
     /// `None` if the file is as it should be.
-    pub fn plan(path: &Path, wanted: bool) -> Result<Option<Self>, String> {
-        let before = fs::read(path).map_err(|error| format!("{path:?}: {error}"))?;
+    pub fn plan(path: &Path, wanted: bool) -> Result<Option<Self>, InstallError> {
+        let before = fs::read(path).map_err(|error| InstallError::File(path.into(), error))?;
         let mut after: Value =
-            serde_json::from_slice(&before).map_err(|error| format!("{path:?} is not JSON: {error}"))?;
+            serde_json::from_slice(&before).map_err(|error| InstallError::NotJson(path.into(), error))?;
         let Some(Value::Array(plugins)) = after.get_mut("plugins") else {
-            return Err(format!("{path:?} has no list of plugins to join: have the primary CNI write a .conflist"));
+            return Err(InstallError::NotAList(path.into()));
         };
         let own = json!({"type": NAME, "capabilities": {ANNOTATIONS: true}});
         // Where it stands does not matter, and another installer may want to be last.
@@ -55,7 +55,7 @@ impl Edit {
     }
 
     /// In one step, and not if the primary CNI has just written the file again.
-    pub fn apply(self) -> Result<(), String> {
+    pub fn apply(self) -> Result<(), InstallError> {
         let replace = || {
             let target = self.path.canonicalize()?;
             if fs::read(&target)? == self.before {
@@ -67,6 +67,6 @@ impl Edit {
             }
             io::Result::Ok(())
         };
-        replace().map_err(|error| format!("{:?} cannot be replaced: {error}", self.path))
+        replace().map_err(|error| InstallError::Replace(self.path, error))
     }
 }

@@ -8,7 +8,7 @@ use std::{fs, io};
 use tokio::time::{sleep, timeout};
 
 use super::conflist::{self, Edit};
-use super::{NAME, daemon_set};
+use super::{InstallError, NAME, daemon_set};
 use crate::config::LogFormat;
 use crate::net::StopSignals;
 use crate::state;
@@ -50,7 +50,7 @@ pub struct InstallSettings {
 pub fn install(settings: &InstallSettings) -> Result<(), Box<dyn Error>> {
     if settings.check {
         let is_in_place = settings.plugin().is_file() && settings.needed_edit()?.is_none();
-        return if is_in_place { Ok(()) } else { Err("the plugin is not installed on this node".into()) };
+        return if is_in_place { Ok(()) } else { Err(InstallError::NotInstalled.into()) };
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime
@@ -63,7 +63,7 @@ impl InstallSettings {
         self.copy_plugin()?;
         let (_log, mut last) = (Log::start(self.log_format), None);
         loop {
-            let state = Some(self.repair());
+            let state = Some(self.repair().map_err(|error| error.to_string()));
             match &state {
                 _ if state == last => {}
                 Some(Err(problem)) => tracing::warn!(problem, "the plugin is not in effect"),
@@ -86,7 +86,7 @@ impl InstallSettings {
     }
 
     /// The binary first, since an entry without it would stop every pod.
-    fn repair(&self) -> Result<(), String> {
+    fn repair(&self) -> Result<(), InstallError> {
         if !self.plugin().is_file() {
             self.copy_plugin()?;
         }
@@ -100,28 +100,25 @@ impl InstallSettings {
         }
         sleep(REMOVAL_DELAY).await;
         if let Some(path) = conflist::naming_plugin(&self.conf_dir)?.first() {
-            return Err(format!("{path:?} names the plugin again, so its binary stays").into());
+            return Err(InstallError::Reappeared(path.clone()).into());
         }
         match fs::remove_file(self.plugin()) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                Err(format!("{:?}: {error}", self.plugin()).into())
+                Err(InstallError::File(self.plugin(), error).into())
             }
             _ => Ok(()),
         }
     }
 
-    fn needed_edit(&self) -> Result<Option<Edit>, String> {
+    fn needed_edit(&self) -> Result<Option<Edit>, InstallError> {
         let first = conflist::all(&self.conf_dir)?.into_iter().next();
-        Edit::plan(
-            &first.ok_or_else(|| format!("the primary CNI has written nothing to {:?} yet", self.conf_dir))?,
-            true,
-        )
+        Edit::plan(&first.ok_or_else(|| InstallError::NoConfig(self.conf_dir.clone()))?, true)
     }
 
     /// In one step, so that a pod that starts meanwhile runs the old one or the new one.
-    fn copy_plugin(&self) -> Result<(), String> {
+    fn copy_plugin(&self) -> Result<(), InstallError> {
         let copied = fs::read("/proc/self/exe").and_then(|binary| state::replace(&self.plugin(), &binary, 0o755));
-        copied.map_err(|error| format!("--bin-dir {:?} cannot be written: {error}", self.bin_dir))
+        copied.map_err(|error| InstallError::BinDir(self.bin_dir.clone(), error))
     }
 
     fn plugin(&self) -> PathBuf {

@@ -5,8 +5,33 @@ mod daemon_set;
 mod installer;
 mod plugin;
 
+use std::io;
+use std::path::PathBuf;
+
 pub use installer::{InstallSettings, install};
 pub use plugin::{is_called, plugin};
 
-/// Its `type`, and so its file's name.
+/// The plugin's `type` in a network configuration, which is also the name of its binary.
 const NAME: &str = "etcd-sidecar";
+
+#[derive(Debug, thiserror::Error)]
+enum InstallError {
+    #[error("the plugin is not installed on this node")]
+    NotInstalled,
+    #[error("--bin-dir {0:?} cannot be written: {1}")]
+    BinDir(PathBuf, io::Error),
+    #[error("--conf-dir {0:?}: {1}")]
+    ConfDir(PathBuf, io::Error),
+    #[error("the primary CNI has written nothing to {0:?} yet")]
+    NoConfig(PathBuf),
+    #[error("{0:?}: {1}")]
+    File(PathBuf, io::Error),
+    #[error("{0:?} is not JSON: {1}")]
+    NotJson(PathBuf, serde_json::Error),
+    #[error("{0:?} has no list of plugins to join: have the primary CNI write a .conflist")]
+    NotAList(PathBuf),
+    #[error("{0:?} cannot be replaced: {1}")]
+    Replace(PathBuf, io::Error),
+    #[error("{0:?} names the plugin again, so its binary stays")]
+    Reappeared(PathBuf),
+}

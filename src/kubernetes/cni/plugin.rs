@@ -10,7 +10,7 @@ use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
 
 use crate::config::InitSettings;
-use crate::kubernetes::flags::{self, Flags};
+use crate::kubernetes::flags::{self, FlagError, Flags};
 use crate::kubernetes::keys::CNI_POLICY;
 use crate::{capture, tls};
 
@@ -31,6 +31,18 @@ enum Code {
 }
 
 type Failure = (Code, String);
+
+#[derive(Debug, thiserror::Error)]
+enum PolicyError {
+    #[error("it is larger than 16 KiB")]
+    TooLarge,
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error("{0:?} is no flag that a pod may set")]
+    Forbidden(String),
+    #[error(transparent)]
+    Flag(#[from] FlagError),
+}
 
 pub fn is_called() -> bool {
     env::var_os("CNI_COMMAND").is_some() && env::args_os().len() == 1
@@ -90,17 +102,16 @@ fn policy(config: &Value) -> Result<Option<InitSettings>, Failure> {
     let Some(text) = config["runtimeConfig"][ANNOTATIONS][CNI_POLICY].as_str() else { return Ok(None) };
     let parse = || {
         if text.len() > MAX_POLICY {
-            return Err("it is larger than 16 KiB".to_owned());
+            return Err(PolicyError::TooLarge);
         }
-        let mut given: Flags = serde_json::from_str(text).map_err(|error| error.to_string())?;
+        let mut given: Flags = serde_json::from_str(text)?;
         let mut checked = Flags::from_iter(given.remove_entry("proxy-uid"));
         for (name, value) in given {
             if !flags::set::<InitSettings>(&mut checked, &name, &value)? {
-                return Err(format!("{name:?} is no flag that a pod may set"));
+                return Err(PolicyError::Forbidden(name));
             }
         }
-        let settings: InitSettings = flags::parse(&checked)?;
-        settings.check().map(|()| settings)
+        Ok(flags::parse(&checked, InitSettings::check)?)
     };
     parse().map(Some).map_err(|problem| (Code::BadConfiguration, format!("annotation {CNI_POLICY}: {problem}")))
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::app_ca;
 use super::identity::{CaSource, IdentitySources};
 use super::resources::{Quantity, Resources};
+use super::{PodError, app_ca};
 use crate::config::{InitSettings, RunSettings};
-use crate::kubernetes::flags::{self, Flags, boolean, entries, quoting};
+use crate::kubernetes::flags::{self, FlagError, Flags, boolean, entries};
 use crate::kubernetes::keys::{CNI_POLICY, PREFIX, STATE_DIR};
-use crate::net::ProxyAddress;
+use crate::net::{BadValue, ProxyAddress};
 
 const OWN: &str = "secret, secret-cacert, secret-cert, secret-key, ca-configmap, ca-secret, identity-volume, extra-secrets, \
     capture, app-ca-path, cpu-request, cpu-limit, memory-request, memory-limit";
@@ -30,13 +30,30 @@ pub struct Annotations {
     pub resources: Resources,
 }
 
+/// What is wrong with one annotation.
+#[derive(Debug, thiserror::Error)]
+pub enum AnnotationError {
+    #[error("unknown; the known ones are {OWN}, {}", flags::names().join(", "))]
+    Unknown,
+    #[error("this is a label: move it to metadata.labels")]
+    IsALabel,
+    #[error("ca-configmap is set too")]
+    TwoCaSources,
+    #[error("expected the file that the app names; {}/{} is there anyway", app_ca::DIR, app_ca::FILE)]
+    InsideOwnVolume,
+    #[error(transparent)]
+    Value(#[from] BadValue),
+    #[error(transparent)]
+    Flag(#[from] FlagError),
+}
+
 impl Annotations {
-    pub fn read(annotations: &Value, defaults: &[(String, String)]) -> Result<Self, String> {
+    pub fn read(annotations: &Value, defaults: &[(String, String)]) -> Result<Self, PodError> {
         let mut texts = BTreeMap::new();
         for (key, value) in annotations.as_object().into_iter().flatten().filter(|(key, _)| *key != CNI_POLICY) {
             let Some(name) = key.strip_prefix(PREFIX) else { continue };
             let text = value.as_str().or(value.is_null().then_some(""));
-            texts.insert(name, text.ok_or_else(|| format!("annotation {key:?} is not text: put its value in quotes"))?);
+            texts.insert(name, text.ok_or_else(|| PodError::AnnotationNotText(key.clone()))?);
         }
         let has_rival = |name: &str| {
             RIVALS.iter().any(|pair| {
@@ -51,25 +68,25 @@ impl Annotations {
         let mut read = Self::default();
         for (name, text) in all {
             read.set(name, text.trim())
-                .map_err(|problem| format!("annotation {:?}: {problem}", format!("{PREFIX}{name}")))?;
+                .map_err(|problem| PodError::Annotation { key: format!("{PREFIX}{name}"), problem })?;
         }
         if read.no_capture {
             if !read.run_flags.contains_key("endpoints") {
-                return Err(format!("{PREFIX}capture is \"false\", so {PREFIX}endpoints must name etcd's members"));
+                return Err(PodError::NoEndpoints);
             }
             read.run_flags.insert("no-capture".to_owned(), "true".to_owned());
             read.run_flags.entry("listen".to_owned()).or_insert_with(|| DEFAULT_LISTEN.to_owned());
         }
         if read.app_ca_path.is_some() && read.run_flags.get("app-tls").is_none_or(|mode| mode != "terminate") {
-            return Err(format!("{PREFIX}app-ca-path needs {PREFIX}app-tls: terminate"));
+            return Err(PodError::AppCaWithoutTerminate);
         }
         read.resources.check()?;
         Ok(read)
     }
 
     /// Reads one `--default`.
-    pub fn default_of(text: &str) -> Result<(String, String), String> {
-        let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, such as translate=json")?;
+    pub fn default_of(text: &str) -> Result<(String, String), AnnotationError> {
+        let (name, value) = text.split_once('=').ok_or(BadValue::Expected("NAME=VALUE, such as translate=json"))?;
         let name = name.strip_prefix(PREFIX).unwrap_or(name);
         Self::default().set(name, value.trim()).map(|()| (name.to_owned(), value.to_owned()))
     }
@@ -82,20 +99,17 @@ impl Annotations {
     }
 
     /// What `run` will make of the flags, so that a pod is refused now and does not crash later.
-    pub fn run_settings(&self) -> Result<RunSettings, String> {
+    pub fn run_settings(&self) -> Result<RunSettings, PodError> {
         let mut flags = self.run_flags.clone();
         flags.insert("state-dir".to_owned(), STATE_DIR.to_owned());
-        let run = flags::parse::<RunSettings>(&flags).and_then(|run| run.check().map(|()| run));
-        let run = run.map_err(|problem| {
-            format!("with these annotations and proxy variables the sidecar would not start: {problem}")
-        })?;
+        let run = flags::parse(&flags, RunSettings::check).map_err(PodError::RunFlags)?;
         match run.admin.ip().is_unspecified() {
             true => Ok(run),
-            false => Err(format!("{PREFIX}admin must be a port alone, since the kubelet probes the pod's address")),
+            false => Err(PodError::AdminAddress),
         }
     }
 
-    fn set(&mut self, name: &str, text: &str) -> Result<(), String> {
+    fn set(&mut self, name: &str, text: &str) -> Result<(), AnnotationError> {
         let (identity, resources) = (&mut self.identity, &mut self.resources);
         match name {
             "secret" => identity.secret = optional(text, secret_name)?,
@@ -103,7 +117,7 @@ impl Annotations {
             "secret-cert" => identity.cert = optional(text, secret_key)?,
             "secret-key" => identity.key = optional(text, secret_key)?,
             "ca-configmap" | "ca-secret" if text.is_empty() => {}
-            "ca-configmap" | "ca-secret" if identity.ca.is_some() => return Err("ca-configmap is set too".to_owned()),
+            "ca-configmap" | "ca-secret" if identity.ca.is_some() => return Err(AnnotationError::TwoCaSources),
             "ca-configmap" => identity.ca = optional(text, secret_name)?.map(CaSource::ConfigMap),
             "ca-secret" => identity.ca = optional(text, secret_name)?.map(CaSource::Secret),
             "identity-volume" => identity.volume = optional(text, secret_name)?,
@@ -120,11 +134,11 @@ impl Annotations {
             "cpu-limit" => resources.cpu.limit = optional(text, Quantity::parse)?,
             "memory-request" => resources.memory.request = optional(text, Quantity::parse)?,
             "memory-limit" => resources.memory.limit = optional(text, Quantity::parse)?,
-            "inject" => return Err("this is a label: move it to metadata.labels".to_owned()),
+            "inject" => return Err(AnnotationError::IsALabel),
             _ => {
                 let of_init = flags::set::<InitSettings>(&mut self.init_flags, name, text)?;
                 if !(flags::set::<RunSettings>(&mut self.run_flags, name, text)? || of_init) {
-                    return Err(format!("unknown; the known ones are {OWN}, {}", flags::names().join(", ")));
+                    return Err(AnnotationError::Unknown);
                 }
             }
         }
@@ -132,37 +146,43 @@ impl Annotations {
     }
 }
 
-pub fn secret_name(text: &str) -> Result<String, String> {
+pub fn secret_name(text: &str) -> Result<String, BadValue> {
     let is_label = |label: &str| {
         let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
         !label.is_empty() && label.trim_matches('-') == label && label.chars().all(allowed)
     };
     if text.len() > 253 || !text.split('.').all(is_label) {
-        return Err("expected the name of an object in the pod's namespace: a-z, 0-9, `-` and `.`".to_owned());
+        return Err(BadValue::Expected("the name of an object in the pod's namespace: a-z, 0-9, `-` and `.`"));
     }
     Ok(text.to_owned())
 }
 
-fn secret_key(text: &str) -> Result<String, String> {
+fn secret_key(text: &str) -> Result<String, BadValue> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if text.len() > 253 || text == "." || text.starts_with("..") || !text.chars().all(allowed) {
-        return Err("expected the name of a key in the Secret, such as tls.crt".to_owned());
+        return Err(BadValue::Expected("the name of a key in the Secret, such as tls.crt"));
     }
     Ok(text.to_owned())
 }
 
-fn file_path(text: &str) -> Result<String, String> {
+fn file_path(text: &str) -> Result<String, AnnotationError> {
     let parts = text.strip_prefix('/').map(|rest| rest.split('/'));
     if !parts.is_some_and(|mut parts| parts.all(|part| !["", ".", ".."].contains(&part))) || text.contains([':', ',']) {
-        return Err("expected a file's absolute path, such as /etc/ssl/etcd/ca.pem, with no `:` or `,`".to_owned());
+        return Err(
+            BadValue::Expected("a file's absolute path, such as /etc/ssl/etcd/ca.pem, with no `:` or `,`").into()
+        );
     }
     if text.starts_with(app_ca::DIR) {
-        return Err(format!("expected the file that the app names; {}/{} is there anyway", app_ca::DIR, app_ca::FILE));
+        return Err(AnnotationError::InsideOwnVolume);
     }
     Ok(text.to_owned())
 }
 
 /// Templates write an empty value when they mean to leave it out.
-fn optional<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
-    Some(text).filter(|text| !text.is_empty()).map(parse).transpose().map_err(|problem| quoting(&problem, text))
+fn optional<T, E: ToString>(text: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>, FlagError> {
+    Some(text)
+        .filter(|text| !text.is_empty())
+        .map(parse)
+        .transpose()
+        .map_err(|problem| FlagError::quoting(problem, text))
 }

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::PodError;
 use crate::kubernetes::flags::Flags;
-use crate::kubernetes::keys::PREFIX;
 
 pub const TLS_VOLUME: &str = "etcd-sidecar-tls";
 pub const TRUST_VOLUME: &str = "etcd-sidecar-trust";
@@ -43,7 +43,7 @@ pub struct Mounted {
 
 impl IdentitySources {
     /// Adds to `flags` where the files are, unless that is the default.
-    pub fn mount(&self, default_secret: &str, own_volumes: &[Value], flags: &mut Flags) -> Result<Mounted, String> {
+    pub fn mount(&self, default_secret: &str, own_volumes: &[Value], flags: &mut Flags) -> Result<Mounted, PodError> {
         let (mut mounted, has_pair) = (Mounted::default(), !flags.contains_key("no-client-cert"));
         let file =
             |flag, own: &Option<String>, usual: &'static str| (flag, own.clone().unwrap_or(usual.to_owned()), usual);
@@ -59,10 +59,10 @@ impl IdentitySources {
         match &self.volume {
             _ if files.is_empty() => {}
             Some(_) if self.secret.is_some() => {
-                return Err(format!("{PREFIX}identity-volume and {PREFIX}secret are both set"));
+                return Err(PodError::TwoIdentitySources);
             }
             Some(name) if own_volumes.iter().all(|volume| volume["name"] != *name) => {
-                return Err(format!("{PREFIX}identity-volume is {name:?}, and the pod has no such volume"));
+                return Err(PodError::NoSuchVolume(name.clone()));
             }
             Some(name) => {
                 mounted.mounts.push(read_only(name, TLS_DIR));

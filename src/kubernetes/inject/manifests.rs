@@ -10,10 +10,30 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::settings::{InjectSettings, SidecarSettings};
-use super::workload::{self, Implied};
+use super::workload::{self, Implied, WorkloadError};
 use super::yaml;
 
 const MAX_FILE: u64 = 32 * 1024 * 1024;
+
+#[derive(Debug, thiserror::Error)]
+enum FileError {
+    #[error(transparent)]
+    Read(#[from] io::Error),
+    #[error("it is larger than 32 MiB")]
+    TooLarge,
+    #[error("it is not text in UTF-8, or in UTF-16 with a byte order mark")]
+    NotText,
+    #[error("it is empty")]
+    Empty,
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    Yaml(#[from] yaml::Error),
+    #[error(transparent)]
+    Workload(#[from] WorkloadError),
+    #[error("{place}: {problem}")]
+    At { place: String, problem: Box<Self> },
+}
 
 /// Writes nothing unless every document is good, so that a pipe to kubectl applies all or none.
 pub fn run(settings: &InjectSettings) -> Result<(), Box<dyn Error>> {
@@ -54,14 +74,14 @@ struct Injector<'a> {
 }
 
 impl Injector<'_> {
-    fn add_json(&mut self, object: &RawValue, source: &str) -> Result<(), String> {
+    fn add_json(&mut self, object: &RawValue, source: &str) -> Result<(), FileError> {
         self.separate();
-        let parse = |raw: &RawValue| serde_json::from_str::<Value>(raw.get()).map_err(|error| error.to_string());
+        let parse = |raw: &RawValue| serde_json::from_str::<Value>(raw.get());
         let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(object.get()).unwrap_or_default();
         let items = fields.remove("items").and_then(|items| serde_json::from_str::<Vec<&RawValue>>(items.get()).ok());
         if let Some(items) = items.filter(|items| !items.is_empty()) {
             let list =
-                fields.into_iter().map(|(name, raw)| Ok((name, parse(raw)?))).collect::<Result<Value, String>>()?;
+                fields.into_iter().map(|(name, raw)| Ok((name, parse(raw)?))).collect::<serde_json::Result<Value>>()?;
             if let Some(implied) = workload::list_type(&list) {
                 self.open_list(list)?;
                 items.into_iter().try_for_each(|item| self.add_item(parse(item)?, &implied, source).map(drop))?;
@@ -76,7 +96,7 @@ impl Injector<'_> {
     }
 
     /// A document that does not change is copied, comments and all.
-    fn add_yaml(&mut self, text: &str, source: &str) -> Result<(), String> {
+    fn add_yaml(&mut self, text: &str, source: &str) -> Result<(), FileError> {
         self.separate();
         let mut reader = yaml::Reader::default();
         for document in yaml::split(text) {
@@ -100,8 +120,9 @@ impl Injector<'_> {
         reader: &mut yaml::Reader,
         place: &str,
         source: &str,
-    ) -> Result<bool, String> {
-        let (placed, mut again, mut has_items) = (|problem| format!("{place}: {problem}"), reader.clone(), false);
+    ) -> Result<bool, FileError> {
+        let (placed, mut again, mut has_items) =
+            (|problem| FileError::At { place: place.to_owned(), problem: Box::new(problem) }, reader.clone(), false);
         // A list's kind may follow its items.
         let mut object = reader.read_items(document, &mut |_| has_items = true)?;
         match workload::list_type(&object).filter(|_| object["items"] == Value::Array(Vec::new())) {
@@ -109,7 +130,9 @@ impl Injector<'_> {
                 self.open_list(object)?;
                 let mut changed = Ok(false);
                 again.read_items(document, &mut |item| {
-                    changed = changed.clone().and_then(|before| Ok(self.add_item(item, &implied, source)? || before))
+                    if let Ok(before) = changed {
+                        changed = self.add_item(item, &implied, source).map(|now| now || before);
+                    }
                 })?;
                 return changed.map_err(placed);
             }
@@ -123,7 +146,7 @@ impl Injector<'_> {
         Ok(changed)
     }
 
-    fn open_list(&mut self, mut list: Value) -> Result<(), String> {
+    fn open_list(&mut self, mut list: Value) -> Result<(), FileError> {
         list.as_object_mut().and_then(|fields| fields.shift_remove("items"));
         self.output += &match self.writes_json {
             true => format!("{},\n  \"items\": [", format!("{list:#}").strip_suffix("\n}").unwrap_or_default()),
@@ -132,7 +155,7 @@ impl Injector<'_> {
         Ok(())
     }
 
-    fn add_item(&mut self, mut item: Value, implied: &Implied, source: &str) -> Result<bool, String> {
+    fn add_item(&mut self, mut item: Value, implied: &Implied, source: &str) -> Result<bool, FileError> {
         let changed = self.inject(&mut item, implied, source)?;
         self.output += &match self.writes_json {
             true => format!("\n{item:#},").replace('\n', "\n    "),
@@ -149,7 +172,7 @@ impl Injector<'_> {
     }
 
     /// Returns whether it has changed.
-    fn inject(&mut self, object: &mut Value, implied: &Implied, source: &str) -> Result<bool, String> {
+    fn inject(&mut self, object: &mut Value, implied: &Implied, source: &str) -> Result<bool, FileError> {
         let original = object.clone();
         let warnings = workload::inject(object, implied, self.settings)?;
         self.warnings.extend(warnings.iter().map(|warning| format!("{source}: {warning}")));
@@ -169,23 +192,23 @@ fn json_objects(text: &str) -> Option<Vec<&RawValue>> {
     text.trim_start().starts_with('{').then(|| objects.collect::<Result<_, _>>().ok())?
 }
 
-fn read(path: &Path) -> Result<String, String> {
+fn read(path: &Path) -> Result<String, FileError> {
     let mut bytes = Vec::new();
     let read = if path == Path::new("-") {
         io::stdin().take(MAX_FILE + 1).read_to_end(&mut bytes)
     } else {
         File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
     };
-    if read.map_err(|error| error.to_string())? as u64 > MAX_FILE {
-        return Err("it is larger than 32 MiB".to_owned());
+    if read? as u64 > MAX_FILE {
+        return Err(FileError::TooLarge);
     }
     // As in kubectl, a byte order mark picks the encoding: PowerShell's `>` writes UTF-16.
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
-        return Err("it is not text in UTF-8, or in UTF-16 with a byte order mark".to_owned());
+        return Err(FileError::NotText);
     }
     if text.trim().is_empty() {
-        return Err("it is empty".to_owned());
+        return Err(FileError::Empty);
     }
     Ok(text.into_owned())
 }

@@ -4,6 +4,7 @@
 mod annotations;
 mod app_ca;
 mod containers;
+mod error;
 mod identity;
 mod manifests;
 mod mesh;
@@ -16,6 +17,7 @@ mod yaml;
 
 pub use annotations::secret_name;
 pub use containers::{INIT, SIDECAR};
+pub use error::PodError;
 pub use manifests::run;
 pub use mesh::exempt_mesh_proxies;
 pub use pod::{inject, is_injected, opted_in, sidecar_of, unsupported_reason};

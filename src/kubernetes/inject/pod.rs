@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::annotations::Annotations;
 use super::app_ca::{Bundles, MountError};
 use super::containers::{self, COPIER, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLUME, Sidecar};
+use super::error::{BadLabel, PodError};
 use super::identity::{EXTRA_VOLUME, TLS_VOLUME, TRUST_VOLUME};
 use super::proxies::Proxies;
 use super::resources::is_guaranteed;
@@ -20,10 +21,10 @@ const CONTAINERS: [&str; 3] = [INIT, SIDECAR, COPIER];
 const VOLUMES: [&str; 6] = [TLS_VOLUME, TRUST_VOLUME, EXTRA_VOLUME, STATE_VOLUME, NO_TOKEN_VOLUME, app_ca::VOLUME];
 
 /// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
-pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, String> {
+pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
     check_shape(pod)?;
     if let Some(reason) = unsupported_reason(pod) {
-        return Err(format!("{reason}; label the pod {INJECT_LABEL}: \"false\" to leave it alone"));
+        return Err(PodError::Unsupported(reason));
     }
     // Its containers share those, and a default for all pods might not fit in them.
     let has_own_resources = pod["spec"]["resources"].as_object().is_some_and(|resources| !resources.is_empty());
@@ -60,7 +61,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
         app.check_uid(uid)?;
         let mut flags = annotations.init_flags.clone();
         flags.insert("proxy-uid".to_owned(), uid.to_string());
-        flags::parse::<InitSettings>(&flags)?.check()?;
+        flags::parse(&flags, InitSettings::check).map_err(PodError::InitFlags)?;
         match settings.capture_by {
             CaptureBy::Init => init_containers.push(containers::init(&common, uid, &annotations.init_flags)),
             CaptureBy::Cni => policy = Some(json!(flags).to_string()),
@@ -68,7 +69,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     }
     let mut bundles = (run.app_tls == AppTls::Terminate).then(Bundles::default);
     if let Some(bundles) = &mut bundles {
-        app.mount_bundles(bundles, annotations.app_ca_path.as_deref(), &common).map_err(|error| error.to_string())?;
+        app.mount_bundles(bundles, annotations.app_ca_path.as_deref(), &common)?;
     }
     let sidecar = Sidecar {
         flags: &annotations.run_flags,
@@ -113,12 +114,12 @@ pub fn remove(pod: &mut Value) {
 }
 
 /// What the pod's own label says, if it has one.
-pub fn opted_in(pod: &Value) -> Result<Option<bool>, String> {
+pub fn opted_in(pod: &Value) -> Result<Option<bool>, BadLabel> {
     match &pod["metadata"]["labels"][INJECT_LABEL] {
         Value::Null => Ok(None),
         label => match label.as_str().map(str::parse) {
             Some(Ok(wanted)) => Ok(Some(wanted)),
-            _ => Err(format!("label {INJECT_LABEL} is {label}: expected \"true\" or \"false\", in quotes")),
+            _ => Err(BadLabel(label.clone())),
         },
     }
 }
@@ -161,13 +162,13 @@ fn openshift_uid(pod: &Value, app: &App<'_>) -> Option<u32> {
 }
 
 /// Covers the fields that are written to. The others are the API server's to judge.
-fn check_shape(pod: &Value) -> Result<(), String> {
+fn check_shape(pod: &Value) -> Result<(), PodError> {
     if items(&pod["spec"]["containers"]).is_empty() {
-        return Err("the pod has no list of spec.containers".to_owned());
+        return Err(PodError::NoContainers);
     }
-    let has = |pointer: &str, shape: &str, holds: fn(&Value) -> bool| match pod.pointer(pointer) {
+    let has = |pointer: &str, shape: &'static str, holds: fn(&Value) -> bool| match pod.pointer(pointer) {
         Some(value) if !value.is_null() && !holds(value) => {
-            Err(format!("the pod's {} is not a {shape}", pointer[1..].replace('/', ".")))
+            Err(PodError::MalformedField { field: pointer[1..].replace('/', "."), shape })
         }
         _ => Ok(()),
     };
@@ -177,7 +178,7 @@ fn check_shape(pod: &Value) -> Result<(), String> {
     let has_mounts =
         |mounts: &Value| mounts.is_null() || mounts.as_array().is_some_and(|all| all.iter().all(Value::is_object));
     if !containers_of(pod).all(|container| container.is_object() && has_mounts(&container["volumeMounts"])) {
-        return Err("one of the pod's containers, or of their volumeMounts, is not a mapping".to_owned());
+        return Err(PodError::MalformedContainer);
     }
     has("/spec/initContainers", "list", Value::is_array)?;
     has("/spec/volumes", "list", Value::is_array)
@@ -232,7 +233,7 @@ impl<'a> App<'a> {
         self.init_containers.iter().chain(&self.containers).collect()
     }
 
-    fn check_names(&self) -> Result<(), String> {
+    fn check_names(&self) -> Result<(), PodError> {
         let containers = self.all_containers();
         let within = |list: &str| containers.iter().flat_map(|container| items(&container[list])).collect::<Vec<_>>();
         let uses: [(_, _, &[&str]); 4] = [
@@ -243,20 +244,20 @@ impl<'a> App<'a> {
         ];
         for (kind, used, reserved) in uses {
             if let Some(item) = used.iter().find(|item| is_named(item, reserved)) {
-                return Err(format!("the app has a {kind} named {}, which is for the sidecar alone", item["name"]));
+                return Err(PodError::ReservedName { kind, name: item["name"].to_string() });
             }
         }
         Ok(())
     }
 
-    fn check_ports(&self, run: &RunSettings) -> Result<(), String> {
+    fn check_ports(&self, run: &RunSettings) -> Result<(), PodError> {
         let mut needed = vec![(run.admin.port(), "its admin port".to_owned())];
         if !run.no_capture {
             needed.extend([run.capture.capture_port, run.capture.canary_port()].map(|port| (port, "capture".into())));
         }
         let listens_on = |port| run.listen.iter().any(|address| address.port() == port);
         if let Some((port, purpose)) = needed.iter().find(|(port, _)| listens_on(*port)) {
-            return Err(format!("{PREFIX}listen has port {port}, which the sidecar needs for {purpose}"));
+            return Err(PodError::PortTaken { user: format!("{PREFIX}listen"), port: *port, purpose: purpose.clone() });
         }
         needed.extend(run.listen.iter().map(|address| (address.port(), format!("{PREFIX}listen"))));
         for container in self.all_containers() {
@@ -264,21 +265,18 @@ impl<'a> App<'a> {
                 items(&container["ports"]).iter().filter(|port| port["protocol"].as_str().unwrap_or("TCP") == "TCP");
             for declared in tcp {
                 if let Some((port, purpose)) = needed.iter().find(|(port, _)| declared["containerPort"] == *port) {
-                    let name = &container["name"];
-                    return Err(format!("container {name} has port {port}, which the sidecar needs for {purpose}"));
+                    let user = format!("container {}", container["name"]);
+                    return Err(PodError::PortTaken { user, port: *port, purpose: purpose.clone() });
                 }
             }
         }
         Ok(())
     }
 
-    fn check_uid(&self, uid: u32) -> Result<(), String> {
+    fn check_uid(&self, uid: u32) -> Result<(), PodError> {
         let clashes = |container: &&Value| run_as_user(self.spec, container) == Some(uid.into());
         match self.all_containers().into_iter().find(clashes) {
-            Some(container) => Err(format!(
-                "container {} runs as uid {uid}, the sidecar's, so it would escape capture: change its runAsUser, or --proxy-uid",
-                container["name"]
-            )),
+            Some(container) => Err(PodError::UidTaken { container: container["name"].to_string(), uid }),
             None => Ok(()),
         }
     }

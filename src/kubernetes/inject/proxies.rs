@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::config::APP_PROXY_PREFIX;
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::PREFIX;
-use crate::net::ProxyAddress;
+use crate::net::{BadValue, ProxyAddress};
 
 /// gRPC clients read the `https` ones even for a plaintext endpoint.
 const VARIABLES: [&str; 8] =
@@ -60,7 +60,7 @@ pub fn find(containers: &[&Value], warnings: &mut Vec<String>) -> Proxies {
 #[derive(Debug, thiserror::Error)]
 enum Uncaptured {
     #[error("{0}")]
-    Address(String),
+    Address(BadValue),
     #[error("only the app's container can read its valueFrom")]
     Source,
     #[error("it is put together from too many other variables")]

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::kubernetes::keys::PREFIX;
+use super::PodError;
+use crate::net::BadValue;
 
 #[derive(Default)]
 pub struct Resources {
@@ -22,18 +23,20 @@ pub struct Quantity {
 }
 
 impl Resources {
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), PodError> {
         let mut memory = self.memory.request.iter().chain(&self.memory.limit);
         if let Some(Quantity { text, .. }) = memory.find(|quantity| quantity.text.ends_with('m')) {
-            return Err(format!(
-                "{PREFIX}memory-request or -limit is {text}, in thousandths of a byte: write Mi for megabytes"
-            ));
+            return Err(PodError::Millibytes(text.clone()));
         }
         for (name, bounds, _) in self.each() {
             if let (Some(request), Some(limit)) = (&bounds.request, &bounds.limit)
                 && request.amount > limit.amount
             {
-                return Err(format!("{PREFIX}{name}-request {} is above the limit, {}", request.text, limit.text));
+                return Err(PodError::RequestAboveLimit {
+                    resource: name,
+                    request: request.text.clone(),
+                    limit: limit.text.clone(),
+                });
             }
         }
         Ok(())
@@ -72,7 +75,7 @@ pub fn is_guaranteed(resources: &Value) -> bool {
 }
 
 impl Quantity {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, BadValue> {
         let (number, suffix) =
             text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
         let power = |suffixes: [&str; 7]| suffixes.iter().position(|known| *known == suffix).map(|power| power as i32);
@@ -83,7 +86,7 @@ impl Quantity {
         let amount = match (number, scale) {
             (Ok(number), Some(scale)) => number * scale,
             (Ok(number), None) if suffix == "m" => number / 1000.0,
-            _ => return Err("expected a quantity such as 100m, 0.5 or 64Mi".to_owned()),
+            _ => return Err(BadValue::Expected("a quantity such as 100m, 0.5 or 64Mi")),
         };
         Ok(Self { text: text.to_owned(), amount })
     }

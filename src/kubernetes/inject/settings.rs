@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::annotations::{Annotations, secret_name};
 use crate::config::DEFAULT_PROXY_UID;
+use crate::net::BadValue;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct SidecarSettings {
@@ -44,10 +45,10 @@ pub struct InjectSettings {
     pub sidecar: SidecarSettings,
 }
 
-fn image(text: &str) -> Result<String, String> {
+fn image(text: &str) -> Result<String, BadValue> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
     if text.is_empty() || !text.chars().all(allowed) {
-        return Err("expected an image such as registry.example/etcd-sidecar:0.2.0".to_owned());
+        return Err(BadValue::Expected("an image such as registry.example/etcd-sidecar:0.2.0"));
     }
     Ok(text.to_owned())
 }

@@ -2,15 +2,29 @@
 
 use serde_json::Value;
 
-use super::pod;
 use super::settings::SidecarSettings;
+use super::{PodError, pod};
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{INJECT_LABEL, PREFIX};
 
 /// The `apiVersion` and `kind` of an object that states none, as the items of a PodList may.
 pub type Implied = (String, String);
 
-/// What its items imply, if `object` is a list.
+#[derive(Debug, thiserror::Error)]
+pub enum WorkloadError {
+    #[error("expected a Kubernetes object, which is a mapping with apiVersion and kind")]
+    NotAnObject,
+    #[error("{kind} {name:?}: {problem}")]
+    In { kind: String, name: String, problem: Box<Self> },
+    #[error("there is no {0}")]
+    NoTemplate(String),
+    #[error("{key:?} has no effect on the workload itself: move it to {path}.metadata")]
+    Misplaced { key: String, path: String },
+    #[error(transparent)]
+    Pod(#[from] PodError),
+}
+
+/// If `object` is a list, the type that its items have by default.
 pub fn list_type(object: &Value) -> Option<Implied> {
     // A custom kind may end so too.
     let kind = object["kind"].as_str()?.strip_suffix("List").filter(|_| object["spec"].is_null())?;
@@ -18,13 +32,13 @@ pub fn list_type(object: &Value) -> Option<Implied> {
 }
 
 /// Injects every pod in `object` that has not opted out. Returns warnings.
-pub fn inject(object: &mut Value, implied: &Implied, settings: &SidecarSettings) -> Result<Vec<String>, String> {
+pub fn inject(object: &mut Value, implied: &Implied, settings: &SidecarSettings) -> Result<Vec<String>, WorkloadError> {
     // As kubectl does.
     if object.is_null() {
         return Ok(Vec::new());
     }
     if !object.is_object() {
-        return Err("expected a Kubernetes object, which is a mapping with apiVersion and kind".to_owned());
+        return Err(WorkloadError::NotAnObject);
     }
     let version = object["apiVersion"].as_str().unwrap_or(&implied.0).to_owned();
     let kind = object["kind"].as_str().unwrap_or(&implied.1).to_owned();
@@ -49,22 +63,24 @@ pub fn inject(object: &mut Value, implied: &Implied, settings: &SidecarSettings)
         }
         _ => return Ok(Vec::new()),
     };
-    let named = |text: String| format!("{kind} {name:?}: {text}");
-    Ok(inject_at(object, pointer, settings).map_err(named)?.into_iter().map(named).collect())
+    match inject_at(object, pointer, settings) {
+        Ok(warnings) => Ok(warnings.iter().map(|warning| format!("{kind} {name:?}: {warning}")).collect()),
+        Err(problem) => Err(WorkloadError::In { kind, name, problem: problem.into() }),
+    }
 }
 
-fn inject_at(object: &mut Value, pointer: &str, settings: &SidecarSettings) -> Result<Vec<String>, String> {
+fn inject_at(object: &mut Value, pointer: &str, settings: &SidecarSettings) -> Result<Vec<String>, WorkloadError> {
     let path = pointer.trim_start_matches('/').replace('/', ".");
     let metadata = object["metadata"].clone();
-    let pod = object.pointer_mut(pointer).ok_or_else(|| format!("there is no {path}"))?;
-    if pod::opted_in(pod)? == Some(false) {
+    let pod = object.pointer_mut(pointer).ok_or_else(|| WorkloadError::NoTemplate(path.clone()))?;
+    if pod::opted_in(pod).map_err(PodError::from)? == Some(false) {
         pod::remove(pod);
         return Ok(Vec::new());
     }
     if let Some(key) = misplaced(&metadata, &pod["metadata"]) {
-        return Err(format!("{key:?} has no effect on the workload itself: move it to {path}.metadata"));
+        return Err(WorkloadError::Misplaced { key: key.to_owned(), path });
     }
-    pod::inject(pod, settings)
+    Ok(pod::inject(pod, settings)?)
 }
 
 /// One that has not opted out, wherever the kind keeps it.

@@ -4,16 +4,24 @@ use base64::Engine;
 use json_patch::Patch;
 use serde_json::{Value, json};
 
-use crate::kubernetes::inject::{self, SidecarSettings};
+use crate::kubernetes::inject::{self, PodError, SidecarSettings};
 
 const VERSION: &str = "admission.k8s.io/v1";
 
-/// An error means that this was no review. A refused pod is an answer like any other.
-pub fn review(body: &[u8], settings: &SidecarSettings) -> Result<Value, String> {
-    let review: Value = serde_json::from_slice(body).map_err(|error| format!("the body is not JSON: {error}"))?;
+#[derive(Debug, thiserror::Error)]
+pub enum NotAReview {
+    #[error("the body is not JSON: {0}")]
+    Json(#[from] serde_json::Error),
+    #[error("expected an AdmissionReview of {VERSION}, with a request.uid")]
+    Shape,
+}
+
+/// Refusing a pod is not an error: the result is a review with `allowed: false`.
+pub fn review(body: &[u8], settings: &SidecarSettings) -> Result<Value, NotAReview> {
+    let review: Value = serde_json::from_slice(body)?;
     let request = &review["request"];
     if review["apiVersion"] != VERSION || review["kind"] != "AdmissionReview" || !request["uid"].is_string() {
-        return Err(format!("expected an AdmissionReview of {VERSION}, with a request.uid"));
+        return Err(NotAReview::Shape);
     }
     let (namespace, metadata) = (request["namespace"].as_str(), &request["object"]["metadata"]);
     let pod = metadata["name"].as_str().or(metadata["generateName"].as_str());
@@ -34,7 +42,8 @@ pub fn review(body: &[u8], settings: &SidecarSettings) -> Result<Value, String> 
                 response["warnings"] = warnings.iter().map(|warning| format!("etcd-sidecar: {warning}")).collect();
             }
         }
-        Err(reason) => {
+        Err(refusal) => {
+            let reason = refusal.to_string();
             tracing::warn!(namespace, pod, reason, "refused");
             response["allowed"] = json!(false);
             response["status"] = json!({"code": 400, "message": reason});
@@ -49,7 +58,7 @@ struct Admitted {
     warnings: Vec<String>,
 }
 
-fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, String> {
+fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, PodError> {
     let original = &request["object"];
     if request["operation"] != "CREATE" || request["kind"]["kind"] != "Pod" || request["kind"]["group"] != "" {
         return Ok(Admitted::default());

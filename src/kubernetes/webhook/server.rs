@@ -115,7 +115,7 @@ async fn respond(
             let _timer = metrics.duration.start_timer();
             let body = read_body(request.into_body(), budget).await;
             let review = body.and_then(|body| {
-                admission::review(&body, settings).map_err(|problem| (StatusCode::BAD_REQUEST, problem))
+                admission::review(&body, settings).map_err(|problem| (StatusCode::BAD_REQUEST, problem.to_string()))
             });
             metrics.count(review.as_ref().ok());
             Ok(("application/json", review?.to_string()))
@@ -124,7 +124,7 @@ async fn respond(
         (_, "/inject") => Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".to_owned())),
         (_, "/healthz") => match health.check() {
             Ok(()) => Ok(("text/plain", "ok".to_owned())),
-            Err(problem) => Err((StatusCode::SERVICE_UNAVAILABLE, problem)),
+            Err(problem) => Err((StatusCode::SERVICE_UNAVAILABLE, problem.to_string())),
         },
         _ => Err((StatusCode::NOT_FOUND, "try /inject, /healthz or /metrics".to_owned())),
     }

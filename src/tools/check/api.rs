@@ -1,17 +1,17 @@
 //! The cluster's API, through `kubectl proxy`, so that every kind of kubeconfig works as it does for kubectl.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use http::{Method, Request, header};
+use http::{Method, Request, StatusCode, header};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::net::http::{Reply, send};
+use crate::net::http::{Error as HttpError, Reply, send};
 
 const MAX_REPLY: usize = 256 * 1024 * 1024;
 const PAGE: usize = 250;
@@ -24,12 +24,33 @@ pub struct Api {
     folder: TempDir,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error(transparent)]
+    TempDir(io::Error),
+    #[error("check needs kubectl, which cannot be run: {0}")]
+    NoKubectl(io::Error),
+    #[error("kubectl: {0}")]
+    Kubectl(String),
+    #[error("kubectl proxy: {0}")]
+    Proxy(io::Error),
+    #[error(transparent)]
+    Http(#[from] HttpError),
+    #[error("no reply in {TIMEOUT:?}")]
+    Timeout,
+    #[error("the API server cannot be reached with this kubeconfig: HTTP {status} {}", body.trim())]
+    Unreachable { status: StatusCode, body: String },
+    /// In the API server's own words.
+    #[error("{0}")]
+    Refused(String),
+}
+
 impl Api {
-    pub fn start(context: Option<&str>) -> Result<Self, String> {
+    pub fn start(context: Option<&str>) -> Result<Self, ApiError> {
         let folder = tempfile::Builder::new()
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir()
-            .map_err(|error| error.to_string())?;
+            .map_err(ApiError::TempDir)?;
         let mut command = Command::new("kubectl");
         command
             .args(context.map(|context| format!("--context={context}")))
@@ -37,7 +58,7 @@ impl Api {
             .arg(folder.path().join(SOCKET));
         // Its own pattern would also refuse a pod that is named `exec`.
         command.arg("--reject-paths=^$").stdout(Stdio::piped()).stderr(Stdio::piped());
-        let proxy = command.spawn().map_err(|error| format!("check needs kubectl, which cannot be run: {error}"))?;
+        let proxy = command.spawn().map_err(ApiError::NoKubectl)?;
         let mut api = Self { proxy, folder };
         let (mut line, mut stderr) = (String::new(), api.proxy.stderr.take());
         let complaints = std::thread::spawn(move || {
@@ -47,39 +68,31 @@ impl Api {
         });
         _ = api.proxy.stdout.as_mut().map(|stdout| BufReader::new(stdout).read_line(&mut line));
         match line.is_empty() {
-            true => {
-                Err(format!("kubectl: {}", complaints.join().unwrap_or_default().lines().next().unwrap_or_default()))
-            }
+            true => Err(ApiError::Kubectl(
+                complaints.join().unwrap_or_default().lines().next().unwrap_or_default().to_owned(),
+            )),
             false => Ok(api),
         }
     }
 
-    pub async fn request(&self, method: Method, path: &str, body: String) -> Result<Reply, String> {
+    pub async fn request(&self, method: Method, path: &str, body: String) -> Result<Reply, ApiError> {
         let request = Request::builder().method(method).uri(path).header(header::HOST, "localhost");
-        let request =
-            request.header(header::CONTENT_TYPE, "application/json").body(body).map_err(|error| error.to_string())?;
-        let socket = UnixStream::connect(self.folder.path().join(SOCKET))
-            .await
-            .map_err(|error| format!("kubectl proxy: {error}"))?;
-        timeout(TIMEOUT, send(socket, request, MAX_REPLY))
-            .await
-            .unwrap_or_else(|_| Err(format!("no reply in {TIMEOUT:?}")))
+        let request = request.header(header::CONTENT_TYPE, "application/json").body(body).map_err(HttpError::from)?;
+        let socket = UnixStream::connect(self.folder.path().join(SOCKET)).await.map_err(ApiError::Proxy)?;
+        Ok(timeout(TIMEOUT, send(socket, request, MAX_REPLY)).await.map_err(|_| ApiError::Timeout)??)
     }
 
-    /// An error has the API server's own words.
-    pub async fn object(&self, method: Method, path: &str, body: String) -> Result<Value, String> {
+    pub async fn object(&self, method: Method, path: &str, body: String) -> Result<Value, ApiError> {
         let Reply { status, body } = self.request(method, path, body).await?;
         match serde_json::from_str::<Value>(&body) {
             Ok(object) if status.is_success() && object.is_object() => Ok(object),
-            Ok(refusal) => Err(refusal["message"].as_str().unwrap_or(&body).to_owned()),
-            Err(_) => {
-                Err(format!("the API server cannot be reached with this kubeconfig: HTTP {status} {}", body.trim()))
-            }
+            Ok(refusal) => Err(ApiError::Refused(refusal["message"].as_str().unwrap_or(&body).to_owned())),
+            Err(_) => Err(ApiError::Unreachable { status, body }),
         }
     }
 
     /// The `wanted` items, page by page. `query` is empty, or ends in `&`.
-    pub async fn list(&self, path: &str, query: &str, wanted: impl Fn(&Value) -> bool) -> Result<Vec<Value>, String> {
+    pub async fn list(&self, path: &str, query: &str, wanted: impl Fn(&Value) -> bool) -> Result<Vec<Value>, ApiError> {
         let (mut kept, mut token) = (Vec::new(), String::new());
         loop {
             let mut page = self

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::api::{Api, text, title};
+use super::api::{Api, ApiError, text, title};
 use super::installation::Installation;
 use super::pods::{self, Fleet};
 use super::{refusals, scrape};
@@ -55,7 +55,7 @@ pub fn run(settings: &CheckSettings) -> Result<ExitCode, Box<dyn Error>> {
     Ok(Report::new(checks).print(settings.output)?)
 }
 
-async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, String> {
+async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiError> {
     let scope = settings.namespace.as_ref().map(|name| format!("/namespaces/{name}")).unwrap_or_default();
     // Whoever has rights in one namespace may be able to read only that.
     let namespaces = match &settings.namespace {
@@ -86,8 +86,11 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, Stri
         let mut checks = fleet.checks(pod);
         if pods::runs_sidecar(pod) {
             let asked = timeout_at(deadline.min(Instant::now() + POD_TIMEOUT), scrape::checks(api, pod)).await;
-            let asked = asked.unwrap_or_else(|_| Err("it did not answer in time".to_owned()));
-            checks.extend(asked.unwrap_or_else(|problem| vec![scrape::unanswered(pod, &problem)]));
+            checks.extend(match asked {
+                Ok(Ok(checks)) => checks,
+                Ok(Err(problem)) => vec![scrape::unanswered(pod, &problem.to_string())],
+                Err(_) => vec![scrape::unanswered(pod, "it did not answer in time")],
+            });
         }
         (title(pod), checks)
     };

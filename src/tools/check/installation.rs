@@ -3,7 +3,7 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use super::api::{Api, text, title};
+use super::api::{Api, ApiError, text, title};
 use crate::kubernetes::inject::{INIT, sidecar_of};
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, PREFIX};
@@ -87,14 +87,14 @@ impl Installation {
                     None => check("a pod that opted in got no sidecar").failing(FleetProblem::WebhookBroken.cause()),
                 }
             }
-            Err(problem) if problem.contains("failed calling webhook") => {
+            Err(ApiError::Refused(problem)) if problem.contains("failed calling webhook") => {
                 check(&problem).failing(FleetProblem::WebhookBroken.cause())
             }
-            Err(problem) if problem.contains(&format!("{WEBHOOK_SUFFIX}\" denied")) => {
+            Err(ApiError::Refused(problem)) if problem.contains(&format!("{WEBHOOK_SUFFIX}\" denied")) => {
                 check(&format!("it refuses a plain pod, so correct the chart's sidecar.defaults: {problem}"))
                     .failing(FleetProblem::WebhookBroken.cause())
             }
-            Err(problem) if problem.contains("PodSecurity") && problem.contains(INIT) => {
+            Err(ApiError::Refused(problem)) if problem.contains("PodSecurity") && problem.contains(INIT) => {
                 check(&format!("injects, and {namespace} refuses its init container"))
                     .warning(FleetProblem::PodSecurity.cause())
             }
@@ -111,7 +111,7 @@ impl Installation {
             if ready < wanted.max(1) { check.failing(FleetProblem::CniMissing.cause()) } else { check }
         };
         match api.list("/apis/apps/v1/daemonsets", SELECTOR, |_| true).await {
-            Err(problem) => vec![check(&problem).not_checked()],
+            Err(problem) => vec![check(&problem.to_string()).not_checked()],
             Ok(none) if none.is_empty() && self.uses_cni => {
                 vec![check("pods rely on it, and it has no installer").failing(FleetProblem::CniMissing.cause())]
             }

@@ -111,7 +111,7 @@ impl Fleet<'_> {
         let (metadata, wrongly) = (&pod["metadata"], FleetProblem::OptedInWrongly);
         let namespace = text(&metadata["namespace"]);
         match (opted_in(pod), self.namespace_labels.get(namespace).map(String::as_str)) {
-            (Err(problem), _) => (wrongly, problem),
+            (Err(problem), _) => (wrongly, problem.to_string()),
             (Ok(Some(_)), _) | (_, Some("true"))
                 if self.installation.excluded_namespaces.iter().any(|name| name == namespace) =>
             {

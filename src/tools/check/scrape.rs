@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use http::Method;
 use serde_json::Value;
 
-use super::api::{Api, text, title};
+use super::api::{Api, ApiError, text, title};
 use super::exposition::{label, series};
 use super::pods::is_unready;
 use crate::kubernetes::inject::sidecar_of;
@@ -16,7 +16,7 @@ use crate::tools::report::{Check, Status, Topic};
 /// As for the alert.
 const SOON: i64 = 7 * 86_400;
 
-pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, String> {
+pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, ApiError> {
     let port = sidecar_of(pod).map_or(&Value::Null, |sidecar| &sidecar["ports"][0]["containerPort"]);
     let base = format!(
         "/api/v1/namespaces/{}/pods/{}:{port}/proxy",
@@ -26,8 +26,9 @@ pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, String> {
     let get = async |path| api.request(Method::GET, &format!("{base}/{path}"), String::new()).await;
     let metrics = get("metrics").await?;
     if !metrics.status.is_success() {
-        return Err(serde_json::from_str::<Value>(&metrics.body)
-            .map_or(metrics.status.to_string(), |status| text(&status["message"]).to_owned()));
+        let status = serde_json::from_str::<Value>(&metrics.body);
+        let message = status.map_or(metrics.status.to_string(), |status| text(&status["message"]).to_owned());
+        return Err(ApiError::Refused(message));
     }
     let mut checks = judge(&title(pod), &metrics.body, unix_now());
     if is_unready(pod) {

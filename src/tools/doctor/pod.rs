@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::sidecar::{Absence, Sidecar};
-use crate::capture::{Observed, Policy, Verdict, canary};
+use crate::capture::{NotInEffect, Observed, Policy, Verdict, canary};
 use crate::config::CaptureSettings;
 use crate::telemetry::{Diagnosis, Finding};
 use crate::tools::report::{Check, Status, Topic};
@@ -23,7 +23,7 @@ pub enum Capture {
     Off,
     /// The rules are there and the sidecar is not.
     LeadsNowhere,
-    Missing(String),
+    Missing(NotInEffect),
 }
 
 impl<'a> Pod<'a> {
@@ -112,9 +112,11 @@ impl<'a> Pod<'a> {
             Capture::Off => check("off, by --no-capture"),
             Capture::LeadsNowhere => check("the rules are in place, so the app's etcd connections are refused")
                 .failing(Diagnosis::SidecarDown.cause()),
-            Capture::Missing(problem) if self.is_pod() => check(problem).failing(Diagnosis::CaptureMissing.cause()),
+            Capture::Missing(problem) if self.is_pod() => {
+                check(&problem.to_string()).failing(Diagnosis::CaptureMissing.cause())
+            }
             Capture::Missing(problem) if matches!(self.sidecar, Err(Absence::Unusable(..))) => {
-                check(problem).not_checked()
+                check(&problem.to_string()).not_checked()
             }
             Capture::Missing(_) => check("no rules here, which is no fault outside a pod").not_checked(),
         }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
-use crate::config::{Output, Published, RunSettings, SharedSettings};
+use crate::config::{Conflict, Output, Published, RunSettings, SharedSettings};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct DoctorSettings {
@@ -35,7 +35,7 @@ struct Given(Vec<String>);
 
 impl DoctorSettings {
     /// Refuses flags that contradict each other.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Conflict> {
         self.shared.cluster.check().and(self.shared.capture.check())
     }
 

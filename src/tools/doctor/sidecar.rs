@@ -79,7 +79,7 @@ async fn get<T: DeserializeOwned>(admin: SocketAddr, path: &str, timeout: Durati
             ErrorKind::ConnectionRefused => Absence::NotListening(admin),
             _ => unusable(format!("{error}; the address must be this machine's")),
         })?;
-        match fetch(stream, admin, path, "", MAX_REPLY).await.map_err(unusable)? {
+        match fetch(stream, admin, path, "", MAX_REPLY).await.map_err(|error| unusable(error.to_string()))? {
             // The error leaves out the body, which may be some other program's.
             reply if reply.status.is_success() => {
                 serde_json::from_str(&reply.body).map_err(|_| unusable("the reply is not a sidecar's".to_owned()))

@@ -12,7 +12,7 @@ use ratatui::widgets::{Block, Padding, Paragraph};
 use ratatui::{DefaultTerminal, Frame};
 
 use super::TapSettings;
-use super::feed::Feed;
+use super::feed::{Feed, FeedError};
 use super::summary::{Summary, Tally};
 use super::tables::{Table, tables};
 use crate::admin::tap::CALLS_AND_OPEN;
@@ -47,7 +47,7 @@ pub fn top(settings: &TapSettings) -> Result<(), Box<dyn Error>> {
 }
 
 impl Top<'_> {
-    fn listen(&mut self, duration: Duration, window: Duration) -> Result<Summary, String> {
+    fn listen(&mut self, duration: Duration, window: Duration) -> Result<Summary, FeedError> {
         let deadline = Instant::now() + duration;
         while let Some(message) = self.feed.next(Some(deadline))? {
             self.tally.add(message, self.settings, self.started.elapsed());

@@ -17,3 +17,29 @@ mod write;
 pub use document::{Document, split};
 pub use read::Reader;
 pub use write::write;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("line {line}: {problem}")]
+    Read { line: usize, problem: Problem },
+    #[error("cannot write YAML: {0}")]
+    Write(String),
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Problem {
+    /// In the parser's words.
+    #[error("not valid YAML or JSON: {0}")]
+    Syntax(String),
+    /// A fixed sentence, where the line number is all the evidence.
+    #[error("{0}")]
+    Rule(&'static str),
+    #[error("no anchor {0:?} ends before its alias")]
+    UnknownAnchor(String),
+    #[error("the value is not a !!{0} that JSON can hold")]
+    WrongTag(String),
+    #[error("Kubernetes cannot hold {0}: put it in quotes")]
+    NotFinite(String),
+    #[error("values are nested more than {0} deep")]
+    TooDeep(usize),
+}

@@ -8,7 +8,7 @@ use libyaml_safer::{EventData, Parser, ScalarStyle};
 use serde_json::{Map, Value};
 
 use super::document::Document;
-use super::scalar;
+use super::{Error, Problem, scalar};
 
 const MAX_DEPTH: usize = 128;
 /// Of memory, roughly, for all the copies that one file's anchors and aliases make.
@@ -22,22 +22,22 @@ pub struct Reader {
 
 impl Reader {
     /// An empty document is null.
-    pub fn read(&mut self, document: &Document) -> Result<Value, String> {
+    pub fn read(&mut self, document: &Document) -> Result<Value, Error> {
         self.read_with(document, None)
     }
 
     /// The same, but the entries of a top-level `items` are handed over one by one, and left out of the result.
-    pub fn read_items(&mut self, document: &Document, each: &mut dyn FnMut(Value)) -> Result<Value, String> {
+    pub fn read_items(&mut self, document: &Document, each: &mut dyn FnMut(Value)) -> Result<Value, Error> {
         self.read_with(document, Some(each))
     }
 
-    fn read_with(&mut self, document: &Document, each_item: Option<&mut dyn FnMut(Value)>) -> Result<Value, String> {
+    fn read_with(&mut self, document: &Document, each_item: Option<&mut dyn FnMut(Value)>) -> Result<Value, Error> {
         // Kubernetes ends the last line too, which a block scalar shows.
         let text = format!("{}\n", document.text.strip_suffix('\n').unwrap_or(document.text));
         let mut parser = Parser::new();
         parser.set_input(text.as_bytes());
         let mut builder = Builder { parser, anchors: HashMap::new(), copied: &mut self.copied, each_item, line: 0 };
-        builder.document().map_err(|problem| format!("line {}: {problem}", document.first_line + builder.line))
+        builder.document().map_err(|problem| Error::Read { line: document.first_line + builder.line, problem })
     }
 }
 
@@ -51,13 +51,13 @@ struct Builder<'a, 'f> {
 }
 
 impl Builder<'_, '_> {
-    fn document(&mut self) -> Result<Value, String> {
+    fn document(&mut self) -> Result<Value, Problem> {
         let mut root = None;
         loop {
             match self.next()? {
                 EventData::StreamEnd => return Ok(root.unwrap_or_default()),
                 EventData::DocumentStart { .. } if root.is_some() => {
-                    return Err("documents must be separated by a line that holds `---`".to_owned());
+                    return Err(Problem::Rule("documents must be separated by a line that holds `---`"));
                 }
                 EventData::StreamStart { .. } | EventData::DocumentStart { .. } | EventData::DocumentEnd { .. } => {}
                 event => root = Some(self.node(event, 0)?),
@@ -65,7 +65,7 @@ impl Builder<'_, '_> {
         }
     }
 
-    fn node(&mut self, event: EventData, depth: usize) -> Result<Value, String> {
+    fn node(&mut self, event: EventData, depth: usize) -> Result<Value, Problem> {
         check_depth(depth)?;
         let (anchor, value) = match event {
             EventData::Scalar { anchor, tag, value, style, .. } => {
@@ -74,12 +74,11 @@ impl Builder<'_, '_> {
             EventData::SequenceStart { anchor, .. } => (anchor, self.sequence(depth + 1, None)?),
             EventData::MappingStart { anchor, .. } => (anchor, self.mapping(depth + 1)?),
             EventData::Alias { anchor } => {
-                let value =
-                    self.anchors.get(&anchor).ok_or_else(|| format!("no anchor {anchor:?} ends before its alias"))?;
+                let value = self.anchors.get(&anchor).ok_or_else(|| Problem::UnknownAnchor(anchor.clone()))?;
                 count_copy(self.copied, value, depth)?;
                 return Ok(value.clone());
             }
-            _ => return Err("expected a value".to_owned()),
+            _ => return Err(Problem::Rule("expected a value")),
         };
         if let Some(anchor) = anchor {
             count_copy(self.copied, &value, depth)?;
@@ -88,7 +87,7 @@ impl Builder<'_, '_> {
         Ok(value)
     }
 
-    fn sequence(&mut self, depth: usize, mut each: Option<&mut dyn FnMut(Value)>) -> Result<Value, String> {
+    fn sequence(&mut self, depth: usize, mut each: Option<&mut dyn FnMut(Value)>) -> Result<Value, Problem> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
@@ -102,7 +101,7 @@ impl Builder<'_, '_> {
     }
 
     /// A later entry replaces an earlier one. So does a later merge, unlike in the specification.
-    fn mapping(&mut self, depth: usize) -> Result<Value, String> {
+    fn mapping(&mut self, depth: usize) -> Result<Value, Problem> {
         let (mut entries, mut has_kind) = (Map::new(), false);
         loop {
             let key = match self.next()? {
@@ -112,7 +111,7 @@ impl Builder<'_, '_> {
             };
             // Replacing would lose a whole object.
             if depth == 1 && key.as_deref() == Some("kind") && std::mem::replace(&mut has_kind, true) {
-                return Err("a second `kind`: documents must be separated by a line that holds `---`".to_owned());
+                return Err(Problem::Rule("a second `kind`: documents must be separated by a line that holds `---`"));
             }
             let value = match self.next()? {
                 EventData::SequenceStart { anchor: None, .. } if depth == 1 && key.as_deref() == Some("items") => {
@@ -133,14 +132,13 @@ impl Builder<'_, '_> {
         }
     }
 
-    fn next(&mut self) -> Result<EventData, String> {
-        let parsed =
-            catch_parser_panic(|| self.parser.parse()).ok_or("not valid YAML: check the tags that start with `!`")?;
+    fn next(&mut self) -> Result<EventData, Problem> {
+        let parsed = catch_parser_panic(|| self.parser.parse())
+            .ok_or(Problem::Rule("not valid YAML: check the tags that start with `!`"))?;
         let event = parsed.map_err(|error| {
             self.line = error.problem_mark().map_or(self.line, |mark| mark.line as usize);
-            format!("not valid YAML or JSON: {} {}", error.problem(), error.context().unwrap_or_default())
-                .trim_end()
-                .to_owned()
+            let words = format!("{} {}", error.problem(), error.context().unwrap_or_default());
+            Problem::Syntax(words.trim_end().to_owned())
         })?;
         self.line = event.start_mark.line as usize;
         Ok(event.data)
@@ -166,18 +164,18 @@ fn is_merge(event: &EventData) -> bool {
         if value == "<<" && (*plain_implicit || tag.as_deref() == Some("tag:yaml.org,2002:merge")))
 }
 
-fn merge(entries: &mut Map<String, Value>, source: Value) -> Result<(), String> {
-    let Value::Object(source) = source else { return Err("`<<` takes a mapping, or a list of them".to_owned()) };
+fn merge(entries: &mut Map<String, Value>, source: Value) -> Result<(), Problem> {
+    let Value::Object(source) = source else { return Err(Problem::Rule("`<<` takes a mapping, or a list of them")) };
     entries.extend(source);
     Ok(())
 }
 
 /// Counts a copy of `value` against the limits, before it is made.
-fn count_copy(copied: &mut usize, value: &Value, depth: usize) -> Result<(), String> {
+fn count_copy(copied: &mut usize, value: &Value, depth: usize) -> Result<(), Problem> {
     check_depth(depth)?;
     *copied += size_of::<Value>() + value.as_str().map_or(0, str::len);
     if *copied > MAX_COPIED {
-        return Err("anchors and aliases expand to more than 64 MiB".to_owned());
+        return Err(Problem::Rule("anchors and aliases expand to more than 64 MiB"));
     }
     match value {
         Value::Array(items) => items.iter().try_for_each(|item| count_copy(copied, item, depth + 1)),
@@ -189,6 +187,6 @@ fn count_copy(copied: &mut usize, value: &Value, depth: usize) -> Result<(), Str
     }
 }
 
-fn check_depth(depth: usize) -> Result<(), String> {
-    if depth > MAX_DEPTH { Err(format!("values are nested more than {MAX_DEPTH} deep")) } else { Ok(()) }
+fn check_depth(depth: usize) -> Result<(), Problem> {
+    if depth > MAX_DEPTH { Err(Problem::TooDeep(MAX_DEPTH)) } else { Ok(()) }
 }

@@ -3,7 +3,9 @@
 use base64::Engine;
 use serde_json::Value;
 
-pub fn resolve(text: String, tag: Option<&str>, is_plain: bool) -> Result<Value, String> {
+use super::Problem;
+
+pub fn resolve(text: String, tag: Option<&str>, is_plain: bool) -> Result<Value, Problem> {
     let Some(tag) = tag else { return if is_plain { plain(&text) } else { Ok(text.into()) } };
     let tag = tag.strip_prefix("tag:yaml.org,2002:").unwrap_or_default();
     let value = match tag {
@@ -17,18 +19,18 @@ pub fn resolve(text: String, tag: Option<&str>, is_plain: bool) -> Result<Value,
         }
         _ => Some(text.into()),
     };
-    value.ok_or_else(|| format!("the value is not a !!{tag} that JSON can hold"))
+    value.ok_or_else(|| Problem::WrongTag(tag.to_owned()))
 }
 
 /// The meaning of text with no quotes and no tag. Dates and `1:30` stay text.
-pub fn plain(text: &str) -> Result<Value, String> {
+pub fn plain(text: &str) -> Result<Value, Problem> {
     let is_digit = |at| text.as_bytes().get(at).is_some_and(u8::is_ascii_digit);
     Ok(match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
         "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => true.into(),
         "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => false.into(),
         _ if matches!(text, ".nan" | ".NaN" | ".NAN") || matches!(unsigned(text), ".inf" | ".Inf" | ".INF") => {
-            return Err(format!("Kubernetes cannot hold {text}: put it in quotes"));
+            return Err(Problem::NotFinite(text.to_owned()));
         }
         // After a leading point, an underscore is allowed only between digits.
         _ if text.starts_with('.') && !text.match_indices('_').all(|(at, _)| is_digit(at - 1) && is_digit(at + 1)) => {
@@ -43,7 +45,7 @@ pub fn plain(text: &str) -> Result<Value, String> {
 }
 
 /// JSON's keys are text, so the key `on` becomes `"true"`.
-pub fn key(key: Value) -> Result<String, String> {
+pub fn key(key: Value) -> Result<String, Problem> {
     match key {
         Value::String(text) => Ok(text),
         Value::Bool(_) => Ok(key.to_string()),
@@ -51,9 +53,9 @@ pub fn key(key: Value) -> Result<String, String> {
             _ if !number.is_f64() => Ok(number.to_string()),
             // Outside this range, Go would write an exponent.
             Some(real) if real == 0.0 || (1e-4..1e6).contains(&real.abs()) => Ok((real as f32).to_string()),
-            _ => Err("a key reads as a very large or small number: put it in quotes".to_owned()),
+            _ => Err(Problem::Rule("a key reads as a very large or small number: put it in quotes")),
         },
-        _ => Err("a key must be text; is this a template that has not been rendered?".to_owned()),
+        _ => Err(Problem::Rule("a key must be text; is this a template that has not been rendered?")),
     }
 }
 

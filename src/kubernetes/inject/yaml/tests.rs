@@ -6,7 +6,7 @@ use super::read::Reader;
 use super::write::write;
 
 fn read(text: &str) -> Result<Value, String> {
-    Reader::default().read(&Document { text, first_line: 1 })
+    Reader::default().read(&Document { text, first_line: 1 }).map_err(|error| error.to_string())
 }
 
 #[test]

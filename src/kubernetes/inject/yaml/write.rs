@@ -5,10 +5,10 @@ use serde_json::Value;
 
 use super::scalar;
 
-pub fn write(value: &Value) -> Result<String, String> {
+pub fn write(value: &Value) -> Result<String, super::Error> {
     let mut output = Vec::new();
-    document(value, &mut output).map_err(|error| format!("cannot write YAML: {error}"))?;
-    String::from_utf8(output).map_err(|error| format!("cannot write YAML: {error}"))
+    document(value, &mut output).map_err(|error| super::Error::Write(error.to_string()))?;
+    String::from_utf8(output).map_err(|error| super::Error::Write(error.to_string()))
 }
 
 fn document(value: &Value, output: &mut Vec<u8>) -> Result<(), Error> {

@@ -1,0 +1,62 @@
+//! Why a pod is refused.
+
+use serde_json::Value;
+
+use super::annotations::AnnotationError;
+use super::app_ca::MountError;
+use crate::kubernetes::flags::FlagError;
+use crate::kubernetes::keys::{INJECT_LABEL, PREFIX};
+
+/// Names that come from the pod are `String`s of JSON, so they print quoted and escaped.
+#[derive(Debug, thiserror::Error)]
+pub enum PodError {
+    #[error("{0}; label the pod {INJECT_LABEL}: \"false\" to leave it alone")]
+    Unsupported(&'static str),
+    #[error(transparent)]
+    Label(#[from] BadLabel),
+
+    #[error("the pod has no list of spec.containers")]
+    NoContainers,
+    #[error("one of the pod's containers, or of their volumeMounts, is not a mapping")]
+    MalformedContainer,
+    #[error("the pod's {field} is not a {shape}")]
+    MalformedField { field: String, shape: &'static str },
+
+    #[error("annotation {0:?} is not text: put its value in quotes")]
+    AnnotationNotText(String),
+    #[error("annotation {key:?}: {problem}")]
+    Annotation { key: String, problem: AnnotationError },
+    #[error("{PREFIX}capture is \"false\", so {PREFIX}endpoints must name etcd's members")]
+    NoEndpoints,
+    #[error("{PREFIX}app-ca-path needs {PREFIX}app-tls: terminate")]
+    AppCaWithoutTerminate,
+    #[error("{PREFIX}admin must be a port alone, since the kubelet probes the pod's address")]
+    AdminAddress,
+    #[error("{PREFIX}identity-volume and {PREFIX}secret are both set")]
+    TwoIdentitySources,
+    #[error("{PREFIX}identity-volume is {0:?}, and the pod has no such volume")]
+    NoSuchVolume(String),
+    #[error("{PREFIX}memory-request or -limit is {0}, in thousandths of a byte: write Mi for megabytes")]
+    Millibytes(String),
+    #[error("{PREFIX}{resource}-request {request} is above the limit, {limit}")]
+    RequestAboveLimit { resource: &'static str, request: String, limit: String },
+    #[error("with these annotations and proxy variables the sidecar would not start: {0}")]
+    RunFlags(FlagError),
+    #[error(transparent)]
+    InitFlags(FlagError),
+
+    #[error("the app has a {kind} named {name}, which is for the sidecar alone")]
+    ReservedName { kind: &'static str, name: String },
+    #[error("{user} has port {port}, which the sidecar needs for {purpose}")]
+    PortTaken { user: String, port: u16, purpose: String },
+    #[error(
+        "container {container} runs as uid {uid}, the sidecar's, so it would escape capture: change its runAsUser, or --proxy-uid"
+    )]
+    UidTaken { container: String, uid: u32 },
+    #[error(transparent)]
+    Mount(#[from] MountError),
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("label {INJECT_LABEL} is {0}: expected \"true\" or \"false\", in quotes")]
+pub struct BadLabel(pub Value);

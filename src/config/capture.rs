@@ -6,13 +6,15 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 
 use super::Conflict;
+use super::shared::as_text;
 use crate::net::{BadValue, ProxyAddress, port};
 
 /// The uid that the rules exempt unless told otherwise.
 pub const DEFAULT_PROXY_UID: u32 = 2379;
 
 /// Shared by `init`, `run` and `doctor`, which must be given the same values.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, PartialEq, clap::Args, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Capture")]
 pub struct CaptureSettings {
     /// Destination ports that are etcd's
@@ -21,10 +23,12 @@ pub struct CaptureSettings {
 
     /// Capture only these destinations [default: all]
     #[arg(long, value_name = "CIDR,…", value_delimiter = ',', value_parser = CaptureSettings::cidr)]
+    #[serde(with = "as_text")]
     pub include_cidrs: Vec<IpNet>,
 
     /// Never capture these destinations
     #[arg(long, value_name = "CIDR,…", value_delimiter = ',', value_parser = CaptureSettings::cidr)]
+    #[serde(with = "as_text")]
     pub exclude_cidrs: Vec<IpNet>,
 
     /// Loopback port that captured connections arrive on; the port below it is the canary's
@@ -37,6 +41,7 @@ pub struct CaptureSettings {
 
     /// HTTP proxies that the app uses: requests for etcd are taken out of their traffic
     #[arg(long, value_name = "URL,…", value_delimiter = ',', value_parser = ProxyAddress::parse)]
+    #[serde(with = "as_text")]
     pub http_proxy: Vec<ProxyAddress>,
 }
 
@@ -65,7 +70,7 @@ impl CaptureSettings {
 
     /// Nothing listens here: a connection to it succeeds only through the rules.
     pub fn canary_port(&self) -> u16 {
-        self.capture_port - 1
+        self.capture_port.saturating_sub(1)
     }
 
     /// A loopback address that stands for these flags, in any order. The rules have a canary there,

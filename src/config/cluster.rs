@@ -6,15 +6,18 @@ use std::path::PathBuf;
 use rustls::pki_types::ServerName;
 
 use super::Conflict;
+use super::shared::as_text;
 use crate::net::{BadValue, HostPort};
 
 /// With the default one, as many as there may be clusters.
 pub(super) const MAX_EXTRA_IDENTITIES: usize = 15;
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, PartialEq, clap::Args, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Cluster")]
 pub struct ClusterSettings {
     #[command(flatten)]
+    #[serde(flatten)]
     pub files: IdentityFiles,
 
     /// Present no client certificate, for an etcd that takes passwords alone
@@ -27,10 +30,12 @@ pub struct ClusterSettings {
 
     /// Members to ask first: needed by --listen, and a help in finding and verifying the others
     #[arg(long, value_name = "URL,…", value_delimiter = ',', value_parser = HostPort::endpoint)]
+    #[serde(with = "as_text")]
     pub endpoints: Vec<HostPort>,
 
     /// Accept only server certificates that are valid for one of these names; one of them is the SNI
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = server_name)]
+    #[serde(with = "as_text")]
     pub server_name: Vec<ServerName<'static>>,
 
     /// Do not let DNS alone tie a certificate's name to the dialled address
@@ -79,7 +84,8 @@ pub struct IdentitySource {
 }
 
 /// Where the default identity is.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, PartialEq, clap::Args, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub struct IdentityFiles {
     /// CA bundle that signs the members' certificates
     #[arg(long, value_name = "FILE", default_value = "/etc/etcd-sidecar/tls/ca.crt")]

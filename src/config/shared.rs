@@ -1,116 +1,156 @@
-//! The settings that `doctor` shares with `run`, and the form in which a sidecar tells them.
+//! The settings that `doctor` shares with `run`, and the JSON in which a sidecar publishes them.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, FromArgMatches};
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
 
+use super::cluster::IdentityFiles;
 use super::{CaptureSettings, ClusterSettings, RunSettings, Translate};
 
-#[derive(Clone, Debug, clap::Args)]
+/// In JSON, each field has its flag's name.
+#[derive(Clone, Debug, PartialEq, clap::Args, Serialize, Deserialize)]
 pub struct SharedSettings {
     #[command(flatten)]
+    #[serde(flatten)]
     pub capture: CaptureSettings,
 
     #[command(flatten)]
+    #[serde(flatten)]
     pub cluster: ClusterSettings,
 }
 
-/// What `/settings` shows. It is made from parsed settings, which have dropped any URL's credentials.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+/// What `/settings` shows. It holds no credentials, because parsing a URL drops them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Published {
     pub version: String,
     pub uid: u32,
     pub no_capture: bool,
     pub listen: Vec<SocketAddr>,
-    /// Set if apps' TLS is ended here.
+    /// Set with `--app-tls terminate`.
     pub app_ca_file: Option<PathBuf>,
     pub translate: Vec<Translate>,
-    /// The capture and cluster flags, by name.
-    pub flags: Map<String, Value>,
+    pub flags: SharedSettings,
 }
 
 impl Published {
     pub fn of(settings: &RunSettings) -> Self {
-        let shared = SharedSettings { capture: settings.capture.clone(), cluster: settings.cluster.clone() };
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             uid: nix::unistd::geteuid().as_raw(),
             no_capture: settings.no_capture,
             listen: settings.listen.clone(),
-            app_ca_file: settings.app_ca_path().and_then(|path| std::path::absolute(path).ok()),
+            app_ca_file: settings.app_ca_path().as_deref().map(absolute),
             translate: settings.translate.clone(),
-            flags: shared.flags(),
+            flags: SharedSettings {
+                capture: settings.capture.clone(),
+                cluster: with_absolute_paths(&settings.cluster),
+            },
         }
     }
 
-    /// Whether the sidecar reaches etcd with just these settings.
+    /// Whether the sidecar reaches etcd with exactly these settings.
     pub fn uses(&self, cluster: &ClusterSettings) -> bool {
-        cluster_flags(cluster).iter().all(|(name, value)| self.flags.get(*name) == Some(value))
+        self.flags.cluster == with_absolute_paths(cluster)
     }
 
     pub fn has_endpoints_of(&self, cluster: &ClusterSettings) -> bool {
-        self.flags.get("endpoints") == Some(&texts(&cluster.endpoints))
+        self.flags.cluster.endpoints == cluster.endpoints
     }
 }
 
 impl SharedSettings {
-    /// These settings, with the sidecar's value for every flag that is not among the `given`.
-    pub fn filled_from(&self, sidecar: &Published, given: &[String]) -> Result<Self, String> {
-        let mut arguments = Vec::new();
-        for (name, own) in &self.flags() {
-            match sidecar.flags.get(name).filter(|_| !given.contains(name)).unwrap_or(own) {
-                Value::Bool(on) => arguments.extend(on.then(|| format!("--{name}"))),
-                Value::Array(values) => arguments.extend(values.iter().map(|value| argument(name, value))),
-                value => arguments.push(argument(name, value)),
-            }
+    /// These settings, with the sidecar's value for every field that is not named in `given`.
+    pub fn filled_from(&self, sidecar: &Published, given: &[String]) -> Self {
+        // A struct literal, so that a new field cannot be forgotten here.
+        macro_rules! merge {
+            ($kind:ident, $own:expr, $theirs:expr, [$($field:ident),*] $(, $nested:ident)?) => {
+                $kind {
+                    $($field: if given.iter().any(|name| name == stringify!($field)) { &$own } else { &$theirs }.$field.clone(),)*
+                    $($nested)?
+                }
+            };
         }
-        let parser = Self::augment_args(clap::Command::new("settings").no_binary_name(true));
-        let parsed = parser.try_get_matches_from(arguments).and_then(|matches| Self::from_arg_matches(&matches));
-        parsed.map_err(|error| error.to_string().lines().next().unwrap_or_default().to_owned())
+        let Self { capture, cluster } = &sidecar.flags;
+        let files = merge!(IdentityFiles, self.cluster.files, cluster.files, [cacert, cert, key]);
+        Self {
+            capture: merge!(
+                CaptureSettings,
+                self.capture,
+                *capture,
+                [etcd_ports, include_cidrs, exclude_cidrs, capture_port, capture_local, http_proxy]
+            ),
+            cluster: merge!(
+                ClusterSettings,
+                self.cluster,
+                *cluster,
+                [no_client_cert, extra_identities, endpoints, server_name, no_dns_names],
+                files
+            ),
+        }
+    }
+}
+
+/// `doctor` has a working directory of its own.
+fn with_absolute_paths(cluster: &ClusterSettings) -> ClusterSettings {
+    let mut cluster = cluster.clone();
+    let IdentityFiles { cacert, cert, key } = &mut cluster.files;
+    [cacert, cert, key].into_iter().chain(&mut cluster.extra_identities).for_each(|path| *path = absolute(path));
+    cluster
+}
+
+/// Also makes it UTF-8, which JSON needs.
+fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).as_deref().unwrap_or(path).to_string_lossy().into_owned().into()
+}
+
+/// For `#[serde(with)]`: a list whose values are spelled as on the command line.
+pub(super) mod as_text {
+    use ipnet::IpNet;
+    use rustls::pki_types::ServerName;
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    use crate::config::{CaptureSettings, cluster};
+    use crate::net::{BadValue, HostPort, ProxyAddress};
+
+    pub trait FlagValue: Sized {
+        const PARSE: fn(&str) -> Result<Self, BadValue>;
+        const FORMAT: fn(&Self) -> String;
     }
 
-    fn flags(&self) -> Map<String, Value> {
-        let capture = &self.capture;
-        let capture_flags = [
-            ("etcd-ports", json!(capture.etcd_ports)),
-            ("include-cidrs", texts(&capture.include_cidrs)),
-            ("exclude-cidrs", texts(&capture.exclude_cidrs)),
-            ("capture-port", json!(capture.capture_port)),
-            ("capture-local", json!(capture.capture_local)),
-            ("http-proxy", texts(capture.http_proxy.iter().map(|proxy| &proxy.0))),
-        ];
-        let flags = capture_flags.into_iter().chain(cluster_flags(&self.cluster));
-        flags.map(|(name, value)| (name.to_owned(), value)).collect()
+    impl FlagValue for IpNet {
+        const PARSE: fn(&str) -> Result<Self, BadValue> = CaptureSettings::cidr;
+        const FORMAT: fn(&Self) -> String = Self::to_string;
     }
-}
 
-fn cluster_flags(cluster: &ClusterSettings) -> [(&'static str, Value); 8] {
-    // Absolute, since the reader has a working directory of its own.
-    let file = |path: &Path| json!(std::path::absolute(path).as_deref().unwrap_or(path).to_string_lossy());
-    [
-        ("cacert", file(&cluster.files.cacert)),
-        ("cert", file(&cluster.files.cert)),
-        ("key", file(&cluster.files.key)),
-        ("no-client-cert", json!(cluster.no_client_cert)),
-        ("extra-identities", cluster.extra_identities.iter().map(|folder| file(folder)).collect()),
-        ("endpoints", texts(&cluster.endpoints)),
-        ("server-name", texts(cluster.server_name.iter().map(|name| name.to_str()))),
-        ("no-dns-names", json!(cluster.no_dns_names)),
-    ]
-}
+    impl FlagValue for HostPort {
+        const PARSE: fn(&str) -> Result<Self, BadValue> = Self::endpoint;
+        const FORMAT: fn(&Self) -> String = Self::to_string;
+    }
 
-fn texts(values: impl IntoIterator<Item: ToString>) -> Value {
-    values.into_iter().map(|value| value.to_string()).collect()
-}
+    impl FlagValue for ProxyAddress {
+        const PARSE: fn(&str) -> Result<Self, BadValue> = Self::parse;
+        const FORMAT: fn(&Self) -> String = |proxy| proxy.0.to_string();
+    }
 
-fn argument(name: &str, value: &Value) -> String {
-    format!("--{name}={}", value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    impl FlagValue for ServerName<'static> {
+        const PARSE: fn(&str) -> Result<Self, BadValue> = cluster::server_name;
+        const FORMAT: fn(&Self) -> String = |name| name.to_str().into_owned();
+    }
+
+    pub fn serialize<T: FlagValue, S: Serializer>(values: &[T], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(values.iter().map(T::FORMAT))
+    }
+
+    pub fn deserialize<'de, T: FlagValue, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+        Vec::<String>::deserialize(deserializer)?.iter().map(|text| T::PARSE(text).map_err(de::Error::custom)).collect()
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use clap::Args;
+
     use super::*;
     use crate::config::parse;
 
@@ -118,7 +158,8 @@ mod tests {
     fn every_shared_flag_is_published() {
         let parser = SharedSettings::augment_args(clap::Command::new("test"));
         let declared: Vec<_> = parser.get_arguments().filter_map(|flag| flag.get_long()).collect();
-        assert_eq!(parse::<SharedSettings>("").flags().keys().collect::<Vec<_>>(), declared);
+        let published = serde_json::to_value(parse::<SharedSettings>("")).unwrap();
+        assert_eq!(published.as_object().unwrap().keys().collect::<Vec<_>>(), declared);
     }
 
     #[test]
@@ -127,12 +168,19 @@ mod tests {
             "--etcd-ports 1,2 --include-cidrs fd00::/8 --exclude-cidrs 10.0.0.1 --capture-port 9 --capture-local \
              --http-proxy http://me:hunter2@proxy:3128 --key a.key --endpoints a,[fd00::1]:7 --server-name b --no-dns-names",
         ));
-        assert!(!serde_json::to_string(&sidecar).unwrap().contains("hunter2"));
-        let filled = parse::<SharedSettings>("").filled_from(&sidecar, &[]).unwrap();
-        assert_eq!(filled.flags(), sidecar.flags);
+        let json = serde_json::to_string(&sidecar).unwrap();
+        assert!(!json.contains("hunter2"));
+        for flag in
+            [r#""etcd-ports":[1,2]"#, r#""http-proxy":["proxy:3128"]"#, r#""endpoints":["a:2379","[fd00::1]:7"]"#]
+        {
+            assert!(json.contains(flag), "{json}");
+        }
+        let sidecar: Published = serde_json::from_str(&json).unwrap();
+        let filled = parse::<SharedSettings>("").filled_from(&sidecar, &[]);
+        assert_eq!(filled, sidecar.flags);
         assert!(sidecar.uses(&filled.cluster));
 
-        let own = parse::<SharedSettings>("--endpoints c").filled_from(&sidecar, &["endpoints".into()]).unwrap();
+        let own = parse::<SharedSettings>("--endpoints c").filled_from(&sidecar, &["endpoints".into()]);
         assert_eq!((own.cluster.endpoints[0].host.as_str(), own.capture.capture_port), ("c", 9));
         assert!(!sidecar.uses(&own.cluster));
     }

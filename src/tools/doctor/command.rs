@@ -8,7 +8,7 @@ use super::address::Vantage;
 use super::members::{Evidence, Examination};
 use super::pod::{Capture, Pod};
 use super::settings::DoctorSettings;
-use super::sidecar::{Absence, Sidecar};
+use super::sidecar::Sidecar;
 use super::{counters, identity, proxy_variables};
 use crate::admin;
 use crate::config::{ClusterSettings, SharedSettings};
@@ -44,10 +44,7 @@ fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
 
 /// Takes 9.5 s at most: 1.5 s to find the sidecar, 7.5 s for the members, 0.5 s to ask it again.
 async fn diagnose(settings: &DoctorSettings) -> Vec<Check> {
-    let found = Sidecar::find(settings).await.and_then(|sidecar| {
-        let filled = settings.filled_from(&sidecar.status.settings);
-        Ok((filled.map_err(|problem| Absence::Unusable(sidecar.admin, format!("/status: {problem}")))?, sidecar))
-    });
+    let found = Sidecar::find(settings).await.map(|sidecar| (settings.filled_from(&sidecar.status.settings), sidecar));
     let (shared, sidecar) = match &found {
         Ok((shared, sidecar)) => (shared, Ok(sidecar)),
         Err(absence) => (&settings.shared, Err(absence)),

@@ -29,7 +29,7 @@ pub struct DoctorSettings {
     pub shared: SharedSettings,
 }
 
-/// The names of the flags that were set, by flag or variable, even if to their defaults.
+/// The names of the fields that a flag or a variable has set, even if to the default value.
 #[derive(Clone, Debug)]
 struct Given(Vec<String>);
 
@@ -39,11 +39,11 @@ impl DoctorSettings {
         self.shared.cluster.check().and(self.shared.capture.check())
     }
 
-    pub(super) fn was_given(&self, flag: &str) -> bool {
-        self.given.0.iter().any(|name| name == flag)
+    pub(super) fn was_given(&self, field: &str) -> bool {
+        self.given.0.iter().any(|name| name == field)
     }
 
-    pub(super) fn filled_from(&self, sidecar: &Published) -> Result<SharedSettings, String> {
+    pub(super) fn filled_from(&self, sidecar: &Published) -> SharedSettings {
         self.shared.filled_from(sidecar, &self.given.0)
     }
 }
@@ -51,7 +51,7 @@ impl DoctorSettings {
 impl clap::FromArgMatches for Given {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let set = matches.ids().filter(|id| matches.value_source(id.as_str()) != Some(ValueSource::DefaultValue));
-        Ok(Self(set.map(|id| id.as_str().replace('_', "-")).collect()))
+        Ok(Self(set.map(|id| id.to_string()).collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
-use crate::config::{InitSettings, RunSettings, UncapturedProxy};
+use crate::config::{InitSettings, RunSettings, UncapturedProxy, variable_name};
 use crate::kubernetes::inject::InjectSettings;
 use crate::kubernetes::webhook::WebhookSettings;
 use crate::kubernetes::{cni, inject, webhook};
@@ -141,7 +141,7 @@ fn parse() -> Result<Command, Box<dyn Error>> {
 /// Makes `--some-flag` readable from `ETCD_SIDECAR_SOME_FLAG`.
 fn with_variable(mut flag: Arg) -> Arg {
     let Some(long) = flag.get_long() else { return flag };
-    let variable = format!("ETCD_SIDECAR_{}", long.to_uppercase().replace('-', "_"));
+    let variable = variable_name(long);
     // Templates set a variable to nothing when they mean to leave it out.
     if std::env::var_os(&variable).is_some_and(|value| value.is_empty()) {
         return flag;

@@ -16,6 +16,11 @@ pub use error::{Conflict, SettingError};
 pub use run::{AppIdentity, AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};
 pub use shared::{Published, SharedSettings};
 
+/// The environment variable for a flag: `ETCD_SIDECAR_SOME_FLAG` for `some-flag`.
+pub fn variable_name(flag: &str) -> String {
+    format!("ETCD_SIDECAR_{}", flag.to_uppercase().replace('-', "_"))
+}
+
 #[cfg(test)]
 pub fn parse<T: clap::Args + clap::FromArgMatches>(arguments: &str) -> T {
     let parser = T::augment_args(clap::Command::new("test").no_binary_name(true));

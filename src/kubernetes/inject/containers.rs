@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::app_ca::{self, Bundles, FileCopy};
 use super::identity::read_only;
-use crate::config::APP_PROXIES_FILE;
+use crate::config::{APP_PROXIES_FILE, variable_name};
 use crate::kubernetes::flags::Flags;
 use crate::kubernetes::keys::{STATE_DIR, TOKEN_DIR};
 use crate::pki::COPIER_BINARY;
@@ -169,5 +169,5 @@ fn variables(flags: &Flags) -> impl Iterator<Item = Value> {
 
 pub fn variable(flag: &str, value: &str) -> Value {
     // The kubelet expands `$(NAME)`, and reads `$$` as `$`.
-    json!({"name": format!("ETCD_SIDECAR_{}", flag.to_uppercase().replace('-', "_")), "value": value.replace('$', "$$")})
+    json!({"name": variable_name(flag), "value": value.replace('$', "$$")})
 }

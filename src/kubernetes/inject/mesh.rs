@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::containers::{INIT, is_copier, variable};
+use crate::config::variable_name;
 use crate::kubernetes::flags::{Flags, entries};
 use crate::kubernetes::json::{containers_of, run_as_user};
 use crate::kubernetes::keys::CNI_POLICY;
@@ -58,7 +59,7 @@ fn add_to_rules(pod: &mut Value, uids: &[String]) {
     let containers = pod.pointer_mut("/spec/initContainers").and_then(Value::as_array_mut);
     let init = containers.and_then(|containers| containers.iter_mut().find(|container| container["name"] == INIT));
     if let Some(Value::Array(env)) = init.and_then(|init| init.get_mut("env")) {
-        let name = variable(FLAG, "")["name"].take();
+        let name = variable_name(FLAG);
         match env.iter_mut().find(|entry| entry["name"] == name) {
             Some(entry) => entry["value"] = extended(entry["value"].as_str().unwrap_or_default()).into(),
             None => env.push(variable(FLAG, &extended(""))),

@@ -1,4 +1,4 @@
-//! The files in `--state-dir`: replaced whole, and set aside rather than overwritten if they are damaged.
+//! Reads and atomically replaces the files in `--state-dir`. A damaged file is renamed, never overwritten.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
@@ -48,19 +48,19 @@ pub fn load<T, E: ToString>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, 
     })
 }
 
-/// A reader sees the old file or the new one, whole.
+/// Writes the file atomically: a reader sees either all of the old one or all of the new one.
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let temporary = with_suffix(path, ".new");
     _ = fs::remove_file(&temporary);
     let mut file = File::options().write(true).create_new(true).mode(mode).open(&temporary)?;
-    // Whatever the umask.
+    // The umask may have cleared bits of `mode`.
     file.set_permissions(Permissions::from_mode(mode))?;
     file.write_all(bytes)?;
     file.sync_all()?;
     fs::rename(temporary, path)
 }
 
-/// Reads a JSON object, if its `version` is this one.
+/// Parses a JSON object, and refuses it unless its `version` field equals `version`.
 pub fn parse_versioned<T: DeserializeOwned>(bytes: &[u8], version: u64) -> Result<T, FormatError> {
     let contents: serde_json::Value = serde_json::from_slice(bytes)?;
     if contents["version"] != version {

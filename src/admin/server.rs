@@ -23,7 +23,7 @@ use crate::config::{ClusterSettings, Published};
 use crate::net::{Accepted, Cache, Listener};
 use crate::proxy::Proxy;
 
-/// Past this, the oldest is closed: slow callers must not keep a probe out.
+/// Beyond this many connections the oldest is closed, so that slow clients cannot lock out the kubelet's probes.
 const MAX_CONNECTIONS: usize = 16;
 /// The least that hyper allows.
 const MAX_REQUEST: usize = 8192;
@@ -39,9 +39,9 @@ pub type Checkup = fn(&ClusterSettings, &dyn Fn() -> Status) -> String;
 struct Admin {
     proxy: Arc<Proxy>,
     checkup: Checkup,
-    /// Callers that overlap share one, so that they cannot multiply the load on etcd.
+    /// Concurrent requests share one checkup, so that they cannot multiply the load on etcd.
     checkups: Cache<(), String>,
-    /// One at a time, so that they take one thread at most.
+    /// Scrapes run one at a time, so they use at most one blocking thread.
     scrapes: tokio::sync::Mutex<()>,
 }
 

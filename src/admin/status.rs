@@ -1,4 +1,4 @@
-//! All that a running sidecar can tell about itself.
+//! The bodies of `/status` and `/members`.
 
 use std::net::SocketAddr;
 
@@ -42,7 +42,7 @@ impl Status {
         }
     }
 
-    /// The counts that have risen.
+    /// The problems whose count has risen since `earlier`.
     pub fn counted_since(self, earlier: &Self) -> Vec<Counted> {
         let is_old =
             |now: &Counted| earlier.counted.iter().any(|then| *then == Counted { age: then.age, ..now.clone() });

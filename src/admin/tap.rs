@@ -20,7 +20,7 @@ const MAX_LISTENERS: usize = 8;
 const OPEN_INTERVAL: Duration = Duration::from_secs(1);
 const BATCH: usize = 128;
 
-/// A listener's one byte: whether it wants the open watches and leases too.
+/// A client starts by sending one of these bytes, to say whether it also wants the open watches and leases.
 pub const CALLS: u8 = b'c';
 pub const CALLS_AND_OPEN: u8 = b'o';
 
@@ -28,7 +28,7 @@ pub const CALLS_AND_OPEN: u8 = b'o';
 #[serde(rename_all = "snake_case")]
 pub enum Message<Call = CallRecord> {
     Call(Call),
-    /// So many calls were left out, because the listener was slow.
+    /// The number of calls that were dropped because the client read too slowly.
     Lost(u64),
     Open(OpenRecord),
     Refused(String),
@@ -51,21 +51,21 @@ pub fn start(state_dir: &Path, telemetry: &Arc<Telemetry>) {
 }
 
 async fn accept(listener: UnixListener, telemetry: Arc<Telemetry>) {
-    let (places, own_uid) = (Arc::new(Semaphore::new(MAX_LISTENERS)), nix::unistd::geteuid().as_raw());
+    let (permits, own_uid) = (Arc::new(Semaphore::new(MAX_LISTENERS)), nix::unistd::geteuid().as_raw());
     loop {
         let Ok((mut socket, _)) = listener.accept().await else {
             time::sleep(OPEN_INTERVAL).await;
             continue;
         };
-        // It may have come before the socket's mode was set.
+        // The client may have connected before the socket's mode was set.
         if !socket.peer_cred().is_ok_and(|peer| [own_uid, 0].contains(&peer.uid())) {
             continue;
         }
-        let (place, telemetry) = (places.clone().try_acquire_owned(), telemetry.clone());
+        let (permit, telemetry) = (permits.clone().try_acquire_owned(), telemetry.clone());
         tokio::spawn(async move {
             let wants_open = socket.read_u8().await? == CALLS_AND_OPEN;
-            match place {
-                Ok(_place) => tell(socket, &telemetry, wants_open).await,
+            match permit {
+                Ok(_permit) => stream_calls(socket, &telemetry, wants_open).await,
                 Err(_) => {
                     socket.write_all(&lines([Message::Refused(format!("{MAX_LISTENERS} others are listening"))])).await
                 }
@@ -74,7 +74,7 @@ async fn accept(listener: UnixListener, telemetry: Arc<Telemetry>) {
     }
 }
 
-async fn tell(mut socket: UnixStream, telemetry: &Arc<Telemetry>, wants_open: bool) -> io::Result<()> {
+async fn stream_calls(mut socket: UnixStream, telemetry: &Arc<Telemetry>, wants_open: bool) -> io::Result<()> {
     let (mut subscription, mut ticks) = (telemetry.activity.subscribe(), time::interval(OPEN_INTERVAL));
     ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
     loop {

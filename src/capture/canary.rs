@@ -1,5 +1,6 @@
-//! Loopback addresses at the port below `--capture-port`, where nothing listens. Each has a rule, so whether
-//! a connection there reaches the sidecar tells something about the rules, with no privilege.
+//! Canaries: connections that test the rules without privilege. Each goes to a loopback address at the port below
+//! `--capture-port`, where nothing listens, so it reaches the sidecar only if a rule redirects it. `init` adds or omits
+//! the rule for each address to signal one fact about its flags.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -35,7 +36,7 @@ pub fn of_listed_uid(uid: u32) -> Ipv4Addr {
     loopback_for([format!("uid {uid}")])
 }
 
-/// Whether the canary reaches the sidecar. An error means that there is no telling.
+/// Whether the canary reaches the sidecar. An error means that the result is inconclusive.
 pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<bool, Missed> {
     use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
     let canary = SocketAddr::new(ip.into(), port);
@@ -57,8 +58,9 @@ pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<bool, Missed> {
     Err(Missed { canary, problem })
 }
 
-/// Whether the rules are in place while no sidecar listens. Both that and having no rules make the
-/// canary refuse, so this listens there itself: only a rule can then keep a connection away.
+/// Whether the rules are in place while no sidecar listens. The canary is refused both then and when there are no
+/// rules. To tell these apart, this listens on the canary's port: a connection is then refused only if a rule redirects
+/// it.
 pub async fn leads_nowhere(port: u16) -> bool {
     let canary = (Ipv4Addr::LOCALHOST, port);
     let Ok(_listener) = TcpListener::bind(canary).await else { return false };

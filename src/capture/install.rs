@@ -1,4 +1,4 @@
-//! Puts the rules of both families in place, or of neither.
+//! Installs and removes the rules, for IPv4 and IPv6 together: if one fails, the other is rolled back.
 
 use std::net::Ipv4Addr;
 
@@ -14,7 +14,7 @@ const BOTH: [Tables; 2] = [Tables::Nft, Tables::Legacy];
 /// Returns a line that says what was done.
 pub fn install(settings: &InitSettings) -> Result<String, Error> {
     let has_ipv6 = families()?.contains(&Family::V6);
-    spare_live_sidecar(settings.capture.capture_port)?;
+    refuse_if_sidecar_runs(settings.capture.capture_port)?;
     let wanted = |family, chain| Ruleset::wanted(settings, family, chain);
     let (mut tables, fallback) = choose(settings.backend);
     let changed = match (apply(tables, wanted), fallback) {
@@ -50,7 +50,7 @@ pub fn remove(backend: Backend) -> Result<String, Error> {
         Backend::Auto if BOTH.into_iter().any(holds_own_rules) => {
             BOTH.into_iter().filter(|tables| holds_own_rules(*tables)).collect()
         }
-        // Finding none must not hide that the rules could not be read.
+        // If no rules were found, still try one backend, so that a failure to read them is reported.
         _ => vec![choose(backend).0],
     };
     let mut changed = false;
@@ -74,8 +74,9 @@ pub fn dry_run(settings: &InitSettings) -> Result<String, Error> {
     Ok(text.trim_end().to_owned())
 }
 
-/// Rules for another port would cut that sidecar's apps off, or lend them another sidecar's identity.
-fn spare_live_sidecar(wanted_port: u16) -> Result<(), Error> {
+/// Refuses to replace rules that lead to a running sidecar on another port. Its apps would be cut off, or served with
+/// another sidecar's identity.
+fn refuse_if_sidecar_runs(wanted_port: u16) -> Result<(), Error> {
     let saved = BOTH.into_iter().filter_map(|tables| tables.save(Family::V4).ok());
     let ports = saved.filter_map(|saved| Ruleset::found_in(&saved, Chain::Redirect).capture_port());
     for port in ports.filter(|port| *port != wanted_port) {
@@ -121,7 +122,7 @@ fn apply(tables: Tables, wanted: impl Fn(Family, Chain) -> Ruleset) -> Result<bo
         let Err(cause) = tables.restore(*family, &wanted.script_from(current)) else { continue };
         for (family, previous, applied) in changes[..done].iter().rev() {
             if let Err(rollback) = tables.restore(*family, &previous.script_from(applied)) {
-                return Err(Error::HalfMade { cause: cause.into(), rollback: rollback.into() });
+                return Err(Error::RollbackFailed { cause: cause.into(), rollback: rollback.into() });
             }
         }
         return Err(cause);

@@ -1,4 +1,4 @@
-//! Runs the iptables programs, and turns their complaints into causes.
+//! Runs the iptables programs, and turns their error messages into typed errors.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ pub enum Error {
     #[error("cannot look for a running sidecar: {0}")]
     Runtime(std::io::Error),
     #[error("{cause}; the rules that were already changed could not be put back: {rollback}")]
-    HalfMade { cause: Box<Error>, rollback: Box<Error> },
+    RollbackFailed { cause: Box<Error>, rollback: Box<Error> },
 }
 
 /// Where the kernel keeps the rules.

@@ -1,4 +1,5 @@
-//! What is captured, the rules that capture it, and the canaries that show those without privilege.
+//! The capture policy, the rules that implement it, and the canaries with which an unprivileged process tests those
+//! rules.
 
 pub mod canary;
 mod destination;

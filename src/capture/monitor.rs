@@ -11,13 +11,13 @@ use crate::net::{Cache, loopbacks, own_addresses};
 /// How soon a second `init` is noticed.
 const OBSERVATION_TTL: Duration = Duration::from_secs(1);
 
-/// Rules that lead to a sidecar.
+/// Capture rules that are in effect, as the canaries show them.
 #[derive(Clone)]
 pub struct Observed {
     /// Whether `init` had the same capture flags. If not, what is captured is unknown.
     pub flags_match: bool,
     pub own_uid_is_captured: bool,
-    /// By `--capture-uids` or `--exempt-uids`.
+    /// Whether `--capture-uids` or `--exempt-uids` leaves any user out.
     pub some_uids_are_exempt: bool,
     policy: Policy,
     own_addresses: Vec<IpAddr>,
@@ -50,7 +50,7 @@ impl Observed {
         Ok(Self {
             flags_match: flags_match?,
             own_uid_is_captured: own_uid_is_captured == Ok(true),
-            // In doubt, the answer that keeps plaintext in the pod.
+            // If the probe is inconclusive, assume exemptions, so that no plaintext is sent on the strength of it.
             some_uids_are_exempt: some_uids_are_exempt != Ok(false),
             policy: Policy::new(settings),
             own_addresses,
@@ -63,7 +63,7 @@ impl Observed {
     }
 }
 
-/// Keeps a recent observation, for callers that come often.
+/// Caches the canaries' results, for callers on the path of a request.
 pub struct Monitor {
     settings: Arc<CaptureSettings>,
     observed: Cache<(), Result<Observed, NotInEffect>>,
@@ -75,8 +75,8 @@ impl Monitor {
         Self { settings: settings.into(), observed: Cache::default(), captured_uids: Cache::default() }
     }
 
-    /// Whether the rules capture a user's etcd connections. For an unknown user, that takes rules which capture
-    /// everyone. In doubt, the answer is no.
+    /// Whether the rules capture a user's etcd connections. For an unknown user, true only if they capture everyone.
+    /// False if the canaries are inconclusive.
     pub async fn captures(&self, uid: Option<u32>) -> bool {
         let port = self.settings.canary_port();
         let ask = move || async move {

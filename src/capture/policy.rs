@@ -1,4 +1,5 @@
-//! The one answer to "is this captured?". `init` prints these clauses as rules, and the rest asks them.
+//! Decides which destinations are captured. `init` turns these clauses into rules, and `run` and `doctor` evaluate
+//! them.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -49,7 +50,7 @@ impl Policy {
                 None if address.is_local() => clauses.extend(
                     [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].map(|ip| proxy(one(ip), address.port)),
                 ),
-                // It may move, so its port alone identifies it.
+                // A proxy with a DNS name may change its address, so it is matched by port alone.
                 None => named_proxies.push(proxy(Hosts::Any, address.port)),
             }
         }

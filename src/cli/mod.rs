@@ -1,4 +1,4 @@
-//! Flags and variables in, an exit status out.
+//! Parses the command line and the environment, and runs the chosen command.
 
 mod run;
 
@@ -104,7 +104,7 @@ fn init(mut settings: InitSettings) -> Result<ExitCode, Box<dyn Error>> {
         settings.capture.record_proxies()?;
         report
     };
-    // The work is done, whether or not anyone reads this.
+    // A closed standard output must not fail the command: the rules are already in place.
     _ = writeln!(std::io::stdout(), "{report}");
     Ok(ExitCode::SUCCESS)
 }
@@ -152,7 +152,7 @@ fn with_variable(mut flag: Arg) -> Arg {
     flag.env(variable).hide_env_values(true)
 }
 
-/// clap's complaint and its tip, without the usage text, and without a URL's credentials.
+/// Shortens clap's error to one line, without the usage text and without a URL's credentials.
 fn one_line(complaint: &str) -> String {
     let paragraphs =
         complaint.split("\n\n").filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));

@@ -42,8 +42,8 @@ impl CaptureSettings {
             .collect()
     }
 
-    /// The same, but goes by `init`'s list if there is one. A sidecar that restarts after a ConfigMap has changed
-    /// is given new values, while the rules and the running app still have the old ones.
+    /// Like [`Self::add_app_proxies`], but prefers the list that `init` recorded. A sidecar that restarts after a
+    /// ConfigMap has changed gets new values, while the rules and the running app still use the old ones.
     pub fn add_recorded_app_proxies(&mut self) -> Vec<UncapturedProxy> {
         let Some(recorded) = record_path().and_then(|path| fs::read_to_string(path).ok()) else {
             return self.add_app_proxies();
@@ -57,7 +57,7 @@ impl CaptureSettings {
         variables().into_iter().filter_map(uncaptured).collect()
     }
 
-    /// Writes `init`'s list, if a file is named for it.
+    /// Records the captured proxies for `run`, if `ETCD_SIDECAR_APP_PROXIES_FILE` is set.
     pub fn record_proxies(&self) -> Result<(), RecordError> {
         let Some(path) = record_path() else { return Ok(()) };
         let urls: String = self.http_proxy.iter().map(|ProxyAddress(proxy)| format!("http://{proxy}\n")).collect();

@@ -73,8 +73,8 @@ impl CaptureSettings {
         self.capture_port.saturating_sub(1)
     }
 
-    /// A loopback address that stands for these flags, in any order. The rules have a canary there,
-    /// so a process with no privilege can tell whether `init` was given the same.
+    /// A checksum of these flags, as a loopback address. `init` adds a canary rule for that address, so an unprivileged
+    /// process can connect to it to tell whether `init` was given the same flags.
     pub fn fingerprint(&self) -> Ipv4Addr {
         let mut flags = BTreeSet::from([format!("local {}", self.capture_local)]);
         flags.extend(self.etcd_ports.iter().map(|port| format!("port {port}")));

@@ -9,7 +9,7 @@ use super::Conflict;
 use super::shared::as_text;
 use crate::net::{BadValue, HostPort};
 
-/// With the default one, as many as there may be clusters.
+/// Together with the default identity, this allows one for each of the 16 clusters that a sidecar can know.
 pub(super) const MAX_EXTRA_IDENTITIES: usize = 15;
 
 #[derive(Clone, Debug, PartialEq, clap::Args, serde::Serialize, serde::Deserialize)]
@@ -44,7 +44,7 @@ pub struct ClusterSettings {
 }
 
 impl ClusterSettings {
-    /// The default one first.
+    /// Every identity's files, starting with the default identity.
     pub fn identities(&self) -> Vec<IdentitySource> {
         let (IdentityFiles { cacert, cert, key }, pair_is_optional) = (self.files.clone(), self.no_client_cert);
         let extra = self.extra_identities.iter().map(|folder| IdentitySource {
@@ -71,19 +71,20 @@ impl ClusterSettings {
     }
 }
 
-/// Where one identity is.
+/// The paths of one identity's files.
 #[derive(Clone, Debug)]
 pub struct IdentitySource {
-    /// Its folder's, and empty for the default one.
+    /// The name of its folder. Empty for the default identity.
     pub name: String,
     pub cacert: PathBuf,
     pub cert: PathBuf,
     pub key: PathBuf,
-    /// Then the default identity has none, and another has one if its folder does.
+    /// Set by `--no-client-cert`. The default identity then has no client certificate, and an extra identity has one
+    /// only if its folder does.
     pub pair_is_optional: bool,
 }
 
-/// Where the default identity is.
+/// The paths of the default identity's files.
 #[derive(Clone, Debug, PartialEq, clap::Args, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct IdentityFiles {

@@ -1,4 +1,4 @@
-//! Settings, as types that cannot be wrong.
+//! Each command's flags, parsed into typed settings.
 
 mod app_ca;
 mod app_proxies;

@@ -120,7 +120,7 @@ impl RunSettings {
         if !self.listen.is_empty() && self.cluster.endpoints.is_empty() {
             return Err(Conflict::Flags("--listen needs --endpoints, the members that it leads to"));
         }
-        // Capturing the port unasked would not do: hosted etcd may be on 443, with everything else.
+        // The port is not captured automatically: a hosted etcd may be on 443, like all other HTTPS traffic.
         let mut endpoints = self.cluster.endpoints.iter().filter(|_| self.listen.is_empty());
         if let Some(endpoint) = endpoints.find(|endpoint| !self.capture.etcd_ports.contains(&endpoint.port)) {
             return Err(Conflict::EndpointNotCaptured(endpoint.clone()));
@@ -157,7 +157,7 @@ impl RunSettings {
         self.cluster.check().and(self.capture.check())
     }
 
-    /// The file that apps must trust, if their TLS is ended here.
+    /// The CA file that apps must trust. `None` unless the sidecar terminates their TLS.
     pub fn app_ca_path(&self) -> Option<PathBuf> {
         let default = || Some(self.state_dir.as_ref()?.join("app-ca.crt"));
         self.app_ca_file.clone().or_else(default).filter(|_| self.app_tls == AppTls::Terminate)
@@ -246,7 +246,7 @@ pub enum LogFormat {
     Json,
 }
 
-/// Of the tools.
+/// The output format of `doctor`, `check`, `tap` and `top`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Output {
     Text,

@@ -1,4 +1,4 @@
-//! The flags of `init` and `run` as annotations. The list comes from the flags themselves.
+//! Turns annotations into flags of `init` and `run`. The commands' own clap definitions list and validate them.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -27,7 +27,7 @@ const UNSAFE: [&str; 14] = [
     "app-ca-copier",
 ];
 
-/// Values by flag name, without the dashes. One that takes no value has `true`.
+/// Values by flag name, without the dashes. A flag that takes no value has `true`.
 pub type Flags = BTreeMap<String, String>;
 
 #[derive(Debug, thiserror::Error)]
@@ -68,7 +68,7 @@ pub fn names() -> Vec<String> {
     names
 }
 
-/// Sets a flag, if the command has it, once its own parser has taken `text`. Returns whether it has.
+/// Validates `text` with the flag's own parser, and sets the flag. Returns false if the command `T` has no such flag.
 pub fn set<T: Args>(flags: &mut Flags, name: &str, text: &str) -> Result<bool, FlagError> {
     let Some(flag) = settable::<T>().find(|flag| flag.get_long() == Some(name)) else { return Ok(false) };
     let value = match flag.get_action() {

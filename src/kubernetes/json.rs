@@ -1,4 +1,4 @@
-//! Reads objects whose shape has not been checked.
+//! Helpers for Kubernetes objects as untyped JSON.
 
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ pub fn containers_of(pod: &Value) -> impl Iterator<Item = &Value> {
     items(&pod["spec"]["initContainers"]).iter().chain(items(&pod["spec"]["containers"]))
 }
 
-/// The container's own, or else its pod's.
+/// The container's `runAsUser`, or else the pod's.
 pub fn run_as_user(spec: &Value, container: &Value) -> Option<u64> {
     [container, spec].iter().find_map(|holder| holder["securityContext"]["runAsUser"].as_u64())
 }

@@ -84,7 +84,7 @@ impl fmt::Display for HostPort {
     }
 }
 
-/// An address, and where a router there goes by SNI, the name that picks the server.
+/// A socket address, with the SNI to send if a router at that address picks the server by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NamedAddress {
     pub address: SocketAddr,

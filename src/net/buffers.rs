@@ -1,5 +1,5 @@
-//! Bounds what the kernel holds for a relay whose reader has stalled. Bytes in flight are left alone,
-//! since a long path needs many.
+//! Limits the socket buffers of a relayed connection whose reader has stalled. Bytes in flight are not limited, since a
+//! path with a long round trip needs many.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,27 +11,28 @@ use socket2::{SockRef, Socket};
 
 use super::sys::{freeze_receive_buffer, tcp_info};
 
-/// What may wait in a socket for the peer's window.
+/// The most unsent bytes that may be queued in a socket (`TCP_NOTSENT_LOWAT`).
 const MAX_UNSENT: usize = 128 * 1024;
-/// Of a receive buffer: the most that the usual `rmem_max` lets a program ask for.
+/// A receive buffer's initial size: the most that the default `rmem_max` lets a program ask for.
 const FIRST_SIZE: usize = 416 * 1024;
-/// A receive buffer this large for its round trip carries 500 MB/s, since up to half of it is overhead.
+/// Receive buffer needed per microsecond of round trip to carry 500 MB/s, since up to half of a buffer is overhead.
 const BYTES_PER_MICROSECOND: u128 = 1000;
-/// How much all receive buffers together may have grown, for one to grow while readers are stalled.
+/// While readers are stalled, receive buffers stop growing once they have grown this much in total.
 const SHARED_GROWTH: usize = 128 * 1024 * 1024;
 
 static GROWN: AtomicUsize = AtomicUsize::new(0);
 
-/// Its connections inherit the bounds. Those that carry much are local.
+/// Accepted sockets inherit these limits. The ones with heavy traffic are on loopback, so their buffers need not grow.
 pub fn bound_listener(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_notsent_lowat(MAX_UNSENT as u32)?;
     socket.set_recv_buffer_size(FIRST_SIZE / 2)
 }
 
-/// Starts to connect, with a receive buffer that is frozen: Linux may enlarge it fiftyfold for one late read.
+/// Starts to connect, with receive-buffer autotuning off ("frozen"): Linux may enlarge a buffer fiftyfold after one
+/// late read.
 pub fn connect_bounded(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     socket.set_tcp_notsent_lowat(MAX_UNSENT as u32)?;
-    // Before Linux 5.15 a buffer cannot be thawed, so it is left to the kernel.
+    // Before Linux 5.15 autotuning cannot be turned back on, so there it is left on.
     if freeze_receive_buffer(socket, false).is_ok() {
         socket.set_recv_buffer_size(FIRST_SIZE / 2)?;
         // If it were frozen at the SYN, the window could never grow.
@@ -85,7 +86,7 @@ impl Drop for ReceiveBuffer {
     }
 }
 
-/// None grows past what is still free, so that the early ones leave room for the late.
+/// A buffer stops growing at what is left of the shared budget, so that early connections leave room for later ones.
 fn is_enough(size: usize, round_trip: Duration, all_grown: usize) -> bool {
     let needed = round_trip.as_micros() * BYTES_PER_MICROSECOND;
     size as u128 >= needed || size >= SHARED_GROWTH.saturating_sub(all_grown)

@@ -1,4 +1,4 @@
-//! Remembers slow answers, and asks each question only once at a time.
+//! A cache for slow async look-ups. Concurrent callers with the same key share one look-up.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 /// Past this many keys, the oldest answer is forgotten.
 const CAPACITY: usize = 512;
-/// An older answer is not even a stand-in.
+/// An older answer is not served even while a new one is fetched.
 const MAX_STALENESS: Duration = Duration::from_secs(300);
 
 pub struct Cache<K, V> {
@@ -22,7 +22,7 @@ pub struct Cache<K, V> {
 
 struct Entry<V> {
     answer: Option<(V, Instant)>,
-    asking: Option<Shared<BoxFuture<'static, V>>>,
+    pending: Option<Shared<BoxFuture<'static, V>>>,
 }
 
 impl<K, V> Default for Cache<K, V> {
@@ -36,48 +36,49 @@ where
     K: Clone + Eq + Hash + Send + 'static,
     V: Clone + Send + Sync + 'static,
 {
-    /// An answer no older than `max_age`. The asking starts at once, and goes on if nobody waits.
-    pub fn fresh<F>(&self, key: K, max_age: Duration, ask: impl FnOnce() -> F) -> BoxFuture<'static, V>
+    /// An answer no older than `max_age`. The look-up is spawned at once, and finishes even if the caller drops the
+    /// future.
+    pub fn fresh<F>(&self, key: K, max_age: Duration, fetch: impl FnOnce() -> F) -> BoxFuture<'static, V>
     where
         F: Future<Output = V> + Send + 'static,
     {
         let mut entries = self.entries.lock();
         if entries.len() >= CAPACITY && !entries.contains_key(&key) {
-            let idle = entries.iter().filter(|(_, entry)| entry.asking.is_none());
+            let idle = entries.iter().filter(|(_, entry)| entry.pending.is_none());
             let oldest = idle.min_by_key(|(_, entry)| entry.answer.as_ref().map(|(_, at)| *at));
             if let Some(oldest) = oldest.map(|(key, _)| key.clone()) {
                 entries.remove(&oldest);
             }
         }
-        let entry = entries.entry(key.clone()).or_insert(Entry { answer: None, asking: None });
+        let entry = entries.entry(key.clone()).or_insert(Entry { answer: None, pending: None });
         if let Some((answer, _)) = entry.answer.as_ref().filter(|(_, at)| at.elapsed() < max_age) {
             return std::future::ready(answer.clone()).boxed();
         }
-        let asking = entry.asking.get_or_insert_with(|| {
-            let (entries, question) = (self.entries.clone(), ask());
-            let asking = async move {
-                let answer = AssertUnwindSafe(question).catch_unwind().await.unwrap_or_else(|panic| {
-                    // Or every later caller would share the panic.
+        let pending = entry.pending.get_or_insert_with(|| {
+            let (entries, fetching) = (self.entries.clone(), fetch());
+            let pending = async move {
+                let answer = AssertUnwindSafe(fetching).catch_unwind().await.unwrap_or_else(|panic| {
+                    // Otherwise every later caller would get the same panic.
                     entries.lock().remove(&key);
                     std::panic::resume_unwind(panic)
                 });
-                entries.lock().insert(key, Entry { answer: Some((answer.clone(), Instant::now())), asking: None });
+                entries.lock().insert(key, Entry { answer: Some((answer.clone(), Instant::now())), pending: None });
                 answer
             };
-            let asking = asking.boxed().shared();
-            tokio::spawn(asking.clone());
-            asking
+            let pending = pending.boxed().shared();
+            tokio::spawn(pending.clone());
+            pending
         });
-        asking.clone().boxed()
+        pending.clone().boxed()
     }
 
-    /// Like [`Self::fresh`], but the last answer stands in while a new one is fetched.
-    pub fn recent<F>(&self, key: K, max_age: Duration, ask: impl FnOnce() -> F) -> BoxFuture<'static, V>
+    /// Like [`Self::fresh`], but returns a stale answer at once while it refreshes in the background.
+    pub fn recent<F>(&self, key: K, max_age: Duration, fetch: impl FnOnce() -> F) -> BoxFuture<'static, V>
     where
         F: Future<Output = V> + Send + 'static,
     {
         let last = self.last(&key);
-        let fresh = self.fresh(key, max_age, ask);
+        let fresh = self.fresh(key, max_age, fetch);
         last.map_or(fresh, |answer| std::future::ready(answer).boxed())
     }
 

@@ -30,7 +30,7 @@ pub struct Dialled {
 pub enum DialError {
     Io(io::Error),
     Timeout,
-    /// It came back, and the sidecar reset it.
+    /// The rules redirected the connection back to the sidecar, which reset it.
     Loop,
 }
 

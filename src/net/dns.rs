@@ -13,10 +13,10 @@ use super::{Cache, HostPort};
 
 /// How soon a pod's new address is seen.
 const REFRESH_AFTER: Duration = Duration::from_secs(5);
-/// An answer that did not fit is asked for again, but not more often than this.
+/// How often an answer may be fetched again for a caller that found it wrong.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// Whether an old answer may stand in while a new one is fetched.
+/// Whether a stale answer may be returned while a new one is fetched.
 #[derive(Clone, Copy)]
 pub enum Age {
     Recent,
@@ -34,7 +34,7 @@ pub struct Dns {
 struct Answer<V> {
     value: V,
     /// The resolver failed, and this is an earlier answer.
-    stands_in: bool,
+    is_stale: bool,
 }
 
 impl Default for Dns {
@@ -76,15 +76,15 @@ impl Dns {
         }
     }
 
-    /// By the last answer alone: it asks nothing, and never waits.
+    /// Whether the cached answer for `endpoint` has this address. Makes no look-up.
     pub fn is_known_at(&self, endpoint: &HostPort, address: SocketAddr) -> bool {
         endpoint.port == address.port()
             && self.forward.last_ever(&endpoint.host).is_some_and(|answer| answer.value.contains(&address.ip()))
     }
 
-    /// Whether the last look-up of a name failed, so that its addresses may be anyone's by now.
+    /// Whether the last look-up of a name failed, so that its cached addresses may have been reused by other hosts.
     pub fn is_stale(&self, host: &str) -> bool {
-        self.forward.last_ever(&host.to_owned()).is_some_and(|answer| answer.stands_in)
+        self.forward.last_ever(&host.to_owned()).is_some_and(|answer| answer.is_stale)
     }
 
     /// The name with the first search domain under which it exists, as in `etcd.db.svc.cluster.local` for `etcd`.
@@ -124,10 +124,10 @@ impl Dns {
         let ask = move || async move {
             let _thread = threads.acquire().await;
             match tokio::task::spawn_blocking(move || ask(question)).await {
-                Ok(Ok(value)) => Answer { value, stands_in: false },
-                Ok(Err(error)) if is_no_such_name(&error) => Answer { value: V::default(), stands_in: false },
+                Ok(Ok(value)) => Answer { value, is_stale: false },
+                Ok(Err(error)) if is_no_such_name(&error) => Answer { value: V::default(), is_stale: false },
                 // A resolver that is down or failing does not make the last answer wrong.
-                _ => Answer { value: last.map(|last| last.value).unwrap_or_default(), stands_in: true },
+                _ => Answer { value: last.map(|last| last.value).unwrap_or_default(), is_stale: true },
             }
         };
         let answer = match age {

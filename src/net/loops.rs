@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-/// What one of the sidecar's connections can be known by.
+/// What identifies one of the sidecar's own connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Signature {
     /// Seen again if the sidecar's own uid is captured.
@@ -33,12 +33,14 @@ impl Loops {
         self.mark_locked(self.lock(), signature)
     }
 
-    /// Whether an accepted connection is one of the sidecar's own, if `confirm` agrees. Its mark is told.
+    /// Whether an accepted connection is one of the sidecar's own: the signature is known and `confirm` agrees. If so,
+    /// [`LoopMark::has_returned`] becomes true.
     pub fn is_loop(&self, signature: Signature, confirm: impl FnOnce() -> bool) -> bool {
         self.lock().get_mut(&signature).filter(|_| confirm()).map(|returned| *returned = true).is_some()
     }
 
-    /// Marks what `start` makes, before any other thread can ask about it.
+    /// Runs `start` and registers its signature under one lock, so that no other thread can accept the connection in
+    /// between.
     pub(super) fn mark_with<T, E>(
         &self,
         start: impl FnOnce() -> Result<(T, Signature), E>,

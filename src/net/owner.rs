@@ -6,11 +6,11 @@ use std::net::{IpAddr, SocketAddr};
 use socket2::{Domain, Protocol, Socket, Type};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-/// Of `nlmsghdr` and `inet_diag_req_v2`.
+/// The size of `nlmsghdr` plus `inet_diag_req_v2`.
 const REQUEST_LENGTH: u32 = 16 + 56;
-/// In `nlmsghdr` and `inet_diag_msg`: `idiag_uid`, which `idiag_inode` follows.
+/// The offset of `idiag_uid` in the reply. `idiag_inode` follows it.
 const UID_OFFSET: usize = 16 + 64;
-/// In the same: `idiag_state`.
+/// The offset of `idiag_state` in the reply.
 const STATE_OFFSET: usize = 16 + 1;
 const TCP_LISTEN: u8 = 10;
 
@@ -31,7 +31,8 @@ impl Owner {
     }
 }
 
-/// Of the TCP socket at `local` that is connected to `remote`. `None` if there is none, or the kernel does not tell.
+/// The owner of the TCP socket at `local` that is connected to `remote`. `None` if there is no such socket, or the
+/// kernel does not say.
 pub fn socket_owner(local: SocketAddr, remote: SocketAddr) -> Option<Owner> {
     let padded = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),

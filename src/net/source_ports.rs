@@ -1,13 +1,12 @@
-//! Source ports that an app will not miss.
+//! Picks the sidecar's source ports so that they do not collide with the app's.
 //!
-//! The app and the sidecar dial the same members from the same address, and the kernel goes on
-//! tracking a connection for a while after a reset or a timeout. Whoever draws its port in that time
-//! inherits its NAT decision: the app is refused by the guard, or the sidecar is redirected to
-//! itself. Linux gives `connect` every second port of the ephemeral range for as long as those
-//! last, so the sidecar takes the others.
+//! The app and the sidecar dial the same members from the same address, and conntrack keeps an entry for a while after
+//! a reset or a timeout. A connection that reuses that source port inherits the entry's NAT decision: the app is
+//! rejected by the guard chain, or the sidecar is redirected to itself. Linux's `connect` prefers every second port of
+//! the ephemeral range, so the sidecar binds the others.
 //!
-//! A port is also lost to the app for a minute after its connection, in TIME_WAIT. A bound socket may
-//! take over its own TIME_WAIT at once, so the sidecar goes round a small share of the ports.
+//! TIME_WAIT also keeps a port from the app for a minute. A bound socket can reuse its own TIME_WAIT port at once, so
+//! the sidecar cycles through only a small share of its ports.
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,9 +14,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// One in this many of the sidecar's ports, and so a sixteenth of the range.
+/// The sidecar cycles through one in this many of its ports, which is a sixteenth of the ephemeral range.
 const SHARE: usize = 8;
-/// In the share, and then as many beyond it.
+/// A dial tries this many ports of the share, and then this many of the others.
 const ATTEMPTS: usize = 6;
 const TIME_WAIT: Duration = Duration::from_secs(60);
 
@@ -58,7 +57,8 @@ impl SourcePorts {
         [&self.share, &self.others].into_iter().flat_map(|ring| (0..ATTEMPTS).map_while(|_| ring.next()))
     }
 
-    /// Notes an app's connection. True once a minute, while they come at a rate that can use up its ports.
+    /// Counts an app's connection. Returns true, at most once a minute, if the app connects fast enough to run out of
+    /// ports.
     pub fn note_connection(&self, now: Instant) -> bool {
         let (since, count) = &mut *self.recent.lock();
         if now >= *since + TIME_WAIT {

@@ -12,7 +12,7 @@ const TCP_ESTABLISHED: u8 = 1;
 pub struct TcpInfo {
     /// False once either end has sent a FIN or a reset.
     pub is_established: bool,
-    /// The least of the last minutes. The smoothed one also has the peer's delayed ACKs in it.
+    /// The minimum over the last minutes. The smoothed RTT would include the peer's delayed ACKs.
     pub rtt: Duration,
     pub since_last_ack: Duration,
     /// Data, or a probe before the latest one, has not been acknowledged.

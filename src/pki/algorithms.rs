@@ -19,12 +19,12 @@ const SHA2: [&str; 3] = ["2.16.840.1.101.3.4.2.1", "2.16.840.1.101.3.4.2.2", "2.
 /// P-256, P-384 and P-521.
 const CURVES: [&str; 3] = ["1.2.840.10045.3.1.7", "1.3.132.0.34", "1.3.132.0.35"];
 
-/// Its name, unless it is fit.
-pub fn unfit_signature(algorithm: &AlgorithmIdentifier<'_>) -> Option<&'static str> {
+/// The algorithm's name, if it is weak or unknown.
+pub fn unsupported_signature(algorithm: &AlgorithmIdentifier<'_>) -> Option<&'static str> {
     if let Ok(SignatureAlgorithm::RSASSA_PSS(parameters)) = SignatureAlgorithm::try_from(algorithm) {
         let hash = SHA2.iter().position(|sha2| *sha2 == parameters.hash_algorithm_oid().to_id_string());
-        let is_fit = hash.is_some_and(|hash| parameters.salt_length() == [32, 48, 64][hash]);
-        return (!is_fit).then_some("an RSA-PSS that is not SHA-2 with a salt of the hash's length");
+        let is_supported = hash.is_some_and(|hash| parameters.salt_length() == [32, 48, 64][hash]);
+        return (!is_supported).then_some("an RSA-PSS that is not SHA-2 with a salt of the hash's length");
     }
     match algorithm.algorithm.to_id_string().as_str() {
         oid if oid == ED25519 || SIGNATURES.contains(&oid) => None,
@@ -34,8 +34,8 @@ pub fn unfit_signature(algorithm: &AlgorithmIdentifier<'_>) -> Option<&'static s
     }
 }
 
-/// What it is, unless it is fit.
-pub fn unfit_key(key: &SubjectPublicKeyInfo<'_>) -> Option<String> {
+/// A description of the key, if it is weak or unknown.
+pub fn unsupported_key(key: &SubjectPublicKeyInfo<'_>) -> Option<String> {
     let curve =
         key.algorithm.parameters.as_ref().and_then(|curve| curve.as_oid().ok()).map(|curve| curve.to_id_string());
     match key.parsed() {

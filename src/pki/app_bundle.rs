@@ -35,7 +35,7 @@ pub struct AppBundle {
     pub path: PathBuf,
     /// The app's own file, if this bundle is mounted in its place.
     pub original: Option<PathBuf>,
-    /// For a file that does not exist yet.
+    /// The permissions to create the file with.
     pub mode: u32,
 }
 
@@ -105,7 +105,7 @@ impl AppBundle {
     }
 }
 
-/// A distrusted certificate would lose its mark here, and the app would then trust it.
+/// Leaves out distrusted CAs: the bundle is written without OpenSSL's trust settings, so the app would trust them.
 fn trusted(identities: &Identities) -> impl Iterator<Item = &Certificate> {
     identities.iter().flat_map(|identity| &identity.bundle).filter(|ca| !ca.is_distrusted)
 }
@@ -115,7 +115,7 @@ fn version(path: &Path) -> Option<(u64, u64, i64, i64)> {
     fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
-/// In place, since a container that has the file mounted would never see one that replaced it.
+/// Rewrites the file in place, because a container that has it bind-mounted would never see a replacement.
 fn update(path: &Path, change: impl Fn(&[u8]) -> Vec<u8>) -> io::Result<()> {
     let current = AppBundle::read_original(path)?;
     if current.contains(&0) {

@@ -9,9 +9,9 @@ use aws_lc_sys as sys;
 
 use super::Certificate;
 
-/// Why a chain does not hold.
+/// Why AWS-LC rejected a chain.
 pub struct Refusal {
-    /// Of the link at fault.
+    /// The index of the certificate at fault, counted from the leaf.
     pub position: usize,
     pub problem: String,
 }

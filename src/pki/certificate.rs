@@ -1,4 +1,4 @@
-//! What a certificate says about itself.
+//! The fields of an X.509 certificate that the sidecar uses.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use x509_parser::asn1_rs::{Any, Class, Tag};
 use x509_parser::extensions::GeneralName;
 use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
 
-use super::algorithms::{unfit_key, unfit_signature};
+use super::algorithms::{unsupported_key, unsupported_signature};
 
 /// The extensions under 2.5.29 that Go lets be critical.
 const UNDERSTOOD: [&str; 12] = ["14", "15", "17", "19", "30", "31", "32", "33", "35", "36", "37", "54"];
@@ -22,28 +22,28 @@ pub struct Certificate {
     pub common_name: Option<String>,
     pub not_before: i64,
     pub not_after: i64,
-    /// True also where no extended key usage limits it.
+    /// Also true if it has no extended key usage extension.
     pub client_auth: bool,
     pub server_auth: bool,
     /// Its file marks it as not trusted for servers, as `openssl x509 -addreject serverAuth` does.
     pub is_distrusted: bool,
     pub dns_names: Vec<String>,
     pub ip_addresses: Vec<IpAddr>,
-    /// Those that no server is dialled by, each with its type.
+    /// Subject alternative names other than DNS names and IP addresses, each with its type.
     pub(super) other_names: Vec<String>,
     /// Tells certificates apart within this process.
     pub fingerprint: u64,
     pub(super) is_ca: bool,
-    /// Too old a version to say whether it is a CA. As in Go, it may be a root.
+    /// X.509 v1, which has no CA flag. As in Go, it may still be a root.
     pub(super) is_v1: bool,
-    /// True also where no key usage limits it.
+    /// Also true if it has no key usage extension.
     pub(super) key_cert_sign: bool,
     pub(super) max_path_length: Option<u32>,
     pub(super) unknown_critical_extension: Option<String>,
-    /// What it was signed with, unless that is strong and known.
-    pub(super) unfit_signature: Option<&'static str>,
-    /// The same, for its key.
-    pub(super) unfit_key: Option<String>,
+    /// The name of its signature algorithm, if that is weak or unknown.
+    pub(super) unsupported_signature: Option<&'static str>,
+    /// A description of its key, if that is weak or unknown.
+    pub(super) unsupported_key: Option<String>,
     pub public_key: SubjectPublicKeyInfoDer<'static>,
 }
 
@@ -94,13 +94,13 @@ impl Certificate {
             unknown_critical_extension: critical
                 .map(|extension| extension.oid.to_id_string())
                 .find(|oid| !is_understood(oid)),
-            unfit_signature: unfit_signature(&x509.signature_algorithm),
-            unfit_key: unfit_key(x509.public_key()),
+            unsupported_signature: unsupported_signature(&x509.signature_algorithm),
+            unsupported_key: unsupported_key(x509.public_key()),
             public_key: x509.public_key().raw.to_vec().into(),
         })
     }
 
-    /// Says so, if now is outside its dates.
+    /// A message, if it has expired or is not valid yet.
     pub fn date_problem(&self) -> Option<String> {
         let now = unix_now();
         if now > self.not_after {
@@ -137,8 +137,8 @@ impl Certificate {
 }
 
 impl Certificate {
-    /// Whether the two are for the same server: one has all the DNS names of the other, as after a renewal.
-    /// Addresses change hands, so they count only where there are no names.
+    /// Whether both are for the same server: one has all the DNS names of the other, as after a renewal. IP addresses
+    /// get reused, so they are compared only if a certificate has no DNS name.
     pub fn is_like(&self, other: &Self) -> bool {
         let within = |one: &Self, other: &Self| one.hosts().all(|name| other.dns_names.contains(name));
         match self.hosts().next().and(other.hosts().next()) {
@@ -148,7 +148,7 @@ impl Certificate {
         }
     }
 
-    /// Its DNS names but `localhost`, which any server may have.
+    /// Its DNS names, except `localhost`, which any server may have.
     pub fn hosts(&self) -> impl Iterator<Item = &String> {
         self.dns_names.iter().filter(|name| *name != "localhost")
     }

@@ -1,12 +1,12 @@
-//! A certificate with its issuers, to tell when it ends and what Go would hold against it.
-//! It never decides that one is trusted.
+//! Builds a certificate's chains, to find when they expire and what Go's verifier would reject in them. It never
+//! decides that a chain is trusted: `trust.rs` does.
 
 use std::cmp::Reverse;
 
 use super::{Certificate, aws_lc};
 use crate::telemetry::{Expiry, printable};
 
-/// More than either verifier follows.
+/// Longer than any chain that webpki or AWS-LC accepts.
 const MAX_LINKS: usize = 10;
 /// A server may send any number of certificates.
 const MAX_SIGNATURE_CHECKS: usize = 32;
@@ -46,7 +46,8 @@ impl Chain {
         Self::all(leaf, intermediates, bundle).swap_remove(0)
     }
 
-    /// Every way up from the leaf, and at least one. First come those that reach the bundle, then those that last longest.
+    /// Every path from the leaf towards a root; there is always at least one. Paths that reach the bundle come first,
+    /// then those that expire last.
     pub fn all(leaf: Certificate, intermediates: &[Certificate], bundle: &[Certificate]) -> Vec<Self> {
         let is_in = |list: &[Certificate], link: &Certificate| list.iter().any(|other| other.der == link.der);
         let (mut growing, mut chains, mut checks) = (vec![vec![leaf]], Vec::new(), 0..MAX_SIGNATURE_CHECKS);
@@ -84,7 +85,7 @@ impl Chain {
         &self.links[self.links.len() - 1]
     }
 
-    /// The position of the link that ends first.
+    /// The position of the certificate that expires first.
     pub fn first_to_expire(&self) -> usize {
         (0..self.links.len()).min_by_key(|position| self.links[*position].not_after).unwrap_or(0)
     }
@@ -118,8 +119,8 @@ impl Chain {
                 (link.is_distrusted && purpose == Purpose::Server)
                     .then(|| "is marked in its file as not trusted for serverAuth".to_owned()),
                 link.unknown_critical_extension.as_ref().map(|oid| format!("has the unknown critical extension {oid}")),
-                link.unfit_signature.filter(|_| !is_root).map(|algorithm| format!("is signed with {algorithm}")),
-                link.unfit_key.as_ref().filter(|_| purpose == Purpose::Server).map(|key| format!("has {key}")),
+                link.unsupported_signature.filter(|_| !is_root).map(|algorithm| format!("is signed with {algorithm}")),
+                link.unsupported_key.as_ref().filter(|_| purpose == Purpose::Server).map(|key| format!("has {key}")),
             ];
             let flaws = [
                 (FlawKind::Dates, link.date_problem()),

@@ -42,7 +42,7 @@ impl IdentityFile {
     /// `flag` is the option that named the file.
     pub fn read(flag: &'static str, path: &Path) -> Result<Self, IdentityError> {
         let mut file = Self { flag, path: path.to_owned(), bytes: Vec::new() };
-        // Non-blocking, so that a pipe with no writer cannot hang the sidecar.
+        // Non-blocking, so that a named pipe with no writer cannot hang the sidecar.
         let opened = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
         match opened.and_then(|opened| opened.take(MAX_FILE + 1).read_to_end(&mut file.bytes)) {
             Ok(length) if length as u64 <= MAX_FILE => Ok(file),
@@ -58,7 +58,7 @@ impl IdentityFile {
         }
     }
 
-    /// At least one.
+    /// Fails if the file holds no certificate.
     pub fn certificates(&self) -> Result<Vec<Certificate>, IdentityError> {
         let blocks = self.blocks()?;
         let mut certificates = Vec::new();
@@ -89,7 +89,7 @@ impl IdentityFile {
         if block.headers().get("DEK-Info").is_some() || block.tag() == "ENCRYPTED PRIVATE KEY" {
             return Err(self.error("the key is encrypted", "decrypt it with `openssl pkey -in FILE -out NEW`"));
         }
-        // Like Go, go by the content: some tools put one format's label on another's bytes.
+        // Like Go, detect the format from the bytes: some tools write the wrong PEM label.
         PrivateKeyDer::try_from(block.contents().to_vec())
             .map_err(|_| self.error("the key is not PKCS#8, PKCS#1 or SEC1", "convert it with `openssl pkey`"))
     }

@@ -10,18 +10,18 @@ use super::{Certificate, IdentityError, IdentityFile, mounts};
 use crate::config::IdentitySource;
 use crate::telemetry::{Expiry, Finding, printable};
 
-/// The default one first.
+/// The default identity comes first.
 pub type Identities = Vec<Arc<Identity>>;
 
-/// Who the pod is towards one cluster, and whom it trusts there.
+/// The client certificate that the sidecar presents to one cluster, and the CAs that it trusts there.
 #[derive(Debug)]
 pub struct Identity {
-    /// Empty for the default one.
+    /// Empty for the default identity.
     pub name: Arc<str>,
     /// `None` with `--no-client-cert`.
     pub pair: Option<KeyPair>,
     pub bundle: Vec<Certificate>,
-    /// What is wrong with its files, though they work.
+    /// Problems with its files that do not keep it from loading.
     pub findings: Vec<(Finding, String)>,
 }
 
@@ -78,13 +78,13 @@ impl Contents {
 }
 
 impl Identity {
-    /// The bundle's last certificate to expire: during a CA's rotation, the old one may lapse.
+    /// The expiry of the CA that lasts longest, since during a CA rotation the old one may be left to expire.
     pub fn ca_expiry(&self) -> Option<Expiry> {
         let last = self.bundle.iter().max_by_key(|ca| ca.not_after)?;
         Some(Expiry { not_after: last.not_after, link: "root", subject: printable(&last.subject) })
     }
 
-    /// How a message names one of its files.
+    /// How a message names one of its files: by `flag` for the default identity, and otherwise as `folder/name`.
     pub fn file(&self, flag: &str, name: &str) -> String {
         if self.name.is_empty() { flag.to_owned() } else { format!("{}/{name}", self.name) }
     }
@@ -98,7 +98,7 @@ impl Identity {
         self.leaf()?.common_name.as_deref()
     }
 
-    /// What etcd will hold against the client's chain, though it can be loaded.
+    /// Faults in the client's chain for which etcd may reject it, each with its fix.
     pub fn warnings(&self) -> impl Iterator<Item = (String, &'static str)> {
         self.pair.iter().flat_map(|pair| pair.chain.flaws(Purpose::Client)).map(|flaw| {
             let fix = if flaw.kind == FlawKind::Dates { "renew it" } else { "issue it again without that fault" };
@@ -121,7 +121,7 @@ impl KeyPair {
     pub fn parse(cert: &IdentityFile, key: &IdentityFile, bundle: &[Certificate]) -> Result<Self, IdentityError> {
         let mut links = cert.certificates()?;
         let signer = rustls::crypto::aws_lc_rs::sign::any_supported_type(&key.private_key()?).map_err(|_| {
-            let cause = match &links[0].unfit_key {
+            let cause = match &links[0].unsupported_key {
                 Some(key) => format!("the certificate {:?} has {key}", links[0].subject),
                 None => "the key is damaged, or of a kind that TLS cannot use".to_owned(),
             };

@@ -22,10 +22,10 @@ use crate::state::{self, Loaded, StateError};
 const FILE: &str = "app-ca.json";
 const VERSION: u64 = 1;
 const OWNER_ONLY: u32 = 0o600;
-/// Nothing could renew it: apps read it once.
+/// Long, because apps read their CA file once and would never see a renewed CA.
 const CA_LIFETIME: Duration = Duration::days(30 * 365);
 const LEAF_LIFETIME: Duration = Duration::days(30);
-/// For a clock that is set back.
+/// Keeps certificates valid if the clock is set back.
 const BACKDATING: Duration = Duration::days(7);
 
 pub struct LocalCa {
@@ -60,7 +60,7 @@ enum Damage {
 }
 
 impl LocalCa {
-    /// Makes one only if there is none that can be used.
+    /// Loads the CA from `directory`, or creates one if the file is missing or damaged.
     pub fn open(directory: &Path) -> Result<Self, StateError> {
         Self::open_file(&directory.join(FILE)).map_err(|source| StateError { directory: directory.to_owned(), source })
     }
@@ -78,7 +78,7 @@ impl LocalCa {
     fn open_file(path: &Path) -> io::Result<Self> {
         match state::load(path, Self::parse)? {
             Loaded::Whole(ca) => {
-                // A pod's fsGroup opens up the files in its volumes.
+                // A pod's fsGroup makes the files in its volumes readable by the group.
                 fs::set_permissions(path, Permissions::from_mode(OWNER_ONLY))?;
                 return Ok(ca);
             }

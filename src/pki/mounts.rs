@@ -1,4 +1,4 @@
-//! Finds the files that a renewed Secret will not reach.
+//! Detects `subPath` mounts, which the kubelet does not update when a Secret is renewed.
 
 use std::path::Path;
 

@@ -1,5 +1,5 @@
-//! Follows the identity's files by comparing their contents. File watchers miss the second of a
-//! Secret volume's symlink swaps.
+//! Reloads the identity by polling its files' contents. A file watcher would miss the second symlink swap of a Secret
+//! volume.
 
 use std::io;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use crate::telemetry::{Health, Telemetry};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Keeps each identity's last good version in the channel, which starts with those parsed from these contents.
+/// Publishes each identity to `sender` whenever its files change and still parse. `sources` has the contents that the
+/// channel's current identities were parsed from.
 pub fn keep_loaded(
     sender: watch::Sender<Identities>,
     sources: impl Iterator<Item = (IdentitySource, Contents)>,

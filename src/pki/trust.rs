@@ -1,4 +1,5 @@
-//! Which identity's CA vouches for a server's chain. Names need DNS, so `names` checks them afterwards.
+//! Verifies a server's chain, and picks the identity whose CA signed it. Host names are checked afterwards, by the
+//! client.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,26 +16,26 @@ use super::chain::{Chain, FlawKind, Purpose};
 use super::{Certificate, Identities, Identity, aws_lc};
 use crate::telemetry::{Expiry, Failure, Reason, TlsReason};
 
-const MAX_REMEMBERED: usize = 32;
+const MAX_CACHED: usize = 32;
 
 #[derive(Debug)]
 pub struct Trust {
     pub identities: Identities,
-    /// Every connection is checked, and members show the same few chains.
-    remembered: Mutex<VecDeque<Remembered>>,
+    /// A cache of verified chains: every connection is verified, and members present the same few.
+    cache: Mutex<VecDeque<CachedChain>>,
 }
 
-/// A server's chain that holds.
+/// A server's chain that has been verified.
 #[derive(Debug)]
 pub struct Trusted {
     pub chain: Chain,
     pub expiry: Arc<Expiry>,
-    /// The first that trusts it. Any other that does is the same etcd user.
+    /// The first identity that trusts it. If others do too, they all have the same etcd user.
     pub identity: Arc<Identity>,
 }
 
 #[derive(Debug)]
-struct Remembered {
+struct CachedChain {
     presented: Vec<CertificateDer<'static>>,
     trusted: Arc<Trusted>,
     /// When the next of its certificates expires.
@@ -43,15 +44,13 @@ struct Remembered {
 
 impl Trust {
     pub fn new(identities: Identities) -> Arc<Self> {
-        Arc::new(Self { identities, remembered: Mutex::default() })
+        Arc::new(Self { identities, cache: Mutex::default() })
     }
 
     /// `presented` starts with the leaf.
     pub fn check(&self, presented: &[CertificateDer<'_>]) -> Result<Arc<Trusted>, Failure> {
         let now = unix_now();
-        if let Some(known) =
-            self.remembered.lock().iter().find(|known| now <= known.until && known.presented == presented)
-        {
+        if let Some(known) = self.cache.lock().iter().find(|known| now <= known.until && known.presented == presented) {
             return Ok(known.trusted.clone());
         }
         let leaf = presented.first().and_then(|der| Certificate::parse(der));
@@ -62,9 +61,9 @@ impl Trust {
         let ends = trusted.chain.links().iter().chain(&intermediates).map(|link| link.not_after);
         let until = ends.filter(|end| *end >= now).min().unwrap_or(now);
         let presented = presented.iter().map(|der| der.clone().into_owned()).collect();
-        let mut remembered = self.remembered.lock();
-        remembered.truncate(MAX_REMEMBERED - 1);
-        remembered.push_front(Remembered { presented, trusted: trusted.clone(), until });
+        let mut cache = self.cache.lock();
+        cache.truncate(MAX_CACHED - 1);
+        cache.push_front(CachedChain { presented, trusted: trusted.clone(), until });
         Ok(trusted)
     }
 
@@ -92,7 +91,7 @@ impl Trust {
     }
 }
 
-/// The first chain that holds, or else what is wrong with the most promising one.
+/// The first chain that verifies, or else the failure of the one that came closest.
 fn verify(mut chains: Vec<Chain>, intermediates: &[Certificate], identity: &Identity) -> Result<Chain, Failure> {
     chains.sort_by_key(|chain| (!chain.is_anchored, chain.flaws(Purpose::Server).next().is_some()));
     let best = &chains[0];
@@ -133,7 +132,7 @@ fn verify_one(chain: &Chain, intermediates: &[Certificate], identity: &Identity)
     })
 }
 
-/// It is shown this chain alone, so that it cannot find another way up, to a root that is unfit.
+/// webpki is given only this chain, so that it cannot build another path to a root that was not checked.
 fn webpki_accepts(chain: &Chain) -> bool {
     let [leaf, intermediates @ .., root] = chain.links() else { return false };
     let intermediates: Vec<_> = intermediates.iter().map(|link| link.der.clone()).collect();
@@ -152,7 +151,7 @@ fn untrusted(chain: &Chain, intermediates: &[Certificate], identity: &Identity) 
     };
     let is_issuer = |link: &Certificate| link.subject == top.issuer && link.der != top.der;
     let is_known = identity.bundle.iter().chain(intermediates).any(is_issuer);
-    if let Some(algorithm) = top.unfit_signature.filter(|_| is_known) {
+    if let Some(algorithm) = top.unsupported_signature.filter(|_| is_known) {
         Failure::tls(TlsReason::ServerCertInvalid, format!("{name} is signed with {algorithm}"))
     } else if intermediates.iter().any(is_issuer) {
         failure(format!("is issued by {:?}, and the one of that name that was sent has another key", top.issuer))

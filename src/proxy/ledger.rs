@@ -81,7 +81,7 @@ impl Ledger {
         if call.duration > self.slow_call && !is_long_lived {
             self.telemetry.slow_call(self.series.member(), call);
         }
-        if self.telemetry.activity.is_heard() {
+        if self.telemetry.activity.has_subscribers() {
             self.telemetry.activity.publish(&self.holder(), call, is_long_lived);
         }
     }

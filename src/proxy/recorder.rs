@@ -118,12 +118,12 @@ impl EventSink for Recorder {
     }
 
     fn wants_keys(&mut self) -> bool {
-        let is_heard = self.telemetry.activity.is_heard();
+        let has_subscribers = self.telemetry.activity.has_subscribers();
         // Now, since the app may be gone by the time that its call is told of.
-        if is_heard {
+        if has_subscribers {
             self.connection.caller.uid();
         }
-        is_heard
+        has_subscribers
     }
 
     fn moved(&mut self, from: Side, path: Path, count: usize) {

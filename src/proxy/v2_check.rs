@@ -1,4 +1,4 @@
-//! Finds out whether a key that v2 does not have is in the v3 store.
+//! When etcd's v2 API reports a missing key, looks for it in the v3 store, to warn that the app reads the wrong one.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -13,46 +13,47 @@ use crate::etcd::messages::RangeRequest;
 use crate::net::NamedAddress;
 use crate::telemetry::{Finding, Telemetry};
 
-/// Missing keys are everyday business for v2 clients, and counting a prefix costs etcd a scan.
+/// Checks are rate-limited to one per interval: v2 clients often ask for missing keys, and counting a prefix makes etcd
+/// scan it.
 const INTERVAL: Duration = Duration::from_secs(60);
 /// Lets someone who tries a few keys by hand have an answer at once.
 const BURST: u32 = 3;
-/// A key is not checked again for this long. Otherwise one that a client polls, and that is in
-/// neither store, would take every turn.
+/// A key is not checked again for this long. Otherwise a polled key that is in neither store would use up the rate
+/// limit.
 const CHECKED_TTL: Duration = Duration::from_secs(3600);
 
 pub struct V2Check {
     discovery: Arc<Discovery>,
     telemetry: Arc<Telemetry>,
-    turns: Mutex<Turns>,
+    rate_limit: Mutex<RateLimit>,
     hasher: RandomState,
 }
 
 #[derive(Default)]
-struct Turns {
-    /// When the checks so far will have been paid for, at one each [`INTERVAL`].
-    paid_until: Option<Instant>,
+struct RateLimit {
+    /// A token bucket that gains one check each [`INTERVAL`]: this is when it will be full again.
+    full_at: Option<Instant>,
     /// Hashes of the keys that were checked, oldest first. The rate bounds their number.
     checked: VecDeque<(u64, Instant)>,
 }
 
 impl V2Check {
     pub fn new(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) -> Self {
-        Self { discovery, telemetry, turns: Mutex::default(), hasher: RandomState::new() }
+        Self { discovery, telemetry, rate_limit: Mutex::default(), hasher: RandomState::new() }
     }
 
-    /// Checks in the background, if it is this key's turn.
+    /// Checks in the background, unless the rate limit is reached or this key was checked recently.
     pub fn consider(&self, at: NamedAddress, key: Vec<u8>) {
-        if self.turns.lock().take(self.hasher.hash_one(&key), Instant::now()) {
+        if self.rate_limit.lock().allow(self.hasher.hash_one(&key), Instant::now()) {
             tokio::spawn(check(self.discovery.clone(), self.telemetry.clone(), at, key));
         }
     }
 }
 
-impl Turns {
-    fn take(&mut self, key: u64, now: Instant) -> bool {
-        let paid_until = self.paid_until.map_or(now, |until| until.max(now)) + INTERVAL;
-        if paid_until > now + INTERVAL * BURST {
+impl RateLimit {
+    fn allow(&mut self, key: u64, now: Instant) -> bool {
+        let full_at = self.full_at.map_or(now, |until| until.max(now)) + INTERVAL;
+        if full_at > now + INTERVAL * BURST {
             return false;
         }
         self.checked.retain(|(_, at)| now < *at + CHECKED_TTL);
@@ -60,7 +61,7 @@ impl Turns {
             return false;
         }
         self.checked.push_back((key, now));
-        self.paid_until = Some(paid_until);
+        self.full_at = Some(full_at);
         true
     }
 }
@@ -77,7 +78,7 @@ async fn check(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>, at: NamedAd
     }
 }
 
-/// The key and all below it, with and without the first `/`, which only v2 insists on.
+/// Ranges for the key and for everything below it, with and without the leading `/` that only v2 requires.
 fn ranges(key: &[u8]) -> impl Iterator<Item = RangeRequest> {
     let key = key.strip_suffix(b"/").unwrap_or(key);
     let spellings = [Some(key), key.strip_prefix(b"/")].into_iter().flatten().filter(|key| !key.is_empty());
@@ -93,18 +94,19 @@ mod tests {
 
     #[test]
     fn a_flood_of_keys_gets_a_burst_and_then_one_check_each_interval() {
-        let (mut turns, start) = (Turns::default(), Instant::now());
-        let checks = (0..=3600).filter(|second| turns.take(*second, start + Duration::from_secs(*second))).count();
+        let (mut rate_limit, start) = (RateLimit::default(), Instant::now());
+        let checks =
+            (0..=3600).filter(|second| rate_limit.allow(*second, start + Duration::from_secs(*second))).count();
         assert_eq!(checks, 3 + 60);
-        assert!(turns.checked.len() <= 63);
+        assert!(rate_limit.checked.len() <= 63);
     }
 
     #[test]
     fn every_key_of_a_polling_client_gets_a_turn() {
-        let (mut turns, start) = (Turns::default(), Instant::now());
+        let (mut rate_limit, start) = (RateLimit::default(), Instant::now());
         let polls = (0..10).flat_map(|round| (0..8).map(move |key| (key, start + INTERVAL * round)));
-        let checked: Vec<_> = polls.filter(|(key, now)| turns.take(*key, *now)).map(|(key, _)| key).collect();
+        let checked: Vec<_> = polls.filter(|(key, now)| rate_limit.allow(*key, *now)).map(|(key, _)| key).collect();
         assert_eq!(checked, [0, 1, 2, 3, 4, 5, 6, 7]);
-        assert!(turns.take(0, start + CHECKED_TTL));
+        assert!(rate_limit.allow(0, start + CHECKED_TTL));
     }
 }

@@ -1,4 +1,4 @@
-//! What `tap` and `top` are told. This is the only way out for a key.
+//! The calls, watches and leases that `tap` and `top` show. Nothing else in the sidecar outputs etcd keys.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -15,21 +15,21 @@ use crate::etcd::{Key, Operation, Scope};
 use crate::net::socket_owner;
 use crate::protocol::Call;
 
-/// What a slow listener may be behind by.
+/// How many calls are queued for a slow subscriber before further ones are dropped.
 const BACKLOG: usize = 4096;
-/// Of watches, and of leases, in one listing.
+/// The most watches, and the most leases, in one listing.
 const MAX_LISTED: usize = 500;
 
 #[derive(Default)]
 pub struct Activity {
-    is_heard: AtomicBool,
-    listeners: Mutex<Vec<Listener>>,
+    has_subscribers: AtomicBool,
+    subscribers: Mutex<Vec<Subscriber>>,
     watches: Mutex<Vec<Weak<OpenWatch>>>,
     pub leases: Mutex<Leases<Holder>>,
 }
 
-/// With the number of calls that it has lost.
-type Listener = (mpsc::Sender<Arc<CallRecord>>, Arc<AtomicU64>);
+/// A subscriber's queue, and the number of calls dropped because it was full.
+type Subscriber = (mpsc::Sender<Arc<CallRecord>>, Arc<AtomicU64>);
 
 /// The app's end of one connection.
 pub struct Caller {
@@ -44,7 +44,7 @@ pub struct Holder {
     pub member: Arc<str>,
 }
 
-/// Is listed until it is dropped.
+/// A watch that `top` lists until this is dropped.
 pub struct OpenWatch {
     pub holder: Holder,
     pub operation: Operation,
@@ -71,7 +71,7 @@ pub struct CallRecord {
     /// A stream, or a call that blocks by design.
     pub long_lived: bool,
     pub code: String,
-    /// etcd's error, or else the code if that is one.
+    /// etcd's error if there is one, or else the status code if the call failed.
     pub error: Option<String>,
 }
 
@@ -109,16 +109,16 @@ pub struct LeaseRecord {
 }
 
 impl Activity {
-    pub fn is_heard(&self) -> bool {
-        self.is_heard.load(Ordering::Relaxed)
+    pub fn has_subscribers(&self) -> bool {
+        self.has_subscribers.load(Ordering::Relaxed)
     }
 
     pub fn subscribe(&self) -> Subscription {
         let ((sender, calls), lost) = (mpsc::channel(BACKLOG), Arc::<AtomicU64>::default());
-        let mut listeners = self.listeners.lock();
-        listeners.retain(|(sender, _)| !sender.is_closed());
-        listeners.push((sender, lost.clone()));
-        self.is_heard.store(true, Ordering::Relaxed);
+        let mut subscribers = self.subscribers.lock();
+        subscribers.retain(|(sender, _)| !sender.is_closed());
+        subscribers.push((sender, lost.clone()));
+        self.has_subscribers.store(true, Ordering::Relaxed);
         Subscription { calls, lost }
     }
 
@@ -139,19 +139,19 @@ impl Activity {
                 .map(|error| error.cause().label.to_owned())
                 .or(call.code.is_error().then(|| call.code.to_string())),
         });
-        let mut listeners = self.listeners.lock();
-        listeners.retain(|(sender, lost)| {
+        let mut subscribers = self.subscribers.lock();
+        subscribers.retain(|(sender, lost)| {
             lost.fetch_add(sender.try_send(record.clone()).is_err().into(), Ordering::Relaxed);
             !sender.is_closed()
         });
-        self.is_heard.store(!listeners.is_empty(), Ordering::Relaxed);
+        self.has_subscribers.store(!subscribers.is_empty(), Ordering::Relaxed);
     }
 
     pub fn list_watch(&self, watch: OpenWatch) -> Arc<OpenWatch> {
         let (watch, mut watches) = (Arc::new(watch), self.watches.lock());
         if watches.len() == watches.capacity() {
             watches.retain(|watch| watch.strong_count() > 0);
-            // So that this is not done again at once.
+            // Doubles the capacity, so that the cost of pruning is amortised.
             let live = watches.len();
             watches.reserve(live);
         }
@@ -195,7 +195,7 @@ impl Caller {
         Arc::new(Self { addresses, uid: OnceLock::new() })
     }
 
-    /// Looked up when it is first wanted, which must be before the app closes.
+    /// Looked up on first use. That must happen before the app closes its socket.
     pub fn uid(&self) -> Option<u32> {
         *self.uid.get_or_init(|| self.addresses.and_then(|(own, dialled)| socket_owner(own, dialled)?.uid()))
     }
@@ -214,7 +214,7 @@ impl Holder {
 }
 
 impl Subscription {
-    /// Since this was last asked.
+    /// The number of calls dropped since this was last called.
     pub fn take_lost(&self) -> u64 {
         self.lost.swap(0, Ordering::Relaxed)
     }

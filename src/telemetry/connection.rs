@@ -39,7 +39,7 @@ pub struct ConnectionSeries {
     /// How many streams of each method are open.
     streams: Vec<(&'static str, i64)>,
     watches: i64,
-    /// These appear when they are first needed.
+    /// Created on first use, so that no series is exported with a false zero.
     revision: Option<IntGauge>,
     term: Option<IntGauge>,
     watch_events: Option<IntCounter>,

@@ -1,4 +1,4 @@
-//! When each chain ends, and with which of its links.
+//! Exports when each certificate chain expires, and which of its certificates expires first.
 
 use std::collections::HashMap;
 
@@ -8,7 +8,7 @@ use super::families::Families;
 
 const MAX_SUBJECT: usize = 200;
 
-/// The link of a chain that ends first.
+/// The certificate of a chain that expires first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Expiry {
     pub not_after: i64,

@@ -9,7 +9,7 @@ use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
-/// Few, since each is a series for every member.
+/// There are few buckets, because each adds a series for every member.
 const RENEWAL_BUCKETS: [f64; 5] = [0.005, 0.05, 0.25, 1.0, 5.0];
 
 pub struct Families {

@@ -33,7 +33,7 @@ pub struct Telemetry {
     limiter: Limiter,
 }
 
-/// How often a problem has been met since the sidecar started, as its metric has it.
+/// How often a problem has occurred since the sidecar started.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Counted {
     pub problem: Problem,
@@ -41,13 +41,13 @@ pub struct Counted {
     pub member: String,
     pub address: String,
     pub count: u64,
-    /// Since the last time.
+    /// The time since it last occurred.
     pub age: Duration,
-    /// As it was logged then.
+    /// The fix that was logged with its last occurrence.
     pub fix: String,
 }
 
-/// Names and addresses are capped apart, so that stray destinations cannot crowd members out.
+/// Member names and addresses have separate cardinality limits, so that stray destinations cannot crowd members out.
 #[derive(Default)]
 struct Labels {
     names: LabelSet,
@@ -154,7 +154,8 @@ impl Telemetry {
         }
     }
 
-    /// For one that has no error of etcd's. The connection's loss, or the slow call, is what is logged.
+    /// Counts, for `doctor`, a call that failed without an etcd error. It logs nothing, since the lost connection or
+    /// the slow call is logged already.
     pub fn call_failed(&self, member: &str) {
         self.count(Problem::Seen(Diagnosis::CallsFailed), member, "", Diagnosis::CallsFailed.cause().fix);
     }
@@ -184,7 +185,7 @@ impl Telemetry {
         }
     }
 
-    /// Whether a line is due, and if so how many like it were left out.
+    /// Rate-limits a log line. `Some` means log it, and holds the number of similar lines that were suppressed.
     pub fn may_log(&self, topic: &'static str, subject: &str, interval: Duration) -> Option<u64> {
         self.limiter.admit(topic, subject, interval, Instant::now())
     }

@@ -1,4 +1,4 @@
-//! Keeps a label's values to a bounded set, and lets unused ones go.
+//! Limits a label's cardinality, and expires the values that are no longer used.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -51,7 +51,7 @@ pub struct LabelSet {
 }
 
 impl LabelSet {
-    /// The value to use. It does not expire while the result is held.
+    /// `value`, or `other` if the set is full. A value does not expire while the returned `Arc` is held.
     pub fn admit(&mut self, value: &str, now: Instant) -> Arc<str> {
         let value = match self.last_used.get_key_value(value) {
             Some((known, _)) => known.clone(),

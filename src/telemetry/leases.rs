@@ -1,4 +1,4 @@
-//! When each of the pod's leases was last renewed. Plain data, handed the time.
+//! Tracks when each of the pod's leases was last renewed. Does no I/O and reads no clock.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 const MAX_LEASES: usize = 10_000;
 const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// `H` says who holds one. A lease outlives the connection that it was granted on.
+/// `H` identifies a lease's holder. A lease outlives the connection that it was granted on.
 pub struct Leases<H> {
     known: HashMap<i64, Lease<H>>,
     pruned: Option<Instant>,
@@ -22,7 +22,7 @@ pub struct Lease<H> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Renewal {
     Ok,
-    /// Past two thirds of the TTL.
+    /// Renewed after more than two thirds of the TTL had passed.
     Late,
     Expired,
 }
@@ -34,7 +34,7 @@ impl<H> Default for Leases<H> {
 }
 
 impl<H> Leases<H> {
-    /// Also for a grant. `ttl` is in seconds, as etcd answered.
+    /// Records a renewal or a grant. `ttl` is from etcd's reply, in seconds.
     pub fn renew(&mut self, id: i64, ttl: i64, holder: H, now: Instant) -> Renewal {
         let last = self.known.remove(&id);
         let Ok(ttl @ 1..) = u64::try_from(ttl) else { return Renewal::Expired };

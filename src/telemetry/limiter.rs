@@ -1,4 +1,4 @@
-//! The limit on how often the log repeats itself.
+//! Rate-limits repeated log lines.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -10,32 +10,32 @@ const MAX_SUBJECTS: usize = 256;
 
 #[derive(Default)]
 pub struct Limiter {
-    silences: Mutex<HashMap<(&'static str, String), Silence>>,
+    windows: Mutex<HashMap<(&'static str, String), Window>>,
 }
 
-struct Silence {
+struct Window {
     until: Instant,
     suppressed: u64,
 }
 
 impl Limiter {
-    /// If a line is due, how many like it were left out before it.
+    /// `Some` if the line may be logged, with the number of similar lines that were suppressed before it.
     pub fn admit(&self, topic: &'static str, subject: &str, interval: Duration, now: Instant) -> Option<u64> {
-        let mut silences = self.silences.lock();
+        let mut windows = self.windows.lock();
         let mut key = (topic, subject.to_owned());
-        if silences.len() >= MAX_SUBJECTS && !silences.contains_key(&key) {
-            silences.retain(|_, silence| silence.until > now);
-            if silences.len() >= MAX_SUBJECTS {
+        if windows.len() >= MAX_SUBJECTS && !windows.contains_key(&key) {
+            windows.retain(|_, window| window.until > now);
+            if windows.len() >= MAX_SUBJECTS {
                 key.1.clear();
             }
         }
-        let silence = silences.entry(key).or_insert(Silence { until: now, suppressed: 0 });
-        if now < silence.until {
-            silence.suppressed += 1;
+        let window = windows.entry(key).or_insert(Window { until: now, suppressed: 0 });
+        if now < window.until {
+            window.suppressed += 1;
             return None;
         }
-        silence.until = now + interval;
-        Some(std::mem::take(&mut silence.suppressed))
+        window.until = now + interval;
+        Some(std::mem::take(&mut window.suppressed))
     }
 }
 

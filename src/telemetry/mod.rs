@@ -1,4 +1,4 @@
-//! Metric families, labels, the log, and the words for every cause.
+//! Metric families, labels, the log, and the message and fix for every known problem.
 
 pub mod activity;
 mod causes;

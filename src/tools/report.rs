@@ -78,7 +78,7 @@ pub struct Report {
 }
 
 impl Check {
-    /// One that passed.
+    /// A check with the status `Ok`.
     pub fn new(topic: Topic, subject: &str, detail: impl ToString) -> Self {
         let (subject, detail) = (subject.to_owned(), detail.to_string());
         Self { status: Status::Ok, topic, subject, address: None, detail, problem: None }
@@ -114,7 +114,7 @@ impl Report {
         Self { ok: checks.iter().all(|check| check.status != Status::Fail), checks }
     }
 
-    /// The exit status holds, whether or not anyone reads this.
+    /// Prints the report. The exit status is the same even if standard output is closed.
     pub fn print(&self, output: Output) -> serde_json::Result<ExitCode> {
         let text = match output {
             Output::Text => self.to_string(),

@@ -10,7 +10,7 @@ use super::plugin::ANNOTATIONS;
 use super::{InstallError, NAME};
 use crate::state;
 
-/// In the order in which a runtime tries them. It uses the first.
+/// The network configurations, in the order in which a container runtime tries them. It uses the first.
 pub fn all(folder: &Path) -> Result<Vec<PathBuf>, InstallError> {
     let entries = fs::read_dir(folder).map_err(|error| InstallError::ConfDir(folder.into(), error))?;
     let is_config = |path: &PathBuf| {
@@ -21,14 +21,14 @@ pub fn all(folder: &Path) -> Result<Vec<PathBuf>, InstallError> {
     Ok(files)
 }
 
-/// By their text, since one may be half written.
+/// The configurations that mention the plugin. It searches their text, since one may be half written.
 pub fn naming_plugin(folder: &Path) -> Result<Vec<PathBuf>, InstallError> {
     let mut files = all(folder)?;
     files.retain(|path| fs::read_to_string(path).is_ok_and(|text| text.contains(&format!("\"{NAME}\""))));
     Ok(files)
 }
 
-/// A configuration that lacks the plugin, or has it, when it should not.
+/// A pending change that adds the plugin to one configuration, or removes it.
 pub struct Edit {
     path: PathBuf,
     before: Vec<u8>,
@@ -45,7 +45,7 @@ impl Edit {
             return Err(InstallError::NotAList(path.into()));
         };
         let own = json!({"type": NAME, "capabilities": {ANNOTATIONS: true}});
-        // Where it stands does not matter, and another installer may want to be last.
+        // Its position in the list does not matter, and another installer may want to be last.
         if plugins.iter().filter(|plugin| plugin["type"] == NAME).eq(wanted.then_some(&own)) {
             return Ok(None);
         }
@@ -54,7 +54,7 @@ impl Edit {
         Ok(Some(Self { path: path.to_owned(), before, after }))
     }
 
-    /// In one step, and not if the primary CNI has just written the file again.
+    /// Replaces the file atomically, unless the primary CNI has rewritten it since `plan`.
     pub fn apply(self) -> Result<(), InstallError> {
         let replace = || {
             let target = self.path.canonicalize()?;

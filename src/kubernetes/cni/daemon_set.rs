@@ -1,4 +1,4 @@
-//! Asks the API server whether the installer's own DaemonSet is going. Only that tells an uninstall from an
+//! Asks the API server whether the installer's DaemonSet is being deleted. Nothing else tells an uninstall from an
 //! upgrade or a reboot.
 
 use std::error::Error;
@@ -35,7 +35,7 @@ pub async fn is_deleted(name: &str) -> Result<bool, Box<dyn Error>> {
     let reply = send(stream, request.body(String::new())?, MAX_REPLY).await?;
     match reply.status {
         StatusCode::OK => Ok(!serde_json::from_str::<Value>(&reply.body)?["metadata"]["deletionTimestamp"].is_null()),
-        // Its account and its role go with it.
+        // An uninstall also deletes the service account and its role.
         StatusCode::NOT_FOUND | StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Ok(true),
         status => Err(format!("HTTP {status}").into()),
     }

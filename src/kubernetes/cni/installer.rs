@@ -17,7 +17,8 @@ use crate::telemetry::Log;
 /// A pod that starts between the primary CNI's rewrite and the next look gets no rules.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const API_TIMEOUT: Duration = Duration::from_secs(5);
-/// For the runtime to read the configuration again, and for calls that are under way.
+/// How long the binary outlives its entry, so that the runtime can reload its configuration and running calls can
+/// finish.
 const REMOVAL_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, clap::Args)]
@@ -94,7 +95,7 @@ impl InstallSettings {
     }
 
     async fn uninstall(&self) -> Result<(), Box<dyn Error>> {
-        // One that was first once may still have the entry.
+        // A configuration that used to be first may still have the entry.
         for path in conflist::naming_plugin(&self.conf_dir)? {
             Edit::plan(&path, false)?.map_or(Ok(()), Edit::apply)?;
         }
@@ -115,7 +116,7 @@ impl InstallSettings {
         Edit::plan(&first.ok_or_else(|| InstallError::NoConfig(self.conf_dir.clone()))?, true)
     }
 
-    /// In one step, so that a pod that starts meanwhile runs the old one or the new one.
+    /// Replaces the binary atomically, so that a pod that starts meanwhile runs either the old one or the new one.
     fn copy_plugin(&self) -> Result<(), InstallError> {
         let copied = fs::read("/proc/self/exe").and_then(|binary| state::replace(&self.plugin(), &binary, 0o755));
         copied.map_err(|error| InstallError::BinDir(self.bin_dir.clone(), error))

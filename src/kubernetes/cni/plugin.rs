@@ -20,7 +20,7 @@ const MAX_INPUT: u64 = 16 * 1024 * 1024;
 const MAX_POLICY: usize = 16 * 1024;
 pub(super) const ANNOTATIONS: &str = "io.kubernetes.cri.pod-annotations";
 
-/// The specification's, and from 100 on the plugin's own.
+/// Error codes. Those below 100 are defined by the CNI specification.
 #[derive(Clone, Copy)]
 enum Code {
     BadVariable = 4,
@@ -53,7 +53,7 @@ pub fn plugin() -> ExitCode {
     let version = config.as_ref().ok().and_then(|config| config["cniVersion"].as_str()).unwrap_or("1.0.0").to_owned();
     let answer = match env::var("CNI_COMMAND").unwrap_or_default().as_str() {
         "VERSION" => Ok(Some(json!({"cniVersion": version, "supportedVersions": VERSIONS}))),
-        // The rules go with the namespace.
+        // The rules disappear with the network namespace.
         "DEL" | "GC" | "STATUS" => Ok(None),
         "ADD" => config.and_then(|config| add(config, &version)).map(Some),
         "CHECK" => config.and_then(|config| check(&config)).map(|()| None),

@@ -1,4 +1,4 @@
-//! A pod's annotations, checked by the parsers of the sidecar that will be given them.
+//! Reads a pod's annotations, and validates them with the parsers that the sidecar itself will use.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,8 @@ use crate::net::{BadValue, ProxyAddress};
 const OWN: &str = "secret, secret-cacert, secret-cert, secret-key, ca-configmap, ca-secret, identity-volume, extra-secrets, \
     capture, app-ca-path, cpu-request, cpu-limit, memory-request, memory-limit";
 const DEFAULT_LISTEN: &str = "127.0.0.1:2379";
-/// A pod that has one of a pair gets no default for the other.
-const RIVALS: [[&str; 2]; 2] = [["ca-configmap", "ca-secret"], ["secret", "identity-volume"]];
+/// Mutually exclusive annotations: a pod that sets one of a pair gets no `--default` for the other.
+const EXCLUSIVE_PAIRS: [[&str; 2]; 2] = [["ca-configmap", "ca-secret"], ["secret", "identity-volume"]];
 
 #[derive(Default)]
 pub struct Annotations {
@@ -55,14 +55,14 @@ impl Annotations {
             let text = value.as_str().or(value.is_null().then_some(""));
             texts.insert(name, text.ok_or_else(|| PodError::AnnotationNotText(key.clone()))?);
         }
-        let has_rival = |name: &str| {
-            RIVALS.iter().any(|pair| {
+        let is_overridden = |name: &str| {
+            EXCLUSIVE_PAIRS.iter().any(|pair| {
                 pair.contains(&name)
                     && pair.iter().any(|own| texts.get(own).is_some_and(|text| !text.trim().is_empty()))
             })
         };
         let mut all: BTreeMap<_, _> =
-            defaults.iter().filter(|(name, _)| !has_rival(name)).map(|(name, text)| (&**name, &**text)).collect();
+            defaults.iter().filter(|(name, _)| !is_overridden(name)).map(|(name, text)| (&**name, &**text)).collect();
         all.extend(texts);
 
         let mut read = Self::default();
@@ -98,7 +98,7 @@ impl Annotations {
         }
     }
 
-    /// What `run` will make of the flags, so that a pod is refused now and does not crash later.
+    /// Parses the flags as `run` will, so that a bad pod is refused now and does not crash later.
     pub fn run_settings(&self) -> Result<RunSettings, PodError> {
         let mut flags = self.run_flags.clone();
         flags.insert("state-dir".to_owned(), STATE_DIR.to_owned());

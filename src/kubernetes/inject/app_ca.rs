@@ -17,14 +17,14 @@ pub const VOLUME: &str = "etcd-sidecar-ca";
 pub const DIR: &str = "/var/run/etcd-sidecar";
 pub const FILE: &str = "ca.crt";
 /// Where a mount that `app-ca-path` displaces is put, and where the sidecar mounts the volumes that it follows.
-const ASIDE: &str = "/var/run/etcd-sidecar-originals";
-/// The volumes whose files are links that each update swaps.
+const ORIGINALS_DIR: &str = "/var/run/etcd-sidecar-originals";
+/// The volume types whose files are symlinks, which the kubelet swaps on each update.
 const SWAPPED: [&str; 5] = ["secret", "configMap", "projected", "downwardAPI", "csi"];
 
 /// What the sidecar needs to keep every container's bundle.
 #[derive(Default)]
 pub struct Bundles {
-    /// Of the app's volumes.
+    /// The sidecar's mounts of the app's volumes.
     pub mounts: Vec<Value>,
     /// The entries of `--app-ca-overlays`.
     pub overlays: Vec<String>,
@@ -40,7 +40,7 @@ pub struct FileCopy {
     pub number: usize,
     pub original: String,
     pub bundle: String,
-    /// As much of the app's as it takes to find the file.
+    /// The app's mounts and variables that the copier needs to find the file.
     pub mounts: Vec<Value>,
     pub env: Vec<Value>,
 }
@@ -79,7 +79,7 @@ impl Bundles {
         let mut copy = None;
         if let Some(file) = file {
             let refusal = |obstacle| MountError { container: container["name"].to_string(), obstacle };
-            let bundle = self.lay_over(&file, &mut mounts).map_err(refusal)?;
+            let bundle = self.mount_over(&file, &mut mounts).map_err(refusal)?;
             if !file.is_readable_by_all() {
                 copy = Some(file.copy(self.copies, &bundle, container).map_err(refusal)?);
                 self.copies += 1;
@@ -91,7 +91,7 @@ impl Bundles {
     }
 
     /// Returns the name of the bundle.
-    fn lay_over(&mut self, file: &AppFile<'_>, mounts: &mut Vec<Value>) -> Result<String, Obstacle> {
+    fn mount_over(&mut self, file: &AppFile<'_>, mounts: &mut Vec<Value>) -> Result<String, Obstacle> {
         let own = |at: &Value, sub_path: &str| json!({"name": VOLUME, "mountPath": at, "subPath": sub_path, "readOnly": true});
         let is_own_mount = file.in_mount == Path::new("");
         let Some(index) = file.index.filter(|_| is_own_mount || file.is_swapped()) else {
@@ -101,7 +101,7 @@ impl Bundles {
         };
         let (name, aside, sub_path) = if is_own_mount {
             let name = self.follow(file);
-            (name.clone(), format!("{ASIDE}/file"), bundle_path(&name))
+            (name.clone(), format!("{ORIGINALS_DIR}/file"), bundle_path(&name))
         } else {
             let outer = mount_path(&file.mount).to_owned();
             if !file.mount["subPathExpr"].is_null() {
@@ -112,7 +112,7 @@ impl Bundles {
             {
                 return Err(Obstacle::Nested { inner: mount_path(inner).to_owned(), outer });
             }
-            let (name, aside) = (mirror_name(self.overlays.len()), format!("{ASIDE}/{}", self.overlays.len()));
+            let (name, aside) = (mirror_name(self.overlays.len()), format!("{ORIGINALS_DIR}/{}", self.overlays.len()));
             self.mounts.push(file.sidecar_mount(&aside, true));
             self.overlays.push(format!("{aside}:{}", file.in_mount.display()));
             (name.clone(), aside, name)
@@ -126,7 +126,7 @@ impl Bundles {
     /// Adds a bundle that is mounted as a file, and returns its name.
     fn follow(&mut self, file: &AppFile<'_>) -> String {
         let name = format!("file-{}", self.files.len());
-        let at = format!("{ASIDE}/{name}");
+        let at = format!("{ORIGINALS_DIR}/{name}");
         // In an ordinary volume, the kubelet would make a folder of a subPath that an init container has yet to write.
         let sub_path = file.mount["subPath"].as_str().filter(|_| !file.is_swapped()).unwrap_or_default();
         let original: PathBuf = Path::new(&at).join(sub_path).join(&file.in_mount).components().collect();
@@ -150,7 +150,7 @@ pub fn unmount(container: &mut Value) {
     for mount in mounts {
         match kept.last_mut() {
             _ if mount["name"] != VOLUME => kept.push(mount.clone()),
-            Some(last) if mount_path(last).starts_with(ASIDE) => last["mountPath"] = mount["mountPath"].clone(),
+            Some(last) if mount_path(last).starts_with(ORIGINALS_DIR) => last["mountPath"] = mount["mountPath"].clone(),
             _ => {}
         }
     }
@@ -163,7 +163,8 @@ pub fn unmount(container: &mut Value) {
 /// Where one container has the file that `app-ca-path` names.
 struct AppFile<'a> {
     path: &'a str,
-    /// Of the innermost mount that holds the file. If it is in the image there is none, and the next two are null.
+    /// The index of the innermost mount that holds the file. If the file is in the image this is `None`, and `mount`
+    /// and `volume` are null.
     index: Option<usize>,
     mount: Value,
     volume: &'a Value,

@@ -39,7 +39,7 @@ pub struct Sidecar<'a> {
     pub uid: Option<u32>,
     pub admin_port: u16,
     pub identity_mounts: Vec<Value>,
-    /// Given if apps' TLS is ended here.
+    /// Set with `app-tls: terminate`.
     pub app_ca: Option<&'a Bundles>,
 }
 
@@ -148,7 +148,7 @@ fn own_mounts() -> [Value; 2] {
     [json!({"name": STATE_VOLUME, "mountPath": STATE_DIR}), read_only(NO_TOKEN_VOLUME, TOKEN_DIR)]
 }
 
-/// Spells everything else out, so that it is not inherited from the pod's context.
+/// Sets every field explicitly, so that none is inherited from the pod's security context.
 fn security_context(uid: Option<u32>) -> Value {
     let mut context = json!({
         "runAsNonRoot": uid != Some(0),

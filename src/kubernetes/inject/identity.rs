@@ -14,13 +14,13 @@ pub const EXTRA_VOLUME: &str = "etcd-sidecar-extra-";
 const TLS_DIR: &str = "/etc/etcd-sidecar/tls";
 const TRUST_DIR: &str = "/etc/etcd-sidecar/trust";
 const EXTRA_DIR: &str = "/etc/etcd-sidecar/extra";
-/// The files are root's, and an fsGroup would change the app's volumes too.
+/// World-readable, because root owns the files, and setting an fsGroup would change the app's volumes too.
 const MODE: u32 = 0o444;
 
 #[derive(Default)]
 pub struct IdentitySources {
     pub secret: Option<String>,
-    /// One of the pod's own, in place of the Secret.
+    /// One of the pod's own volumes, used in place of the Secret.
     pub volume: Option<String>,
     pub ca: Option<CaSource>,
     /// The names of the three files, wherever they are.

@@ -10,7 +10,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::settings::{InjectSettings, SidecarSettings};
-use super::workload::{self, Implied, WorkloadError};
+use super::workload::{self, DefaultType, WorkloadError};
 use super::yaml;
 
 const MAX_FILE: u64 = 32 * 1024 * 1024;
@@ -64,10 +64,10 @@ pub fn run(settings: &InjectSettings) -> Result<(), Box<dyn Error>> {
     Ok(written.map_err(|error| format!("cannot write to standard output: {error}"))?)
 }
 
-/// A list's items are taken one at a time: as values, they would need many times their text's memory.
+/// Handles a list's items one at a time, since parsed JSON takes many times the memory of its text.
 struct Injector<'a> {
     settings: &'a SidecarSettings,
-    /// If every file is JSON.
+    /// True if every input file is JSON.
     writes_json: bool,
     output: String,
     warnings: Vec<String>,
@@ -82,15 +82,15 @@ impl Injector<'_> {
         if let Some(items) = items.filter(|items| !items.is_empty()) {
             let list =
                 fields.into_iter().map(|(name, raw)| Ok((name, parse(raw)?))).collect::<serde_json::Result<Value>>()?;
-            if let Some(implied) = workload::list_type(&list) {
+            if let Some(default_type) = workload::list_type(&list) {
                 self.open_list(list)?;
-                items.into_iter().try_for_each(|item| self.add_item(parse(item)?, &implied, source).map(drop))?;
+                items.into_iter().try_for_each(|item| self.add_item(parse(item)?, &default_type, source).map(drop))?;
                 self.close_list();
                 return Ok(());
             }
         }
         let mut object = parse(object)?;
-        self.inject(&mut object, &Implied::default(), source)?;
+        self.inject(&mut object, &DefaultType::default(), source)?;
         self.output += &if self.writes_json { format!("{object:#}\n") } else { yaml::write(&object)? };
         Ok(())
     }
@@ -126,12 +126,12 @@ impl Injector<'_> {
         // A list's kind may follow its items.
         let mut object = reader.read_items(document, &mut |_| has_items = true)?;
         match workload::list_type(&object).filter(|_| object["items"] == Value::Array(Vec::new())) {
-            Some(implied) if has_items => {
+            Some(default_type) if has_items => {
                 self.open_list(object)?;
                 let mut changed = Ok(false);
                 again.read_items(document, &mut |item| {
                     if let Ok(before) = changed {
-                        changed = self.add_item(item, &implied, source).map(|now| now || before);
+                        changed = self.add_item(item, &default_type, source).map(|now| now || before);
                     }
                 })?;
                 return changed.map_err(placed);
@@ -139,7 +139,7 @@ impl Injector<'_> {
             None if has_items => object = again.read(document)?,
             _ => {}
         }
-        let changed = self.inject(&mut object, &Implied::default(), source).map_err(placed)?;
+        let changed = self.inject(&mut object, &DefaultType::default(), source).map_err(placed)?;
         if changed {
             self.output += &yaml::write(&object)?;
         }
@@ -155,8 +155,8 @@ impl Injector<'_> {
         Ok(())
     }
 
-    fn add_item(&mut self, mut item: Value, implied: &Implied, source: &str) -> Result<bool, FileError> {
-        let changed = self.inject(&mut item, implied, source)?;
+    fn add_item(&mut self, mut item: Value, default_type: &DefaultType, source: &str) -> Result<bool, FileError> {
+        let changed = self.inject(&mut item, default_type, source)?;
         self.output += &match self.writes_json {
             true => format!("\n{item:#},").replace('\n', "\n    "),
             false => yaml::write(&Value::Array(vec![item]))?,
@@ -172,9 +172,9 @@ impl Injector<'_> {
     }
 
     /// Returns whether it has changed.
-    fn inject(&mut self, object: &mut Value, implied: &Implied, source: &str) -> Result<bool, FileError> {
+    fn inject(&mut self, object: &mut Value, default_type: &DefaultType, source: &str) -> Result<bool, FileError> {
         let original = object.clone();
-        let warnings = workload::inject(object, implied, self.settings)?;
+        let warnings = workload::inject(object, default_type, self.settings)?;
         self.warnings.extend(warnings.iter().map(|warning| format!("{source}: {warning}")));
         Ok(*object != original)
     }

@@ -11,7 +11,7 @@ use crate::kubernetes::keys::CNI_POLICY;
 const FLAG: &str = "exempt-uids";
 
 struct Mesh {
-    /// Of its containers' names.
+    /// The prefix of its containers' names.
     prefix: &'static str,
     usual_uid: u64,
     /// The label or annotation that asks for its proxy, and the value that does.
@@ -23,7 +23,7 @@ const MESHES: [Mesh; 2] = [
     Mesh { prefix: "linkerd-", usual_uid: 2102, request: ("linkerd.io/inject", "enabled") },
 ];
 
-/// In a pod that has been injected, by whomever. Doing it again changes nothing. Returns warnings.
+/// Adds the proxy's uid to an injected pod's `--exempt-uids`. Idempotent. Returns warnings.
 pub fn exempt_mesh_proxies(pod: &mut Value) -> Vec<String> {
     let (mut uids, mut warnings) = (Vec::new(), Vec::new());
     for (mesh, uid) in MESHES.iter().filter_map(|mesh| Some((mesh, mesh.uid_in(pod)?))) {

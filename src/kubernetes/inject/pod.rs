@@ -26,7 +26,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     if let Some(reason) = unsupported_reason(pod) {
         return Err(PodError::Unsupported(reason));
     }
-    // Its containers share those, and a default for all pods might not fit in them.
+    // With pod-level resources, the containers share them, and a `--default` request or limit might not fit.
     let has_own_resources = pod["spec"]["resources"].as_object().is_some_and(|resources| !resources.is_empty());
     let mut defaults = settings.defaults.clone();
     defaults.retain(|(name, _)| !(has_own_resources && (name.starts_with("cpu-") || name.starts_with("memory-"))));
@@ -73,7 +73,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     }
     let sidecar = Sidecar {
         flags: &annotations.run_flags,
-        // With no rules to exempt it, any user will do, but root.
+        // Without capture the sidecar needs no particular uid, as long as it is not root.
         uid: (!run.no_capture || pod["spec"]["securityContext"]["runAsUser"] == 0).then_some(uid),
         admin_port: run.admin.port(),
         identity_mounts: identity.mounts,
@@ -161,7 +161,7 @@ fn openshift_uid(pod: &Value, app: &App<'_>) -> Option<u32> {
     (first..i32::MAX).skip(1).map(i32::cast_unsigned).find(|uid| app.check_uid(*uid).is_ok())
 }
 
-/// Covers the fields that are written to. The others are the API server's to judge.
+/// Checks the fields that injection writes to. The API server validates the rest.
 fn check_shape(pod: &Value) -> Result<(), PodError> {
     if items(&pod["spec"]["containers"]).is_empty() {
         return Err(PodError::NoContainers);

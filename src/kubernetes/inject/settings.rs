@@ -1,4 +1,4 @@
-//! What whoever injects decides. A pod's annotations cannot change the image or the uid.
+//! The flags of `inject`, most of which the webhook shares. A pod's annotations cannot change the image or the uid.
 
 use std::path::PathBuf;
 

@@ -8,7 +8,7 @@ use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{INJECT_LABEL, PREFIX};
 
 /// The `apiVersion` and `kind` of an object that states none, as the items of a PodList may.
-pub type Implied = (String, String);
+pub type DefaultType = (String, String);
 
 #[derive(Debug, thiserror::Error)]
 pub enum WorkloadError {
@@ -25,25 +25,29 @@ pub enum WorkloadError {
 }
 
 /// If `object` is a list, the type that its items have by default.
-pub fn list_type(object: &Value) -> Option<Implied> {
-    // A custom kind may end so too.
+pub fn list_type(object: &Value) -> Option<DefaultType> {
+    // A custom resource's kind may end in `List` too, but it has a `spec`.
     let kind = object["kind"].as_str()?.strip_suffix("List").filter(|_| object["spec"].is_null())?;
     Some((object["apiVersion"].as_str().unwrap_or_default().to_owned(), kind.to_owned()))
 }
 
 /// Injects every pod in `object` that has not opted out. Returns warnings.
-pub fn inject(object: &mut Value, implied: &Implied, settings: &SidecarSettings) -> Result<Vec<String>, WorkloadError> {
-    // As kubectl does.
+pub fn inject(
+    object: &mut Value,
+    default_type: &DefaultType,
+    settings: &SidecarSettings,
+) -> Result<Vec<String>, WorkloadError> {
+    // kubectl skips empty documents too.
     if object.is_null() {
         return Ok(Vec::new());
     }
     if !object.is_object() {
         return Err(WorkloadError::NotAnObject);
     }
-    let version = object["apiVersion"].as_str().unwrap_or(&implied.0).to_owned();
-    let kind = object["kind"].as_str().unwrap_or(&implied.1).to_owned();
-    if let (Some(implied), Some(Value::Array(items))) = (list_type(object), object.get_mut("items")) {
-        let warnings = items.iter_mut().map(|item| inject(item, &implied, settings));
+    let version = object["apiVersion"].as_str().unwrap_or(&default_type.0).to_owned();
+    let kind = object["kind"].as_str().unwrap_or(&default_type.1).to_owned();
+    if let (Some(default_type), Some(Value::Array(items))) = (list_type(object), object.get_mut("items")) {
+        let warnings = items.iter_mut().map(|item| inject(item, &default_type, settings));
         return Ok(warnings.collect::<Result<Vec<_>, _>>()?.concat());
     }
     let metadata = &object["metadata"];
@@ -83,7 +87,7 @@ fn inject_at(object: &mut Value, pointer: &str, settings: &SidecarSettings) -> R
     Ok(pod::inject(pod, settings)?)
 }
 
-/// One that has not opted out, wherever the kind keeps it.
+/// Whether `value` holds, at any depth, a pod spec that has not opted out.
 fn holds_pod(value: &Value) -> bool {
     match value {
         Value::Array(items) => items.iter().any(holds_pod),

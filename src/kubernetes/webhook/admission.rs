@@ -69,7 +69,8 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, PodErr
         (None, Some(reason)) => {
             return Ok(Admitted { patch: Patch::default(), warnings: vec![format!("not injected: {reason}")] });
         }
-        // Whoever ran `inject` may have chosen another Secret or uid. But a mesh's webhook may have run since.
+        // Keep an earlier injection, which may have chosen another Secret or uid. Only exempt a mesh proxy that was
+        // added since.
         (_, None) if inject::is_injected(original) => {
             let mut exempted = original.clone();
             let warnings = inject::exempt_mesh_proxies(&mut exempted);

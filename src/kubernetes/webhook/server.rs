@@ -30,9 +30,9 @@ use crate::telemetry::{Health, Log};
 
 /// The API server takes objects of up to 3 MiB.
 const MAX_BODY: usize = 4 * 1024 * 1024;
-/// Most pods are smaller, and those need no share of the budget, so that large bodies cannot lock them out.
+/// Bodies up to this size, as most pods are, do not count against the budget, so large ones cannot lock them out.
 const SMALL_BODY: usize = 32 * 1024;
-/// For all that bodies have beyond that.
+/// The memory that all larger bodies may use together.
 const BUFFER_BUDGET: usize = 16 * 1024 * 1024;
 /// Past this the oldest is closed, so that idle connections cannot lock the API server out.
 const MAX_CONNECTIONS: usize = 512;
@@ -130,7 +130,7 @@ async fn respond(
     }
 }
 
-/// The review that follows does not wait for anything, so the budget may be given back before it.
+/// Releases its share of the budget on return. That is safe, because the review that follows never awaits.
 async fn read_body(mut body: Incoming, budget: &Semaphore) -> Result<Vec<u8>, (StatusCode, String)> {
     let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than 4 MiB".to_owned());
     if body.size_hint().lower() > MAX_BODY as u64 {

@@ -20,7 +20,7 @@ const SOCKET: &str = "api.sock";
 
 pub struct Api {
     proxy: Child,
-    /// Whoever can open the socket in it acts as the user.
+    /// Private, because whoever can open the socket in it has the user's credentials.
     folder: TempDir,
 }
 
@@ -56,7 +56,7 @@ impl Api {
             .args(context.map(|context| format!("--context={context}")))
             .args(["proxy", "--unix-socket"])
             .arg(folder.path().join(SOCKET));
-        // Its own pattern would also refuse a pod that is named `exec`.
+        // kubectl's default pattern would also refuse a pod that is named `exec`.
         command.arg("--reject-paths=^$").stdout(Stdio::piped()).stderr(Stdio::piped());
         let proxy = command.spawn().map_err(ApiError::NoKubectl)?;
         let mut api = Self { proxy, folder };

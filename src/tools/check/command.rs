@@ -44,7 +44,7 @@ pub struct CheckSettings {
 
 pub fn run(settings: &CheckSettings) -> Result<ExitCode, Box<dyn Error>> {
     let checks = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        // So that the proxy never outlives this command.
+        // Catch signals, so that `kubectl proxy` is stopped with this command.
         let mut stop_signals = StopSignals::catch()?;
         let api = Api::start(settings.context.as_deref())?;
         tokio::select! {
@@ -108,7 +108,7 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
     Ok(checks)
 }
 
-/// In a log, a line for each tenth.
+/// Updates one line on a terminal. Otherwise prints a line for about every tenth of the pods.
 fn show_progress(done: usize, total: usize) {
     let mut stderr = std::io::stderr();
     _ = match stderr.is_terminal() {

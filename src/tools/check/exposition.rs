@@ -9,7 +9,7 @@ pub fn series<'a>(metrics: &'a str, family: &str) -> impl Iterator<Item = (&'a s
     })
 }
 
-/// Of one whose values hold no quote or comma.
+/// The value of one label. Works only if no label value holds a quote or a comma.
 pub fn label<'a>(labels: &'a str, name: &str) -> &'a str {
     let value = labels.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'));
     value.unwrap_or_default()

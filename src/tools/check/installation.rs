@@ -16,7 +16,7 @@ const SELECTOR: &str = "labelSelector=app.kubernetes.io%2Fname%3Detcd-sidecar-cn
 
 #[derive(Default)]
 pub struct Installation {
-    /// The one that new pods get.
+    /// The sidecar image that new pods get.
     pub image: Option<String>,
     /// The webhook leaves these alone.
     pub excluded_namespaces: Vec<String>,

@@ -1,4 +1,4 @@
-//! What a pod's object and its events tell.
+//! Checks a pod by its status and its events.
 
 use std::collections::HashMap;
 
@@ -19,7 +19,7 @@ pub struct Fleet<'a> {
     pub events: &'a [Value],
 }
 
-/// It has a sidecar, or somebody seems to have meant it to.
+/// Whether the pod has a sidecar, or has labels or annotations that suggest it should.
 pub fn is_of_interest(pod: &Value, namespace_labels: &HashMap<String, String>) -> bool {
     let metadata = &pod["metadata"];
     let is_over =

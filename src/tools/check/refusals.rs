@@ -38,7 +38,7 @@ pub async fn checks(api: &Api, events: &[Value]) -> Vec<Check> {
     checks
 }
 
-/// An event outlives its cause by an hour.
+/// Whether the workload still lacks pods. An event is kept for an hour after its cause is fixed.
 fn lacks_pods(workload: &Value) -> bool {
     let count = |part: &str, name: &str| workload[part][name].as_u64().unwrap_or(0);
     match text(&workload["kind"]) {

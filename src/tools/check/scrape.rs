@@ -1,4 +1,4 @@
-//! What a running sidecar's admin port tells, through the API server.
+//! Checks a running sidecar by scraping its admin port through the API server.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::pki::{format_time, unix_now};
 use crate::telemetry::{Finding, FleetProblem, TlsReason};
 use crate::tools::report::{Check, Status, Topic};
 
-/// As for the alert.
+/// The same threshold as the alert on expiring certificates.
 const SOON: i64 = 7 * 86_400;
 
 pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, ApiError> {
@@ -49,7 +49,7 @@ pub fn unanswered(pod: &Value, problem: &str) -> Check {
     }
 }
 
-/// Counts are the past, so they only warn.
+/// Counters only warn, since their cause may have been fixed.
 fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
     let tls = TlsReason::ALL.iter().map(|reason| ("tls_errors_total", "reason", reason.cause()));
     let counted = tls.chain(Finding::ALL.iter().map(|kind| ("findings_total", "kind", kind.cause()))).filter_map(

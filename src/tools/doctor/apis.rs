@@ -1,4 +1,4 @@
-//! What each of etcd's APIs makes of this identity.
+//! Checks whether gRPC, the JSON gateway and v2 accept this identity.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -86,7 +86,7 @@ impl Apis {
         }
     }
 
-    /// A refusal is a failure only if the app has been seen to meet it.
+    /// A refusal is a failure only if the sidecar has seen the app run into it. Otherwise it is a warning.
     fn gateway_check(&self, app_meets: &dyn Fn(Finding) -> bool) -> Check {
         let check = |detail: &str| Check::new(Topic::Gateway, "", detail);
         let reply = match &self.gateway {

@@ -10,7 +10,8 @@ use crate::tools::report::{self, Check, Status, Topic};
 const RECENT: Duration = Duration::from_secs(300);
 const JUST_NOW: Duration = Duration::from_secs(10);
 
-/// Counts are the past, and may have been fixed since, so they only warn. But doctor cannot try an app's own TLS.
+/// Counters only warn, since their cause may have been fixed. The exception is a recent `app_tls_refused`, which fails,
+/// because doctor cannot test an app's own TLS itself.
 pub fn checks(counted: Option<&[Counted]>) -> Vec<Check> {
     let check = |counted: &Counted| {
         let Counted { problem, member, address, count, age, fix } = counted;
@@ -37,7 +38,7 @@ pub fn checks(counted: Option<&[Counted]>) -> Vec<Check> {
     }
 }
 
-/// Whether the app meets it now. One stray request in the past does not show that.
+/// Whether the app is still running into this finding. One stray request in the past does not count.
 pub fn is_current(counted: &[Counted], finding: Finding) -> bool {
     let is_recent = |counted: &Counted| counted.age < if counted.count > 1 { RECENT } else { JUST_NOW };
     counted.iter().any(|counted| counted.problem == Problem::Finding(finding) && is_recent(counted))

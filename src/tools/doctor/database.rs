@@ -1,4 +1,4 @@
-//! A member's alarms, its database's size against the quota, and how far it has come. None of it needs root.
+//! Checks a member's alarms, database size against the quota, term and revision. None of it needs etcd's root user.
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
@@ -34,7 +34,7 @@ impl Database {
         );
         let mut alarms: Vec<_> = match alarms {
             Ok(Ok(reply)) => reply.alarms.iter().map(|alarm| alarm.name()).collect(),
-            // Where that call needs a user, this page does not.
+            // With auth on, the Alarm call needs a user, but `/health` does not.
             Ok(Err(error)) if error.is_about_user() => {
                 let health = page("/health").await.unwrap_or_default();
                 ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| health.contains(alarm)).collect()
@@ -69,7 +69,7 @@ impl Database {
         }];
         let header = self.header.or(status.map(|status| status.header));
         parts.extend(header.map(|header| format!("term {}, revision {}", header.raft_term, header.revision)));
-        // Status has them without a quorum, which the call for them needs.
+        // Status reports alarms even without a quorum, which the Alarm call needs.
         let in_status =
             |alarm: &&str| status.is_some_and(|status| status.errors.iter().any(|error| error.contains(*alarm)));
         let alarms = if self.alarms.is_empty() {

@@ -1,4 +1,4 @@
-//! What can be told of the identities from their files.
+//! Checks each identity's files.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::tools::report::{Check, Problem, Status, Topic};
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const DAY: i64 = 86_400;
 
-/// What the members made of a client certificate.
+/// Whether the members accepted a client certificate.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     Accepted,
@@ -68,7 +68,7 @@ pub fn checks(identity: &Identity, verdict: Verdict) -> Vec<Check> {
     checks.into_iter().map(named).collect()
 }
 
-/// Goes by the link that ends first, but warns for any that should have been renewed by now.
+/// Appends the chain's first expiry to the check, and warns if any of its certificates is overdue for renewal.
 pub fn with_expiry(mut check: Check, chain: &Chain) -> Check {
     let overdue = chain.links().iter().enumerate().filter(|(_, link)| is_overdue(link));
     let overdue = overdue.min_by_key(|(_, link)| link.not_after).map(|(position, _)| position);
@@ -83,13 +83,14 @@ pub fn with_expiry(mut check: Check, chain: &Chain) -> Check {
     if overdue.is_some() { check.warning(Diagnosis::ExpiresSoon.cause()) } else { check }
 }
 
-/// Short-lived certificates are always near their end.
+/// Less than a tenth of its lifetime, and less than 14 days, is left. A fixed threshold would always flag short-lived
+/// certificates.
 fn is_overdue(certificate: &Certificate) -> bool {
     let life = certificate.not_after.saturating_sub(certificate.not_before);
     certificate.not_after.saturating_sub(unix_now()) < (life / 10).min(14 * DAY)
 }
 
-/// etcd may trust another CA for clients than the one that signs its members, so they have the last word.
+/// etcd may trust a different CA for clients than the one that signs its members, so the members' answer decides.
 fn issuer(chain: &Chain, bundle: &str, verdict: Verdict) -> Check {
     let check =
         |remark: &str| Check::new(Topic::Identity, "chain", format!("issued by {:?}; {remark}", chain.leaf().issuer));

@@ -1,4 +1,5 @@
-//! Says what is wrong and how to fix it, with the sidecar's own code and words. It only reads.
+//! The `doctor` command: diagnoses the pod, the identity and the members with the sidecar's own client. It never writes
+//! to etcd.
 
 mod address;
 mod apis;

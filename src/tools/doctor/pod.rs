@@ -19,7 +19,7 @@ pub struct Pod<'a> {
 
 pub enum Capture {
     InEffect(Observed),
-    /// By `--no-capture`.
+    /// Turned off with `--no-capture`.
     Off,
     /// The rules are there and the sidecar is not.
     LeadsNowhere,
@@ -88,7 +88,7 @@ impl<'a> Pod<'a> {
         match (&self.capture, absence) {
             (Capture::InEffect(_), _) => check.warning(Diagnosis::AdminUnreachable.cause()),
             (Capture::LeadsNowhere, _) => check.failing(Diagnosis::SidecarDown.cause()),
-            // It may be there and hang.
+            // The sidecar may be running, but hung.
             (_, Absence::Unusable(..)) => check.failing(Diagnosis::AdminUnreachable.cause()),
             (Capture::Missing(_), _) if self.in_kubernetes => check.failing(Diagnosis::SidecarDown.cause()),
             _ => Check::new(Topic::Sidecar, "", format!("none runs here: {absence}")).not_checked(),
@@ -129,13 +129,13 @@ impl<'a> Pod<'a> {
         };
         let gaps: Vec<_> = members.iter().filter_map(gap).collect();
         let listens = self.sidecar.is_ok_and(|sidecar| !sidecar.status.settings.listen.is_empty());
-        // With one way in, an app is given aliases for the other members.
+        // If the app can reach one member, it is given aliases for the others, so this only warns.
         let status = if gaps.len() == members.len() && !listens { Status::Fail } else { Status::Warn };
         let check = |(address, why): (SocketAddr, _)| Check::new(Topic::Capture, &address.to_string(), why);
         gaps.into_iter().map(|gap| check(gap).because(status, Diagnosis::NotCaptured.cause())).collect()
     }
 
-    /// Being without it costs speed and breaks nothing.
+    /// Never fails: without kernel TLS the sidecar is only slower.
     fn kernel_tls_check(&self) -> Check {
         let in_use = self.sidecar.ok().map(|sidecar| sidecar.status.ktls_enabled);
         let detail = match (in_use, &self.kernel_tls) {

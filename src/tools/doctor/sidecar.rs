@@ -20,12 +20,12 @@ use crate::telemetry::Counted;
 
 const FIRST_TIMEOUT: Duration = Duration::from_millis(1500);
 const LATER_TIMEOUT: Duration = Duration::from_millis(500);
-/// Above a status in which every list is at its cap.
+/// Larger than a `/status` in which every list is at its limit.
 const MAX_REPLY: usize = 64 * 1024 * 1024;
 
 pub struct Sidecar {
     pub admin: SocketAddr,
-    /// From before any member was checked.
+    /// Read before any member was checked.
     pub status: Status,
 }
 
@@ -90,7 +90,8 @@ async fn get<T: DeserializeOwned>(admin: SocketAddr, path: &str, timeout: Durati
     time::timeout(timeout, request).await.unwrap_or_else(|_| Err(unusable(format!("no reply in {timeout:?}"))))
 }
 
-/// The one setting that the admin port cannot tell. Only a sidecar in this network namespace counts.
+/// Reads `--admin` from the command line of a sidecar in this network namespace. doctor asks the admin port for all
+/// other settings.
 fn admin_flag_of_running_sidecar() -> Option<SocketAddr> {
     // Unlike `ns/net`, this can be looked at across uids, and each namespace has its own.
     let namespace = |process: &Path| fs::metadata(process.join("net/dev")).map(|file| file.ino()).ok();

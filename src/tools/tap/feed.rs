@@ -9,7 +9,7 @@ use crate::admin::tap::{Message, socket_path};
 
 pub struct Feed {
     socket: BufReader<UnixStream>,
-    /// What has come of the next line.
+    /// The part of the next line that has been read so far.
     line: Vec<u8>,
 }
 

@@ -13,7 +13,7 @@ use ratatui::{DefaultTerminal, Frame};
 
 use super::TapSettings;
 use super::feed::{Feed, FeedError};
-use super::summary::{Summary, Tally};
+use super::summary::{Aggregator, Summary};
 use super::tables::{Table, tables};
 use crate::admin::tap::CALLS_AND_OPEN;
 use crate::config::Output;
@@ -25,13 +25,13 @@ const REFRESH_INTERVAL: Duration = Duration::from_millis(250);
 struct Top<'a> {
     settings: &'a TapSettings,
     feed: Feed,
-    tally: Tally,
+    aggregator: Aggregator,
     started: Instant,
 }
 
 pub fn top(settings: &TapSettings) -> Result<(), Box<dyn Error>> {
     let feed = Feed::open(&settings.state_dir, CALLS_AND_OPEN)?;
-    let mut top = Top { settings, feed, tally: Tally::default(), started: Instant::now() };
+    let mut top = Top { settings, feed, aggregator: Aggregator::default(), started: Instant::now() };
     if settings.output == Output::Text && io::stdout().is_terminal() && io::stdin().is_terminal() {
         let shown = top.show(&mut ratatui::try_init()?);
         ratatui::restore();
@@ -50,9 +50,9 @@ impl Top<'_> {
     fn listen(&mut self, duration: Duration, window: Duration) -> Result<Summary, FeedError> {
         let deadline = Instant::now() + duration;
         while let Some(message) = self.feed.next(Some(deadline))? {
-            self.tally.add(message, self.settings, self.started.elapsed());
+            self.aggregator.add(message, self.settings, self.started.elapsed());
         }
-        Ok(self.tally.summary(self.started.elapsed(), window))
+        Ok(self.aggregator.summary(self.started.elapsed(), window))
     }
 
     fn show(&mut self, terminal: &mut DefaultTerminal) -> Result<(), Box<dyn Error>> {

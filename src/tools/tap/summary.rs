@@ -1,4 +1,4 @@
-//! Adds calls up by caller, method and key prefix. Plain data, handed the time.
+//! Aggregates calls by caller, method and key prefix. Does no I/O and reads no clock.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -10,16 +10,16 @@ use crate::admin::tap::Message;
 use crate::etcd::Scope;
 use crate::telemetry::activity::{CallRecord, OpenRecord, Subject};
 
-/// In one second. Further prefixes become `other`.
+/// The most groups in one second. Further prefixes become `other`.
 const MAX_GROUPS: usize = 500;
 /// A prefix has this many folders at most, as in `/registry/pods/`.
 const PREFIX_DEPTH: usize = 2;
-/// Of a group in one second, for its p99.
+/// The most latency samples kept for one group in one second, for its p99.
 const MAX_SAMPLES: usize = 2000;
 
 #[derive(Default)]
-pub struct Tally {
-    /// Each with the second that it is of, oldest first.
+pub struct Aggregator {
+    /// One bucket for each second since the start, oldest first.
     seconds: VecDeque<(u64, BTreeMap<Group, Totals>)>,
     lost: u64,
     open: OpenRecord,
@@ -64,7 +64,7 @@ pub struct Row {
     pub last_error: Option<String>,
 }
 
-impl Tally {
+impl Aggregator {
     /// `now` is the time since the start.
     pub fn add(&mut self, message: Message, settings: &TapSettings, now: Duration) {
         match message {
@@ -123,7 +123,7 @@ impl Tally {
         totals.bytes += call.request_bytes + call.response_bytes;
         totals.errors += u64::from(call.error.is_some());
         totals.last_error = call.error.or(totals.last_error.take());
-        // Past the limit, every call has the same chance of being among them.
+        // Reservoir sampling: past the limit, every call has the same chance of being kept.
         match (call.long_lived, totals.samples.len() < MAX_SAMPLES) {
             (true, _) => {}
             (false, true) => totals.samples.push(call.seconds as f32),
@@ -136,7 +136,8 @@ impl Tally {
     }
 }
 
-/// A key in no folder stands for itself, as does a short prefix that was asked for.
+/// The prefix that a call is grouped under. A key with no folder, and a short prefix that the app asked for, are kept
+/// whole.
 fn prefix(Subject { key, scope, .. }: &Subject) -> &str {
     let Some(key) = key else { return "-" };
     let ends: Vec<_> = key.match_indices('/').map(|(at, _)| at + 1).filter(|end| *end > 1).take(PREFIX_DEPTH).collect();
@@ -169,11 +170,11 @@ mod tests {
 
     #[test]
     fn rates_and_p99_are_of_the_window_and_groups_are_bounded() {
-        let mut tally = Tally::default();
-        (0..2000).for_each(|number| tally.add_call(call(&number.to_string(), 1), 0));
-        assert_eq!(tally.summary(Duration::from_secs(1), Duration::MAX).calls.len(), MAX_GROUPS + 1);
-        (1..=200).for_each(|millis| tally.add_call(call("/a/b", millis), 5));
-        let [row] = &tally.summary(Duration::from_secs(12), Duration::from_secs(10)).calls[..] else { panic!() };
+        let mut aggregator = Aggregator::default();
+        (0..2000).for_each(|number| aggregator.add_call(call(&number.to_string(), 1), 0));
+        assert_eq!(aggregator.summary(Duration::from_secs(1), Duration::MAX).calls.len(), MAX_GROUPS + 1);
+        (1..=200).for_each(|millis| aggregator.add_call(call("/a/b", millis), 5));
+        let [row] = &aggregator.summary(Duration::from_secs(12), Duration::from_secs(10)).calls[..] else { panic!() };
         assert_eq!((row.calls_per_second, row.p99_seconds.map(millis)), (20.0, Some(199)));
     }
 

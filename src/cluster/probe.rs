@@ -40,7 +40,7 @@ impl Answer {
 }
 
 pub async fn ask(channel: &Channel, registry: &Registry) -> Probe {
-    let mut listed = channel.call(&MemberListRequest {}, Leader::Required).await;
+    let mut listed = channel.call(&MemberListRequest::default(), Leader::Required).await;
     // etcd checks these two before it checks the user.
     let state = match listed.as_ref().err().and_then(CallError::etcd_error) {
         Some(EtcdError::NoLeader) => State::NoLeader,
@@ -48,7 +48,7 @@ pub async fn ask(channel: &Channel, registry: &Registry) -> Probe {
         _ => State::Serving,
     };
     if state == State::NoLeader {
-        listed = channel.call(&MemberListRequest {}, Leader::Optional).await;
+        listed = channel.call(&MemberListRequest::default(), Leader::Optional).await;
     }
     let (header, list): (_, Result<Arc<[Member]>, _>) = match listed {
         Ok(reply) => (reply.header, Ok(reply.members.into_iter().map(Member::from).collect())),
@@ -57,7 +57,7 @@ pub async fn ask(channel: &Channel, registry: &Registry) -> Probe {
         }
         // Even a watch that is refused gets a header.
         Err(CallError::Status { code, message }) if code != Code::UNIMPLEMENTED => {
-            let watch = WatchRequest { create: WatchCreateRequest { key: WATCHED_KEY.into(), ..Default::default() } };
+            let watch = WatchRequest::create(WatchCreateRequest { key: WATCHED_KEY.into(), ..Default::default() });
             (channel.call(&watch, Leader::Optional).await?.header, Err(message))
         }
         Err(error) => return Err(error),

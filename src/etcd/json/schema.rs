@@ -3,15 +3,14 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use prost_reflect::{DescriptorPool, MethodDescriptor};
+use prost_reflect::MethodDescriptor;
 
 use super::{BadRequest, reply, request};
 use crate::etcd::Method;
+use crate::etcd::messages::DESCRIPTORS;
 
 static METHODS: LazyLock<HashMap<String, Signature>> = LazyLock::new(|| {
-    let pool = DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/api.bin"))[..]);
-    let pool = pool.expect("build.rs has checked api.proto");
-    let methods = pool.services().flat_map(|service| service.methods().collect::<Vec<_>>());
+    let methods = DESCRIPTORS.services().flat_map(|service| service.methods().collect::<Vec<_>>());
     methods.map(|method| (method.name().to_owned(), Signature(method))).collect()
 });
 

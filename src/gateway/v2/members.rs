@@ -33,7 +33,7 @@ pub async fn machines(channel: &Channel) -> Result<Reply, Error> {
 }
 
 async fn read(channel: &Channel) -> Result<MemberListReply, Error> {
-    Ok(channel.exchange(&MemberListRequest {}, Leader::Optional, MAX_REPLY).await?)
+    Ok(channel.exchange(&MemberListRequest::default(), Leader::Optional, MAX_REPLY).await?)
 }
 
 fn answer(list: &MemberListReply, body: String) -> Reply {

@@ -29,7 +29,7 @@ enum Content {
 pub struct TooDeep;
 
 impl Node {
-    pub fn leaf(KeyValue { key, value, create_revision, mod_revision }: KeyValue) -> Self {
+    pub fn leaf(KeyValue { key, value, create_revision, mod_revision, .. }: KeyValue) -> Self {
         Self { key, content: Content::Value(value), created: create_revision, modified: mod_revision }
     }
 

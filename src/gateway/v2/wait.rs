@@ -117,9 +117,14 @@ async fn create(query: &Query, channel: &Channel) -> Result<(Replies, ResponseHe
     let start_revision = if query.wait_index > 1 { query.wait_index - 1 } else { query.wait_index };
     let mut refused = WatchReply::default();
     for (key, range_end) in ranges {
-        let request = WatchRequest {
-            create: WatchCreateRequest { key, range_end, start_revision, prev_kv: true, fragment: true },
-        };
+        let request = WatchRequest::create(WatchCreateRequest {
+            key,
+            range_end,
+            start_revision,
+            prev_kv: true,
+            fragment: true,
+            ..Default::default()
+        });
         let mut replies = channel.send(&request, Leader::Optional, MAX_REPLY).await?;
         let created: WatchReply = replies.expect().await?;
         if !created.canceled {
@@ -147,7 +152,8 @@ fn concerns(query: &Query, event: &WatchEvent) -> bool {
     event.kv.mod_revision >= query.wait_index && (event.kv.key == query.key || query.recursive && is_beneath())
 }
 
-fn in_v2(WatchEvent { is_delete, kv, prev_kv }: WatchEvent) -> Event {
+fn in_v2(event: WatchEvent) -> Event {
+    let (is_delete, WatchEvent { kv, prev_kv, .. }) = (event.is_delete(), event);
     let created = prev_kv.as_ref().map_or(0, |before| before.create_revision);
     let (action, node) = match is_delete {
         true => ("delete", Node::deleted(kv.key, created, kv.mod_revision)),

@@ -37,10 +37,8 @@ fn data(messages: &[Vec<u8>]) -> Vec<u8> {
 
 fn grpc_watch(value_length: usize) -> Script {
     let create = |key: &str, range_end: &str| {
-        WatchRequest {
-            create: WatchCreateRequest { key: key.into(), range_end: range_end.into(), ..Default::default() },
-        }
-        .encode_to_vec()
+        WatchRequest::create(WatchCreateRequest { key: key.into(), range_end: range_end.into(), ..Default::default() })
+            .encode_to_vec()
     };
     let plain = WatchReply {
         header: ResponseHeader { cluster_id: 9, member_id: 7, revision: 5, raft_term: 2 },

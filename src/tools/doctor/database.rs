@@ -26,9 +26,10 @@ impl Database {
                 .map(|reply| Some(reply.ok()?.ok()?.body))
         };
         // Even a watch that is refused gets a header.
-        let watch = WatchRequest { create: WatchCreateRequest { key: WATCHED_KEY.into(), ..Default::default() } };
+        let watch = WatchRequest::create(WatchCreateRequest { key: WATCHED_KEY.into(), ..Default::default() });
+        let list_alarms = AlarmRequest::default();
         let (alarms, watched, metrics) = tokio::join!(
-            timeout_at(deadline, channel.call(&AlarmRequest {}, Leader::Required)),
+            timeout_at(deadline, channel.call(&list_alarms, Leader::Required)),
             timeout_at(deadline, channel.call(&watch, Leader::Optional)),
             page("/metrics"),
         );
@@ -58,7 +59,7 @@ impl Database {
         let told =
             |figure: fn(&StatusReply) -> i64| status.map(figure).filter(|bytes| *bytes > 0).map(|bytes| bytes as f64);
         let (size, quota) =
-            (told(|status| status.db_size).or(self.size), told(|status| status.db_quota).or(self.quota));
+            (told(|status| status.db_size).or(self.size), told(|status| status.db_size_quota).or(self.quota));
         let (mib, quota) = (|bytes: f64| bytes / 1_048_576.0, quota.filter(|quota| *quota > 0.0));
         let mut parts = vec![match (size, quota) {
             (Some(size), Some(quota)) => {

@@ -17,7 +17,7 @@ use crate::etcd::Method;
 use crate::etcd::messages::Request;
 use crate::net::HostPort;
 use crate::protocol::Protocol;
-use crate::relay::{LinkStream, Receipt};
+use crate::relay::{LinkStatus, LinkStream};
 use crate::telemetry::Failure;
 use crate::tls::{Fault, classify};
 
@@ -36,7 +36,7 @@ pub struct Channel {
     /// Without one, calls are made as the certificate's user.
     token: Option<HeaderValue>,
     sender: SendRequest<Bytes>,
-    receipt: Arc<Receipt>,
+    status: Arc<LinkStatus>,
     connector: Arc<Connector>,
 }
 
@@ -65,7 +65,7 @@ impl Channel {
     ) -> Result<(Self, impl Future<Output = ()> + use<>), CallError> {
         let Connected { link, address, mark } = connected;
         let authority = HostPort::from(address).to_string().parse().map_err(CallError::broken)?;
-        let (stream, receipt) = LinkStream::new(link);
+        let (stream, status) = LinkStream::new(link);
         let mut builder = h2::client::Builder::new();
         // One stream that nobody reads must leave room for the others.
         builder.initial_window_size(WINDOW).initial_connection_window_size(2 * WINDOW).data_frame_budget(FRAME_BUDGET);
@@ -81,7 +81,7 @@ impl Channel {
                 authority,
                 token: None,
                 sender,
-                receipt,
+                status,
                 connector: connector.clone(),
             },
             connection,
@@ -99,7 +99,7 @@ impl Channel {
     }
 
     pub fn is_open(&self) -> bool {
-        !self.receipt.has_ended()
+        !self.status.has_ended()
     }
 
     /// The first reply, in time. A stream is cancelled after it.
@@ -158,13 +158,13 @@ impl Channel {
     /// What TLS has to do with the connection's end, if anything.
     pub fn tls_failure(&self) -> Option<Failure> {
         let failure =
-            self.receipt.fault().and_then(|fault| classify::after_handshake(fault, &self.server.trusted.identity));
-        failure.or_else(|| self.receipt.ended_without_data().then(classify::closed_after_handshake))
+            self.status.fault().and_then(|fault| classify::after_handshake(fault, &self.server.trusted.identity));
+        failure.or_else(|| self.status.ended_without_data().then(classify::closed_after_handshake))
     }
 
     /// How the socket failed, if it did.
     pub fn io_error(&self) -> Option<ErrorKind> {
-        match self.receipt.fault()? {
+        match self.status.fault()? {
             Fault::Io(error) => Some(error.kind()),
             _ => None,
         }

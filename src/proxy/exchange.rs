@@ -309,12 +309,12 @@ fn conclude(
     losses: Option<&mut Recorder>,
 ) -> Outcome {
     // A reset could discard the last reply.
-    let outcome = if matches!(reason, CloseReason::KeyWorn) { Outcome::Close } else { Outcome::Reset };
+    let outcome = if matches!(reason, CloseReason::KeyNearLimit) { Outcome::Close } else { Outcome::Reset };
     let failure = match reason {
         CloseReason::Closed => return Outcome::Close,
         CloseReason::Diverted(bytes) => return Outcome::Divert(bytes),
         CloseReason::ClosedAfterHandshake => Some(classify::closed_after_handshake()),
-        CloseReason::KeyWorn | CloseReason::KeySpent => {
+        CloseReason::KeyNearLimit | CloseReason::KeyExhausted => {
             identity.and_then(|identity| classify::after_handshake(&Fault::KeyUsageLimit, identity))
         }
         CloseReason::Failed(Side::Member, fault) => {

@@ -3,6 +3,7 @@
 mod alias_access;
 mod app_socket;
 mod app_tls;
+mod call_recorder;
 mod capacity;
 mod connection;
 mod context;
@@ -11,7 +12,6 @@ mod exchange;
 mod first_bytes;
 mod first_call;
 mod http_proxy;
-mod ledger;
 mod listeners;
 mod memory;
 mod naming;

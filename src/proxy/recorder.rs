@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ledger::Ledger;
+use super::call_recorder::CallRecorder;
 use crate::etcd::Operation;
 use crate::protocol::{Call, Fact, Protocol, Side, Sides};
 use crate::relay::EventSink;
@@ -17,7 +17,7 @@ const MAX_WAITING: usize = 4096;
 pub struct Recorder {
     telemetry: Arc<Telemetry>,
     connection: Connection,
-    ledger: Option<Ledger>,
+    calls: Option<CallRecorder>,
     /// Set while the label is being looked up.
     backlog: Option<Box<Backlog>>,
 }
@@ -50,7 +50,7 @@ enum Entry {
 
 impl Recorder {
     pub fn new(telemetry: Arc<Telemetry>, connection: Connection) -> Self {
-        Self { telemetry, connection, ledger: None, backlog: None }
+        Self { telemetry, connection, calls: None, backlog: None }
     }
 
     /// Counts what has waited, and all that follows, under `label`. With `None`, what follows waits.
@@ -62,9 +62,9 @@ impl Recorder {
         let Connection { protocol, ref handshake, ref caller, slow_call, .. } = self.connection;
         let open = || {
             let series = ConnectionSeries::open(&self.telemetry, &label, protocol, handshake.as_ref());
-            Ledger::new(series, self.telemetry.clone(), caller.clone(), slow_call)
+            CallRecorder::new(series, self.telemetry.clone(), caller.clone(), slow_call)
         };
-        let series = &mut self.ledger.get_or_insert_with(open).series;
+        let series = &mut self.calls.get_or_insert_with(open).series;
         series.relabel(&label);
         let Some(backlog) = self.backlog.take() else { return };
         for from in Side::BOTH {
@@ -91,13 +91,13 @@ impl Recorder {
             }
             return;
         }
-        let Some(ledger) = &mut self.ledger else { return };
-        let series = &mut ledger.series;
+        let Some(calls) = &mut self.calls else { return };
+        let series = &mut calls.series;
         match entry {
             Entry::StreamOpened(_) | Entry::Finished(_) | Entry::Fact(_) if !self.connection.counts_calls => {}
             Entry::StreamOpened(operation) => series.stream_opened(operation),
-            Entry::Finished(call) => ledger.call(&call),
-            Entry::Fact(fact) => ledger.fact(fact),
+            Entry::Finished(call) => calls.call(&call),
+            Entry::Fact(fact) => calls.fact(fact),
             Entry::Rtt(rtt) => series.set_rtt(rtt),
             Entry::Lost(loss) => self.telemetry.lost(series.member(), &self.connection.address.to_string(), loss),
         }
@@ -127,9 +127,9 @@ impl EventSink for Recorder {
     }
 
     fn moved(&mut self, from: Side, path: Path, count: usize) {
-        match (&mut self.backlog, &self.ledger) {
+        match (&mut self.backlog, &self.calls) {
             (Some(backlog), _) => backlog.bytes[from][path as usize] += count as u64,
-            (None, Some(ledger)) => ledger.series.moved(from, path, count as u64),
+            (None, Some(calls)) => calls.series.moved(from, path, count as u64),
             (None, None) => {}
         }
     }

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
-use super::liveness::Pulse;
+use super::liveness::PathState;
 use crate::protocol::{Malformed, Side, Sides};
 use crate::tls::Fault;
 
@@ -20,9 +20,9 @@ pub enum CloseReason {
     /// By the member, without a byte or an alert.
     ClosedAfterHandshake,
     /// Between calls, because a key that cannot be changed is near its usage limit.
-    KeyWorn,
+    KeyNearLimit,
     /// At that limit, with calls in flight.
-    KeySpent,
+    KeyExhausted,
     Failed(Side, Fault),
     Malformed(Malformed),
     /// By whoever runs the relay.
@@ -127,12 +127,17 @@ impl Lifecycle {
     }
 
     /// `errors` are the sockets' pending ones. Only they tell of a reset while a direction is not being read.
-    pub fn tick(&mut self, pulse: Pulse, errors: Sides<Option<io::Error>>, now: Instant) -> Result<Tick, CloseReason> {
+    pub fn tick(
+        &mut self,
+        path_state: PathState,
+        errors: Sides<Option<io::Error>>,
+        now: Instant,
+    ) -> Result<Tick, CloseReason> {
         // The member's last words may be stuck behind an app that is itself waiting to be read.
         if let Some((fault, _)) = self.member_fault.take_if(|(_, at)| now >= *at + GRACE) {
             return Err(CloseReason::Failed(Side::Member, fault));
         }
-        if pulse == Pulse::Dead {
+        if path_state == PathState::Dead {
             return Err(CloseReason::Failed(Side::Member, Fault::Io(ErrorKind::TimedOut.into())));
         }
         if let Some(error) = errors.app {
@@ -144,7 +149,7 @@ impl Lifecycle {
             self.write_failed(Side::Member, error.into(), now)?;
         }
         Ok(Tick {
-            again: pulse == Pulse::InDoubt || self.first_closed.is_some() || self.member_fault.is_some(),
+            again: path_state == PathState::InDoubt || self.first_closed.is_some() || self.member_fault.is_some(),
             abandon_calls: self.first_closed.is_some_and(|(side, at)| side == Side::App && now >= at + GRACE),
         })
     }
@@ -188,7 +193,7 @@ mod tests {
         for first in Side::BOTH {
             let (mut life, now) = (Lifecycle::default(), Instant::now());
             close(&mut life, first, now).unwrap();
-            let tick = life.tick(Pulse::Alive, Sides::default(), now + GRACE * 3600).unwrap();
+            let tick = life.tick(PathState::Alive, Sides::default(), now + GRACE * 3600).unwrap();
             assert_eq!(tick, Tick { again: true, abandon_calls: first == App });
             assert!(matches!(close(&mut life, first.other(), now), Err(Closed)));
             assert_eq!(life.first_closed(), Some((first, now)));
@@ -216,21 +221,21 @@ mod tests {
     fn after_a_failed_write_the_members_last_words_are_awaited_for_a_moment() {
         let (mut life, now) = (Lifecycle::default(), Instant::now());
         life.write_failed(Member, reset(), now).unwrap();
-        assert!(life.tick(Pulse::Alive, Sides::default(), now + GRACE / 2).unwrap().again);
-        assert!(matches!(life.tick(Pulse::Alive, Sides::default(), now + GRACE), Err(Failed(Member, _))));
+        assert!(life.tick(PathState::Alive, Sides::default(), now + GRACE / 2).unwrap().again);
+        assert!(matches!(life.tick(PathState::Alive, Sides::default(), now + GRACE), Err(Failed(Member, _))));
     }
 
     #[test]
     fn a_reset_that_a_tick_took_is_not_mistaken_for_a_close() {
         let (mut life, now) = (Lifecycle::default(), Instant::now());
-        life.tick(Pulse::Alive, error_on(Member, ErrorKind::ConnectionReset), now).unwrap();
+        life.tick(PathState::Alive, error_on(Member, ErrorKind::ConnectionReset), now).unwrap();
         assert!(matches!(life.sender_closed(Member, now), Err(Failed(Member, _))));
     }
 
     #[test]
     fn an_app_that_resets_while_it_is_not_being_read_ends_the_connection() {
         let (mut life, now) = (Lifecycle::default(), Instant::now());
-        let reason = life.tick(Pulse::InDoubt, error_on(App, ErrorKind::ConnectionReset), now).unwrap_err();
+        let reason = life.tick(PathState::InDoubt, error_on(App, ErrorKind::ConnectionReset), now).unwrap_err();
         life.end(&reason, now);
         assert!(matches!(reason, Failed(App, _)));
         assert_eq!(life.first_closed(), Some((App, now)));
@@ -239,18 +244,18 @@ mod tests {
     #[test]
     fn a_member_that_has_closed_in_full_is_still_read_to_its_end() {
         let (mut life, now) = (Lifecycle::default(), Instant::now());
-        life.tick(Pulse::Alive, error_on(Member, ErrorKind::BrokenPipe), now).unwrap();
-        life.tick(Pulse::Alive, Sides::default(), now + GRACE * 60).unwrap();
+        life.tick(PathState::Alive, error_on(Member, ErrorKind::BrokenPipe), now).unwrap();
+        life.tick(PathState::Alive, Sides::default(), now + GRACE * 60).unwrap();
         close(&mut life, Member, now).unwrap();
         assert!(matches!(life.write_failed(Member, reset(), now), Err(Closed)));
     }
 
     #[test]
     fn ticking_stops_with_the_doubt_and_a_dead_path_ends_the_connection() {
-        let tick = |pulse| Lifecycle::default().tick(pulse, Sides::default(), Instant::now());
-        assert!(!tick(Pulse::Alive).unwrap().again && tick(Pulse::InDoubt).unwrap().again);
+        let tick = |path_state| Lifecycle::default().tick(path_state, Sides::default(), Instant::now());
+        assert!(!tick(PathState::Alive).unwrap().again && tick(PathState::InDoubt).unwrap().again);
         assert!(
-            matches!(tick(Pulse::Dead), Err(Failed(Member, Fault::Io(error))) if error.kind() == ErrorKind::TimedOut)
+            matches!(tick(PathState::Dead), Err(Failed(Member, Fault::Io(error))) if error.kind() == ErrorKind::TimedOut)
         );
     }
 }

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use super::backlog::Backlog;
 use crate::net::sys::tcp_info;
 use crate::net::{ReceiveBuffer, room_to_send};
-use crate::tls::{Fault, KernelTls, Session, UserTls, Wear};
+use crate::tls::{Fault, KernelTls, KeyState, Session, UserTls};
 
 /// Room for a reply's headers and a full frame of the default size.
 const MAX_HELD: usize = 20 * 1024;
@@ -127,11 +127,11 @@ impl Link {
     }
 
     /// Of the key that it sends with, where that cannot be changed.
-    pub(super) fn wear(&self) -> Wear {
+    pub(super) fn key_state(&self) -> KeyState {
         match &self.layer {
-            Layer::Plain { .. } | Layer::Translator(_) => Wear::Fresh,
-            Layer::UserTls(tls) => tls.wear(),
-            Layer::KernelTls(tls) => tls.wear(),
+            Layer::Plain { .. } | Layer::Translator(_) => KeyState::Fresh,
+            Layer::UserTls(tls) => tls.key_state(),
+            Layer::KernelTls(tls) => tls.key_state(),
         }
     }
 

@@ -36,7 +36,7 @@ pub struct Liveness {
 
 /// What a tick found out about the member.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pulse {
+pub enum PathState {
     Alive,
     InDoubt,
     Dead,
@@ -61,11 +61,11 @@ impl Liveness {
         self.ticker.take_if(|ticker| ticker.as_mut().poll(cx).is_ready()).is_some()
     }
 
-    pub fn pulse(member: &TcpStream) -> Pulse {
+    pub fn path_state(member: &TcpStream) -> PathState {
         match tcp_info(member) {
-            Ok(info) if info.awaits_ack && info.since_last_ack >= DEAD_AFTER => Pulse::Dead,
-            Ok(info) if info.awaits_ack || info.window_is_shut => Pulse::InDoubt,
-            _ => Pulse::Alive,
+            Ok(info) if info.awaits_ack && info.since_last_ack >= DEAD_AFTER => PathState::Dead,
+            Ok(info) if info.awaits_ack || info.window_is_shut => PathState::InDoubt,
+            _ => PathState::Alive,
         }
     }
 }

@@ -6,10 +6,10 @@ mod lifecycle;
 mod link;
 mod liveness;
 mod pump;
+mod read_strategy;
 mod scratch;
 mod stand_in;
 mod stream;
-mod stride;
 
 pub use backlog::Backlog;
 pub use lifecycle::CloseReason;
@@ -17,4 +17,4 @@ pub use link::Link;
 pub use liveness::probe_when_silent;
 pub use pump::{EventSink, Progress, Relay};
 pub use stand_in::stand_in;
-pub use stream::{LinkStream, Receipt};
+pub use stream::{LinkStatus, LinkStream};

@@ -9,12 +9,12 @@ use super::Link;
 use super::lifecycle::{CloseReason, Lifecycle, Stage};
 use super::link::Spliced;
 use super::liveness::{Liveness, probe_when_silent};
+use super::read_strategy::{FULL_READ, ReadStrategy, Take, is_known_payload};
 use super::scratch::{Output, SCRATCH, Scratch};
-use super::stride::{FULL_READ, Stride, Take, is_known_payload};
 use crate::etcd::{ClientUrls, Operation};
 use crate::protocol::{Call, Event, Fact, FirstCall, Flow, ListId, Notice, Observer, Report, Side, Sides, Tape};
 use crate::telemetry::Path;
-use crate::tls::{Fault, Wear};
+use crate::tls::{Fault, KeyState};
 
 /// The bytes after which other connections get their turn.
 const TURN: usize = 64 * 1024;
@@ -66,7 +66,7 @@ struct Lane {
     unread: Vec<u8>,
     /// The observer must be fed again before anything more is read.
     paused: bool,
-    stride: Stride,
+    strategy: ReadStrategy,
     /// More may be at hand for the pipe, so the next step does not flush it.
     is_gathering: bool,
 }
@@ -180,18 +180,18 @@ impl<'a, S: EventSink> Relay<'a, S> {
                 moved = self.step(from, cx, scratch)?.is_ready();
             }
         }
-        let wear = self.links.app.wear().max(self.links.member.wear());
-        if wear == Wear::Worn {
+        let key_state = self.links.app.key_state().max(self.links.member.key_state());
+        if key_state == KeyState::NearLimit {
             self.liveness.start_ticking();
         }
         if self.liveness.poll_tick(cx) {
             self.tick()?;
             moved = true;
         }
-        match wear {
-            Wear::Spent => Poll::Ready(Err(CloseReason::KeySpent)),
+        match key_state {
+            KeyState::Exhausted => Poll::Ready(Err(CloseReason::KeyExhausted)),
             _ if moved => Poll::Ready(Ok(())),
-            Wear::Worn if self.is_quiet() => Poll::Ready(Err(CloseReason::KeyWorn)),
+            KeyState::NearLimit if self.is_quiet() => Poll::Ready(Err(CloseReason::KeyNearLimit)),
             _ => Poll::Pending,
         }
     }
@@ -242,7 +242,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         let (source, sink) = self.links.starting_with(from);
         let (room, opaque) = (source.read_limit(cx, sink), self.observer.opaque(from));
         let can_splice = source.can_splice() && sink.can_splice();
-        let limit = match can_splice.then(|| self.lanes[from].stride.next(opaque)) {
+        let limit = match can_splice.then(|| self.lanes[from].strategy.next(opaque)) {
             None => room,
             Some(Take::Read(limit)) => limit.min(room),
             Some(Take::Splice) => match ready!(source.poll_splice(cx, sink, opaque.min(room))) {
@@ -286,7 +286,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.observer.skip(from, count);
         self.forward(from, &[], &mut scratch.output)?;
         let lane = &mut self.lanes[from];
-        (lane.stride, lane.is_gathering) = (lane.stride.after_splice(count), may_go_on);
+        (lane.strategy, lane.is_gathering) = (lane.strategy.after_splice(count), may_go_on);
         Poll::Ready(Ok(()))
     }
 
@@ -320,7 +320,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         let flow = self.observer.feed(from, &mut tape, &mut self.report).map_err(CloseReason::Malformed)?;
         let lane = &mut self.lanes[from];
         if !input.is_empty() {
-            lane.stride = lane.stride.after_read(tape.longest_pass(), self.observer.opaque(from));
+            lane.strategy = lane.strategy.after_read(tape.longest_pass(), self.observer.opaque(from));
         }
         lane.paused = matches!(flow, Flow::Paused | Flow::Yielded);
         let (bytes, rest) = tape.finish();
@@ -374,8 +374,8 @@ impl<'a, S: EventSink> Relay<'a, S> {
         // The member may have stalled halfway through a reply, and an idle connection keeps no buffer.
         self.links.app.release().or_else(|fault| self.write_failed(Side::App, fault))?;
         let [app, member] = Side::BOTH.map(|side| self.links[side].socket().take_error().unwrap_or_else(Some));
-        let pulse = Liveness::pulse(self.links.member.socket());
-        let tick = self.lifecycle.tick(pulse, Sides { app, member }, Instant::now())?;
+        let path_state = Liveness::path_state(self.links.member.socket());
+        let tick = self.lifecycle.tick(path_state, Sides { app, member }, Instant::now())?;
         if tick.again {
             self.liveness.start_ticking();
         }

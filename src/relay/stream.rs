@@ -11,31 +11,31 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Link;
 use super::scratch::{READ_SIZE, SCRATCH};
-use crate::tls::{Fault, Wear};
+use crate::tls::{Fault, KeyState};
 
 /// A failed write shows only in the reads that follow, since the peer's alert may still be among them.
 pub struct LinkStream {
     link: Link,
     unread: Bytes,
-    receipt: Arc<Receipt>,
+    status: Arc<LinkStatus>,
 }
 
 /// What the reads found, of which the libraries keep only a text.
 #[derive(Default)]
-pub struct Receipt {
+pub struct LinkStatus {
     has_data: AtomicBool,
     /// `None` for a clean end.
     end: OnceLock<Option<Fault>>,
 }
 
 impl LinkStream {
-    pub fn new(link: Link) -> (Self, Arc<Receipt>) {
-        let receipt = Arc::<Receipt>::default();
-        (Self { link, unread: Bytes::new(), receipt: receipt.clone() }, receipt)
+    pub fn new(link: Link) -> (Self, Arc<LinkStatus>) {
+        let status = Arc::<LinkStatus>::default();
+        (Self { link, unread: Bytes::new(), status: status.clone() }, status)
     }
 }
 
-impl Receipt {
+impl LinkStatus {
     pub fn fault(&self) -> Option<&Fault> {
         self.end.get()?.as_ref()
     }
@@ -51,20 +51,20 @@ impl Receipt {
 
 impl AsyncRead for LinkStream {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { link, unread, receipt } = self.get_mut();
+        let Self { link, unread, status } = self.get_mut();
         if unread.is_empty() {
             let read = SCRATCH.with_borrow_mut(|scratch| {
                 link.poll_read(cx, &mut scratch.wire, READ_SIZE).map_ok(Bytes::copy_from_slice)
             });
             match ready!(read) {
-                Ok(data) if data.is_empty() => _ = receipt.end.set(None),
+                Ok(data) if data.is_empty() => _ = status.end.set(None),
                 Ok(data) => {
-                    receipt.has_data.store(true, Ordering::Relaxed);
+                    status.has_data.store(true, Ordering::Relaxed);
                     *unread = data;
                 }
                 Err(fault) => {
                     let error = io::Error::other(fault.to_string());
-                    _ = receipt.end.set(Some(fault));
+                    _ = status.end.set(Some(fault));
                     return Poll::Ready(Err(error));
                 }
             }
@@ -81,8 +81,8 @@ impl AsyncRead for LinkStream {
 
 impl AsyncWrite for LinkStream {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        if self.link.wear() == Wear::Spent {
-            _ = self.receipt.end.set(Some(Fault::KeyUsageLimit));
+        if self.link.key_state() == KeyState::Exhausted {
+            _ = self.status.end.set(Some(Fault::KeyUsageLimit));
             return Poll::Ready(Err(io::Error::other(Fault::KeyUsageLimit.to_string())));
         }
         let data = &data[..data.len().min(READ_SIZE)];

@@ -12,7 +12,7 @@ use rustls::{AlertDescription, InvalidMessage};
 use tokio::net::TcpStream;
 
 use super::kernel_keys::{Direction, can_change_keys, set_key};
-use super::key_usage::{KeyUsage, MAX_RECORD, Wear};
+use super::key_usage::{KeyState, KeyUsage, MAX_RECORD};
 use super::post_handshake::{KEY_UPDATE, Message, Reader};
 use super::{Fault, Session};
 use crate::net::sys::send_tls_record;
@@ -68,14 +68,14 @@ impl KernelTls {
 
     pub fn count_write(&mut self, length: usize) {
         self.usage.count_write(length);
-        if self.usage.wear() != Wear::Fresh && can_change_keys() {
+        if self.usage.key_state() != KeyState::Fresh && can_change_keys() {
             self.queue(Control::KeyUpdate);
         }
     }
 
     /// Of a key that cannot be changed.
-    pub fn wear(&self) -> Wear {
-        if self.queued.contains(&Control::KeyUpdate) { Wear::Fresh } else { self.usage.wear() }
+    pub fn key_state(&self) -> KeyState {
+        if self.queued.contains(&Control::KeyUpdate) { KeyState::Fresh } else { self.usage.key_state() }
     }
 
     pub fn close_notify(&mut self) {

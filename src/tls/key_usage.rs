@@ -30,11 +30,11 @@ pub struct KeyUsage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wear {
+pub enum KeyState {
     Fresh,
     /// The last eighth is left to find a good moment in.
-    Worn,
-    Spent,
+    NearLimit,
+    Exhausted,
 }
 
 impl KeyUsage {
@@ -53,11 +53,11 @@ impl KeyUsage {
         self.used += (length / BLOCK + 2 * length.div_ceil(MAX_RECORD)) as u64;
     }
 
-    pub fn wear(&self) -> Wear {
+    pub fn key_state(&self) -> KeyState {
         match self.limit.saturating_sub(self.used) {
-            0 => Wear::Spent,
-            left if left <= self.limit / 8 => Wear::Worn,
-            _ => Wear::Fresh,
+            0 => KeyState::Exhausted,
+            left if left <= self.limit / 8 => KeyState::NearLimit,
+            _ => KeyState::Fresh,
         }
     }
 
@@ -81,16 +81,16 @@ mod tests {
 
     #[test]
     fn an_aes_key_lasts_for_256_gib_and_a_chacha_key_for_ever() {
-        let wear = |suite, gib| {
+        let key_state = |suite, gib| {
             let mut usage = KeyUsage::new(suite);
             (0..gib).for_each(|_| usage.count_write(GIB));
-            usage.wear()
+            usage.key_state()
         };
         assert_eq!(
-            [223, 224, 256].map(|gib| wear(TLS13_AES_128_GCM_SHA256, gib)),
-            [Wear::Fresh, Wear::Worn, Wear::Spent]
+            [223, 224, 256].map(|gib| key_state(TLS13_AES_128_GCM_SHA256, gib)),
+            [KeyState::Fresh, KeyState::NearLimit, KeyState::Exhausted]
         );
-        assert_eq!(wear(TLS13_CHACHA20_POLY1305_SHA256, 100_000), Wear::Fresh);
+        assert_eq!(key_state(TLS13_CHACHA20_POLY1305_SHA256, 100_000), KeyState::Fresh);
     }
 
     #[test]

@@ -19,6 +19,6 @@ pub use client_hello::ClientHello;
 pub use fault::Fault;
 pub use kernel_keys::{attach as attach_kernel_tls, load_kernel_tls, probe_kernel_tls};
 pub use kernel_records::KernelTls;
-pub use key_usage::Wear;
+pub use key_usage::KeyState;
 pub use session::Session;
 pub use user_records::UserTls;

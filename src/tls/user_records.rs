@@ -3,7 +3,7 @@
 use rustls::unbuffered::{ConnectionState, EncryptError, UnbufferedStatus};
 
 use super::Fault;
-use super::key_usage::{KeyUsage, Wear};
+use super::key_usage::{KeyState, KeyUsage};
 use super::session::{Endpoint, Session, encode};
 
 /// Records are read this far into a buffer, so that their plaintext can gather at its start. It is the
@@ -34,8 +34,8 @@ impl UserTls {
         Self { session, records: Records::default(), usage: suite.map(KeyUsage::new) }
     }
 
-    pub fn wear(&self) -> Wear {
-        self.usage.as_ref().map_or(Wear::Fresh, KeyUsage::wear)
+    pub fn key_state(&self) -> KeyState {
+        self.usage.as_ref().map_or(KeyState::Fresh, KeyUsage::key_state)
     }
 
     /// Puts what was left over into `buffer`, and returns where the next bytes from the socket go.

@@ -15,7 +15,7 @@ const GAP_READ: usize = 256;
 const GAP_SPLICES: u8 = 6;
 
 #[derive(Clone, Copy, Default)]
-pub enum Stride {
+pub enum ReadStrategy {
     #[default]
     Small,
     /// A large payload is going by, or just has.
@@ -31,7 +31,7 @@ pub enum Take {
     Read(usize),
 }
 
-impl Stride {
+impl ReadStrategy {
     /// `opaque` is how many of the next bytes the observer need not see.
     pub fn next(self, opaque: usize) -> Take {
         match (self, opaque) {
@@ -76,28 +76,28 @@ mod tests {
     #[test]
     fn small_calls_are_read_whole_whether_observed_or_not() {
         for opaque in [0, 100, BLIND] {
-            assert_eq!(Stride::default().after_read(300, opaque).next(opaque), Take::Read(FULL_READ));
+            assert_eq!(ReadStrategy::default().after_read(300, opaque).next(opaque), Take::Read(FULL_READ));
         }
     }
 
     #[test]
     fn a_frame_in_two_records_takes_one_read_and_one_splice() {
-        let mut stride = Stride::default().after_read(16_384, 0);
-        assert_eq!(stride.next(0), Take::Read(9));
+        let mut strategy = ReadStrategy::default().after_read(16_384, 0);
+        assert_eq!(strategy.next(0), Take::Read(9));
         for _ in 0..3 {
-            stride = stride.after_read(9, 16_384);
-            assert_eq!(stride.next(16_384), Take::Splice);
-            stride = stride.after_splice(16_375);
-            assert_eq!(stride.next(9), Take::Read(18));
+            strategy = strategy.after_read(9, 16_384);
+            assert_eq!(strategy.next(16_384), Take::Splice);
+            strategy = strategy.after_splice(16_375);
+            assert_eq!(strategy.next(9), Take::Read(18));
         }
     }
 
     #[test]
     fn a_run_outlasts_one_small_read_or_a_few_small_splices() {
-        let read_once = Stride::Large.after_read(9, 20);
+        let read_once = ReadStrategy::Large.after_read(9, 20);
         assert_eq!(read_once.next(20), Take::Read(20 + GAP_READ));
         assert_eq!(read_once.after_read(9, 20).next(20), Take::Read(FULL_READ));
-        let spliced = (0..GAP_SPLICES).fold(Stride::Large, |stride, _| stride.after_splice(9));
+        let spliced = (0..GAP_SPLICES).fold(ReadStrategy::Large, |strategy, _| strategy.after_splice(9));
         assert_eq!(spliced.next(BLIND), Take::Splice);
         assert_eq!(spliced.after_splice(9).next(BLIND), Take::Read(FULL_READ));
     }

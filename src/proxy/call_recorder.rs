@@ -10,7 +10,7 @@ use crate::protocol::{Call, Code, Fact, WatchEnd, WatchId};
 use crate::telemetry::activity::{Caller, Holder, OpenWatch};
 use crate::telemetry::{ConnectionSeries, Diagnosis, Problem, Renewal, Telemetry};
 
-pub struct Ledger {
+pub struct CallRecorder {
     pub series: ConnectionSeries,
     telemetry: Arc<Telemetry>,
     caller: Arc<Caller>,
@@ -18,7 +18,7 @@ pub struct Ledger {
     watches: BTreeMap<WatchId, Arc<OpenWatch>>,
 }
 
-impl Ledger {
+impl CallRecorder {
     pub fn new(series: ConnectionSeries, telemetry: Arc<Telemetry>, caller: Arc<Caller>, slow_call: Duration) -> Self {
         Self { series, telemetry, caller, slow_call, watches: BTreeMap::new() }
     }

@@ -21,7 +21,7 @@ pub enum CallError {
     /// The server's own answer.
     #[error("{message}")]
     Status { code: Code, message: String },
-    /// The server answered, with something else.
+    /// The server answered, but not as etcd would.
     #[error("{0}")]
     Unreadable(String),
     #[error("{0}")]
@@ -39,16 +39,16 @@ pub struct Replies {
 }
 
 impl Requests {
-    /// The first message, which need not wait for room.
-    pub fn send_first(&mut self, message: &[u8], is_last: bool) {
-        _ = self.0.send_data(grpc::frame(false, message).into(), is_last);
+    /// Queues a message without waiting for the server's window.
+    pub fn send_now(&mut self, is_compressed: bool, message: &[u8], is_last: bool) {
+        _ = self.0.send_data(grpc::frame(is_compressed, message).into(), is_last);
     }
 
     /// Waits until the server has taken what went before.
-    pub async fn send(&mut self, message: &[u8]) {
+    pub async fn send(&mut self, is_compressed: bool, message: &[u8]) {
         self.0.reserve_capacity(1);
         while self.0.capacity() == 0 && matches!(poll_fn(|cx| self.0.poll_capacity(cx)).await, Some(Ok(_))) {}
-        self.send_first(message, false);
+        self.send_now(is_compressed, message, false);
     }
 
     pub fn end(mut self) {
@@ -61,7 +61,12 @@ impl Replies {
         Self { response, opened: None, buffer: BytesMut::new(), max_reply }
     }
 
-    /// `None` once the call has ended well. Cancelling it loses nothing.
+    /// The raw HTTP/2 response, for a caller that has not read any reply.
+    pub fn into_response(self) -> ResponseFuture {
+        self.response
+    }
+
+    /// `None` once the call has ended with status OK. Cancelling it loses nothing.
     pub async fn next(&mut self) -> Result<Option<Bytes>, CallError> {
         let (head, body) = match &mut self.opened {
             Some(opened) => opened,
@@ -112,7 +117,7 @@ impl CallError {
         Self::Unreadable(format!("the reply is larger than {} MiB", limit >> 20))
     }
 
-    pub(super) fn not_etcds() -> Self {
+    pub fn not_etcds() -> Self {
         Self::Unreadable("the reply is not etcd's".to_owned())
     }
 
@@ -120,7 +125,7 @@ impl CallError {
         Self::Broken(problem.to_string())
     }
 
-    /// The caller is nobody, or may not make the call.
+    /// The call had no user, or its user lacks the permission.
     pub fn is_about_user(&self) -> bool {
         matches!(self.etcd_error(), Some(EtcdError::PermissionDenied | EtcdError::NoUser))
     }

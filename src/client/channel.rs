@@ -3,10 +3,12 @@
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use h2::client::SendRequest;
-use http::uri::Authority;
+use h2::SendStream;
+use h2::client::{ResponseFuture, SendRequest};
+use http::uri::{Authority, Scheme};
 use http::{HeaderMap, HeaderValue, Uri, header};
 use prost::Message;
 use tokio::time;
@@ -25,8 +27,8 @@ use crate::tls::{Fault, classify};
 const MAX_REPLY: usize = 1024 * 1024;
 /// What a member may send ahead of a slow reader.
 const WINDOW: u32 = 1024 * 1024;
-/// h2 charges for small frames, and a window full of watch events must not end the connection.
-const FRAME_BUDGET: usize = 16 * WINDOW as usize;
+/// In effect unlimited, so that stalled streams never block the others. Each stream's own window applies.
+const CONNECTION_WINDOW: u32 = 1 << 30;
 
 #[derive(Clone)]
 pub struct Channel {
@@ -67,8 +69,9 @@ impl Channel {
         let authority = HostPort::from(address).to_string().parse().map_err(CallError::broken)?;
         let (stream, status) = LinkStream::new(link);
         let mut builder = h2::client::Builder::new();
-        // One stream that nobody reads must leave room for the others.
-        builder.initial_window_size(WINDOW).initial_connection_window_size(2 * WINDOW).data_frame_budget(FRAME_BUDGET);
+        builder.initial_window_size(WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        // h2 ends a connection that has buffered too many small frames, which a window full of watch events must not do.
+        builder.data_frame_budget(CONNECTION_WINDOW as usize);
         let (sender, connection) = builder.handshake(stream).await?;
         let connection = async move {
             _ = connection.await;
@@ -129,7 +132,7 @@ impl Channel {
     /// Starts a call with its one request. A stream stays open.
     pub async fn send<R: Request>(&self, request: &R, leader: Leader, max_reply: usize) -> Result<Replies, CallError> {
         let (mut requests, replies) = self.start(R::METHOD, leader.metadata(), max_reply).await?;
-        requests.send_first(&request.encode_to_vec(), !R::METHOD.is_long_lived());
+        requests.send_now(false, &request.encode_to_vec(), !R::METHOD.is_long_lived());
         Ok(replies)
     }
 
@@ -144,18 +147,38 @@ impl Channel {
             (header::TE, "trailers"),
             (header::USER_AGENT, concat!("etcd-sidecar/", env!("CARGO_PKG_VERSION"))),
         ] {
-            metadata.insert(name, HeaderValue::from_static(value));
+            metadata.entry(name).or_insert(HeaderValue::from_static(value));
         }
         metadata.extend(self.token.clone().map(|token| (header::HeaderName::from_static("token"), token)));
-        let uri = Uri::builder().scheme("https").authority(self.authority.clone()).path_and_query(method.grpc_path());
-        let mut head =
-            http::Request::post(uri.build().map_err(CallError::broken)?).body(()).map_err(CallError::broken)?;
+        let mut head = http::Request::post(Uri::from_static(method.grpc_path())).body(()).map_err(CallError::broken)?;
         *head.headers_mut() = metadata;
-        let (response, body) = self.sender.clone().ready().await?.send_request(head, false)?;
+        let (response, body) = self.open_stream(head, true).await?;
         Ok((Requests(body), Replies::new(response, max_reply)))
     }
 
-    /// What TLS has to do with the connection's end, if anything.
+    /// Sends the head of any HTTP/2 request.
+    pub async fn open_stream(
+        &self,
+        mut head: http::Request<()>,
+        has_body: bool,
+    ) -> Result<(ResponseFuture, SendStream<Bytes>), h2::Error> {
+        let mut uri = std::mem::take(head.uri_mut()).into_parts();
+        uri.scheme = Some(Scheme::HTTPS);
+        uri.authority.get_or_insert_with(|| self.authority.clone());
+        *head.uri_mut() = Uri::from_parts(uri).unwrap_or_default();
+        self.sender.clone().ready().await?.send_request(head, !has_body)
+    }
+
+    /// False once the server has sent GOAWAY, or the connection has ended.
+    pub fn accepts_calls(&mut self) -> bool {
+        !matches!(self.sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_)))
+    }
+
+    pub fn status(&self) -> Arc<LinkStatus> {
+        self.status.clone()
+    }
+
+    /// The TLS failure that ended the connection, if one did.
     pub fn tls_failure(&self) -> Option<Failure> {
         let failure =
             self.status.fault().and_then(|fault| classify::after_handshake(fault, &self.server.trusted.identity));

@@ -7,7 +7,7 @@ mod connector;
 mod names;
 mod sessions;
 
-pub use call::{CallError, Replies, Requests};
+pub use call::{CallError, Replies};
 pub use channel::{Channel, Leader};
 pub use channels::Channels;
 pub use connector::{Connected, Connector, Target, Verified};

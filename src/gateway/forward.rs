@@ -1,46 +1,83 @@
-//! Takes the requests that are not translated to the same address, over HTTP/1 and a connection of their own.
+//! Sends the requests that no front end serves, such as `/health`, to the same member unchanged.
 
-use std::io;
 use std::sync::Arc;
 
-use http::{Request, StatusCode};
+use futures_util::FutureExt;
+use futures_util::future::Fuse;
+use http::{Request, StatusCode, Version};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::Body as _;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::body::{self, Abort, Body};
+use super::call::Backend;
 use super::reply::Reply;
-use crate::client::{CallError, Connected, Connector, Target};
+use crate::client::{CallError, Connected, Connector, Target, Verified};
 use crate::protocol::Protocol;
 use crate::relay::LinkStream;
 use crate::routing::{Candidate, Intent, Router};
+use crate::telemetry::Failure;
 
-pub struct Forwarder {
-    connector: Arc<Connector>,
-    router: Arc<Router>,
-    intent: Intent,
-    target: Target,
-    kept: Mutex<Option<Connection>>,
-    /// The app's side and the member's.
-    upgrade: Mutex<Option<(OnUpgrade, OnUpgrade)>>,
+/// Opens another connection to the address that the app's connection was routed to.
+pub struct Dialer {
+    pub connector: Arc<Connector>,
+    pub router: Arc<Router>,
+    pub intent: Intent,
+    pub target: Target,
+}
+
+pub(super) struct Forwarder {
+    dialer: Dialer,
+    /// HTTP/1 requests need a connection of their own, which is opened for the first of them.
+    http1: Mutex<Option<Connection>>,
+    upgrade: Mutex<Option<OnUpgrade>>,
 }
 
 struct Connection {
-    sender: SendRequest<Incoming>,
+    sender: SendRequest<Body>,
     _task: AbortOnDropHandle<()>,
 }
 
+impl Dialer {
+    /// The server is checked against the app's intent again, since another may have the address by now.
+    pub async fn connect(&self, protocol: Protocol) -> Result<(Connected, Verified), Failure> {
+        let Self { connector, router, intent, target } = self;
+        let dialled = connector.dial(target.at.address).await?;
+        let (connected, server) = connector.handshake_for_app(dialled, target, protocol.alpn()).await?;
+        router.admit(intent, Candidate { target, server: &server }).await?;
+        Ok((connected, server))
+    }
+}
+
 impl Forwarder {
-    pub fn new(connector: Arc<Connector>, router: Arc<Router>, intent: Intent, target: Target) -> Self {
-        Self { connector, router, intent, target, kept: Mutex::default(), upgrade: Mutex::default() }
+    pub fn new(dialer: Dialer) -> Self {
+        Self { dialer, http1: Mutex::default(), upgrade: Mutex::default() }
     }
 
-    pub(super) async fn forward(&self, mut request: Request<Incoming>) -> Result<Reply, CallError> {
-        let mut kept = self.kept.lock().take();
-        // Nothing has been sent, so a new connection is no retry.
+    pub async fn forward(&self, request: Request<Body>, backend: &Backend) -> Result<Reply, Abort> {
+        if request.version() != Version::HTTP_2 {
+            return Ok(self.over_http1(request).await?);
+        }
+        let (head, body) = request.into_parts();
+        let has_body = !body.is_end_stream();
+        let opened = backend.0.open_stream(Request::from_parts(head, ()), has_body).await;
+        let (response, mut stream) = opened.map_err(Abort::from_member)?;
+        let sending = async move { body::send(body, &mut stream).await };
+        body::member_reply(response, if has_body { sending.boxed().fuse() } else { Fuse::terminated() }).await
+    }
+
+    /// The member's connection, if the last request was upgraded.
+    pub fn take_upgrade(&self) -> Option<OnUpgrade> {
+        self.upgrade.lock().take()
+    }
+
+    async fn over_http1(&self, request: Request<Body>) -> Result<Reply, CallError> {
+        let mut kept = self.http1.lock().take();
+        // If the member has closed it, this request has not been sent, so a new connection is not a retry.
         if let Some(connection) = &mut kept
             && connection.sender.ready().await.is_err()
         {
@@ -50,28 +87,16 @@ impl Forwarder {
             Some(connection) => connection,
             None => self.connect().await?,
         };
-        let app = upgrade::on(&mut request);
         let mut reply = connection.sender.send_request(request).await.map_err(CallError::broken)?;
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-            *self.upgrade.lock() = Some((app, upgrade::on(&mut reply)));
+            *self.upgrade.lock() = Some(upgrade::on(&mut reply));
         }
-        *self.kept.lock() = Some(connection);
-        Ok(reply.map(|body| body.map_err(CallError::broken).boxed_unsync()))
-    }
-
-    /// Copies bytes both ways, if the last request was upgraded.
-    pub(super) async fn tunnel(&self) -> io::Result<()> {
-        let Some((app, member)) = self.upgrade.lock().take() else { return Ok(()) };
-        let (app, member) = tokio::try_join!(app, member).map_err(io::Error::other)?;
-        tokio::io::copy_bidirectional(&mut TokioIo::new(app), &mut TokioIo::new(member)).await.map(drop)
+        *self.http1.lock() = Some(connection);
+        Ok(reply.map(|body| body.map_err(|error| CallError::broken(error).into()).boxed_unsync()))
     }
 
     async fn connect(&self) -> Result<Connection, CallError> {
-        let Self { connector, router, intent, target, .. } = self;
-        let dialled = connector.dial(target.at.address).await?;
-        let (Connected { link, mark, .. }, server) =
-            connector.handshake_for_app(dialled, target, Protocol::Http1.alpn()).await?;
-        router.admit(intent, Candidate { target, server: &server }).await?;
+        let (Connected { link, mark, .. }, _) = self.dialer.connect(Protocol::Http1).await?;
         let stream = TokioIo::new(LinkStream::new(link).0);
         let (sender, connection) =
             Builder::new().preserve_header_case(true).handshake(stream).await.map_err(CallError::broken)?;

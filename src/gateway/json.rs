@@ -1,26 +1,37 @@
-//! Serves the JSON gateway's paths.
+//! The JSON front end: the paths under `/v3/` that etcd's own gateway serves.
 
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, Fuse};
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{StreamExt, stream};
 use http::{HeaderMap, HeaderName, Request, StatusCode, header};
 use http_body_util::{BodyExt, StreamBody};
-use hyper::body::{Body, Frame, Incoming};
+use hyper::body::{Body as _, Frame};
 
-use super::MAX_REPLY;
+use super::body::{Abort, Body, Sending};
+use super::call::{Backend, Call, Message};
+use super::events::CallEvents;
 use super::reply::{self, Reply, convert};
 use super::status::{Error, Status};
-use crate::client::{CallError, Channel, Replies, Requests};
+use crate::client::{CallError, Replies};
 use crate::etcd::Method;
 use crate::etcd::json::{BadRequest, MAX_REQUEST, Objects, Signature};
-use crate::protocol::{Code, grpc};
+use crate::protocol::{Code, Side, grpc};
 
 const TIMEOUT: &str = "grpc-timeout";
-/// These belong to HTTP/2, and cannot be metadata.
-const RESERVED: [&str; 7] =
-    ["connection", "content-length", "host", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade"];
+/// These belong to HTTP/2 or to gRPC, so the app cannot set them as metadata.
+const RESERVED: &[&str] = &[
+    "connection",
+    "content-length",
+    "content-type",
+    "host",
+    "keep-alive",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+    "user-agent",
+];
 
 #[derive(Clone, Copy)]
 pub struct Route {
@@ -29,31 +40,32 @@ pub struct Route {
 }
 
 /// A call that has been sent.
-struct Call {
+struct Started {
     signature: &'static Signature,
     deadline: Option<Instant>,
     replies: Replies,
-    /// Sends a stream's further requests, as they come.
-    feeding: Fuse<BoxFuture<'static, Result<(), Error>>>,
+    sending: Sending,
+    events: CallEvents,
 }
 
 /// The requests in a body.
 struct RequestBody {
     signature: &'static Signature,
-    body: Incoming,
+    body: Body,
+    events: CallEvents,
     objects: Objects,
 }
 
 impl Route {
-    pub fn of(request: &Request<Incoming>) -> Option<Self> {
-        let path = request.uri().path();
-        let rest = path.strip_prefix("/v3/").or(path.strip_prefix("/v3beta/"))?;
-        let method = Method::at_gateway_path(rest.as_bytes()).filter(|_| request.method() == http::Method::POST)?;
+    pub fn of(method: Method, request: &Request<Body>) -> Option<Self> {
+        if request.method() != http::Method::POST || request.uri().path().starts_with("/v3alpha/") {
+            return None;
+        }
         Some(Self { method, signature: Signature::of(method)? })
     }
 
-    pub async fn answer(self, request: Request<Incoming>, channel: &Channel) -> Result<Reply, CallError> {
-        let answered = match self.start(request, channel).await {
+    pub async fn answer(self, request: Request<Body>, backend: &Backend, events: CallEvents) -> Result<Reply, Abort> {
+        let answered = match self.start(request, backend, events).await {
             Ok(call) if self.signature.streams_replies() => return call.stream().await,
             Ok(call) => call.unary().await,
             Err(error) => Err(error),
@@ -64,27 +76,32 @@ impl Route {
         })
     }
 
-    async fn start(self, request: Request<Incoming>, channel: &Channel) -> Result<Call, Error> {
+    async fn start(self, request: Request<Body>, backend: &Backend, events: CallEvents) -> Result<Started, Error> {
         let (Self { method, signature }, (head, body)) = (self, request.into_parts());
-        let mut body = RequestBody { signature, body, objects: Objects::default() };
-        let is_stream = signature.streams_requests();
-        let first = if is_stream { body.next().await? } else { Some(body.only().await?) };
+        let mut body = RequestBody { signature, body, events: events.clone(), objects: Objects::default() };
+        let (first, rest) = match signature.streams_requests() {
+            true => (body.next().await?, Some(body)),
+            false => (Some(body.only().await?), None),
+        };
+        let rest = rest.map(|body| {
+            stream::try_unfold(body, |mut body| async move { Ok(body.next().await?.map(|message| (message, body))) })
+                .boxed()
+        });
         let deadline = deadline(&head.headers)?;
-        let (mut requests, replies) = channel.start(method, metadata(&head.headers), MAX_REPLY).await?;
-        first.inspect(|first| requests.send_first(first, !is_stream));
-        let feeding = if is_stream { body.feed(requests).boxed().fuse() } else { Fuse::terminated() };
-        Ok(Call { signature, deadline, replies, feeding })
+        let (replies, sending) = backend.start(Call { method, metadata: metadata(&head.headers), first, rest }).await?;
+        Ok(Started { signature, deadline, replies, sending, events })
     }
 }
 
-impl Call {
+impl Started {
     async fn unary(self) -> Result<Reply, Error> {
-        let reply = self.replies.only().await.map_err(|error| judge(error, self.deadline))?;
+        let reply = self.replies.only().await.map_err(|error| failed(error, self.deadline, &self.events))?;
+        self.events.message(Side::Member, &reply);
         Ok(reply::json(StatusCode::OK, to_json(self.signature, reply, "", "").await?))
     }
 
     /// The first message decides the status, so the head waits for it.
-    async fn stream(mut self) -> Result<Reply, CallError> {
+    async fn stream(mut self) -> Result<Reply, Abort> {
         let first = match self.next_line().await {
             Ok(Some(line)) => line,
             Ok(None) => return Ok(reply::json(StatusCode::OK, "")),
@@ -106,49 +123,42 @@ impl Call {
     async fn next_line(&mut self) -> Result<Option<Bytes>, Error> {
         let reply = tokio::select! {
             biased;
-            Err(error) = &mut self.feeding => return Err(error),
-            reply = self.replies.next() => reply.map_err(|error| judge(error, self.deadline))?,
+            Err(abort) = &mut self.sending => return Err(abort.into()),
+            reply = self.replies.next() => reply.map_err(|error| failed(error, self.deadline, &self.events))?,
         };
         let Some(reply) = reply else { return Ok(None) };
+        self.events.message(Side::Member, &reply);
         Ok(Some(to_json(self.signature, reply, "{\"result\":", "}\n").await?))
     }
 }
 
 impl RequestBody {
-    async fn next(&mut self) -> Result<Option<Vec<u8>>, Error> {
+    async fn next(&mut self) -> Result<Option<Message>, Abort> {
         loop {
             if let Some(object) = self.objects.next()? {
                 let signature = self.signature;
-                return Ok(Some(convert(object.len(), move || signature.request(&object)).await??));
+                let message = convert(object.len(), move || signature.request(&object)).await??;
+                self.events.message(Side::App, &message);
+                return Ok(Some(message.into()));
             }
             let Some(data) = self.read().await? else { return Ok(self.objects.finish().map(|()| None)?) };
             self.objects.push(&data);
         }
     }
 
-    /// As for the gateway, an empty body is an empty request, and what follows the first is ignored.
-    async fn only(&mut self) -> Result<Vec<u8>, Error> {
+    /// As in etcd's gateway, an empty body is an empty request, and what follows the first is ignored.
+    async fn only(&mut self) -> Result<Message, Abort> {
         if self.body.size_hint().lower() > MAX_REQUEST as u64 {
             return Err(BadRequest::too_long().into());
         }
         let request = self.next().await;
         // A call whose body is cut short must not be made, and a body that is left unread ends the connection.
         while self.read().await?.is_some() {}
-        Ok(request?.unwrap_or_default())
+        Ok(request?.unwrap_or(Vec::new().into()))
     }
 
-    async fn feed(mut self, mut requests: Requests) -> Result<(), Error> {
-        while let Some(request) = self.next().await? {
-            requests.send(&request).await;
-        }
-        requests.end();
-        Ok(())
-    }
-
-    async fn read(&mut self) -> Result<Option<Bytes>, BadRequest> {
-        let frame = self.body.frame().await.transpose();
-        let frame = frame.map_err(|error| BadRequest::Malformed(error.to_string()))?;
-        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    async fn read(&mut self) -> Result<Option<Bytes>, Abort> {
+        Ok(self.body.frame().await.transpose()?.map(|frame| frame.into_data().unwrap_or_default()))
     }
 }
 
@@ -185,12 +195,15 @@ fn deadline(headers: &HeaderMap) -> Result<Option<Instant>, BadRequest> {
     Ok(Instant::now().checked_add(timeout.ok_or_else(|| BadRequest::Malformed(problem.to_owned()))?))
 }
 
-/// etcd has several ways of saying that the app's deadline has passed, and its gateway has one.
-fn judge(error: CallError, deadline: Option<Instant>) -> Error {
+/// etcd reports an expired deadline in several ways. Its gateway always says "context deadline exceeded".
+fn failed(error: CallError, deadline: Option<Instant>, events: &CallEvents) -> Error {
     match error {
         CallError::Status { .. } if deadline.is_some_and(|deadline| deadline <= Instant::now()) => {
             Error::Status(Status::new(Code::DEADLINE_EXCEEDED, "context deadline exceeded".to_owned()))
         }
-        error => error.into(),
+        error => {
+            events.error(error.etcd_error());
+            error.into()
+        }
     }
 }

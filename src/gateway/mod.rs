@@ -1,14 +1,26 @@
-//! JSON and v2 to gRPC: an HTTP/1.1 server that stands between the relay and one member.
+//! An HTTP/1 and HTTP/2 server on the app's link, which calls one member over gRPC.
+//!
+//! `connection` runs a server (`http1` or `http2`), which gives each request to the `session`. That picks a front end
+//! (`grpc`, `json` or `v2`), which turns the request into a `call::Call`. Other requests are sent on by `forward`.
 
+mod app_stream;
+mod body;
+mod call;
+mod connection;
+mod events;
 mod forward;
+mod grpc;
+mod http1;
+mod http2;
 mod json;
 mod reply;
 mod session;
 mod status;
 mod v2;
 
-pub use forward::Forwarder;
-pub use session::{Stop, serve};
+pub use app_stream::Opening;
+pub use connection::Gateway;
+pub use forward::Dialer;
 
-/// Of one message from a member, or of all that a v2 read gathers.
+/// The limit on one message from a member, and on all that one v2 read gathers.
 const MAX_REPLY: usize = 1024 * 1024 * 1024;

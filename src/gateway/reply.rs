@@ -1,23 +1,26 @@
-//! What the translators answer with.
+//! Helpers with which the JSON and v2 front ends build their replies.
 
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode, header};
-use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
+use super::body::Body;
 use crate::client::CallError;
 
-/// Converting more than this would hold up the relay's thread.
+/// Converting more than this would delay the other connections on this thread.
 const MAX_INLINE: usize = 16 * 1024;
 
-/// An error in its body resets the app's connection.
-pub type Reply = http::Response<UnsyncBoxBody<Bytes, CallError>>;
+pub type Reply = http::Response<Body>;
 
 pub fn json(status: StatusCode, body: impl Into<Bytes>) -> Reply {
-    with_body(status, "application/json", Full::new(body.into()).map_err(|never| match never {}).boxed_unsync())
+    with_body(status, "application/json", full(body.into()))
 }
 
-pub fn with_body(status: StatusCode, content_type: &'static str, body: UnsyncBoxBody<Bytes, CallError>) -> Reply {
+pub fn full(bytes: Bytes) -> Body {
+    Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
+}
+
+pub fn with_body(status: StatusCode, content_type: &'static str, body: Body) -> Reply {
     let mut reply = Reply::new(body);
     *reply.status_mut() = status;
     reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));

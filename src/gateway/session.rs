@@ -1,92 +1,137 @@
-//! One app connection: which translator takes each request, and how it all ends.
+//! Answers the requests of one app connection, whichever HTTP version carries them.
 
-use std::error::Error;
 use std::io::ErrorKind;
-use std::pin::pin;
-use std::sync::Arc;
 
-use futures_util::FutureExt;
-use http::Request;
-use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
-use tokio::io::DuplexStream;
+use bytes::BytesMut;
+use futures_util::{StreamExt, stream};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use http::{Request, Version};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::body::{Body as _, Frame};
 
+use super::body::{Abort, Body};
+use super::call::Backend;
+use super::events::Events;
 use super::forward::Forwarder;
-use super::reply::Reply;
-use super::{json, v2};
-use crate::client::{CallError, Channel, Connected, Connector, Verified};
-use crate::config::Translate;
-use crate::telemetry::Failure;
+use super::reply::{self, Reply};
+use super::{grpc, json, v2};
+use crate::client::CallError;
+use crate::config::{RunSettings, Translate};
+use crate::etcd::{ListFormat, Method, Operation};
+use crate::protocol::list_body::{Encoding, ListBody, MAX_LIST, TOO_LARGE};
+use crate::protocol::{self, Notice, OpenCall, Side};
+use crate::relay::CloseReason;
+use crate::tls::Fault;
 
-/// Why the app's connection must be reset.
-pub enum Stop {
-    Unreachable(Failure),
-    Lost(ErrorKind),
+pub struct Session<'a> {
+    pub settings: &'a RunSettings,
+    pub backend: Backend,
+    pub forwarder: Forwarder,
+    pub events: Events,
+    pub v2: v2::Session,
 }
 
-/// Answers the requests that come through `app` until it or the member closes. Dropping it cancels any call.
-pub async fn serve(
-    app: DuplexStream,
-    apis: &[Translate],
-    connector: &Arc<Connector>,
-    member: (Connected, Verified),
-    forwarder: Forwarder,
-) -> Result<(), Stop> {
-    let (channel, connection) =
-        Channel::driven(connector, member).await.map_err(|_| Stop::Lost(ErrorKind::ConnectionReset))?;
-    let mut member = pin!(connection.fuse());
-    let v2 = v2::Session::default();
-    let service = service_fn(|request| answer(request, apis, &channel, &v2, &forwarder).boxed());
-    let mut builder = http1::Builder::new();
-    builder.header_read_timeout(None).auto_date_header(false).preserve_header_case(true).title_case_headers(true);
-    let mut server = pin!(builder.serve_connection(TokioIo::new(app), service).with_upgrades());
+enum FrontEnd {
+    Grpc(Method),
+    Json(json::Route),
+    V2(v2::Route),
+}
 
-    let served = tokio::select! {
-        biased;
-        served = &mut server => served,
-        () = &mut member => {
-            if channel.tls_failure().is_some() || channel.io_error().is_some() {
-                return Err(stop(&channel));
+impl Session<'_> {
+    pub async fn answer(&self, request: Request<Body>) -> Result<Reply, Abort> {
+        let (verb, headers) = (request.method().as_str().as_bytes(), request.headers());
+        let target = request.uri().path_and_query().map_or("", |target| target.as_str()).as_bytes();
+        let is_grpc = request.version() == Version::HTTP_2
+            && headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+        let operation = Operation::of(verb, target, is_grpc);
+        let front_end = self.front_end(operation, &request);
+        let guard = self.events.start(|report| match front_end {
+            Some(FrontEnd::Json(_) | FrontEnd::V2(_)) => OpenCall::translated(operation, target, report),
+            _ => {
+                let mut call = OpenCall::new(operation, target, report);
+                call.timeout = headers.get("grpc-timeout").and_then(|value| protocol::grpc::timeout(value.as_bytes()));
+                call
             }
-            server.as_mut().graceful_shutdown();
-            server.await
+        });
+        let request = request.map(|body| guard.call.watch_request(body));
+        let reply = match front_end {
+            Some(FrontEnd::Grpc(method)) => grpc::answer(method, request, &self.backend).await,
+            Some(FrontEnd::Json(route)) => route.answer(request, &self.backend, guard.call.clone()).await,
+            Some(FrontEnd::V2(route)) => Box::pin(route.answer(request, &self.backend, &self.v2)).await,
+            None => Box::pin(self.forwarder.forward(request, &self.backend)).await,
+        };
+        let reply = reply.inspect_err(|abort| guard.abort(abort))?;
+        let reply = guard.watch_reply(reply);
+        match operation.list_format() {
+            Some(format)
+                if !self.settings.no_rewrite && reply.status().is_success() && !reply.body().is_end_stream() =>
+            {
+                Box::pin(self.rewrite_members(format, reply)).await
+            }
+            _ => Ok(reply),
         }
-    };
-    // Any other error is the app's: it has left, or has been told that its request is no HTTP.
-    match served.as_ref().err().and_then(|error| error.source()?.downcast_ref()) {
-        Some(CallError::Unreachable(failure)) => return Err(Stop::Unreachable(failure.clone())),
-        Some(_) => return Err(stop(&channel)),
-        None => {}
     }
-    let mut tunnel = pin!(forwarder.tunnel());
-    tokio::select! {
-        tunnelled = &mut tunnel => tunnelled,
-        () = member => tunnel.await,
-    }
-    .map_err(|error| Stop::Lost(error.kind()))
-}
 
-async fn answer(
-    request: Request<Incoming>,
-    apis: &[Translate],
-    channel: &Channel,
-    v2: &v2::Session,
-    forwarder: &Forwarder,
-) -> Result<Reply, CallError> {
-    let translates = |api| apis.contains(&api);
-    // A WebSocket starts with a GET, so it has no route. Any other upgrade may be ignored.
-    if let Some(route) = translates(Translate::Json).then(|| json::Route::of(&request)).flatten() {
-        route.answer(request, channel).await
-    } else if let Some(route) = translates(Translate::V2).then(|| v2::Route::of(request.uri().path())).flatten() {
-        route.answer(request, channel, v2).await
-    } else {
-        forwarder.forward(request).await
+    /// Why the connection ends, now that the member has failed. `abort` is the call that showed it, if one did.
+    pub fn member_failure(&self, abort: Option<&Abort>) -> CloseReason {
+        if let Some(Abort::Member(CallError::Unreachable(failure))) = abort {
+            return CloseReason::Unreachable(failure.clone().into());
+        }
+        let channel = &self.backend.0;
+        match (channel.tls_failure(), channel.io_error().unwrap_or(ErrorKind::ConnectionReset)) {
+            (Some(failure), _) => CloseReason::Unreachable(failure.into()),
+            (None, kind) => CloseReason::Failed(Side::Member, Fault::Io(kind.into())),
+        }
     }
-}
 
-fn stop(channel: &Channel) -> Stop {
-    let lost = || Stop::Lost(channel.io_error().unwrap_or(ErrorKind::ConnectionReset));
-    channel.tls_failure().map_or_else(lost, Stop::Unreachable)
+    /// `None` for a request that is forwarded. That includes WebSockets, since they start with a GET.
+    fn front_end(&self, operation: Operation, request: &Request<Body>) -> Option<FrontEnd> {
+        let translates = |api| self.settings.translate.contains(&api);
+        match operation {
+            Operation::Grpc(method) if request.method() == http::Method::POST => method.map(FrontEnd::Grpc),
+            Operation::Json(Some(method)) if translates(Translate::Json) => {
+                json::Route::of(method, request).map(FrontEnd::Json)
+            }
+            Operation::V2 { .. } if translates(Translate::V2) => v2::Route::of(request.uri().path()).map(FrontEnd::V2),
+            _ => None,
+        }
+    }
+
+    /// A list that cannot be read passes unchanged, with a finding.
+    async fn rewrite_members(&self, format: ListFormat, reply: Reply) -> Result<Reply, Abort> {
+        let (mut head, mut body) = reply.into_parts();
+        let (mut data, mut trailers) = (BytesMut::new(), None);
+        while let Some(frame) = body.frame().await.transpose()? {
+            match frame.into_data() {
+                Ok(piece) => data.extend_from_slice(&piece),
+                Err(frame) => trailers = Some(frame),
+            }
+            if data.len() > MAX_LIST {
+                self.events.notice(Notice::ListUnchanged(TOO_LARGE));
+                let frames = stream::iter([Ok(Frame::data(data.freeze()))]).chain(BodyStream::new(body));
+                return Ok(Reply::from_parts(head, StreamBody::new(frames).boxed_unsync()));
+            }
+        }
+        // This ends the call, so that its duration leaves out the wait for the URLs.
+        drop(body);
+        let encoding = head.headers.get("grpc-encoding").or(head.headers.get(CONTENT_ENCODING));
+        let encoding = Encoding::named(encoding.map_or(&[], |name| name.as_bytes()));
+        let mut data = data.freeze();
+        match ListBody::parse(format, encoding, &data) {
+            Ok((list, members)) => {
+                if let Some(urls) = self.events.urls_for(members).await {
+                    data = list.rewritten(&urls).into();
+                    head.headers.remove(CONTENT_LENGTH);
+                }
+            }
+            // A gRPC call that failed has only trailers.
+            Err(_) if data.is_empty() => {}
+            Err(problem) => self.events.notice(Notice::ListUnchanged(problem)),
+        }
+        let body = match trailers {
+            Some(trailers) => StreamBody::new(stream::iter([Ok(Frame::data(data)), Ok(trailers)])).boxed_unsync(),
+            None => reply::full(data),
+        };
+        Ok(Reply::from_parts(head, body))
+    }
 }

@@ -3,6 +3,7 @@
 use http::StatusCode;
 use serde_json::json;
 
+use super::body::Abort;
 use super::reply::{self, Reply};
 use crate::client::CallError;
 use crate::etcd::json::BadRequest;
@@ -11,8 +12,8 @@ use crate::protocol::Code;
 pub enum Error {
     /// The member's, or the sidecar's complaint about a request.
     Status(Status),
-    /// The member is gone, which only a reset may tell.
-    Lost(CallError),
+    /// The member is gone. The app gets a reset, never a made-up reply.
+    Lost(Abort),
 }
 
 pub struct Status {
@@ -66,7 +67,17 @@ impl From<CallError> for Error {
                 http: StatusCode::BAD_GATEWAY,
                 ..Status::new(Code::INTERNAL, format!("etcd-sidecar: {problem}"))
             }),
-            CallError::Unreachable(_) | CallError::Broken(_) => Self::Lost(error),
+            CallError::Unreachable(_) | CallError::Broken(_) => Self::Lost(error.into()),
+        }
+    }
+}
+
+impl From<Abort> for Error {
+    fn from(abort: Abort) -> Self {
+        match abort {
+            Abort::BadRequest(problem) => problem.into(),
+            Abort::Member(error) => error.into(),
+            Abort::Reset(_) => Self::Lost(abort),
         }
     }
 }

@@ -14,8 +14,8 @@ const HEADER_START: u16 = 72;
 const LONG_START: u16 = 640;
 
 /// A call in flight. Finishing consumes it, so that it is reported exactly once.
-pub(super) struct OpenCall {
-    pub dialogue: Dialogue,
+pub struct OpenCall {
+    pub(super) dialogue: Dialogue,
     pub timeout: Option<Duration>,
     /// By sender.
     pub bytes: Sides<u64>,
@@ -25,11 +25,26 @@ pub(super) struct OpenCall {
 
 impl OpenCall {
     pub fn start(verb: &[u8], target: &[u8], grpc: bool, report: &mut Report) -> Self {
-        let operation = Operation::of(verb, target, grpc);
+        Self::new(Operation::of(verb, target, grpc), target, report)
+    }
+
+    pub fn new(operation: Operation, target: &[u8], report: &mut Report) -> Self {
+        Self::open(operation, target, operation.api() == Api::Grpc, report)
+    }
+
+    /// A JSON or v2 call that the gateway serves. Its bodies are only counted: see [`Self::read_message`].
+    pub fn translated(operation: Operation, target: &[u8], report: &mut Report) -> Self {
+        let mut call = Self::open(operation, target, true, report);
+        let (keep, follow) = call.reply_reading();
+        call.deframers.member = Deframer::grpc(keep, follow);
+        call
+    }
+
+    fn open(operation: Operation, target: &[u8], is_protobuf: bool, report: &mut Report) -> Self {
         if operation.is_long_lived() {
             report.events.push(Event::StreamOpened(operation));
         }
-        let mut dialogue = Dialogue::new(operation);
+        let mut dialogue = Dialogue::new(operation, is_protobuf);
         if let Some(key) = etcd::v2_key(target) {
             dialogue.key = Some(Key::new(&Vec::from_iter(percent_encoding::percent_decode(key)), None).into());
         }
@@ -38,8 +53,8 @@ impl OpenCall {
             Some(Method::LeaseRevoke) => Some(Follow::FirstMessage),
             method => method.filter(|_| report.wants_keys).map(|_| Follow::FirstMessage),
         };
-        let requests = match (operation.api(), follow) {
-            (Api::Grpc, Some(follow)) => Deframer::grpc(LONG_START, follow),
+        let requests = match (is_protobuf, follow) {
+            (true, Some(follow)) => Deframer::grpc(LONG_START, follow),
             (_, Some(follow)) => Deframer::json(LONG_START, follow),
             (_, None) => Deframer::default(),
         };
@@ -57,11 +72,10 @@ impl OpenCall {
 
     pub fn answered(&mut self, status: u16) {
         self.dialogue.status = Some(status);
-        let (keep, follow) = match self.operation().method() {
-            Some(Method::Watch) => (LONG_START, Follow::WatchReplies),
-            Some(Method::LeaseKeepAlive | Method::Observe) => (HEADER_START, Follow::EveryMessage),
-            _ => (HEADER_START, Follow::FirstMessage),
-        };
+        if self.is_translated() {
+            return;
+        }
+        let (keep, follow) = self.reply_reading();
         self.deframers.member = match (self.operation().api(), status) {
             (Api::Grpc, 200) => Deframer::grpc(keep, follow),
             (Api::Json, 200..) | (Api::V2, 404) => Deframer::json(LONG_START, follow),
@@ -84,6 +98,25 @@ impl OpenCall {
             Side::App => self.deframers.app.feed(data, |piece| dialogue.request(piece, report)),
             Side::Member => self.deframers.member.feed(data, |piece| dialogue.reply(piece, report)),
         }
+    }
+
+    /// Counts a piece of a body, and reads it unless the call is translated.
+    pub fn read_body(&mut self, from: Side, data: &[u8], report: &mut Report) {
+        self.bytes[from] += data.len() as u64;
+        if !self.is_translated() {
+            self.read(from, data, report);
+        }
+    }
+
+    /// Reads one protobuf message of a translated call.
+    pub fn read_message(&mut self, from: Side, message: &[u8], report: &mut Report) {
+        let [a, b, c, d] = (message.len() as u32).to_be_bytes();
+        self.read(from, &[0, a, b, c, d], report);
+        self.read(from, message, report);
+    }
+
+    pub fn set_error(&mut self, error: Option<EtcdError>) {
+        self.dialogue.error = error;
     }
 
     /// For a body whose bytes cannot all be read.
@@ -114,6 +147,19 @@ impl OpenCall {
     /// Takes time that the sidecar spent on something else out of the call's duration.
     pub fn discount(&mut self, waited: Duration, now: Instant) {
         self.started = now.min(self.started + waited);
+    }
+
+    fn is_translated(&self) -> bool {
+        self.dialogue.is_protobuf && self.operation().api() != Api::Grpc
+    }
+
+    /// How many bytes to read at the start of a reply message, and of which messages.
+    fn reply_reading(&self) -> (u16, Follow) {
+        match self.operation().method() {
+            Some(Method::Watch) => (LONG_START, Follow::WatchReplies),
+            Some(Method::LeaseKeepAlive | Method::Observe) => (HEADER_START, Follow::EveryMessage),
+            _ => (HEADER_START, Follow::FirstMessage),
+        }
     }
 
     fn end(self, code: Code, error: Option<EtcdError>, by_app: bool, report: &mut Report) {

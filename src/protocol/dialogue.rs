@@ -8,11 +8,13 @@ use super::{Fact, Notice, Report, WatchEnd, WatchId};
 use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::{Api, Content, Key, Method, Operation, ReplyStart, RequestStart};
 
-/// Of requests that await their replies, and of watches. Past it, a stream is no longer followed.
+/// The limit on one stream's watches and unanswered requests. Past it, the stream is no longer followed.
 const MAX_TRACKED: usize = 65_536;
 
 pub(super) struct Dialogue {
     pub operation: Operation,
+    /// Otherwise the messages are JSON.
+    pub is_protobuf: bool,
     pub status: Option<u16>,
     pub key: Option<Box<Key>>,
     pub error: Option<EtcdError>,
@@ -30,15 +32,15 @@ struct Stream {
 }
 
 impl Dialogue {
-    pub fn new(operation: Operation) -> Self {
-        Self { operation, status: None, key: None, error: None, stream: None }
+    pub fn new(operation: Operation, is_protobuf: bool) -> Self {
+        Self { operation, is_protobuf, status: None, key: None, error: None, stream: None }
     }
 
     pub fn request(&mut self, piece: Piece<'_>, report: &mut Report) {
         let (Piece::Start(start), Some(method)) = (piece, self.operation.method()) else { return };
-        let request = match self.operation.api() {
-            Api::Grpc => RequestStart::of_proto(method, start),
-            _ => RequestStart::of_json(method, start),
+        let request = match self.is_protobuf {
+            true => RequestStart::of_proto(method, start),
+            false => RequestStart::of_json(method, start),
         };
         match (method, request) {
             (Method::Watch, RequestStart::Key(key)) => {
@@ -60,7 +62,7 @@ impl Dialogue {
             Piece::Events(count) => return report.fact(Fact::WatchEvents(count)),
         };
         let reply = match (self.operation.api(), self.status) {
-            (Api::Grpc, _) => ReplyStart::of_proto(method, start),
+            _ if self.is_protobuf => ReplyStart::of_proto(method, start),
             (Api::Json, Some(200)) => ReplyStart::of_json(method, start),
             _ => return self.refusal(start, report),
         };

@@ -15,7 +15,7 @@ pub enum Event {
     Notice(Notice),
 }
 
-/// What a message inside a call has told.
+/// Something learned from one message of a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fact {
     /// Either may be 0, for none.
@@ -60,7 +60,7 @@ pub enum WatchEnd {
     ConnectionLost,
 }
 
-/// An event that asks for more than being counted.
+/// An event that the connection's owner must act on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
     /// A reply's header named the member. Reported once per connection.
@@ -83,7 +83,7 @@ pub enum Notice {
 
 /// Tells apart the member lists that wait on one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ListId(pub(super) u32);
+pub struct ListId(pub u32);
 
 /// A finished call.
 #[derive(Clone, Debug, PartialEq, Eq)]

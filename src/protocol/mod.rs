@@ -8,7 +8,7 @@ mod event;
 pub mod grpc;
 mod http1;
 mod http2;
-mod list_body;
+pub mod list_body;
 mod observer;
 mod own_tls;
 mod parsing;
@@ -18,10 +18,11 @@ mod tape;
 #[cfg(test)]
 mod tests;
 
+pub use call::OpenCall;
 pub use code::Code;
 pub use event::{Call, Event, Fact, ListId, Notice, Report, WatchEnd, WatchId};
-pub use http1::{Http1, ProxyLeg, ProxyRequest};
-pub use http2::{FirstCall, Http2, PREFACE, go_away};
+pub use http1::{Http1, LegReader, ProxyLeg, ProxyRequest};
+pub use http2::{AckFilter, FirstCall, Http2, PREFACE, Takeover, go_away};
 pub use observer::Observer;
 pub use parsing::Malformed;
 use parsing::{MAX_HEAD, decimal, recycle};

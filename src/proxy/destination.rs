@@ -42,7 +42,7 @@ pub struct Upstream {
     /// With the time that the handshake took.
     pub trusted: Option<(Arc<Trusted>, Duration)>,
     pub is_http_proxy: bool,
-    /// Set if the member is spoken to in gRPC, though the app speaks HTTP/1.
+    /// Set if the gateway may serve the connection. The member then speaks HTTP/2, even if the app does not.
     pub translated: Option<Box<(Intent, Target, Verified)>>,
     /// Set if the app says whom it meant only with its first call.
     pub unjudged: Option<Box<Unjudged>>,
@@ -165,7 +165,8 @@ impl<'a> Route<'a> {
                 }
                 _ => None,
             };
-            let translated = translates.then(|| Box::new((intent, target, server.clone())));
+            let may_translate = translates || protocol == Protocol::Http2 && !self.proxy.settings.translate.is_empty();
+            let translated = may_translate.then(|| Box::new((intent, target, server.clone())));
             return Some((
                 Upstream { name, is_nameless, trusted, translated, unjudged, ..self.arrive(connected, protocol) },
                 server,

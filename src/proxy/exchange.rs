@@ -1,15 +1,18 @@
-//! Runs a relay, acts on its notices, and counts whatever ended it.
+//! Chooses the relay or the gateway for a connection, runs it, acts on its notices, and counts how it ended.
 
+use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures_util::future::{BoxFuture, Fuse, OptionFuture};
+use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
 use super::destination::Upstream;
-use super::first_call::{Unjudged, turn_away};
+use super::first_call::{Unjudged, ask_to_reconnect, turn_away};
 use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
 use super::{Proxy, app_socket};
@@ -18,15 +21,18 @@ use crate::client::{Connected, Target, Verified};
 use crate::cluster::{Fence, MemberKey, Sighting};
 use crate::config::{Mode, Translate};
 use crate::etcd::ClientUrls;
-use crate::gateway::{self, Forwarder, Stop};
+use crate::gateway::{Dialer, Gateway, Opening};
 use crate::net::{NamedAddress, reset_on_close};
-use crate::pki::{Identity, Trusted};
+use crate::pki::Trusted;
 use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
-use crate::relay::{CloseReason, Link, Progress, Relay};
+use crate::relay::{CloseReason, DataPath, Link, Progress, Relay};
 use crate::routing::{Expected, Intent, Origin};
 use crate::telemetry::activity::Caller;
 use crate::telemetry::{Cause, Finding, Handshake, Loss, MemberLabel, Refusal};
 use crate::tls::{Fault, classify};
+
+/// How long an app may go on sending after the gateway has closed its side.
+const LINGER: Duration = Duration::from_secs(5);
 
 /// How the app's connection goes on after an upstream is done with it.
 pub enum Outcome {
@@ -37,7 +43,7 @@ pub enum Outcome {
     Divert(Vec<u8>),
 }
 
-/// What goes on beside one relay.
+/// One connection's state outside its data path: the member's label, fencing, and member lists that wait for URLs.
 struct Exchange<'a> {
     proxy: &'a Arc<Proxy>,
     at: NamedAddress,
@@ -52,7 +58,18 @@ struct Exchange<'a> {
     is_nameless: bool,
     /// Set if the connection's end is no loss, or has been counted as something else.
     is_explained: bool,
+    /// False where requests are parsed only to be routed.
+    counts_calls: bool,
 }
+
+/// How a data path ended.
+struct Ending {
+    reason: CloseReason,
+    app_closed_first: bool,
+}
+
+/// What the gateway needs to know of the member's connection.
+type Routed = Box<(Intent, Target, Verified)>;
 
 pub async fn exchange(
     proxy: &Arc<Proxy>,
@@ -70,7 +87,7 @@ pub async fn exchange(
         is_nameless,
         trusted,
         translated,
-        mut unjudged,
+        unjudged,
         _hello_mark,
     } = upstream;
     let (address, fences) = (connected.address, proxy.settings.fence_leaderless);
@@ -81,6 +98,7 @@ pub async fn exchange(
         proxy.telemetry.refused(Refusal::AppLeft, Some(&address.to_string()));
         return Outcome::Reset;
     }
+    let counts_calls = !is_http_proxy && proxy.settings.mode == Mode::L7;
     let at = NamedAddress { address, name };
     let mut exchange = Exchange {
         proxy,
@@ -93,6 +111,7 @@ pub async fn exchange(
         rewrites: FuturesUnordered::new(),
         is_nameless,
         is_explained: is_http_proxy,
+        counts_calls,
     };
     let label = if is_http_proxy { Some(MemberLabel::HttpProxy) } else { exchange.identify(None) };
     let has_fenced_certificate = || {
@@ -104,7 +123,6 @@ pub async fn exchange(
         proxy.telemetry.refused(Refusal::Fenced, Some(&address.to_string()));
         return Outcome::Reset;
     }
-    let counts_calls = !is_http_proxy && proxy.settings.mode == Mode::L7;
     let connection = Connection {
         address,
         caller: Caller::new(app.socket().peer_addr().ok().zip(original_destination(app.socket()).ok())),
@@ -120,58 +138,14 @@ pub async fn exchange(
     let mut recorder = Recorder::new(proxy.telemetry.clone(), connection);
     recorder.label(label);
 
-    let (mut member, mut translator, _mark) = match translated {
-        None => (connected.link, Fuse::terminated(), Some(connected.mark)),
-        Some(verified) => match translator(proxy, connected, *verified) {
-            Some((link, translator)) => (link, translator.fuse(), None),
-            None => return Outcome::Reset,
-        },
-    };
-    let mut relay = Relay::new(Sides { app, member: &mut member }, first_bytes, observer, &mut recorder);
-    if unjudged.is_some() {
-        relay.hold_first_call();
-    }
-    let mut refusal = None;
-    let reason = loop {
-        let fence = exchange.fence.as_mut().filter(|_| fences);
-        tokio::select! {
-            biased;
-            Some((list, urls)) = exchange.rewrites.next(), if !exchange.rewrites.is_empty() => {
-                relay.rewrite(list, &urls);
-                exchange.check_ambiguity();
-            }
-            Some(()) = OptionFuture::from(fence.map(Fence::closed)) => {
-                (exchange.fence, exchange.is_explained) = (None, true);
-                relay.sink.lost(Loss::Fenced);
-                relay.abort();
-            }
-            Err(stop) = &mut translator => relay.member_failed(exchange.fault_of(stop)),
-            label = exchange.naming.next() => {
-                exchange.named(&label);
-                relay.sink.label(Some(label));
-            }
-            progress = relay.run() => match progress {
-                Progress::Notice(notice) if counts_calls || notice == Notice::AppTlsRefused => exchange.act_on(notice, &mut relay),
-                Progress::Notice(_) => {}
-                Progress::FirstCall(authority) => {
-                    refusal = Box::pin(exchange.judge_first_call(unjudged.take(), authority, &mut relay)).await.err();
-                    refusal.inspect(|_| relay.abort());
-                }
-                Progress::Ended(reason) => break reason,
-            },
+    let outcome = match translated {
+        Some(routed) if protocol == Protocol::Http1 => {
+            let leg = if let Observer::Http1(observer) = observer { observer.into_leg() } else { None };
+            let opening = Opening::Http1(first_bytes, leg);
+            Box::pin(exchange.gateway(app, opening, Some(connected), routed, &mut recorder)).await
         }
+        routed => exchange.relay(app, (first_bytes, observer), connected, (unjudged, routed), &mut recorder).await,
     };
-
-    let is_loss = relay.first_closed() != Some(Side::App) && !exchange.is_explained;
-    let identity = trusted.as_ref().map(|(trusted, _)| &*trusted.identity);
-    let outcome = conclude(proxy, reason, address, identity, is_loss.then_some(&mut recorder));
-    if matches!(outcome, Outcome::Reset) {
-        reset_on_close(member.socket());
-    }
-    if let Some(cause) = refusal {
-        drop(member);
-        Box::pin(turn_away(app, cause)).await;
-    }
     // The calls of a short connection are counted when its name comes.
     if let Some(lookup) = exchange.naming.into_lookup().filter(|_| recorder.awaits_label()) {
         tokio::spawn(async move { recorder.label(Some(lookup.await)) });
@@ -180,36 +154,161 @@ pub async fn exchange(
 }
 
 impl Exchange<'_> {
-    /// Sends the call on, unless the server is not the one that it is for, or the app has given it up meanwhile.
-    /// A refusal has been counted.
+    /// An HTTP/2 connection stops at its first call if routing needs its authority (`unjudged`), or if it may have to
+    /// be translated (`routed`). In the second case it moves to the gateway, unless that call is gRPC.
+    async fn relay(
+        &mut self,
+        app: &mut Link,
+        (first_bytes, observer): (Vec<u8>, Observer),
+        mut member: Connected,
+        (mut unjudged, mut routed): (Option<Box<Unjudged>>, Option<Routed>),
+        recorder: &mut Recorder,
+    ) -> Outcome {
+        let mut relay = Relay::new(Sides { app: &mut *app, member: &mut member.link }, first_bytes, observer, recorder);
+        if unjudged.is_some() || routed.is_some() {
+            relay.hold_first_call();
+        }
+        let mut refusal = None;
+        let ending = loop {
+            let authority = match self.run(&mut relay).await {
+                ControlFlow::Continue(authority) => authority,
+                ControlFlow::Break(ending) => break ending,
+            };
+            let intent = Intent::of_authority(&authority);
+            let names_member = unjudged.is_some();
+            refusal = Box::pin(self.judge_first_call(unjudged.take(), &intent, &mut relay)).await.err();
+            if let Some(mut routed) = routed.take().filter(|_| refusal.is_none() && relay.first_call_is_http()) {
+                if names_member {
+                    routed.0 = intent;
+                }
+                // A member that has had the app's SETTINGS cannot be given the sidecar's own preface.
+                let is_unused = relay.member_is_unused();
+                let Some(takeover) = relay.hand_over() else {
+                    Box::pin(ask_to_reconnect(app)).await;
+                    return Outcome::Close;
+                };
+                let (opening, member) = (Opening::Http2(takeover), is_unused.then_some(member));
+                return Box::pin(self.gateway(app, opening, member, routed, recorder)).await;
+            }
+            if refusal.is_none() && !relay.send_first_call() {
+                refusal = Some(self.app_left());
+            }
+            refusal.inspect(|_| relay.abort());
+        };
+        let outcome = self.conclude(ending, recorder);
+        if matches!(outcome, Outcome::Reset) {
+            reset_on_close(member.link.socket());
+        }
+        if let Some(cause) = refusal {
+            drop(member);
+            Box::pin(turn_away(app, cause)).await;
+        }
+        outcome
+    }
+
+    /// With no `member`, the same address is dialled again. No call has been sent there yet.
+    async fn gateway(
+        &mut self,
+        app: &mut Link,
+        opening: Opening,
+        member: Option<Connected>,
+        routed: Routed,
+        recorder: &mut Recorder,
+    ) -> Outcome {
+        let (proxy, (intent, target, server)) = (self.proxy, *routed);
+        let dialer =
+            Dialer { connector: proxy.discovery.connector.clone(), router: proxy.router.clone(), intent, target };
+        let member = match member {
+            Some(connected) => (connected, server),
+            None => match Box::pin(dialer.connect(Protocol::Http2)).await {
+                Ok(_) if app_socket::has_left(app.socket()) => {
+                    self.app_left();
+                    return Outcome::Reset;
+                }
+                Ok(member) => member,
+                Err(failure) => {
+                    proxy.count_failure(self.at.address, &failure);
+                    return Outcome::Reset;
+                }
+            },
+        };
+        let ending = {
+            let starting =
+                Box::pin(Gateway::start(&proxy.settings, (&mut *app, opening), member, dialer, &mut *recorder));
+            let Ok(mut gateway) = starting.await else { return Outcome::Reset };
+            loop {
+                if let ControlFlow::Break(ending) = self.run(&mut gateway).await {
+                    break ending;
+                }
+            }
+        };
+        let outcome = self.conclude(ending, recorder);
+        if matches!(outcome, Outcome::Close) {
+            app.close(LINGER).await;
+        }
+        outcome
+    }
+
+    /// Runs the relay or the gateway until it ends, or until it holds a first call with the authority returned.
+    async fn run(&mut self, path: &mut impl DataPath<Sink = Recorder>) -> ControlFlow<Ending, String> {
+        loop {
+            let fence = self.fence.as_mut().filter(|_| self.proxy.settings.fence_leaderless);
+            tokio::select! {
+                biased;
+                Some((list, urls)) = self.rewrites.next(), if !self.rewrites.is_empty() => {
+                    path.rewrite(list, urls);
+                    self.check_ambiguity();
+                }
+                Some(()) = OptionFuture::from(fence.map(Fence::closed)) => {
+                    (self.fence, self.is_explained) = (None, true);
+                    path.sink().lost(Loss::Fenced);
+                    path.abort();
+                }
+                label = self.naming.next() => {
+                    self.named(&label);
+                    path.sink().label(Some(label));
+                }
+                progress = poll_fn(|cx| path.poll_run(cx)) => match progress {
+                    Progress::Notice(notice) if self.counts_calls || notice == Notice::AppTlsRefused => self.act_on(notice, path),
+                    Progress::Notice(_) => {}
+                    Progress::FirstCall(authority) => return ControlFlow::Continue(authority),
+                    Progress::Ended(reason) => {
+                        return ControlFlow::Break(Ending { reason, app_closed_first: path.first_closed() == Some(Side::App) });
+                    }
+                },
+            }
+        }
+    }
+
+    /// Refuses the call if the server is not the one that it names, or if the app has left. Counts the refusal.
     async fn judge_first_call(
         &mut self,
         unjudged: Option<Box<Unjudged>>,
-        authority: String,
+        intent: &Intent,
         relay: &mut Relay<'_, Recorder>,
     ) -> Result<(), Cause> {
-        let intent = Intent::of_authority(&authority);
         if let Some(unjudged) = unjudged {
-            unjudged.judge(self.proxy, &intent).await?;
+            unjudged.judge(self.proxy, intent).await?;
             // Without the name, the sidecar's own call to this member cannot verify a wildcard certificate.
             let certificate = unjudged.server.certificate();
-            if let ([name], None, true) = (intent.names(), &unjudged.server.sni, relay.sink.awaits_label())
+            if let ([name], None, true) = (intent.names(), &unjudged.server.sni, relay.sink().awaits_label())
                 && !certificate.dns_names.contains(name)
                 && certificate.is_valid_for(name)
             {
                 self.at.name = Some(name.clone());
                 self.naming = Naming::new(self.proxy, self.at.clone());
-                relay.sink.label(self.identify(None));
+                relay.sink().label(self.identify(None));
             }
         }
-        if app_socket::has_left(relay.app().socket()) || !relay.send_first_call() {
-            self.proxy.telemetry.refused(Refusal::AppLeft, Some(&self.at.address.to_string()));
-            return Err(Refusal::AppLeft.cause());
-        }
-        Ok(())
+        if app_socket::has_left(relay.app().socket()) { Err(self.app_left()) } else { Ok(()) }
     }
 
-    fn act_on(&mut self, notice: Notice, relay: &mut Relay<'_, Recorder>) {
+    fn app_left(&self) -> Cause {
+        self.proxy.telemetry.refused(Refusal::AppLeft, Some(&self.at.address.to_string()));
+        Refusal::AppLeft.cause()
+    }
+
+    fn act_on(&mut self, notice: Notice, path: &mut impl DataPath<Sink = Recorder>) {
         let Proxy { telemetry, discovery, settings, urls, v2_check, .. } = &**self.proxy;
         let translates = |api| settings.translate.contains(&api);
         match notice {
@@ -217,12 +316,12 @@ impl Exchange<'_> {
                 let Some(trusted) = &self.trusted else { return };
                 let server = Sighting { address: self.at.address, certificate: trusted.chain.leaf(), list: &[] };
                 let responder = discovery.registry.identify(ids, &server);
-                relay.sink.label(self.identify(Some(responder)));
+                path.sink().label(self.identify(Some(responder)));
                 // Two servers with one certificate can be told apart only now.
                 if let Some((_, expected)) = self.listener.filter(|(_, expected)| !expected.is(responder)) {
                     telemetry.finding(Finding::ClusterMismatch, &expected.complaint(self.at.address, Some(responder)));
                     discovery.ask_again(&self.at);
-                    relay.abort();
+                    path.abort();
                 }
             }
             Notice::MemberList(id, list) => {
@@ -262,7 +361,7 @@ impl Exchange<'_> {
         self.check_ambiguity();
     }
 
-    /// More than once, since the first connection is there before the member list is.
+    /// Called again after each member list, since the first connection is made before any list is known.
     fn check_ambiguity(&mut self) {
         if self.is_nameless && self.proxy.discovery.registry.names_at(self.at.address).is_ambiguous() {
             self.is_nameless = false;
@@ -270,72 +369,40 @@ impl Exchange<'_> {
         }
     }
 
-    fn fault_of(&mut self, stop: Stop) -> Fault {
-        let kind = match stop {
-            Stop::Lost(kind) => kind,
-            Stop::Unreachable(failure) => {
-                self.is_explained = true;
-                self.proxy.count_failure(self.at.address, &failure);
-                ErrorKind::ConnectionRefused
+    /// Counts the failure or the lost connection, if there was one.
+    fn conclude(&self, Ending { reason, app_closed_first }: Ending, recorder: &mut Recorder) -> Outcome {
+        let (proxy, identity) = (self.proxy, self.trusted.as_ref().map(|trusted| &*trusted.identity));
+        let losses = (!app_closed_first && !self.is_explained).then_some(recorder);
+        // A reset could discard the last reply.
+        let outcome = if matches!(reason, CloseReason::KeyNearLimit) { Outcome::Close } else { Outcome::Reset };
+        let failure = match reason {
+            CloseReason::Closed => return Outcome::Close,
+            CloseReason::Diverted(bytes) => return Outcome::Divert(bytes),
+            CloseReason::ClosedAfterHandshake => Some(classify::closed_after_handshake()),
+            CloseReason::KeyNearLimit | CloseReason::KeyExhausted => {
+                identity.and_then(|identity| classify::after_handshake(&Fault::KeyUsageLimit, identity))
+            }
+            CloseReason::Failed(Side::Member, fault) => {
+                identity.and_then(|identity| classify::after_handshake(&fault, identity)).or_else(|| {
+                    losses?.lost(loss(&fault));
+                    None
+                })
+            }
+            CloseReason::Failed(Side::App, _) | CloseReason::Aborted => None,
+            CloseReason::Unreachable(failure) => Some(*failure),
+            CloseReason::Malformed(problem) => {
+                proxy.telemetry.finding(Finding::UnparsedTraffic, problem.0);
+                None
             }
         };
-        Fault::Io(kind.into())
+        failure.inspect(|failure| proxy.count_failure(self.at.address, failure));
+        outcome
     }
-}
-
-/// The link that the relay takes for the member's, and what serves it. `None` for a failure, which has been counted.
-fn translator(
-    proxy: &Proxy,
-    connected: Connected,
-    (intent, target, verified): (Intent, Target, Verified),
-) -> Option<(Link, BoxFuture<'_, Result<(), Stop>>)> {
-    let (link, app) = connected
-        .link
-        .through_translator()
-        .inspect_err(|_| proxy.telemetry.refused(Refusal::FileDescriptors, None))
-        .ok()?;
-    let forwarder = Forwarder::new(proxy.discovery.connector.clone(), proxy.router.clone(), intent, target);
-    let serving =
-        gateway::serve(app, &proxy.settings.translate, &proxy.discovery.connector, (connected, verified), forwarder);
-    Some((link, serving.boxed()))
-}
-
-/// `losses` is given unless the app had left already.
-fn conclude(
-    proxy: &Proxy,
-    reason: CloseReason,
-    address: SocketAddr,
-    identity: Option<&Identity>,
-    losses: Option<&mut Recorder>,
-) -> Outcome {
-    // A reset could discard the last reply.
-    let outcome = if matches!(reason, CloseReason::KeyNearLimit) { Outcome::Close } else { Outcome::Reset };
-    let failure = match reason {
-        CloseReason::Closed => return Outcome::Close,
-        CloseReason::Diverted(bytes) => return Outcome::Divert(bytes),
-        CloseReason::ClosedAfterHandshake => Some(classify::closed_after_handshake()),
-        CloseReason::KeyNearLimit | CloseReason::KeyExhausted => {
-            identity.and_then(|identity| classify::after_handshake(&Fault::KeyUsageLimit, identity))
-        }
-        CloseReason::Failed(Side::Member, fault) => {
-            identity.and_then(|identity| classify::after_handshake(&fault, identity)).or_else(|| {
-                losses?.lost(loss(&fault));
-                None
-            })
-        }
-        CloseReason::Failed(Side::App, _) | CloseReason::Aborted => None,
-        CloseReason::Malformed(problem) => {
-            proxy.telemetry.finding(Finding::UnparsedTraffic, problem.0);
-            None
-        }
-    };
-    failure.inspect(|failure| proxy.count_failure(address, failure));
-    outcome
 }
 
 fn loss(fault: &Fault) -> Loss {
     match fault {
-        // After an ICMP error, the kernel gives that for its timeout.
+        // If an ICMP error came earlier, the kernel reports a timeout as that error.
         Fault::Io(error)
             if matches!(
                 error.kind(),

@@ -42,8 +42,17 @@ impl Unjudged {
 
 /// Ends the connection so that the client knows that its calls were not sent.
 pub async fn turn_away(app: &mut Link, cause: Cause) {
+    send_go_away(app, &format!("etcd-sidecar: {}: {}", cause.label, cause.cause)).await;
+}
+
+/// The same, for a connection that the gateway cannot take over. The client's next connection can be.
+pub async fn ask_to_reconnect(app: &mut Link) {
+    send_go_away(app, "etcd-sidecar: too many frames came before the first request").await;
+}
+
+async fn send_go_away(app: &mut Link, reason: &str) {
     let telling = async {
-        app.write(&go_away(&format!("etcd-sidecar: {}: {}", cause.label, cause.cause))).await.ok()?;
+        app.write(&go_away(reason)).await.ok()?;
         tokio::io::copy(&mut app.socket_mut().take(MAX_DISCARDED), &mut sink()).await.ok()
     };
     _ = timeout(GO_AWAY_TIMEOUT, telling).await;

@@ -1,4 +1,4 @@
-//! What a socket would not take yet. Nothing more is read for it until it has.
+//! Bytes that wait for a socket to become writable. The other side is not read until they have been sent.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -76,11 +76,11 @@ impl Backlog {
         drained
     }
 
-    pub fn buffered(&self) -> &[u8] {
+    fn buffered(&self) -> &[u8] {
         &self.buffer[self.sent..]
     }
 
-    pub fn advance(&mut self, count: usize) {
+    fn advance(&mut self, count: usize) {
         self.sent += count;
         if self.sent == self.buffer.len() {
             (self.buffer, self.sent) = (Vec::new(), 0);

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::liveness::PathState;
 use crate::protocol::{Malformed, Side, Sides};
+use crate::telemetry::Failure;
 use crate::tls::Fault;
 
 /// A member that closes later than this is not turning the certificate down.
@@ -25,7 +26,9 @@ pub enum CloseReason {
     KeyExhausted,
     Failed(Side, Fault),
     Malformed(Malformed),
-    /// By whoever runs the relay.
+    /// The gateway could not connect to the member, or the member refused its TLS.
+    Unreachable(Box<Failure>),
+    /// By [`super::DataPath::abort`].
     Aborted,
 }
 
@@ -154,7 +157,7 @@ impl Lifecycle {
         })
     }
 
-    /// Settles whose leaving the open calls are put down to.
+    /// Records which side is to blame for the calls that are still open.
     pub fn end(&mut self, reason: &CloseReason, now: Instant) {
         let gone = if matches!(reason, CloseReason::Failed(Side::App, _)) { Side::App } else { Side::Member };
         self.first_closed.get_or_insert((gone, now));

@@ -4,9 +4,10 @@ use std::io::{self, IoSlice};
 use std::net::Shutdown;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, Interest, ReadBuf};
+use tokio::io::{AsyncRead, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::backlog::Backlog;
@@ -18,8 +19,6 @@ use crate::tls::{Fault, KernelTls, KeyState, Session, UserTls};
 const MAX_HELD: usize = 20 * 1024;
 /// The least that is read, however little room there is.
 const MIN_READ: usize = 4096;
-/// In each direction.
-const TRANSLATOR_BUFFER: usize = 64 * 1024;
 
 pub struct Link {
     socket: TcpStream,
@@ -33,13 +32,9 @@ pub struct Link {
 
 /// What lies between the plaintext and the socket.
 enum Layer {
-    Plain {
-        splices: bool,
-    },
+    Plain { splices: bool },
     UserTls(Box<UserTls>),
     KernelTls(Box<KernelTls>),
-    /// That has the connection, and the socket here only tells how it is doing.
-    Translator(DuplexStream),
 }
 
 pub(super) enum Spliced {
@@ -68,14 +63,7 @@ impl Link {
         Self { layer: Layer::Plain { splices: false }, ..Self::plain(socket) }
     }
 
-    /// A link that stands for this one, and the end at which a translator serves it.
-    pub fn through_translator(&self) -> io::Result<(Self, DuplexStream)> {
-        let socket = TcpStream::from_std(SockRef::from(&self.socket).try_clone()?.into())?;
-        let (near, far) = tokio::io::duplex(TRANSLATOR_BUFFER);
-        Ok((Self { layer: Layer::Translator(near), ..Self::plain(socket) }, far))
-    }
-
-    /// From here on, with the keys of a handshake that has just ended on the socket.
+    /// Switches to TLS, with the keys of the handshake that has just finished on this socket.
     pub fn encrypt(&mut self, session: Session, in_kernel: bool) -> Result<(), Fault> {
         // With TLS 1.2, rustls and the kernel make AES-GCM's explicit nonces in different ways, so the kernel
         // could repeat one that the handshake used. That would break the cipher.
@@ -105,6 +93,14 @@ impl Link {
         std::future::poll_fn(|cx| self.poll_flush(cx)).await
     }
 
+    /// Closes the sending side, and discards what the peer still sends for up to `linger`. Closing a socket that has
+    /// unread bytes resets it, which could destroy the last reply.
+    pub async fn close(&mut self, linger: Duration) {
+        if std::future::poll_fn(|cx| self.poll_close(cx)).await.is_ok() {
+            _ = tokio::time::timeout(linger, tokio::io::copy(&mut self.socket, &mut tokio::io::sink())).await;
+        }
+    }
+
     pub fn is_encrypted(&self) -> bool {
         matches!(self.layer, Layer::UserTls(_) | Layer::KernelTls(_))
     }
@@ -112,7 +108,7 @@ impl Link {
     /// Whether TLS has records of its own to send.
     pub(super) fn has_control(&self) -> bool {
         match &self.layer {
-            Layer::Plain { .. } | Layer::Translator(_) => false,
+            Layer::Plain { .. } => false,
             Layer::UserTls(tls) => !tls.records.control.is_empty(),
             Layer::KernelTls(tls) => tls.has_control(),
         }
@@ -121,15 +117,15 @@ impl Link {
     pub(super) fn can_splice(&self) -> bool {
         match &self.layer {
             Layer::Plain { splices } => *splices,
-            Layer::UserTls(_) | Layer::Translator(_) => false,
+            Layer::UserTls(_) => false,
             Layer::KernelTls(tls) => !tls.peer_closed,
         }
     }
 
-    /// Of the key that it sends with, where that cannot be changed.
+    /// How close the sending key is to its usage limit. A key that can be updated is always fresh.
     pub(super) fn key_state(&self) -> KeyState {
         match &self.layer {
-            Layer::Plain { .. } | Layer::Translator(_) => KeyState::Fresh,
+            Layer::Plain { .. } => KeyState::Fresh,
             Layer::UserTls(tls) => tls.key_state(),
             Layer::KernelTls(tls) => tls.key_state(),
         }
@@ -171,7 +167,6 @@ impl Link {
         let socket = &mut self.socket;
         let length = match &mut self.layer {
             Layer::Plain { .. } => ready!(poll_receive(socket, cx, &mut wire[..limit]))?,
-            Layer::Translator(stream) => return poll_receive(stream, cx, wire).map(|read| Ok(&wire[..read?])),
             Layer::KernelTls(tls) => loop {
                 if tls.peer_closed {
                     break 0;
@@ -242,7 +237,7 @@ impl Link {
             self.backlog.push(&std::mem::take(&mut tls.records.control));
             wire = &sealed[..length];
         }
-        let may_write = self.backlog.is_empty() && !matches!(self.layer, Layer::Translator(_));
+        let may_write = self.backlog.is_empty();
         let (socket, held) = (SockRef::from(&self.socket), self.held.as_slice());
         let write = || match held {
             [] => socket.send_with_flags(wire, libc::MSG_NOSIGNAL),
@@ -291,11 +286,6 @@ impl Link {
         loop {
             let Self { socket, backlog, layer, .. } = self;
             match layer {
-                Layer::Translator(stream) if !backlog.is_empty() => {
-                    let rest = backlog.buffered();
-                    // If it has stopped reading, what it wrote last says why.
-                    backlog.advance(ready!(Pin::new(stream).poll_write(cx, rest)).unwrap_or(rest.len()));
-                }
                 _ if !backlog.is_empty() => {
                     let written = ready!(poll_io(socket, cx, Interest::WRITABLE, || backlog.write_to(socket)))?;
                     self.count_write(written);
@@ -316,7 +306,7 @@ impl Link {
         if !std::mem::replace(&mut self.closing, true) {
             self.release()?;
             match &mut self.layer {
-                Layer::Plain { .. } | Layer::Translator(_) => {}
+                Layer::Plain { .. } => {}
                 Layer::UserTls(tls) => {
                     let alert = tls.close_notify()?;
                     tls.records.control.extend(alert);
@@ -328,7 +318,6 @@ impl Link {
         match &mut self.layer {
             // A FIN could overtake records that the kernel has yet to push, and close_notify says it all.
             Layer::KernelTls(_) => {}
-            Layer::Translator(stream) => ready!(Pin::new(stream).poll_shutdown(cx))?,
             Layer::Plain { .. } | Layer::UserTls(_) => SockRef::from(&self.socket).shutdown(Shutdown::Write)?,
         }
         Poll::Ready(Ok(()))
@@ -347,11 +336,7 @@ fn unwritten<'a>(first: &'a [u8], second: &'a [u8], written: usize) -> [&'a [u8]
 }
 
 /// tokio takes a short read to mean that the socket is empty, which saves the read that says EAGAIN.
-fn poll_receive(
-    socket: &mut (impl AsyncRead + Unpin),
-    cx: &mut Context<'_>,
-    buffer: &mut [u8],
-) -> Poll<io::Result<usize>> {
+fn poll_receive(socket: &mut TcpStream, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
     let mut buffer = ReadBuf::new(buffer);
     Pin::new(socket).poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len())
 }

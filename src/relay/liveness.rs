@@ -27,7 +27,7 @@ pub fn probe_when_silent(socket: &TcpStream) -> io::Result<()> {
     SockRef::from(socket).set_tcp_keepalive(&keepalive)
 }
 
-/// Ticks only while something is in doubt.
+/// A timer that runs only while bytes may be unacknowledged, so an idle connection causes no wake-ups.
 #[derive(Default)]
 pub struct Liveness {
     ticker: Option<Pin<Box<Sleep>>>,
@@ -43,8 +43,8 @@ pub enum PathState {
 }
 
 impl Liveness {
-    /// Notes bytes from the member, and once a second returns the round-trip time.
-    pub fn heard(&mut self, member: &TcpStream, now: Instant) -> Option<Duration> {
+    /// The round-trip time, at most once a second. Call it when the member has sent something.
+    pub fn sample_rtt(&mut self, member: &TcpStream, now: Instant) -> Option<Duration> {
         if self.last_sampled.is_some_and(|sampled| now < sampled + TICK) {
             return None;
         }

@@ -2,6 +2,7 @@
 //! not see, and the links move those in the cheapest way they have.
 
 mod backlog;
+mod data_path;
 mod lifecycle;
 mod link;
 mod liveness;
@@ -12,9 +13,10 @@ mod stand_in;
 mod stream;
 
 pub use backlog::Backlog;
+pub use data_path::{DataPath, EventSink, Progress};
 pub use lifecycle::CloseReason;
 pub use link::Link;
 pub use liveness::probe_when_silent;
-pub use pump::{EventSink, Progress, Relay};
+pub use pump::Relay;
 pub use stand_in::stand_in;
 pub use stream::{LinkStatus, LinkStream};

@@ -5,46 +5,26 @@ use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::Link;
 use super::lifecycle::{CloseReason, Lifecycle, Stage};
 use super::link::Spliced;
 use super::liveness::{Liveness, probe_when_silent};
 use super::read_strategy::{FULL_READ, ReadStrategy, Take, is_known_payload};
 use super::scratch::{Output, SCRATCH, Scratch};
-use crate::etcd::{ClientUrls, Operation};
-use crate::protocol::{Call, Event, Fact, FirstCall, Flow, ListId, Notice, Observer, Report, Side, Sides, Tape};
+use super::{DataPath, EventSink, Link, Progress};
+use crate::etcd::ClientUrls;
+use crate::protocol::{FirstCall, Flow, ListId, Observer, Report, Side, Sides, Takeover, Tape};
 use crate::telemetry::Path;
 use crate::tls::{Fault, KeyState};
 
 /// The bytes after which other connections get their turn.
 const TURN: usize = 64 * 1024;
-/// What a round counts for at least.
+/// Each round counts as at least this many bytes of a turn.
 const ROUND: usize = 1024;
-/// Where calls cannot be seen, none is taken to be in flight after this.
+/// If calls cannot be observed, a silence this long is assumed to mean that none is in flight.
 const SILENCE: Duration = Duration::from_secs(1);
 
-/// Is told what a relay sees. It has no say in what the relay does.
-pub trait EventSink {
-    fn stream_opened(&mut self, operation: Operation);
-    fn finished(&mut self, call: Call);
-    fn learned(&mut self, fact: Fact);
-    /// Asked whenever the app has sent something.
-    fn wants_keys(&mut self) -> bool;
-    fn moved(&mut self, from: Side, path: Path, count: usize);
-    fn rtt(&mut self, rtt: Duration);
-}
-
-/// Why a relay hands control back.
-pub enum Progress {
-    /// The events that came after it are held back until the relay goes on.
-    Notice(Notice),
-    /// The app's first call has this authority, and waits for [`Relay::send_first_call`].
-    FirstCall(String),
-    Ended(CloseReason),
-}
-
 pub struct Relay<'a, S> {
-    pub sink: &'a mut S,
+    sink: &'a mut S,
     links: Sides<&'a mut Link>,
     /// By sender.
     lanes: Sides<Lane>,
@@ -54,7 +34,8 @@ pub struct Relay<'a, S> {
     report: Report,
     lifecycle: Lifecycle,
     liveness: Liveness,
-    /// The bytes of this turn.
+    has_run: bool,
+    /// The bytes moved since this task last yielded.
     spent: usize,
     /// Set while the last events are being handed over.
     close_reason: Option<CloseReason>,
@@ -89,6 +70,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             observer,
             report: Report::new(now),
             liveness,
+            has_run: false,
             spent: 0,
             close_reason: None,
         }
@@ -96,10 +78,10 @@ impl<'a, S: EventSink> Relay<'a, S> {
 
     /// Relays until there is a notice or both directions have ended. Cancelling it loses nothing.
     pub async fn run(&mut self) -> Progress {
-        std::future::poll_fn(|cx| SCRATCH.with_borrow_mut(|scratch| self.poll(cx, scratch))).await
+        std::future::poll_fn(|cx| self.poll_run(cx)).await
     }
 
-    /// For a plaintext HTTP/2 app, before the first run.
+    /// Makes an HTTP/2 relay stop at [`Progress::FirstCall`]. Call it before the first run.
     pub fn hold_first_call(&mut self) {
         let unread = &mut self.lanes.app.unread;
         *unread = self.first_call.insert(Box::default()).push(unread);
@@ -108,13 +90,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
     /// Answers [`Progress::FirstCall`]. It sends nothing, and returns false, if the app has cancelled a call that
     /// was held: the member could carry that out before it reads the cancellation.
     pub fn send_first_call(&mut self) -> bool {
-        let Some(mut first_call) = self.first_call.take() else { return true };
-        SCRATCH.with_borrow_mut(|scratch| {
-            // Until the member has seen a call, flow control keeps what the app may send well below one read.
-            if let Ok(length) = self.links.app.socket().try_read(&mut scratch.wire) {
-                first_call.push(&scratch.wire[..length]);
-            }
-        });
+        let Some(first_call) = self.take_first_call() else { return true };
         let is_wanted = !first_call.has_cancelled_call();
         if is_wanted {
             self.lanes.app.unread.extend(first_call.into_held());
@@ -123,27 +99,36 @@ impl<'a, S: EventSink> Relay<'a, S> {
         is_wanted
     }
 
+    /// Whether the held call is a plain HTTP request, and not gRPC.
+    pub fn first_call_is_http(&self) -> bool {
+        self.first_call.as_ref().is_some_and(|first_call| first_call.is_http())
+    }
+
+    /// Answers [`Progress::FirstCall`] by giving up the app's connection to the gateway.
+    pub fn hand_over(mut self) -> Option<Takeover> {
+        self.take_first_call()?.into_takeover()
+    }
+
+    /// Whether nothing has been read from the member or sent to it.
+    pub fn member_is_unused(&self) -> bool {
+        !self.has_run
+    }
+
     pub fn app(&self) -> &Link {
         self.links.app
     }
 
-    /// Answers [`Notice::MemberList`].
-    pub fn rewrite(&mut self, list: ListId, urls: &ClientUrls) {
-        self.observer.rewrite(list, urls);
-    }
-
-    /// For a translator that has lost its member. What it wrote before is passed on first.
-    pub fn member_failed(&mut self, fault: Fault) {
-        self.write_failed(Side::Member, fault).unwrap_or_else(|reason| self.end(reason));
-    }
-
-    /// Ends it at the next run. The open calls are put down to the member.
-    pub fn abort(&mut self) {
-        self.end(CloseReason::Aborted);
-    }
-
-    pub fn first_closed(&self) -> Option<Side> {
-        self.lifecycle.first_closed().map(|(side, _)| side)
+    /// Also reads what the app has sent while the call was held, which may cancel it.
+    fn take_first_call(&mut self) -> Option<Box<FirstCall>> {
+        let mut first_call = self.first_call.take()?;
+        SCRATCH.with_borrow_mut(|scratch| {
+            // Until the member has seen a call, flow control keeps what the app may send well below one read.
+            let app = &self.links.app;
+            if let Some(Ok(length)) = (!app.is_encrypted()).then(|| app.socket().try_read(&mut scratch.wire)) {
+                first_call.push(&scratch.wire[..length]);
+            }
+        });
+        Some(first_call)
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Poll<Progress> {
@@ -151,7 +136,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         while self.spent < TURN {
             self.spent += ROUND;
             // After the writes, so that counting adds nothing to a call's latency.
-            if let Some(notice) = self.publish() {
+            if let Some(notice) = self.sink.publish(&mut self.report.events) {
                 return Poll::Ready(Progress::Notice(notice));
             }
             if let Some(reason) = self.close_reason.take() {
@@ -160,6 +145,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             if let Some(authority) = self.first_call.as_ref().and_then(|first_call| first_call.authority()) {
                 return Poll::Ready(Progress::FirstCall(authority));
             }
+            self.has_run = true;
             match self.round(cx, scratch) {
                 Poll::Ready(Err(reason)) => self.end(reason),
                 Poll::Pending if self.report.events.is_empty() => return Poll::Pending,
@@ -261,6 +247,9 @@ impl<'a, S: EventSink> Relay<'a, S> {
             Err(fault) => return Poll::Ready(Err(self.lifecycle.read_failed(from, fault, Instant::now()))),
         };
         self.note_arrival(from, input.len());
+        if let Some(first_call) = &mut self.first_call {
+            first_call.note_member_bytes(input);
+        }
         let taken = self.forward(from, input, &mut scratch.output)?.taken;
         self.lanes[from].unread = input[taken..].to_vec();
         Poll::Ready(Ok(()))
@@ -360,7 +349,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             return self.liveness.start_ticking();
         }
         self.lifecycle.member_answered();
-        if let Some(rtt) = self.liveness.heard(self.links.member.socket(), self.report.now) {
+        if let Some(rtt) = self.liveness.sample_rtt(self.links.member.socket(), self.report.now) {
             self.sink.rtt(rtt);
         }
     }
@@ -401,24 +390,29 @@ impl<'a, S: EventSink> Relay<'a, S> {
             self.observer.abandon(gone, &mut self.report);
         }
     }
+}
 
-    /// Hands the sink the events up to the first notice, and returns that.
-    fn publish(&mut self) -> Option<Notice> {
-        let events = &mut self.report.events;
-        let end = events.iter().position(|event| matches!(event, Event::Notice(_))).map_or(events.len(), |at| at + 1);
-        let mut first_notice = None;
-        for event in events.drain(..end) {
-            match event {
-                Event::StreamOpened(operation) => self.sink.stream_opened(operation),
-                Event::Finished(call) => self.sink.finished(call),
-                Event::Fact(fact) => self.sink.learned(fact),
-                Event::Notice(notice) => first_notice = Some(notice),
-            }
-        }
-        if events.is_empty() && events.capacity() > 64 {
-            *events = Vec::new();
-        }
-        first_notice
+impl<S: EventSink> DataPath for Relay<'_, S> {
+    type Sink = S;
+
+    fn poll_run(&mut self, cx: &mut Context<'_>) -> Poll<Progress> {
+        SCRATCH.with_borrow_mut(|scratch| self.poll(cx, scratch))
+    }
+
+    fn sink(&mut self) -> &mut S {
+        self.sink
+    }
+
+    fn rewrite(&mut self, list: ListId, urls: ClientUrls) {
+        self.observer.rewrite(list, &urls);
+    }
+
+    fn abort(&mut self) {
+        self.end(CloseReason::Aborted);
+    }
+
+    fn first_closed(&self) -> Option<Side> {
+        self.lifecycle.first_closed().map(|(side, _)| side)
     }
 }
 

@@ -1,37 +1,91 @@
-//! A link as an ordinary stream, for the HTTP libraries.
+//! A link as an ordinary stream, for the HTTP libraries. It enforces the dead-path rule and the key's usage limit.
 
+use std::borrow::BorrowMut;
 use std::io;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Link;
+use super::liveness::{Liveness, PathState};
 use super::scratch::{READ_SIZE, SCRATCH};
+use crate::net::reset_on_close;
+use crate::protocol::Side;
 use crate::tls::{Fault, KeyState};
 
-/// A failed write shows only in the reads that follow, since the peer's alert may still be among them.
-pub struct LinkStream {
-    link: Link,
+pub struct LinkStream<L: BorrowMut<Link> = Link> {
+    link: L,
+    peer: Side,
     unread: Bytes,
+    liveness: Liveness,
     status: Arc<LinkStatus>,
 }
 
-/// What the reads found, of which the libraries keep only a text.
+/// The state of a stream that a library has taken over. The libraries reduce its errors to text.
 #[derive(Default)]
 pub struct LinkStatus {
     has_data: AtomicBool,
-    /// `None` for a clean end.
+    is_writing: AtomicBool,
+    key_is_near_limit: AtomicBool,
+    resets_on_close: AtomicBool,
+    traffic: Mutex<Traffic>,
+    /// Set when the stream ends: to `None` for a clean end.
     end: OnceLock<Option<Fault>>,
 }
 
+/// Plaintext byte counts, and the newest round-trip time.
+#[derive(Default)]
+pub struct Traffic {
+    pub read: usize,
+    pub written: usize,
+    pub rtt: Option<Duration>,
+}
+
 impl LinkStream {
+    /// To a member. A failed write shows only in later reads, so that the member's alert can still be read.
     pub fn new(link: Link) -> (Self, Arc<LinkStatus>) {
+        Self::to(Side::Member, link)
+    }
+}
+
+impl<L: BorrowMut<Link>> LinkStream<L> {
+    pub fn to(peer: Side, link: L) -> (Self, Arc<LinkStatus>) {
         let status = Arc::<LinkStatus>::default();
-        (Self { link, unread: Bytes::new(), status: status.clone() }, status)
+        (Self { link, peer, unread: Bytes::new(), liveness: Liveness::default(), status: status.clone() }, status)
+    }
+
+    fn check_liveness(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        while self.liveness.poll_tick(cx) {
+            match Liveness::path_state(self.link.borrow().socket()) {
+                PathState::Alive => {}
+                PathState::InDoubt => self.liveness.start_ticking(),
+                PathState::Dead => {
+                    self.status.reset_on_close();
+                    return Err(self.fail(Fault::Io(io::ErrorKind::TimedOut.into())));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn after_write(&self, written: Result<(), Fault>) -> io::Result<()> {
+        match written {
+            Err(fault) if self.peer == Side::App => Err(self.fail(fault)),
+            _ => Ok(()),
+        }
+    }
+
+    fn fail(&self, fault: Fault) -> io::Error {
+        let error = io::Error::other(fault.to_string());
+        _ = self.status.end.set(Some(fault));
+        error
     }
 }
 
@@ -45,58 +99,105 @@ impl LinkStatus {
     }
 
     pub fn ended_without_data(&self) -> bool {
-        self.has_ended() && !self.has_data.load(Ordering::Relaxed)
+        self.has_ended() && !self.has_data.load(Relaxed)
+    }
+
+    /// Whether some written bytes have not reached the socket yet.
+    pub fn is_writing(&self) -> bool {
+        self.is_writing.load(Relaxed)
+    }
+
+    pub fn key_is_near_limit(&self) -> bool {
+        self.key_is_near_limit.load(Relaxed)
+    }
+
+    /// The traffic since the last call.
+    pub fn take_traffic(&self) -> Traffic {
+        std::mem::take(&mut self.traffic.lock())
+    }
+
+    /// Makes dropping the stream discard the bytes that the kernel has not sent yet.
+    pub fn reset_on_close(&self) {
+        self.resets_on_close.store(true, Relaxed);
     }
 }
 
-impl AsyncRead for LinkStream {
+impl<L: BorrowMut<Link> + Unpin> AsyncRead for LinkStream<L> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { link, unread, status } = self.get_mut();
-        if unread.is_empty() {
-            let read = SCRATCH.with_borrow_mut(|scratch| {
-                link.poll_read(cx, &mut scratch.wire, READ_SIZE).map_ok(Bytes::copy_from_slice)
-            });
-            match ready!(read) {
-                Ok(data) if data.is_empty() => _ = status.end.set(None),
-                Ok(data) => {
-                    status.has_data.store(true, Ordering::Relaxed);
-                    *unread = data;
-                }
-                Err(fault) => {
-                    let error = io::Error::other(fault.to_string());
-                    _ = status.end.set(Some(fault));
-                    return Poll::Ready(Err(error));
+        let this = self.get_mut();
+        this.check_liveness(cx)?;
+        if !this.unread.is_empty() {
+            let length = this.unread.len().min(buffer.remaining());
+            buffer.put_slice(&this.unread[..length]);
+            this.unread.advance(length);
+            if this.unread.is_empty() {
+                this.unread = Bytes::new();
+            }
+            return Poll::Ready(Ok(()));
+        }
+        let link: &mut Link = this.link.borrow_mut();
+        let read = ready!(SCRATCH.with_borrow_mut(|scratch| {
+            link.poll_read(cx, &mut scratch.wire, READ_SIZE).map_ok(|data| {
+                let (now, later) = data.split_at(data.len().min(buffer.remaining()));
+                buffer.put_slice(now);
+                this.unread = Bytes::copy_from_slice(later);
+                data.len()
+            })
+        }));
+        match read {
+            Ok(0) => _ = this.status.end.set(None),
+            Ok(length) => {
+                this.status.has_data.store(true, Relaxed);
+                let mut traffic = this.status.traffic.lock();
+                traffic.read += length;
+                if this.peer == Side::Member {
+                    traffic.rtt = this.liveness.sample_rtt(link.socket(), Instant::now()).or(traffic.rtt);
                 }
             }
-        }
-        let length = unread.len().min(buffer.remaining());
-        buffer.put_slice(&unread[..length]);
-        unread.advance(length);
-        if unread.is_empty() {
-            *unread = Bytes::new();
+            Err(fault) => return Poll::Ready(Err(this.fail(fault))),
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for LinkStream {
+impl<L: BorrowMut<Link> + Unpin> AsyncWrite for LinkStream<L> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        if self.link.key_state() == KeyState::Exhausted {
-            _ = self.status.end.set(Some(Fault::KeyUsageLimit));
-            return Poll::Ready(Err(io::Error::other(Fault::KeyUsageLimit.to_string())));
+        if self.link.borrow().key_state() == KeyState::Exhausted {
+            return Poll::Ready(Err(self.fail(Fault::KeyUsageLimit)));
         }
-        let data = &data[..data.len().min(READ_SIZE)];
-        if ready!(self.link.poll_flush(cx)).is_ok() {
-            _ = SCRATCH.with_borrow_mut(|scratch| self.link.send(data, &mut scratch.output.sealed));
+        if self.peer == Side::Member {
+            self.liveness.start_ticking();
+            self.check_liveness(cx)?;
         }
-        Poll::Ready(Ok(data.len()))
+        self.status.is_writing.store(true, Relaxed);
+        let (data, link): (_, &mut Link) = (&data[..data.len().min(READ_SIZE)], self.link.borrow_mut());
+        let written = ready!(link.poll_flush(cx))
+            .and_then(|()| SCRATCH.with_borrow_mut(|scratch| link.send(data, &mut scratch.output.sealed)));
+        let is_near_limit = link.key_state() != KeyState::Fresh;
+        self.status.key_is_near_limit.store(is_near_limit, Relaxed);
+        self.status.traffic.lock().written += data.len();
+        Poll::Ready(self.after_write(written).map(|()| data.len()))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.link.poll_flush(cx).map(|_| Ok(()))
+        let flushed = ready!(self.link.borrow_mut().poll_flush(cx));
+        self.status.is_writing.store(false, Relaxed);
+        Poll::Ready(self.after_write(flushed))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.link.poll_close(cx).map(|_| Ok(()))
+        self.link.borrow_mut().poll_close(cx).map(|_| Ok(()))
+    }
+}
+
+impl<L: BorrowMut<Link>> Drop for LinkStream<L> {
+    fn drop(&mut self) {
+        // After a GOAWAY, h2 drops the stream without reading to its end.
+        if self.peer == Side::Member {
+            _ = self.status.end.set(None);
+        }
+        if self.status.resets_on_close.load(Relaxed) {
+            reset_on_close(self.link.borrow().socket());
+        }
     }
 }

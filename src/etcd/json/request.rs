@@ -10,7 +10,7 @@ use super::MAX_REQUEST;
 /// A complaint may quote a value of any length.
 const MAX_COMPLAINT: usize = 300;
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadRequest {
     #[error("{0}")]
     Malformed(String),

@@ -6,29 +6,29 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 
 use super::answer::{Error, ErrorCode};
-use crate::client::{CallError, Channel, Leader};
+use crate::client::CallError;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::AuthenticateRequest;
-use crate::gateway::MAX_REPLY;
+use crate::gateway::call::Backend;
 
 /// Keeps one connection's last token, since checking a password costs etcd about 100 ms.
 #[derive(Default)]
-pub struct Login(Mutex<Option<(HeaderValue, Channel)>>);
+pub struct Login(Mutex<Option<(HeaderValue, Backend)>>);
 
 impl Login {
-    /// The channel on which calls are made as the user of this `Authorization` header.
-    pub async fn channel(&self, authorization: Option<&HeaderValue>, channel: &Channel) -> Result<Channel, Error> {
-        let Some(authorization) = authorization else { return Ok(channel.clone()) };
+    /// The backend on which calls are made as the user of this `Authorization` header.
+    pub async fn backend(&self, authorization: Option<&HeaderValue>, backend: &Backend) -> Result<Backend, Error> {
+        let Some(authorization) = authorization else { return Ok(backend.clone()) };
         if let Some((_, kept)) = self.0.lock().as_ref().filter(|(last, _)| last == authorization) {
             return Ok(kept.clone());
         }
         let request = basic_credentials(authorization)
             .ok_or_else(|| ErrorCode::Unauthorized.because("the Authorization header is not Basic auth"))?;
-        let as_user = match channel.exchange(&request, Leader::Optional, MAX_REPLY).await {
-            Ok(reply) => channel.with_token(reply.token.try_into().map_err(CallError::broken)?),
+        let as_user = match backend.unary(&request).await {
+            Ok(reply) => backend.with_token(reply.token.try_into().map_err(CallError::broken)?),
             // As in v2, a password is ignored while auth is off. That may change, so it is not kept.
             Err(CallError::Status { message, .. }) if message.ends_with("authentication is not enabled") => {
-                return Ok(channel.clone());
+                return Ok(backend.clone());
             }
             Err(error) if error.etcd_error() == Some(EtcdError::AuthFailed) => {
                 return Err(ErrorCode::Unauthorized.because(error));

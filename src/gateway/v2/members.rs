@@ -1,30 +1,28 @@
-//! The member paths that v2 clients start with. The relay rewrites their URLs as it does etcd's own.
+//! The member paths that v2 clients start with. The session rewrites their URLs, as in any member list.
 
 use http::{HeaderValue, StatusCode, header};
 use serde_json::{Value, json};
 
 use super::answer::{Error, ErrorCode, with_headers};
-use crate::client::{Channel, Leader};
 use crate::etcd::MemberId;
 use crate::etcd::messages::{Member, MemberListReply, MemberListRequest, StatusRequest};
-use crate::gateway::MAX_REPLY;
+use crate::gateway::call::Backend;
 use crate::gateway::reply::{self, Reply};
 
-pub async fn list(channel: &Channel) -> Result<Reply, Error> {
-    let list = read(channel).await?;
+pub async fn list(backend: &Backend) -> Result<Reply, Error> {
+    let list = read(backend).await?;
     Ok(answer(&list, json!({"members": list.members.iter().map(in_v2).collect::<Value>()}).to_string() + "\n"))
 }
 
-pub async fn leader(channel: &Channel) -> Result<Reply, Error> {
-    let (status, list) =
-        (channel.exchange(&StatusRequest {}, Leader::Optional, MAX_REPLY).await?, read(channel).await?);
+pub async fn leader(backend: &Backend) -> Result<Reply, Error> {
+    let (status, list) = (backend.unary(&StatusRequest {}).await?, read(backend).await?);
     let leader = list.members.iter().find(|member| member.id == status.leader);
     let leader = leader.ok_or_else(|| ErrorCode::Internal.at(status.header, "the member has no leader"))?;
     Ok(answer(&list, in_v2(leader).to_string() + "\n"))
 }
 
-pub async fn machines(channel: &Channel) -> Result<Reply, Error> {
-    let list = read(channel).await?;
+pub async fn machines(backend: &Backend) -> Result<Reply, Error> {
+    let list = read(backend).await?;
     let mut urls: Vec<_> = list.members.iter().flat_map(|member| &member.client_urls).map(String::as_str).collect();
     urls.sort_unstable();
     let mut reply = answer(&list, urls.join(", "));
@@ -32,8 +30,8 @@ pub async fn machines(channel: &Channel) -> Result<Reply, Error> {
     Ok(reply)
 }
 
-async fn read(channel: &Channel) -> Result<MemberListReply, Error> {
-    Ok(channel.exchange(&MemberListRequest::default(), Leader::Optional, MAX_REPLY).await?)
+async fn read(backend: &Backend) -> Result<MemberListReply, Error> {
+    Ok(backend.unary(&MemberListRequest::default()).await?)
 }
 
 fn answer(list: &MemberListReply, body: String) -> Reply {

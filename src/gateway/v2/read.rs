@@ -5,10 +5,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::answer::{Error, ErrorCode, Event};
 use super::node::{MAX_DEPTH, Node, TooDeep};
 use super::query::{Query, past_folder};
-use crate::client::{CallError, Channel, Leader};
+use crate::client::CallError;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{KeyValue, RangeReply, RangeRequest, ResponseHeader};
 use crate::gateway::MAX_REPLY;
+use crate::gateway::call::Backend;
 use crate::gateway::reply::{Reply, convert};
 
 const PAGE: i64 = 1000;
@@ -17,14 +18,14 @@ const CONCURRENT_READS: usize = 8;
 
 struct Reader<'a> {
     query: &'a Query,
-    channel: &'a Channel,
+    backend: &'a Backend,
     /// Of the first reply. Every later read is at its revision.
     header: ResponseHeader,
     size: usize,
 }
 
-pub async fn read(query: &Query, channel: &Channel) -> Result<Reply, Error> {
-    let mut reader = Reader { query, channel, header: ResponseHeader::default(), size: 0 };
+pub async fn read(query: &Query, backend: &Backend) -> Result<Reply, Error> {
+    let mut reader = Reader { query, backend, header: ResponseHeader::default(), size: 0 };
     let node = reader.node().await?;
     let Reader { header, size, .. } = reader;
     let node = node.ok_or_else(|| ErrorCode::KeyNotFound.at(header, query.shown_key()))?;
@@ -112,7 +113,7 @@ impl Reader<'_> {
     async fn range(&self, request: RangeRequest) -> Result<RangeReply, CallError> {
         let revision = self.header.revision;
         let request = RangeRequest { revision, serializable: !self.query.quorum || revision != 0, ..request };
-        self.channel.exchange(&request, Leader::Optional, MAX_REPLY).await
+        self.backend.unary(&request).await
     }
 }
 

@@ -3,15 +3,15 @@
 use http::header::AUTHORIZATION;
 use http::{Method, Request, Uri};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 
 use super::answer::{Error, ErrorCode};
 use super::login::Login;
 use super::query::Query;
 use super::wait::Waiter;
 use super::{members, read};
-use crate::client::{CallError, Channel};
 use crate::etcd::errors::EtcdError;
+use crate::gateway::body::{Abort, Body};
+use crate::gateway::call::Backend;
 use crate::gateway::reply::Reply;
 
 /// What one connection keeps between its requests.
@@ -41,30 +41,20 @@ impl Route {
         }
     }
 
-    pub async fn answer(
-        self,
-        request: Request<Incoming>,
-        channel: &Channel,
-        session: &Session,
-    ) -> Result<Reply, CallError> {
-        self.try_answer(request, channel, session).await.or_else(Error::reply)
+    pub async fn answer(self, request: Request<Body>, backend: &Backend, session: &Session) -> Result<Reply, Abort> {
+        Ok(self.try_answer(request, backend, session).await.or_else(Error::reply)?)
     }
 
-    async fn try_answer(
-        self,
-        request: Request<Incoming>,
-        channel: &Channel,
-        session: &Session,
-    ) -> Result<Reply, Error> {
+    async fn try_answer(self, request: Request<Body>, backend: &Backend, session: &Session) -> Result<Reply, Error> {
         let (head, mut body) = request.into_parts();
-        // Left unread, it would end the connection.
+        // hyper closes a connection whose request body is left unread.
         while let Some(Ok(_)) = body.frame().await {}
         if !matches!(head.method, Method::GET | Method::HEAD) {
             return Err(ErrorCode::ReadOnly.because(format!("{} {}", head.method, head.uri.path())));
         }
         let as_user = async || {
-            let channel = session.login.channel(head.headers.get(AUTHORIZATION), channel).await?;
-            self.read(&head.uri, &channel, &session.waiter).await
+            let backend = session.login.backend(head.headers.get(AUTHORIZATION), backend).await?;
+            self.read(&head.uri, &backend, &session.waiter).await
         };
         match as_user().await {
             // A v2 client sends its password every time, and knows nothing of tokens that expire.
@@ -76,15 +66,15 @@ impl Route {
         }
     }
 
-    async fn read(self, uri: &Uri, channel: &Channel, waiter: &Waiter) -> Result<Reply, Error> {
+    async fn read(self, uri: &Uri, backend: &Backend, waiter: &Waiter) -> Result<Reply, Error> {
         match self {
             Self::Keys => match Query::parse(uri)? {
-                query if query.wait => waiter.wait(query, channel).await,
-                query => read::read(&query, channel).await,
+                query if query.wait => waiter.wait(query, backend).await,
+                query => read::read(&query, backend).await,
             },
-            Self::Members => members::list(channel).await,
-            Self::Leader => members::leader(channel).await,
-            Self::Machines => members::machines(channel).await,
+            Self::Members => members::list(backend).await,
+            Self::Leader => members::leader(backend).await,
+            Self::Machines => members::machines(backend).await,
         }
     }
 }

@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 use super::answer::{Error, ErrorCode, Event};
 use super::node::{Node, is_hidden, names_beneath};
 use super::query::Query;
-use crate::client::{CallError, Channel, Leader, Replies};
+use crate::client::{CallError, Replies};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{ResponseHeader, WatchCreateRequest, WatchEvent, WatchReply, WatchRequest};
-use crate::gateway::MAX_REPLY;
+use crate::gateway::call::Backend;
 use crate::gateway::reply::{Reply, convert};
 use crate::protocol::Code;
 
@@ -35,15 +35,15 @@ struct Watch {
 
 impl Waiter {
     /// Even the reply's head waits, since the outcome may be an error.
-    pub async fn wait(&self, query: Query, channel: &Channel) -> Result<Reply, Error> {
-        let kept = self.0.lock().take().filter(|kept| kept.query == query && kept.token.as_ref() == channel.token());
+    pub async fn wait(&self, query: Query, backend: &Backend) -> Result<Reply, Error> {
+        let kept = self.0.lock().take().filter(|kept| kept.query == query && kept.token.as_ref() == backend.token());
         let mut watch = match kept {
             Some(watch) => watch,
             None => {
-                let (replies, header) = create(&query, channel).await?;
+                let (replies, header) = create(&query, backend).await?;
                 Watch {
                     query,
-                    token: channel.token().cloned(),
+                    token: backend.token().cloned(),
                     replies,
                     header,
                     unread: VecDeque::new(),
@@ -106,7 +106,7 @@ impl Watch {
 }
 
 /// The widest range that the user's role allows: the key and what is beneath it, or only one of the two.
-async fn create(query: &Query, channel: &Channel) -> Result<(Replies, ResponseHeader), Error> {
+async fn create(query: &Query, backend: &Backend) -> Result<(Replies, ResponseHeader), Error> {
     let (key, beneath) = ((query.key.clone(), Vec::new()), query.beneath());
     let ranges = match (query.key.is_empty(), query.recursive) {
         (true, _) => vec![beneath],
@@ -125,7 +125,7 @@ async fn create(query: &Query, channel: &Channel) -> Result<(Replies, ResponseHe
             fragment: true,
             ..Default::default()
         });
-        let mut replies = channel.send(&request, Leader::Optional, MAX_REPLY).await?;
+        let mut replies = backend.send(&request).await?;
         let created: WatchReply = replies.expect().await?;
         if !created.canceled {
             return Ok((replies, created.header));

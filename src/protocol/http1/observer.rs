@@ -126,6 +126,10 @@ impl Http1 {
         self.end_calls(if gone == Side::App { Code::CANCELED } else { Code::UNAVAILABLE }, report);
     }
 
+    pub fn into_leg(self) -> Option<ProxyLeg> {
+        self.leg
+    }
+
     /// Gives back the start of the request that was [`Flow::Diverted`].
     pub fn diverted(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.heads.app).into_held()

@@ -1,19 +1,25 @@
 //! Holds back an app's first HTTP/2 call until it is known whom the call is for. What comes before it passes,
 //! since gRPC clients send no call until the server has answered their SETTINGS.
 
-use super::frame::{CONTINUATION, END_HEADERS, GOAWAY, HEAD, HEADERS, Head, PREFACE, RST_STREAM, SETTINGS};
+use super::frame::{CONTINUATION, END_HEADERS, GOAWAY, HEAD, HEADERS, Head, PREFACE, RST_STREAM, SETTINGS, frames};
 use super::hpack::Decoder;
-use crate::protocol::MAX_HEAD;
+use super::takeover::Takeover;
+use crate::protocol::{MAX_HEAD, Side, Sides};
+
+/// Room for SETTINGS and about 200 pings.
+const MAX_RELAYED: usize = 4096;
 
 pub struct FirstCall {
     held: Vec<u8>,
     /// What is left of the preface, or of a frame that passes.
     passing: usize,
+    /// What has passed, by sender, in case the gateway takes over. `None` once that is too much to keep.
+    relayed: Option<Sides<Vec<u8>>>,
 }
 
 impl Default for FirstCall {
     fn default() -> Self {
-        Self { held: Vec::new(), passing: PREFACE.len() }
+        Self { held: Vec::new(), passing: PREFACE.len(), relayed: Some(Sides::default()) }
     }
 }
 
@@ -27,46 +33,69 @@ impl FirstCall {
             (end, self.passing) = (end + passed, self.passing - passed);
             match self.held[end..].first_chunk().map(Head::parse) {
                 Some(head) if head.kind != HEADERS => self.passing = HEAD + head.length,
-                _ => return self.held.drain(..end).collect(),
+                _ => break,
             }
         }
+        let passed: Vec<_> = self.held.drain(..end).collect();
+        self.remember(Side::App, &passed);
+        passed
+    }
+
+    pub fn note_member_bytes(&mut self, bytes: &[u8]) {
+        self.remember(Side::Member, bytes);
     }
 
     /// The call's `:authority` or `host`, once its headers are whole. It is empty if they have none, or cannot be read.
     pub fn authority(&self) -> Option<String> {
-        let mut block = Vec::new();
-        for (position, (head, payload)) in self.frames().enumerate() {
-            let is_in_place = head.kind == if position == 0 { HEADERS } else { CONTINUATION };
-            if !is_in_place || (position + 1) * HEAD + block.len() + head.length > MAX_HEAD {
-                return Some(String::new());
-            }
-            let Ok(content) = head.content(payload?) else { return Some(String::new()) };
-            block.extend_from_slice(content);
-            if head.has(END_HEADERS) {
-                return Some(authority_in(&block));
-            }
-        }
-        None
+        // Pseudo-headers come first, so `:authority` wins over `host`.
+        Some(
+            String::from_utf8_lossy(&field(&self.block()?, &[b":authority", b"host"]).unwrap_or_default()).into_owned(),
+        )
+    }
+
+    /// Whether the call's headers can be read, and are not gRPC's.
+    pub fn is_http(&self) -> bool {
+        let block = self.block().unwrap_or_default();
+        field(&block, &[b":method"]).is_some()
+            && !field(&block, &[b"content-type"]).is_some_and(|kind| kind.starts_with(b"application/grpc"))
     }
 
     /// Whether the app has cancelled a call that is still held.
     pub fn has_cancelled_call(&self) -> bool {
-        self.frames().any(|(head, _)| head.kind == RST_STREAM)
+        frames(&self.held).any(|(head, _)| head.kind == RST_STREAM)
     }
 
     pub fn into_held(self) -> Vec<u8> {
         self.held
     }
 
-    /// The last frame has no payload until all of it has come.
-    fn frames(&self) -> impl Iterator<Item = (Head, Option<&[u8]>)> {
-        let mut rest = self.held.as_slice();
-        std::iter::from_fn(move || {
-            let (head, after) = rest.split_first_chunk()?;
-            let head = Head::parse(head);
-            rest = after.get(head.length..).unwrap_or_default();
-            Some((head, after.get(..head.length)))
-        })
+    /// `None` if the frames that were relayed before the call cannot be replayed.
+    pub fn into_takeover(self) -> Option<Takeover> {
+        Takeover::new(&self.relayed?, &self.held)
+    }
+
+    fn remember(&mut self, from: Side, bytes: &[u8]) {
+        self.relayed.take_if(|relayed| relayed[from].len() + bytes.len() > MAX_RELAYED);
+        if let Some(relayed) = &mut self.relayed {
+            relayed[from].extend_from_slice(bytes);
+        }
+    }
+
+    /// The call's header block, once it is whole. It is empty if it is malformed or too large.
+    fn block(&self) -> Option<Vec<u8>> {
+        let mut block = Vec::new();
+        for (position, (head, payload)) in frames(&self.held).enumerate() {
+            let is_in_place = head.kind == if position == 0 { HEADERS } else { CONTINUATION };
+            if !is_in_place || (position + 1) * HEAD + block.len() + head.length > MAX_HEAD {
+                return Some(Vec::new());
+            }
+            let Ok(content) = head.content(payload?) else { return Some(Vec::new()) };
+            block.extend_from_slice(content);
+            if head.has(END_HEADERS) {
+                return Some(block);
+            }
+        }
+        None
     }
 }
 
@@ -79,15 +108,15 @@ pub fn go_away(reason: &str) -> Vec<u8> {
     [&head(SETTINGS, 0)[..], &head(GOAWAY, payload.len()), &payload].concat()
 }
 
-fn authority_in(block: &[u8]) -> String {
-    let mut authority = None;
-    // Pseudo-headers come first, so `:authority` wins over `host`.
+/// The value of the first field that has one of these names.
+fn field(block: &[u8], names: &[&[u8]]) -> Option<Vec<u8>> {
+    let mut found = None;
     _ = Decoder::default().decode(block, |name, value| {
-        if matches!(name, b":authority" | b"host") {
-            authority.get_or_insert_with(|| String::from_utf8_lossy(value).into_owned());
+        if names.contains(&name) {
+            found.get_or_insert_with(|| value.to_vec());
         }
     });
-    authority.unwrap_or_default()
+    found
 }
 
 #[cfg(test)]

@@ -31,6 +31,16 @@ pub struct Head {
     pub stream: u32,
 }
 
+/// The frames whose headers are in `bytes`. The last has no payload if that is incomplete.
+pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (Head, Option<&[u8]>)> {
+    std::iter::from_fn(move || {
+        let (head, after) = bytes.split_first_chunk()?;
+        let head = Head::parse(head);
+        bytes = after.get(head.length..).unwrap_or_default();
+        Some((head, after.get(..head.length)))
+    })
+}
+
 impl Head {
     pub fn parse(&[l0, l1, l2, kind, flags, s0, s1, s2, s3]: &[u8; HEAD]) -> Self {
         let length = u32::from_be_bytes([0, l0, l1, l2]) as usize;

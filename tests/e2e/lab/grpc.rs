@@ -32,7 +32,11 @@ impl Client {
         socket.set_nodelay(true)?;
         let (client, connection) = builder.clone().data_frame_budget(1 << 30).handshake(socket).await?;
         tokio::spawn(connection);
-        Ok(Self { connection: client, timeout: super::patience() })
+        Ok(Self::over(client))
+    }
+
+    pub fn over(connection: h2::client::SendRequest<Bytes>) -> Self {
+        Self { connection, timeout: super::patience() }
     }
 
     /// Calls tell the server their deadline, and are reset when it passes.

@@ -1,0 +1,80 @@
+//! The call that every front end produces, and the one place where it is sent to the member.
+
+use bytes::Bytes;
+use futures_util::future::Fuse;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, TryStreamExt};
+use http::{HeaderMap, HeaderValue};
+use prost::Message as _;
+
+use super::MAX_REPLY;
+use super::body::{Abort, Sending};
+use crate::client::{CallError, Channel, Replies};
+use crate::etcd::Method;
+use crate::etcd::messages::Request;
+
+/// A gRPC call to etcd, whichever API the app used.
+pub struct Call {
+    pub method: Method,
+    /// Includes the deadline, as `grpc-timeout`.
+    pub metadata: HeaderMap,
+    /// Sent together with the headers.
+    pub first: Option<Message>,
+    /// Sent as they come, and as the member's window allows. `None` if `first` is the only request.
+    pub rest: Option<BoxStream<'static, Result<Message, Abort>>>,
+}
+
+/// One whole request, in protobuf.
+pub struct Message {
+    pub bytes: Bytes,
+    pub is_compressed: bool,
+}
+
+/// The gRPC connection that belongs to one app connection.
+#[derive(Clone)]
+pub struct Backend(pub Channel);
+
+impl From<Vec<u8>> for Message {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { bytes: bytes.into(), is_compressed: false }
+    }
+}
+
+impl Backend {
+    /// Dropping both results cancels the call.
+    pub async fn start(&self, Call { method, metadata, first, rest }: Call) -> Result<(Replies, Sending), CallError> {
+        let (mut requests, replies) = self.0.start(method, metadata, MAX_REPLY).await?;
+        if let Some(first) = first {
+            requests.send_now(first.is_compressed, &first.bytes, rest.is_none());
+        }
+        let Some(mut rest) = rest else { return Ok((replies, Fuse::terminated())) };
+        let sending = async move {
+            while let Some(message) = rest.try_next().await? {
+                requests.send(message.is_compressed, &message.bytes).await;
+            }
+            requests.end();
+            Ok(())
+        };
+        Ok((replies, sending.boxed().fuse()))
+    }
+
+    /// Starts a call that has one request. If the method is a stream, it stays open.
+    pub async fn send<R: Request>(&self, request: &R) -> Result<Replies, CallError> {
+        let rest = R::METHOD.is_long_lived().then(|| Box::pin(futures_util::stream::pending()) as _);
+        let first = Some(request.encode_to_vec().into());
+        Ok(self.start(Call { method: R::METHOD, metadata: HeaderMap::new(), first, rest }).await?.0)
+    }
+
+    pub async fn unary<R: Request>(&self, request: &R) -> Result<R::Reply, CallError> {
+        R::Reply::decode(self.send(request).await?.only().await?).map_err(|_| CallError::not_etcds())
+    }
+
+    /// The same connection, with its calls made as another user.
+    pub fn with_token(&self, token: HeaderValue) -> Self {
+        Self(self.0.with_token(token))
+    }
+
+    pub fn token(&self) -> Option<&HeaderValue> {
+        self.0.token()
+    }
+}

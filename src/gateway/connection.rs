@@ -1,0 +1,137 @@
+//! Runs the app's connection and the member's in one task, and decides when both end.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Fuse, FusedFuture};
+
+use super::app_stream::{AppStream, Opening};
+use super::call::Backend;
+use super::events::Events;
+use super::forward::{Dialer, Forwarder};
+use super::session::Session;
+use super::{http1, http2};
+use crate::client::{CallError, Channel, Connected, Verified};
+use crate::config::RunSettings;
+use crate::etcd::ClientUrls;
+use crate::protocol::{ListId, Side, Sides};
+use crate::relay::{CloseReason, DataPath, EventSink, Link, LinkStatus, Progress};
+use crate::telemetry::Path;
+use crate::tls::Fault;
+
+/// Dropping it closes the member's connection, which cancels every call.
+pub struct Gateway<'a, S> {
+    sink: &'a mut S,
+    session: Arc<Session<'a>>,
+    server: Fuse<BoxFuture<'a, CloseReason>>,
+    /// Drives the gRPC connection to the member.
+    client: Fuse<BoxFuture<'static, ()>>,
+    links: Sides<Arc<LinkStatus>>,
+    first_closed: Option<Side>,
+    /// Set while the last events are being published.
+    close_reason: Option<CloseReason>,
+}
+
+impl<'a, S: EventSink> Gateway<'a, S> {
+    /// `member` must have negotiated HTTP/2, and nothing may have been sent on it.
+    pub async fn start(
+        settings: &'a RunSettings,
+        (app, opening): (&'a mut Link, Opening),
+        member: (Connected, Verified),
+        dialer: Dialer,
+        sink: &'a mut S,
+    ) -> Result<Self, CallError> {
+        let (channel, client) = Channel::driven(&dialer.connector, member).await?;
+        let is_http2 = matches!(opening, Opening::Http2(_));
+        let (app, app_status) = AppStream::new(app, opening);
+        let (events, links) = (Events::new(app_status.clone()), Sides { app: app_status, member: channel.status() });
+        let forwarder = Forwarder::new(dialer);
+        let session =
+            Arc::new(Session { settings, backend: Backend(channel), forwarder, events, v2: Default::default() });
+        let shared = session.clone();
+        let server = match is_http2 {
+            true => async move { http2::serve(app, &shared).await }.boxed(),
+            false => async move { http1::serve(app, &shared).await }.boxed(),
+        };
+        let (server, client) = (server.fuse(), client.boxed().fuse());
+        Ok(Self { sink, session, server, client, links, first_closed: None, close_reason: None })
+    }
+
+    /// Returns a reason once the connection must end.
+    fn drive(&mut self, cx: &mut Context<'_>) -> Option<CloseReason> {
+        let Sides { app, member } = &self.links;
+        self.session.events.set_wants_keys(self.sink.wants_keys());
+        // The member comes first, so that its replies reach the app in this same poll.
+        _ = self.client.poll_unpin(cx);
+        let served = self.server.poll_unpin(cx);
+        let traffic = app.take_traffic();
+        for (from, count) in [(Side::App, traffic.read), (Side::Member, traffic.written)] {
+            if count > 0 {
+                self.sink.moved(from, Path::Copy, count);
+            }
+        }
+        if let Some(rtt) = member.take_traffic().rtt {
+            self.sink.rtt(rtt);
+        }
+        let member_failed = self.client.is_terminated() && (member.fault().is_some() || member.ended_without_data());
+        let key_is_near_limit = app.key_is_near_limit() || member.key_is_near_limit();
+        match (app.fault(), served) {
+            (Some(Fault::KeyUsageLimit), _) => Some(CloseReason::KeyExhausted),
+            (Some(_), _) => Some(CloseReason::Failed(Side::App, Fault::Io(ErrorKind::ConnectionReset.into()))),
+            _ if member_failed => Some(self.session.member_failure(None)),
+            (_, Poll::Ready(reason)) => Some(reason),
+            _ if key_is_near_limit && self.session.events.is_quiet(|call| call.operation().is_resumable()) => {
+                Some(CloseReason::KeyNearLimit)
+            }
+            _ => None,
+        }
+    }
+
+    fn end(&mut self, reason: CloseReason) {
+        let app_left = self.links.app.has_ended() && !matches!(reason, CloseReason::KeyExhausted);
+        self.session.events.abandon(*self.first_closed.get_or_insert(if app_left { Side::App } else { Side::Member }));
+        // Requests that the kernel still holds must not reach the member after the app has been told of a failure.
+        if !matches!(reason, CloseReason::Closed | CloseReason::Diverted(_) | CloseReason::KeyNearLimit) {
+            self.links.member.reset_on_close();
+        }
+        self.close_reason = Some(reason);
+    }
+}
+
+impl<S: EventSink> DataPath for Gateway<'_, S> {
+    type Sink = S;
+
+    fn poll_run(&mut self, cx: &mut Context<'_>) -> Poll<Progress> {
+        // Events that a notice held back come before any new request, since they may end the connection.
+        if let Some(notice) = self.session.events.publish(self.sink) {
+            return Poll::Ready(Progress::Notice(notice));
+        }
+        if self.close_reason.is_none()
+            && let Some(reason) = self.drive(cx)
+        {
+            self.end(reason);
+        }
+        match self.session.events.publish(self.sink) {
+            Some(notice) => Poll::Ready(Progress::Notice(notice)),
+            None => self.close_reason.take().map_or(Poll::Pending, |reason| Poll::Ready(Progress::Ended(reason))),
+        }
+    }
+
+    fn sink(&mut self) -> &mut S {
+        self.sink
+    }
+
+    fn rewrite(&mut self, list: ListId, urls: ClientUrls) {
+        self.session.events.rewrite(list, urls);
+    }
+
+    fn abort(&mut self) {
+        self.end(CloseReason::Aborted);
+    }
+
+    fn first_closed(&self) -> Option<Side> {
+        self.first_closed
+    }
+}

@@ -1,0 +1,85 @@
+//! The HTTP/1 server.
+
+use std::error::Error;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::atomic::Ordering;
+
+use futures_util::FutureExt;
+use http::Request;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncWriteExt, copy, split};
+
+use super::app_stream::AppStream;
+use super::body::Abort;
+use super::session::Session;
+use crate::protocol::{Malformed, Notice, Side};
+use crate::relay::CloseReason;
+use crate::tls::Fault;
+
+pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
+    let is_diverted = app.is_diverted.clone();
+    let service = service_fn(|request: Request<Incoming>| {
+        session.answer(request.map(|body| body.map_err(Abort::cut_short).boxed_unsync())).boxed()
+    });
+    let mut builder = Builder::new();
+    builder.header_read_timeout(None).auto_date_header(false).preserve_header_case(true).title_case_headers(true);
+    let mut server = builder.serve_connection(TokioIo::new(app), service);
+    let (mut is_closing, mut diverts) = (false, false);
+    // Both conditions change only while this task runs, so they need no waker.
+    let served = poll_fn(|cx| {
+        let served = server.poll_unpin(cx);
+        if served.is_ready() || is_closing {
+            return served;
+        }
+        diverts = is_diverted.load(Ordering::Relaxed) && session.events.is_quiet(|_| false);
+        is_closing = diverts || !session.backend.0.is_open() && session.events.is_quiet(|_| true);
+        if !is_closing {
+            return served;
+        }
+        Pin::new(&mut server).graceful_shutdown();
+        server.poll_unpin(cx)
+    })
+    .await;
+
+    if let Some(abort @ (Abort::Member(_) | Abort::Reset(_))) =
+        served.as_ref().err().and_then(|error| error.source()?.downcast_ref())
+    {
+        return session.member_failure(Some(abort));
+    }
+    // Any other error is the app's: it has left, or hyper has answered it with a 400.
+    if served.is_err_and(|error| error.is_parse()) {
+        session.events.notice(Notice::Unparsed(Malformed("an HTTP/1 head is malformed or too large")));
+    }
+    let parts = server.into_parts();
+    let mut app = parts.io.into_inner();
+    let unread = [&parts.read_buf[..], &app.take_unread()].concat();
+    match (app.malformed, session.forwarder.take_upgrade()) {
+        (Some(problem), _) => CloseReason::Malformed(problem),
+        (None, Some(member)) => match tunnel(app, unread, member).await {
+            Ok(()) => CloseReason::Closed,
+            Err(error) => CloseReason::Failed(Side::Member, Fault::Io(error)),
+        },
+        (None, None) if diverts => CloseReason::Diverted(unread),
+        (None, None) => CloseReason::Closed,
+    }
+}
+
+/// After an upgrade, copies bytes both ways until the member closes.
+async fn tunnel(app: AppStream<'_>, unread: Vec<u8>, member: hyper::upgrade::OnUpgrade) -> std::io::Result<()> {
+    let member = TokioIo::new(member.await.map_err(std::io::Error::other)?);
+    let ((mut from_app, mut to_app), (mut from_member, mut to_member)) = (split(app), split(member));
+    let requests = async {
+        to_member.write_all(&unread).await?;
+        copy(&mut from_app, &mut to_member).await?;
+        to_member.shutdown().await
+    };
+    tokio::select! {
+        Err(error) = requests => Err(error),
+        copied = copy(&mut from_member, &mut to_app) => copied.map(drop),
+    }
+}

@@ -105,7 +105,7 @@ impl Channel {
         !self.status.has_ended()
     }
 
-    /// The first reply, in time. A stream is cancelled after it.
+    /// Waits for the first reply, for up to the connect timeout. A stream is cancelled after that reply.
     pub async fn call<R: Request>(&self, request: &R, leader: Leader) -> Result<R::Reply, CallError> {
         let timeout = self.connector.timeout;
         match time::timeout(timeout, self.exchange(request, leader, MAX_REPLY)).await {

@@ -1,4 +1,4 @@
-//! etcd's errors. They are told by their text, since their codes differ between releases.
+//! etcd's errors. They are recognised by their text, since their codes differ between releases.
 
 use serde::{Deserialize, Serialize};
 
@@ -59,7 +59,7 @@ impl EtcdError {
     }
 }
 
-/// The errors that are no gRPC status, told by the start of an HTTP body.
+/// Errors that have no gRPC status. They are recognised by the start of the HTTP body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HttpError {
     /// With auth on, the gateway refuses a certificate that has a CN.

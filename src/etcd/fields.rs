@@ -1,4 +1,4 @@
-//! Reads fields from the start of a message, in protobuf or in JSON. The start may end anywhere.
+//! Reads fields from the first bytes of a protobuf or JSON message, which generated decoders would refuse as truncated.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -11,7 +11,7 @@ pub struct Proto<'a>(pub &'a [u8]);
 
 pub enum Value<'a> {
     Number(u64),
-    /// As much as there is of it.
+    /// May be truncated.
     Bytes(&'a [u8]),
 }
 
@@ -56,7 +56,7 @@ impl<'a> Proto<'a> {
 pub struct Json<'a>(pub &'a [u8]);
 
 impl<'a> Json<'a> {
-    /// Without its quotes, and as much as there is of it. `name` has its quotes.
+    /// The field's value, unquoted and perhaps truncated. Pass `name` with its quotes.
     pub fn text(self, name: &str) -> Option<&'a str> {
         let after = &self.0[memmem::find(self.0, name.as_bytes())? + name.len()..];
         let value = after.trim_ascii_start().strip_prefix(b":")?.trim_ascii_start();

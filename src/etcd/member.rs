@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::net::HostPort;
 
-/// Of each kind, for one member. Each may cost a look-up and a connection.
+/// The most client URLs, and peer URLs, read for one member. Each may cost a DNS lookup and a connection.
 const MAX_URLS: usize = 16;
 
 /// A member as a list describes it.

@@ -17,7 +17,7 @@ pub struct ReplyStart {
 pub enum Content {
     #[default]
     Other,
-    /// A watch was created, cancelled, or refused, which is both. With no error, the app cancelled it.
+    /// A refused watch is both created and canceled. One that is canceled with no error was cancelled by the app.
     Watch { id: i64, created: bool, canceled: bool, error: Option<EtcdError> },
     /// A lease was granted or renewed. One that has expired has no TTL.
     Lease { id: i64, ttl: i64 },

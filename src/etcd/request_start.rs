@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Method;
 use super::fields::{Json, Proto};
 
-/// A longer one is cut.
+/// Longer keys are truncated.
 const MAX_KEY: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub enum Scope {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum RequestStart {
-    /// For a transaction, its first. On a watch stream, only a request that creates a watch has one.
+    /// For a transaction, its first key. On a watch stream, only create requests have a key.
     Key(Key),
     Lease(i64),
     Other,

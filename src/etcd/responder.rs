@@ -1,4 +1,4 @@
-//! Who wrote a reply.
+//! The cluster and member ids in a reply's header.
 
 use super::{ClusterId, MemberId};
 

@@ -8,9 +8,9 @@ use super::{Call, Code, Event, Report, Side, Sides};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::{self, Api, Key, Method, Operation};
 
-/// A header, and a lease's id and TTL.
+/// Enough of a message for its header, and a lease's id and TTL.
 const HEADER_START: u16 = 72;
-/// A key and the end of its range; or a header, and the reason for a cancelled watch or an error.
+/// Enough of a message for a key and a range end, or for a header and an error's text.
 const LONG_START: u16 = 640;
 
 /// A call in flight. Finishing consumes it, so that it is reported exactly once.
@@ -137,7 +137,7 @@ impl OpenCall {
         });
         let code = match self.status() {
             _ if expired => Code::DEADLINE_EXCEEDED,
-            // Leaving is how an app ends an HTTP stream.
+            // Closing is the normal way to end a JSON or v2 stream, so the call keeps its status.
             Some(status) if self.operation().api() != Api::Grpc && by_app => Code::Http(status),
             _ => code,
         };

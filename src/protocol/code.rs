@@ -18,7 +18,7 @@ impl Code {
     pub const INTERNAL: Self = Self::Grpc(13);
     pub const UNAVAILABLE: Self = Self::Grpc(14);
 
-    /// By etcd's or the network's doing. These are the codes of etcd's own alert, and their HTTP statuses.
+    /// Whether etcd or the network is at fault. These are the codes in etcd's own alert rule, and their HTTP statuses.
     pub fn is_server_failure(self) -> bool {
         matches!(self, Self::Grpc(2 | 4 | 8 | 13..=15) | Self::Http(429 | 500..))
     }

@@ -12,7 +12,7 @@ pub struct Deframer {
     state: State,
     follow: Follow,
     keep: u16,
-    /// Of a start that has come in pieces.
+    /// The first bytes of a message, while they arrive in pieces.
     kept: Vec<u8>,
     events: u32,
 }
@@ -22,7 +22,7 @@ pub enum Follow {
     #[default]
     FirstMessage,
     EveryMessage,
-    /// And count the events in each.
+    /// Every message, counting the watch events in each.
     WatchReplies,
 }
 
@@ -79,7 +79,7 @@ impl Deframer {
         }
     }
 
-    /// Feed it next, even if with nothing: they may have ended a message.
+    /// Call [`Self::feed`] next, even with no data, since the skipped bytes may have ended a message.
     pub fn skip(&mut self, count: usize) {
         if let State::Rest { left, field: Field::Skipping(field) } = &mut self.state {
             (*left, *field) = (left.saturating_sub(count), field.saturating_sub(count));
@@ -130,7 +130,7 @@ impl Deframer {
         }
     }
 
-    /// A body that is no JSON object is whole only now.
+    /// Call at the end of the body. Reports a body that was plain text, and so had no closing brace.
     pub fn finish(&mut self, mut found: impl FnMut(Piece<'_>)) {
         if let (State::Json { .. }, false) = (std::mem::take(&mut self.state), self.kept.trim_ascii().is_empty()) {
             found(Piece::Start(&self.kept));

@@ -55,7 +55,7 @@ pub enum WatchEnd {
     Client,
     /// By etcd, or refused from the start.
     Cancelled(EtcdError),
-    /// The error is also the call's.
+    /// The whole stream failed with this error.
     StreamFailed(EtcdError),
     ConnectionLost,
 }
@@ -65,7 +65,7 @@ pub enum WatchEnd {
 pub enum Notice {
     /// A reply's header named the member. Reported once per connection.
     Identified(Responder),
-    /// The reply waits for its URLs. Over HTTP/2, no other call does.
+    /// The reply is held until its new URLs are given. Over HTTP/2, other calls go on meanwhile.
     MemberList(ListId, MemberList),
     ListUnchanged(Malformed),
     /// The rest of the connection is relayed blind.

@@ -46,7 +46,7 @@ impl Observer {
         matches!(self, Self::Http2(observer) if observer.can_wait())
     }
 
-    /// Whether closing now would cut nothing but streams, which apps open again. A blind one cannot tell.
+    /// Whether the only open calls are streams, which apps reopen. `None` if calls cannot be observed.
     pub fn is_between_calls(&self) -> Option<bool> {
         match self {
             Self::Blind | Self::Tls(_) => None,

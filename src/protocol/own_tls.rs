@@ -1,4 +1,4 @@
-//! Tells from the record headers of an app's own handshake whether the member turned it away.
+//! Detects from TLS record headers that the member rejected an app's own handshake.
 
 use super::{Flow, Notice, Report, Side, Sides, Tape};
 

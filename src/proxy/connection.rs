@@ -1,4 +1,4 @@
-//! A connection's life: sniff, route, connect, relay.
+//! A connection's life: sniff its protocol, route it, connect, then run the relay or the gateway.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -54,9 +54,9 @@ struct Exchange<'a> {
     naming: Naming<'a>,
     fence: Option<Fence>,
     rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
-    /// Until `ambiguous_address` has been raised.
+    /// The app gave no name. Cleared once the `ambiguous_address` finding has been raised.
     is_nameless: bool,
-    /// Set if the connection's end is no loss, or has been counted as something else.
+    /// Set if the connection's end must not be counted in `connections_lost_total`.
     is_explained: bool,
     /// False where requests are parsed only to be routed.
     counts_calls: bool,
@@ -91,8 +91,8 @@ pub async fn exchange(
         _hello_mark,
     } = upstream;
     let (address, fences) = (connected.address, proxy.settings.fence_leaderless);
-    // With its own TLS, the app would have sent nothing until now. It may have written a newer value elsewhere
-    // since it gave up. An app whose TLS is ended here has indeed sent nothing.
+    // Drop the request of an app that has given up: it may since have written a newer value through another member.
+    // An app whose TLS is ended here sends its request only after this point.
     let starts_with_request = protocol == Protocol::Http1 || protocol == Protocol::Other && !is_http_proxy;
     if starts_with_request && !app.is_encrypted() && app_socket::has_left(app.socket()) {
         proxy.telemetry.refused(Refusal::AppLeft, Some(&address.to_string()));
@@ -146,7 +146,7 @@ pub async fn exchange(
         }
         routed => exchange.relay(app, (first_bytes, observer), connected, (unjudged, routed), &mut recorder).await,
     };
-    // The calls of a short connection are counted when its name comes.
+    // The connection ended before its member's name was known. Its calls are counted once it is.
     if let Some(lookup) = exchange.naming.into_lookup().filter(|_| recorder.awaits_label()) {
         tokio::spawn(async move { recorder.label(Some(lookup.await)) });
     }
@@ -317,7 +317,7 @@ impl Exchange<'_> {
                 let server = Sighting { address: self.at.address, certificate: trusted.chain.leaf(), list: &[] };
                 let responder = discovery.registry.identify(ids, &server);
                 path.sink().label(self.identify(Some(responder)));
-                // Two servers with one certificate can be told apart only now.
+                // If two clusters share a certificate, only the ids in a reply tell them apart.
                 if let Some((_, expected)) = self.listener.filter(|(_, expected)| !expected.is(responder)) {
                     telemetry.finding(Finding::ClusterMismatch, &expected.complaint(self.at.address, Some(responder)));
                     discovery.ask_again(&self.at);

@@ -17,7 +17,7 @@ use crate::telemetry::{Cause, Refusal};
 const GO_AWAY_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_DISCARDED: u64 = 16 * 1024 * 1024;
 
-/// A server that may have the connection's SETTINGS, and none of its calls yet.
+/// A server that has not been checked against the app's `:authority` yet. It has been sent no request.
 pub struct Unjudged {
     /// The address that the app dialled. The target has another if that one failed.
     pub dialled: SocketAddr,
@@ -45,7 +45,7 @@ pub async fn turn_away(app: &mut Link, cause: Cause) {
     send_go_away(app, &format!("etcd-sidecar: {}: {}", cause.label, cause.cause)).await;
 }
 
-/// The same, for a connection that the gateway cannot take over. The client's next connection can be.
+/// The same, for a connection that the gateway cannot take over.
 pub async fn ask_to_reconnect(app: &mut Link) {
     send_go_away(app, "etcd-sidecar: too many frames came before the first request").await;
 }

@@ -1,4 +1,4 @@
-//! Turns what a relay sees into metrics. Until the member has a label the calls wait here, not the app.
+//! Turns a connection's events into metrics. Events are queued until the member's label is known; traffic is not.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::relay::EventSink;
 use crate::telemetry::activity::Caller;
 use crate::telemetry::{ConnectionSeries, Handshake, Loss, MemberLabel, Path, Telemetry};
 
-/// Past this, calls are counted under the address.
+/// With this many events queued, the member's address is used as its label.
 const MAX_WAITING: usize = 4096;
 
 pub struct Recorder {
@@ -22,7 +22,7 @@ pub struct Recorder {
     backlog: Option<Box<Backlog>>,
 }
 
-/// What is the same throughout.
+/// The facts that do not change during a connection.
 pub struct Connection {
     pub address: SocketAddr,
     pub caller: Arc<Caller>,
@@ -53,7 +53,7 @@ impl Recorder {
         Self { telemetry, connection, calls: None, backlog: None }
     }
 
-    /// Counts what has waited, and all that follows, under `label`. With `None`, what follows waits.
+    /// Records the queued events, and all later ones, under `label`. With `None`, later events are queued.
     pub fn label(&mut self, label: Option<MemberLabel>) {
         let Some(label) = label else {
             self.backlog.get_or_insert_default();
@@ -119,7 +119,7 @@ impl EventSink for Recorder {
 
     fn wants_keys(&mut self) -> bool {
         let has_subscribers = self.telemetry.activity.has_subscribers();
-        // Now, since the app may be gone by the time that its call is told of.
+        // Look the uid up now: the app's socket may be gone when the call is published.
         if has_subscribers {
             self.connection.caller.uid();
         }

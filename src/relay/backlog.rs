@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 
 use crate::net::Pipe;
 
-/// Past this, in all backlogs together, no more is read than its receiver will take.
+/// Once all backlogs together hold this much, a connection reads only what its receiver can take at once.
 const SHARED_LIMIT: usize = 4 * 1024 * 1024;
 
 static TOTAL: AtomicUsize = AtomicUsize::new(0);
@@ -16,19 +16,19 @@ static PEAK: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Default)]
 pub struct Backlog {
-    /// Its bytes go first. Never empty.
+    /// Spliced bytes, which are sent before `buffer`. An empty pipe goes back to the pool.
     pipe: Option<Pipe>,
-    /// From `sent` on.
+    /// The bytes from `sent` on are still to be written.
     buffer: Vec<u8>,
     sent: usize,
-    /// Its part of [`TOTAL`].
+    /// This backlog's share of [`TOTAL`].
     counted: usize,
 }
 
 /// The bytes in all backlogs.
 pub struct Totals {
     pub now: usize,
-    /// Since the last look.
+    /// The highest total since the last call of [`Backlog::totals`].
     pub peak: usize,
 }
 
@@ -56,7 +56,7 @@ impl Backlog {
         self.count();
     }
 
-    /// Has `fill` add to the pipe. `None` if there is none to be had.
+    /// Calls `fill` with the pipe. `None` if no pipe is free, or if buffered bytes must go first.
     pub fn fill_pipe<T>(&mut self, fill: impl FnOnce(&mut Pipe) -> T) -> Option<T> {
         self.piped()?;
         let mut pipe = self.pipe.take().or_else(Pipe::take)?;

@@ -8,7 +8,7 @@ use crate::protocol::{Malformed, Side, Sides};
 use crate::telemetry::Failure;
 use crate::tls::Fault;
 
-/// A member that closes later than this is not turning the certificate down.
+/// A member that closes silently within this time is taken to have rejected the client certificate.
 const HANDSHAKE_WINDOW: Duration = Duration::from_secs(2);
 /// How long replies may still come after the app has closed, or the member's socket has failed.
 const GRACE: Duration = Duration::from_secs(1);
@@ -18,11 +18,11 @@ pub enum CloseReason {
     Closed,
     /// These bytes start a proxy request that belongs to another upstream.
     Diverted(Vec<u8>),
-    /// By the member, without a byte or an alert.
+    /// The member closed right after the handshake, and sent neither data nor an alert.
     ClosedAfterHandshake,
-    /// Between calls, because a key that cannot be changed is near its usage limit.
+    /// Closed between calls, because a TLS key that cannot be updated is near its usage limit.
     KeyNearLimit,
-    /// At that limit, with calls in flight.
+    /// The key reached that limit while calls were in flight.
     KeyExhausted,
     Failed(Side, Fault),
     Malformed(Malformed),
@@ -39,7 +39,7 @@ pub enum Stage {
     Open,
     /// The sender has closed, and the observer may still hold bytes.
     Draining,
-    /// The receiver is being told.
+    /// The close is being passed on to the receiver.
     Closing,
     Done,
 }
@@ -59,7 +59,7 @@ pub struct Lifecycle {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Tick {
     pub again: bool,
-    /// An app that half-closed has had a moment for its replies; a hung member must not hide its calls.
+    /// The app closed over a second ago. Count its open calls now, since a hung member would never end them.
     pub abandon_calls: bool,
 }
 
@@ -129,14 +129,14 @@ impl Lifecycle {
         }
     }
 
-    /// `errors` are the sockets' pending ones. Only they tell of a reset while a direction is not being read.
+    /// `errors` holds each socket's SO_ERROR, the only sign of a reset while that socket is not being read.
     pub fn tick(
         &mut self,
         path_state: PathState,
         errors: Sides<Option<io::Error>>,
         now: Instant,
     ) -> Result<Tick, CloseReason> {
-        // The member's last words may be stuck behind an app that is itself waiting to be read.
+        // Stop waiting for the member's last bytes: the app may be blocked in a write, and never read them.
         if let Some((fault, _)) = self.member_fault.take_if(|(_, at)| now >= *at + GRACE) {
             return Err(CloseReason::Failed(Side::Member, fault));
         }

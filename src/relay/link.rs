@@ -1,4 +1,4 @@
-//! One socket, and the cheapest way that it has of reading and writing.
+//! One socket, plain or with TLS, and its read, write and splice operations.
 
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
@@ -17,7 +17,7 @@ use crate::tls::{Fault, KernelTls, KeyState, Session, UserTls};
 
 /// Room for a reply's headers and a full frame of the default size.
 const MAX_HELD: usize = 20 * 1024;
-/// The least that is read, however little room there is.
+/// The smallest read, even when the receiving socket has no room.
 const MIN_READ: usize = 4096;
 
 pub struct Link {
@@ -30,7 +30,7 @@ pub struct Link {
     closing: bool,
 }
 
-/// What lies between the plaintext and the socket.
+/// How the plaintext is encrypted, if at all.
 enum Layer {
     Plain { splices: bool },
     UserTls(Box<UserTls>),
@@ -38,11 +38,11 @@ enum Layer {
 }
 
 pub(super) enum Spliced {
-    /// `may_go_on` unless the source is known to have no more, or the pipe no room.
+    /// `may_go_on` is false if the source is known to be empty, or the pipe full.
     Moved { count: usize, may_go_on: bool },
-    /// The source is empty or the pipe is full, and only an empty pipe can tell which.
+    /// EAGAIN: the source is empty or the pipe is full. Flush the pipe to find out which.
     NeedsFlush,
-    /// For a TLS control record, the end, bytes that must go first, or want of a pipe.
+    /// Use a normal read: a TLS control record or EOF is next, buffered bytes must go first, or no pipe is free.
     NeedsRead,
 }
 
@@ -83,7 +83,7 @@ impl Link {
         &mut self.socket
     }
 
-    /// Writes a few bytes of the sidecar's own.
+    /// Writes and flushes a short message from the sidecar itself, such as a GOAWAY.
     pub async fn write(&mut self, bytes: &[u8]) -> Result<(), Fault> {
         self.send(bytes, &mut Vec::new())?;
         self.flush().await
@@ -135,13 +135,13 @@ impl Link {
     pub(super) fn read_limit(&self, cx: &mut Context<'_>, sink: &Self) -> usize {
         match Backlog::is_over_limit() {
             false => usize::MAX,
-            // Asking costs a system call.
+            // `room` costs a system call, so skip it while there is nothing to read.
             true if self.socket.poll_read_ready(cx).is_pending() => MIN_READ,
             true => sink.room().max(MIN_READ),
         }
     }
 
-    /// What the socket will take after the pipe's bytes.
+    /// The free space in the send buffer, less the bytes that wait in the pipe.
     fn room(&self) -> usize {
         room_to_send(&self.socket).saturating_sub(self.backlog.piped().unwrap_or(0))
     }
@@ -189,7 +189,7 @@ impl Link {
                         0 if tls.is_inside_record() => {
                             return Poll::Ready(Err(Fault::Io(io::ErrorKind::UnexpectedEof.into())));
                         }
-                        // Go's clients, too, take a FIN between records for the end.
+                        // Like Go's TLS, treat a FIN between records as a clean end.
                         0 => break,
                         length => opened = tls.open(&mut wire[..start + length]),
                     }
@@ -226,7 +226,7 @@ impl Link {
     pub(super) fn send(&mut self, data: &[u8], sealed: &mut Vec<u8>) -> Result<(), Fault> {
         let mut wire = data;
         if let Layer::UserTls(tls) = &mut self.layer {
-            // One record for both costs the peer less than two.
+            // Seal the held bytes and `data` together, since one record is cheaper for the peer than two.
             let length = if self.held.is_empty() {
                 tls.seal(data, sealed)?
             } else {
@@ -316,7 +316,7 @@ impl Link {
         }
         ready!(self.poll_flush(cx))?;
         match &mut self.layer {
-            // A FIN could overtake records that the kernel has yet to push, and close_notify says it all.
+            // Send no FIN: it could overtake records that the kernel has queued, and close_notify is enough.
             Layer::KernelTls(_) => {}
             Layer::Plain { .. } | Layer::UserTls(_) => SockRef::from(&self.socket).shutdown(Shutdown::Write)?,
         }

@@ -16,7 +16,7 @@ use crate::protocol::{FirstCall, Flow, ListId, Observer, Report, Side, Sides, Ta
 use crate::telemetry::Path;
 use crate::tls::{Fault, KeyState};
 
-/// The bytes after which other connections get their turn.
+/// A connection yields to the others after moving this many bytes.
 const TURN: usize = 64 * 1024;
 /// Each round counts as at least this many bytes of a turn.
 const ROUND: usize = 1024;
@@ -48,7 +48,7 @@ struct Lane {
     /// The observer must be fed again before anything more is read.
     paused: bool,
     strategy: ReadStrategy,
-    /// More may be at hand for the pipe, so the next step does not flush it.
+    /// More bytes may be ready to splice, so the next step does not flush the pipe.
     is_gathering: bool,
 }
 
@@ -135,7 +135,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.spent = 0;
         while self.spent < TURN {
             self.spent += ROUND;
-            // After the writes, so that counting adds nothing to a call's latency.
+            // Events are published after the writes, so that metrics add nothing to a call's latency.
             if let Some(notice) = self.sink.publish(&mut self.report.events) {
                 return Poll::Ready(Progress::Notice(notice));
             }
@@ -262,7 +262,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.note_arrival(Side::App, input.len());
         let Some(first_call) = &mut self.first_call else { return Poll::Pending };
         self.lanes.app.unread = first_call.push(input);
-        // At the end of the stream the headers are not whole, so what is held makes no call.
+        // The app closed inside its first headers. The held bytes are no request, so they may pass.
         if let Some(first_call) = self.first_call.take_if(|_| input.is_empty()) {
             self.lanes.app.unread.extend(first_call.into_held());
         }

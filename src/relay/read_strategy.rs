@@ -1,17 +1,17 @@
-//! How to take the next bytes where they could be spliced. Small calls are read whole. In a run of
-//! large payloads, only what lies between those is read.
+//! Chooses between read and splice for the next bytes. Small calls are read whole. In a run of
+//! large payloads, the payloads are spliced and only the framing between them is read.
 
 /// A payload this long starts a run.
 const LARGE: usize = 8 * 1024;
 /// Below this, a splice costs more than a copy.
 const MIN_SPLICE: usize = 2048;
-/// A hundred small calls, and 3% of a reply of 1 MiB.
+/// Large enough for a hundred small calls, yet it copies only 3% of a 1 MiB reply.
 pub const FULL_READ: usize = 32 * 1024;
 /// An HTTP/2 frame's head, or a chunk's.
 const HEAD_READ: usize = 9;
 /// The small frames between two large messages.
 const GAP_READ: usize = 256;
-/// Where those frames cannot be seen, each of their TLS records is a splice.
+/// How many small splices end a run. With no observer, each small frame's TLS record is one splice.
 const GAP_SPLICES: u8 = 6;
 
 #[derive(Clone, Copy, Default)]
@@ -43,7 +43,7 @@ impl ReadStrategy {
         }
     }
 
-    /// After bytes whose longest payload was `longest`, with `opaque` to come.
+    /// `longest` is the longest payload in the bytes just read, and `opaque` is as in [`Self::next`].
     pub fn after_read(self, longest: usize, opaque: usize) -> Self {
         self.after(longest >= LARGE || is_known_payload(opaque), 1)
     }

@@ -1,4 +1,4 @@
-//! The buffers of whichever connection is running on this thread.
+//! Per-thread buffers, lent to the connection that is being polled, so that idle connections hold none.
 
 use std::cell::RefCell;
 

@@ -1,4 +1,5 @@
-//! How much one key may encrypt. The kernel never watches that, and with TLS 1.2 rustls closes in mid-call.
+//! Tracks how much a TLS key has encrypted. Kernel TLS enforces no limit, and with TLS 1.2 rustls would close in mid-
+//! call.
 
 use std::sync::LazyLock;
 
@@ -32,7 +33,7 @@ pub struct KeyUsage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum KeyState {
     Fresh,
-    /// The last eighth is left to find a good moment in.
+    /// An eighth or less is left. The connection is closed at the next moment with no call in flight.
     NearLimit,
     Exhausted,
 }

@@ -4,7 +4,7 @@ use bytes::{Buf, Bytes, BytesMut};
 
 use super::{BadRequest, MAX_DEPTH};
 
-/// Of JSON text. etcd takes 1.5 MiB by default, which is 2 MiB in base64.
+/// The largest request that the gateway reads. etcd takes 1.5 MiB by default, which is 2 MiB in base64.
 pub const MAX_REQUEST: usize = 32 * 1024 * 1024;
 /// Fields and list items. Once parsed, each takes some hundred bytes, however short its text.
 const MAX_ITEMS: usize = 200_000;

@@ -15,14 +15,14 @@ pub fn write(descriptor: MessageDescriptor, bytes: &[u8], json: &mut Vec<u8>) ->
     serde_json::to_writer(json, &Encoded { descriptor: &descriptor, bytes, depth: 0 })
 }
 
-/// Is decoded as it is written.
+/// A protobuf message that is decoded only while it is being serialised.
 struct Encoded<'a> {
     descriptor: &'a MessageDescriptor,
     bytes: &'a [u8],
     depth: usize,
 }
 
-/// Messages come first, since the header must.
+/// Nested messages are written first, so that `header` starts the JSON, as it does in etcd's.
 #[derive(Serialize)]
 struct Fields<'a> {
     #[serde(flatten, serialize_with = "by_name")]

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::MAX_REQUEST;
 
-/// A complaint may quote a value of any length.
+/// Error messages are truncated to this, since they may quote a value of any length.
 const MAX_COMPLAINT: usize = 300;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

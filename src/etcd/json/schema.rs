@@ -30,7 +30,7 @@ impl Signature {
         self.0.is_server_streaming()
     }
 
-    /// From an object that [`super::Objects`] has found, and so has measured, to protobuf.
+    /// Converts a JSON object to protobuf. It must come from [`super::Objects`], which enforces the limits.
     pub fn request(&self, object: &[u8]) -> Result<Vec<u8>, BadRequest> {
         request::encode(self.0.input(), object)
     }

@@ -2,5 +2,5 @@
 
 use crate::etcd::Member;
 
-/// Is shown each member in turn, and answers with its new client URLs.
+/// Called with each member in turn. Returns that member's new client URLs.
 pub type Editor<'a> = dyn FnMut(Member) -> Vec<String> + 'a;

@@ -66,7 +66,7 @@ impl ErrorCode {
 }
 
 impl Error {
-    /// An error only if the member is gone.
+    /// The reply for this error. Fails if the member is gone, since the app must then get a reset.
     pub fn reply(self) -> Result<Reply, CallError> {
         match self {
             Self::V2 { code, cause, header } => {
@@ -91,7 +91,7 @@ impl From<CallError> for Error {
 pub fn with_headers(mut reply: Reply, header: ResponseHeader) -> Reply {
     let headers = reply.headers_mut();
     let cluster = HeaderValue::try_from(ClusterId(header.cluster_id).to_string());
-    // A client that is given an id compares it with the last.
+    // Clients compare the id with the previous one, so an unknown id is left out and not sent as 0.
     if let Some(cluster) = cluster.ok().filter(|_| header.cluster_id != 0) {
         headers.insert("x-etcd-cluster-id", cluster);
     }

@@ -26,7 +26,7 @@ impl Login {
             .ok_or_else(|| ErrorCode::Unauthorized.because("the Authorization header is not Basic auth"))?;
         let as_user = match backend.unary(&request).await {
             Ok(reply) => backend.with_token(reply.token.try_into().map_err(CallError::broken)?),
-            // As in v2, a password is ignored while auth is off. That may change, so it is not kept.
+            // As in v2, a password is ignored while auth is off. This is not cached, since auth may be turned on.
             Err(CallError::Status { message, .. }) if message.ends_with("authentication is not enabled") => {
                 return Ok(backend.clone());
             }

@@ -1,4 +1,4 @@
-//! The tree that `/` makes of flat keys.
+//! Builds v2's tree of folders from v3's flat keys, by splitting them at `/`.
 
 use std::collections::BTreeMap;
 

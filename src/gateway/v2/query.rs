@@ -61,7 +61,7 @@ pub fn past_folder(folder: &[u8]) -> Vec<u8> {
     [folder, b"0"].concat()
 }
 
-/// As v2 does, to a key as to a file's path.
+/// Normalises a key like a file path, as v2 does.
 fn clean(path: &[u8]) -> Vec<u8> {
     let mut names = vec![&b""[..]];
     for name in path.split(|byte| *byte == b'/') {

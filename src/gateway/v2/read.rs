@@ -13,13 +13,13 @@ use crate::gateway::call::Backend;
 use crate::gateway::reply::{Reply, convert};
 
 const PAGE: i64 = 1000;
-/// Of the reads that fetch a listing's values.
+/// How many range reads may fetch a listing's values at once.
 const CONCURRENT_READS: usize = 8;
 
 struct Reader<'a> {
     query: &'a Query,
     backend: &'a Backend,
-    /// Of the first reply. Every later read is at its revision.
+    /// The first reply's header. Every later read uses its revision.
     header: ResponseHeader,
     size: usize,
 }

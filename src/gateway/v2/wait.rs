@@ -21,9 +21,9 @@ use crate::protocol::Code;
 pub struct Waiter(Mutex<Option<Watch>>);
 
 struct Watch {
-    /// Its index is the next that is wanted.
+    /// Its `wait_index` is the next index to deliver.
     query: Query,
-    /// Of the user that made it. No other may read on.
+    /// The token that created the watch. A request with another token must not reuse it.
     token: Option<HeaderValue>,
     replies: Replies,
     /// Of the last reply that had a revision.
@@ -52,7 +52,7 @@ impl Waiter {
             }
         };
         let event = watch.next().await?;
-        // Not the member's newest, so that a client that goes on from the header misses nothing either.
+        // Report the event's revision and not the member's newest, for clients that resume from `X-Etcd-Index`.
         let header = ResponseHeader { revision: event.kv.mod_revision, ..watch.header };
         if watch.has_another_at(header.revision).await? {
             return Err(ErrorCode::IndexCleared
@@ -76,7 +76,7 @@ impl Watch {
         }
     }
 
-    /// An index has room for one event.
+    /// Whether `revision` has a second matching event. v2 can report only one for each index.
     async fn has_another_at(&mut self, revision: i64) -> Result<bool, Error> {
         loop {
             match self.unread.front() {

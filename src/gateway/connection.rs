@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 
 use super::app_stream::{AppStream, Opening};
 use super::call::Backend;
+use super::child::Child;
 use super::events::Events;
 use super::forward::{Dialer, Forwarder};
 use super::session::Session;
@@ -21,13 +21,17 @@ use crate::relay::{CloseReason, DataPath, EventSink, Link, LinkStatus, Progress}
 use crate::telemetry::Path;
 use crate::tls::Fault;
 
+/// How often the server and the client may wake each other before other connections get their turn.
+const MAX_ROUNDS: usize = 4;
+
 /// Dropping it closes the member's connection, which cancels every call.
 pub struct Gateway<'a, S> {
     sink: &'a mut S,
     session: Arc<Session<'a>>,
-    server: Fuse<BoxFuture<'a, CloseReason>>,
+    server: Child<'a, CloseReason>,
     /// Drives the gRPC connection to the member.
-    client: Fuse<BoxFuture<'static, ()>>,
+    client: Child<'static, ()>,
+    is_http2: bool,
     links: Sides<Arc<LinkStatus>>,
     first_closed: Option<Side>,
     /// Set while the last events are being published.
@@ -55,17 +59,15 @@ impl<'a, S: EventSink> Gateway<'a, S> {
             true => async move { http2::serve(app, &shared).await }.boxed(),
             false => async move { http1::serve(app, &shared).await }.boxed(),
         };
-        let (server, client) = (server.fuse(), client.boxed().fuse());
-        Ok(Self { sink, session, server, client, links, first_closed: None, close_reason: None })
+        let (server, client) = (Child::new(server), Child::new(client.boxed()));
+        Ok(Self { sink, session, server, client, is_http2, links, first_closed: None, close_reason: None })
     }
 
     /// Returns a reason once the connection must end.
     fn drive(&mut self, cx: &mut Context<'_>) -> Option<CloseReason> {
-        let Sides { app, member } = &self.links;
         self.session.events.set_wants_keys(self.sink.wants_keys());
-        // The member comes first, so that its replies reach the app in this same poll.
-        _ = self.client.poll_unpin(cx);
-        let served = self.server.poll_unpin(cx);
+        let served = self.poll_connections(cx);
+        let Sides { app, member } = &self.links;
         let traffic = app.take_traffic();
         for (from, count) in [(Side::App, traffic.read), (Side::Member, traffic.written)] {
             if count > 0 {
@@ -75,7 +77,7 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         if let Some(rtt) = member.take_traffic().rtt {
             self.sink.rtt(rtt);
         }
-        let member_failed = self.client.is_terminated() && (member.fault().is_some() || member.ended_without_data());
+        let member_failed = self.client.is_finished() && (member.fault().is_some() || member.ended_without_data());
         let key_is_near_limit = app.key_is_near_limit() || member.key_is_near_limit();
         match (app.fault(), served) {
             (Some(Fault::KeyUsageLimit), _) => Some(CloseReason::KeyExhausted),
@@ -87,6 +89,25 @@ impl<'a, S: EventSink> Gateway<'a, S> {
             }
             _ => None,
         }
+    }
+
+    fn poll_connections(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+        self.client.unpark();
+        self.server.unpark();
+        for _ in 0..MAX_ROUNDS {
+            // The servers get no wake-up when the member closes or sends GOAWAY: they look for it when polled.
+            if self.client.poll_if_woken().is_some_and(|client| client.is_ready() || self.is_http2) {
+                self.server.wake();
+            }
+            match self.server.poll_if_woken() {
+                Some(Poll::Ready(reason)) => return Poll::Ready(reason),
+                Some(Poll::Pending) => {}
+                None => break,
+            }
+        }
+        self.client.park(cx);
+        self.server.park(cx);
+        Poll::Pending
     }
 
     fn end(&mut self, reason: CloseReason) {

@@ -30,7 +30,7 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
     builder.header_read_timeout(None).auto_date_header(false).preserve_header_case(true).title_case_headers(true);
     let mut server = builder.serve_connection(TokioIo::new(app), service);
     let (mut is_closing, mut diverts) = (false, false);
-    // Both conditions change only while this task runs, so they need no waker.
+    // Neither condition needs a waker: this future is polled after its own reads and writes, and when the member closes.
     let served = poll_fn(|cx| {
         let served = server.poll_unpin(cx);
         if served.is_ready() || is_closing {

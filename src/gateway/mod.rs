@@ -6,6 +6,7 @@
 mod app_stream;
 mod body;
 mod call;
+mod child;
 mod connection;
 mod events;
 mod forward;

@@ -17,7 +17,7 @@ mod gateway;
 
 mod routing;
 
-mod cluster;
+mod membership;
 
 mod client;
 

@@ -128,7 +128,7 @@ fn accepts_gzip(request: &Request<Incoming>) -> bool {
 }
 
 fn members(proxy: &Proxy) -> String {
-    let rows: Vec<_> = proxy.discovery.registry.listings().into_iter().map(MemberRow::from).collect();
+    let rows: Vec<_> = proxy.listings().into_iter().map(MemberRow::from).collect();
     pretty(&serde_json::json!({ "members": rows }))
 }
 

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use crate::cluster::Listing;
 use crate::config::Published;
+use crate::membership::Listing;
 use crate::proxy::Proxy;
 use crate::telemetry::{Counted, printable};
 
@@ -35,9 +35,9 @@ impl Status {
     pub fn of(proxy: &Proxy, is_captured: bool) -> Self {
         Self {
             settings: Published::of(&proxy.settings),
-            ktls_enabled: proxy.telemetry.ktls_enabled(),
+            ktls_enabled: proxy.membership.connector.ktls,
             is_captured,
-            members: proxy.discovery.registry.listings(),
+            members: proxy.listings(),
             counted: proxy.telemetry.counted(),
         }
     }

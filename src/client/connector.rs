@@ -37,8 +37,9 @@ pub struct Connector {
     pub settings: ClusterSettings,
     /// For each of TCP, TLS and a call.
     pub timeout: Duration,
+    /// Whether the kernel may encrypt.
+    pub ktls: bool,
     sessions: Mutex<Sessions>,
-    ktls: bool,
 }
 
 /// An address, the name to ask it for, and the names that its server may prove.

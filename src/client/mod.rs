@@ -5,6 +5,7 @@ mod channel;
 mod channels;
 mod connector;
 mod names;
+pub mod probe;
 mod sessions;
 
 pub use call::{CallError, Replies};

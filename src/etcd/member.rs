@@ -55,11 +55,6 @@ macro_rules! id {
         #[serde(transparent)]
         pub struct $name(pub u64);
 
-        impl $name {
-            /// What kine, etcd's grpc-proxy and `/v2/machines` give for an id.
-            pub const NONE: Self = Self(0);
-        }
-
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 write!(f, "{:x}", self.0)
@@ -70,6 +65,11 @@ macro_rules! id {
 
 id!(MemberId);
 id!(ClusterId);
+
+impl MemberId {
+    /// In a list whose server gives no ids, as kine, etcd's grpc-proxy and `/v2/machines` do.
+    pub const NONE: Self = Self(0);
+}
 
 fn parse_all(urls: &[String]) -> Vec<HostPort> {
     urls.iter().take(MAX_URLS).filter_map(|url| HostPort::from_url(url)).collect()

@@ -58,7 +58,7 @@ methods! {
         Hash = "maintenance/hash",
         HashKV = "maintenance/hashkv",
         Snapshot = "maintenance/snapshot",
-        MoveLeader = "maintenance/transfer-leadership",
+        MoveLeader = "maintenance/transfer-leader_watch",
         Downgrade = "maintenance/downgrade",
     }
     "v3lockpb.Lock" {

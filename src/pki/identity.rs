@@ -142,14 +142,3 @@ impl KeyPair {
         Ok(Self { certified: Arc::new(certified), chain, leaf_came_first: position == 0 })
     }
 }
-
-#[cfg(test)]
-impl Identity {
-    pub fn self_signed() -> Self {
-        let made = rcgen::generate_simple_self_signed([]).unwrap();
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
-        let file = IdentityFile::read("", file.path()).unwrap();
-        Contents { name: "".into(), cacert: file.clone(), pair: Some([file.clone(), file]) }.parse().unwrap()
-    }
-}

@@ -60,7 +60,7 @@ async fn answer(
     let (mut connection, shown) = server
         .connection(member.certificate(), dialled, member.alpn.clone())
         .map_err(|error| failed(&Fault::Tls(error)))?;
-    let in_kernel = proxy.telemetry.ktls_enabled() && attach_kernel_tls(app.socket()).is_ok();
+    let in_kernel = proxy.membership.connector.ktls && attach_kernel_tls(app.socket()).is_ok();
     let timeout = proxy.settings.connect_timeout;
     let handshake = time::timeout(timeout, handshake::complete(app.socket_mut(), &mut connection, bytes, |_| {})).await;
     let is_shown = |name: &str| {

@@ -9,16 +9,17 @@ use parking_lot::Mutex;
 use super::capacity::Capacity;
 use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
-use crate::cluster::{AliasStore, Discovery, Leadership};
 use crate::config::RunSettings;
-use crate::routing::{Balancer, Locator, Router, UrlChooser};
+use crate::membership::{LeaderWatch, Listing, Membership};
+use crate::routing::{Aliases, Balancer, Locator, Router, UrlChooser};
 use crate::telemetry::{Failure, Finding, Reason, Telemetry, TlsReason};
 use crate::tls::AppServer;
 
 pub struct Proxy {
     pub settings: Arc<RunSettings>,
     pub telemetry: Arc<Telemetry>,
-    pub discovery: Arc<Discovery>,
+    pub membership: Arc<Membership>,
+    pub aliases: Arc<Aliases>,
     pub capacity: Capacity,
     /// Set if apps' TLS is ended here.
     pub(super) app_server: Option<AppServer>,
@@ -27,7 +28,7 @@ pub struct Proxy {
     pub(super) policy: Policy,
     pub(super) router: Arc<Router>,
     pub(super) balancer: Arc<Balancer>,
-    pub(super) leadership: Arc<Leadership>,
+    pub(super) leader_watch: Arc<LeaderWatch>,
     pub(super) locator: Locator,
     pub(super) urls: UrlChooser,
     pub(super) v2_check: V2Check,
@@ -37,31 +38,38 @@ impl Proxy {
     pub fn new(
         settings: Arc<RunSettings>,
         telemetry: Arc<Telemetry>,
-        discovery: Arc<Discovery>,
-        aliases: Arc<AliasStore>,
+        membership: Arc<Membership>,
+        aliases: Arc<Aliases>,
         app_server: Option<AppServer>,
     ) -> Arc<Self> {
         let capture = (!settings.no_capture).then(|| Monitor::new(settings.capture.clone()));
-        let router = Router::new(discovery.clone());
+        let router = Router::new(membership.clone());
         Arc::new(Self {
             capacity: Capacity::new(settings.max_connections),
             policy: Policy::new(&settings.capture),
-            balancer: Balancer::new(router.clone(), telemetry.clone()),
+            balancer: Balancer::new(router.clone(), aliases.clone(), telemetry.clone()),
             router,
-            leadership: Leadership::new(discovery.clone(), telemetry.clone(), settings.fence_leaderless),
-            locator: Locator::new(discovery.clone(), telemetry.clone()),
-            urls: UrlChooser { discovery: discovery.clone(), aliases, telemetry: telemetry.clone(), capture },
-            v2_check: V2Check::new(discovery.clone(), telemetry.clone()),
+            leader_watch: LeaderWatch::new(membership.clone(), telemetry.clone(), settings.fence_leaderless),
+            locator: Locator::new(membership.clone(), telemetry.clone()),
+            urls: UrlChooser {
+                membership: membership.clone(),
+                aliases: aliases.clone(),
+                listener: settings.listen.first().copied(),
+                telemetry: telemetry.clone(),
+                capture,
+            },
+            aliases,
+            v2_check: V2Check::new(membership.clone(), telemetry.clone()),
             app_server,
             last_app_handshake: Mutex::default(),
             settings,
             telemetry,
-            discovery,
+            membership,
         })
     }
 
     pub(super) fn count_failure(&self, address: SocketAddr, failure: &Failure) {
-        self.telemetry.failure(&self.discovery.registry.label_at(address), &address.to_string(), failure);
+        self.telemetry.failure(&self.membership.snapshot().label_at(address), &address.to_string(), failure);
         if failure.reason == Reason::Tls(TlsReason::OtherCluster) {
             self.telemetry.finding(Finding::ClusterMismatch, &failure.detail);
         }
@@ -75,6 +83,10 @@ impl Proxy {
 
     /// Whether `--listen` or an alias is at this address.
     pub(super) fn listens_at(&self, address: SocketAddr) -> bool {
-        self.settings.listen.contains(&address) || self.discovery.registry.alias_at(address).is_some()
+        self.settings.listen.contains(&address) || self.aliases.at(address).is_some()
+    }
+
+    pub fn listings(&self) -> Vec<Listing> {
+        self.membership.snapshot().listings(|member| self.aliases.address_of(member))
     }
 }

@@ -11,12 +11,12 @@ use tokio::time::sleep;
 use super::Proxy;
 use super::first_call::Unjudged;
 use crate::client::{Connected, Target, Verified};
-use crate::cluster::{Cluster, ClusterKey};
 use crate::etcd::Member;
+use crate::membership::ClusterKey;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::pki::Trusted;
 use crate::protocol::Protocol;
-use crate::routing::{Candidate, Expected, Intent};
+use crate::routing::{Candidate, DefaultCluster, Expected, Intent};
 use crate::telemetry::{Failure, MemberLabel, Refusal};
 
 /// How long an address has to answer before the next is dialled as well. Go's dialler waits as long.
@@ -56,7 +56,7 @@ pub struct Route<'a> {
     proxy: &'a Proxy,
     destination: Destination,
     /// Behind a listener.
-    cluster: Option<Arc<Cluster>>,
+    cluster: Option<ClusterKey>,
     /// Behind an alias.
     member: Option<Box<Member>>,
     /// The one that the app gave.
@@ -84,7 +84,7 @@ impl<'a> Route<'a> {
 
     /// Opens a TCP connection for the next step to use. `None` if every address failed.
     pub async fn dial(&mut self) -> Option<()> {
-        let connector = &self.proxy.discovery.connector;
+        let connector = &self.proxy.membership.connector;
         let (mut racing, mut unanswered, mut has_more) = (FuturesUnordered::new(), Vec::new(), true);
         while self.dialled.is_none() {
             let next = async {
@@ -141,7 +141,8 @@ impl<'a> Route<'a> {
         takes_http1: bool,
     ) -> Option<(Upstream, Verified)> {
         self.name = name.map(str::to_owned);
-        let (discovery, translates) = (&self.proxy.discovery, takes_http1 && !self.proxy.settings.translate.is_empty());
+        let (membership, translates) =
+            (&self.proxy.membership, takes_http1 && !self.proxy.settings.translate.is_empty());
         let alpn = if translates { &Protocol::Http2.alpn() } else { alpn };
         loop {
             self.dial().await?;
@@ -156,7 +157,7 @@ impl<'a> Route<'a> {
             };
             let trusted = Some((server.trusted.clone(), server.handshake_duration));
             let is_nameless = target.at.name.is_none() && matches!(self.destination, Destination::Address(_));
-            let is_default = |name: &String| discovery.registry.names_at(target.at.address).first() == Some(name);
+            let is_default = |name: &String| membership.names_at(target.at.address).first() == Some(name);
             let name = target.at.name.clone().filter(|name| !is_default(name));
             let protocol = if translates { Protocol::Http1 } else { Protocol::negotiated(server.alpn.as_deref()) };
             let unjudged = match self.destination {
@@ -181,8 +182,8 @@ impl<'a> Route<'a> {
         target: &Target,
         alpn: &[Vec<u8>],
     ) -> Result<(Connected, Verified), Failure> {
-        let Proxy { discovery, router, .. } = self.proxy;
-        let (connected, server) = discovery.connector.handshake_for_app(dialled, target, alpn.to_vec()).await?;
+        let Proxy { membership, router, .. } = self.proxy;
+        let (connected, server) = membership.connector.handshake_for_app(dialled, target, alpn.to_vec()).await?;
         let candidate = Candidate { target, server: &server };
         if self.awaits_name { router.admit_for_now(candidate) } else { router.admit(intent, candidate).await }?;
         Ok((connected, server))
@@ -192,7 +193,7 @@ impl<'a> Route<'a> {
     pub fn refuse_loop(&self, random: Option<[u8; 32]>) -> Option<()> {
         let (Some(random), Destination::Address(address)) = (random, &self.destination) else { return Some(()) };
         let signatures = [Signature::OwnHello(random), Signature::AppHello(random, *address)];
-        let loops = &self.proxy.discovery.connector.dialer.loops;
+        let loops = &self.proxy.membership.connector.dialer.loops;
         if signatures.into_iter().any(|signature| loops.is_loop(signature, || true)) {
             self.proxy.telemetry.refused(Refusal::Loop, None);
             return None;
@@ -204,7 +205,7 @@ impl<'a> Route<'a> {
     pub async fn pass_through(mut self, name: Option<String>, random: Option<[u8; 32]>) -> Option<Upstream> {
         self.refuse_loop(random)?;
         self.name = name;
-        let loops = &self.proxy.discovery.connector.dialer.loops;
+        let loops = &self.proxy.membership.connector.dialer.loops;
         self.dial().await?;
         let dialled = *self.dialled.take()?;
         let mark = random.map(|random| loops.mark(Signature::AppHello(random, dialled.address)).into());
@@ -213,7 +214,6 @@ impl<'a> Route<'a> {
 
     async fn next_address(&mut self, unanswered: &[NamedAddress]) -> Option<NamedAddress> {
         let (proxy, used) = (self.proxy, [&self.tried, unanswered].concat());
-        let registry = &proxy.discovery.registry;
         let first_unused =
             |addresses: &[SocketAddr]| addresses.iter().map(|at| (*at).into()).find(|at| !used.contains(at));
         match self.destination {
@@ -223,19 +223,20 @@ impl<'a> Route<'a> {
             },
             Destination::Host(_, ref addresses) => first_unused(addresses),
             Destination::Listener(address) if proxy.settings.listen.contains(&address) => {
-                let home = proxy.balancer.home().await;
-                self.cluster = home.map(|home| registry.get_or_add(home));
-                proxy.balancer.pick(home, &used).await
+                let cluster = proxy.balancer.default_cluster().await;
+                self.cluster = cluster.and_then(DefaultCluster::key);
+                proxy.balancer.pick(cluster, &used).await
             }
             Destination::Listener(alias) if used.is_empty() => {
                 // If --endpoints have moved on to another cluster, this withdraws the alias.
-                if !proxy.settings.listen.is_empty() && registry.home() == Some(registry.alias_at(alias)?.0.key) {
-                    proxy.balancer.home().await;
+                let is_default = |key| proxy.aliases.default_cluster() == Some(DefaultCluster::WithIds(key));
+                if !proxy.settings.listen.is_empty() && proxy.aliases.at(alias)?.0.is_some_and(is_default) {
+                    proxy.balancer.default_cluster().await;
                 }
-                let (cluster, member) = registry.alias_at(alias)?;
-                let address = proxy.locator.locate(&cluster, &member).await;
+                let (cluster, member) = proxy.aliases.at(alias)?;
+                let address = proxy.locator.locate(alias, cluster, &member).await;
                 // Looking for it may have shown which cluster it is in.
-                self.cluster = Some(registry.alias_at(alias).map_or(cluster, |(cluster, _)| cluster));
+                self.cluster = cluster.or_else(|| proxy.aliases.at(alias)?.0);
                 self.member = Some(member.into());
                 address
             }
@@ -266,19 +267,18 @@ impl<'a> Route<'a> {
 
     /// For the address that was dialled last.
     fn target(&self) -> Option<Target> {
-        let (mut at, registry) = (self.tried.last()?.clone(), &self.proxy.discovery.registry);
+        let (mut at, membership) = (self.tried.last()?.clone(), &self.proxy.membership);
         let guess = || self.proxy.router.name_to_try(at.address).filter(|_| self.awaits_name);
         at.name = at.name.clone().or(self.intent().names().first().cloned()).or_else(guess);
-        Some(match &self.cluster {
-            Some(cluster) => registry.target_in(cluster, at, self.member.as_deref()),
-            None => registry.target(at),
+        Some(match (self.cluster, &self.member) {
+            (None, None) => membership.target(at),
+            (cluster, member) => membership.target_in(cluster, at, member.as_deref()),
         })
     }
 
     fn listener(&self) -> Option<(SocketAddr, Expected)> {
         let Destination::Listener(address) = self.destination else { return None };
-        let cluster = self.cluster.as_ref().map_or(ClusterKey::NONE, |cluster| cluster.key);
-        Some((address, Expected { cluster, member: self.member.as_ref().map(|member| member.id) }))
+        Some((address, Expected { cluster: self.cluster, member: self.member.as_ref().map(|member| member.id) }))
     }
 
     fn arrive(&self, connected: Connected, protocol: Protocol) -> Upstream {

@@ -18,10 +18,10 @@ use super::recorder::{Connection, Recorder};
 use super::{Proxy, app_socket};
 use crate::capture::original_destination;
 use crate::client::{Connected, Target, Verified};
-use crate::cluster::{Fence, MemberKey, Sighting};
 use crate::config::{Mode, Translate};
 use crate::etcd::ClientUrls;
 use crate::gateway::{Dialer, Gateway, Opening};
+use crate::membership::{Fence, MemberKey, Sighting};
 use crate::net::{NamedAddress, reset_on_close};
 use crate::pki::Trusted;
 use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
@@ -117,7 +117,7 @@ pub async fn exchange(
     let has_fenced_certificate = || {
         trusted
             .as_ref()
-            .is_some_and(|(trusted, _)| proxy.leadership.fences_certificate(trusted.chain.leaf().fingerprint))
+            .is_some_and(|(trusted, _)| proxy.leader_watch.fences_certificate(trusted.chain.leaf().fingerprint))
     };
     if fences && exchange.fence.as_ref().map_or_else(has_fenced_certificate, Fence::is_closed) {
         proxy.telemetry.refused(Refusal::Fenced, Some(&address.to_string()));
@@ -217,7 +217,7 @@ impl Exchange<'_> {
     ) -> Outcome {
         let (proxy, (intent, target, server)) = (self.proxy, *routed);
         let dialer =
-            Dialer { connector: proxy.discovery.connector.clone(), router: proxy.router.clone(), intent, target };
+            Dialer { connector: proxy.membership.connector.clone(), router: proxy.router.clone(), intent, target };
         let member = match member {
             Some(connected) => (connected, server),
             None => match Box::pin(dialer.connect(Protocol::Http2)).await {
@@ -309,18 +309,18 @@ impl Exchange<'_> {
     }
 
     fn act_on(&mut self, notice: Notice, path: &mut impl DataPath<Sink = Recorder>) {
-        let Proxy { telemetry, discovery, settings, urls, v2_check, .. } = &**self.proxy;
+        let Proxy { telemetry, membership, settings, urls, v2_check, .. } = &**self.proxy;
         let translates = |api| settings.translate.contains(&api);
         match notice {
             Notice::Identified(ids) => {
                 let Some(trusted) = &self.trusted else { return };
                 let server = Sighting { address: self.at.address, certificate: trusted.chain.leaf(), list: &[] };
-                let responder = discovery.registry.identify(ids, &server);
+                let responder = membership.snapshot().identify(ids, server);
                 path.sink().label(self.identify(Some(responder)));
                 // If two clusters share a certificate, only the ids in a reply tell them apart.
                 if let Some((_, expected)) = self.listener.filter(|(_, expected)| !expected.is(responder)) {
                     telemetry.finding(Finding::ClusterMismatch, &expected.complaint(self.at.address, Some(responder)));
-                    discovery.ask_again(&self.at);
+                    membership.ask_again(&self.at);
                     path.abort();
                 }
             }
@@ -363,7 +363,7 @@ impl Exchange<'_> {
 
     /// Called again after each member list, since the first connection is made before any list is known.
     fn check_ambiguity(&mut self) {
-        if self.is_nameless && self.proxy.discovery.registry.names_at(self.at.address).is_ambiguous() {
+        if self.is_nameless && self.proxy.membership.names_at(self.at.address).is_ambiguous() {
             self.is_nameless = false;
             self.proxy.telemetry.finding(Finding::AmbiguousAddress, &self.at.address.to_string());
         }

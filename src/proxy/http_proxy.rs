@@ -13,11 +13,11 @@ use super::exchange::{Outcome, exchange};
 use super::first_bytes::read_until;
 use super::{Proxy, connection};
 use crate::capture::Verdict;
-use crate::cluster::may_be_alias;
 use crate::config::Mode;
 use crate::net::{Age, HostPort, ProxyAddress};
 use crate::protocol::{Http1, Observer, Protocol, ProxyLeg, ProxyRequest};
 use crate::relay::Link;
+use crate::routing::may_be_alias;
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
 
 /// Without an answer, a connection is told apart by its first bytes.
@@ -42,7 +42,7 @@ pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, address: SocketAddr) -> O
 /// A proxy that has a name is captured by its port on every address, since it may move.
 async fn is_known_proxy(proxy: &Proxy, address: SocketAddr) -> bool {
     let resolve = async |ProxyAddress(named): &ProxyAddress| {
-        time::timeout(DNS_TIMEOUT, proxy.discovery.connector.dns.addresses(named, Age::Recent))
+        time::timeout(DNS_TIMEOUT, proxy.membership.connector.dns.addresses(named, Age::Recent))
             .await
             .unwrap_or_default()
     };
@@ -117,7 +117,7 @@ async fn serve_leg(
 /// the proxy might know the name, and would be sent the request in plaintext.
 async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Destination>, Outcome> {
     let capture = &proxy.settings.capture;
-    let resolving = proxy.discovery.connector.dns.addresses_to_dial(target);
+    let resolving = proxy.membership.connector.dns.addresses_to_dial(target);
     let mut addresses = time::timeout(proxy.settings.connect_timeout, resolving).await.unwrap_or_default();
     if let Some(own) = addresses.iter().find(|address| proxy.listens_at(**address)) {
         return Ok(Some(Destination::Listener(*own)));

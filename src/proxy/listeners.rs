@@ -13,10 +13,10 @@ use super::destination::{Destination, Route};
 use super::exchange::Outcome;
 use super::{Proxy, alias_access, connection, http_proxy, memory};
 use crate::capture::{Verdict, canary, original_destination};
-use crate::cluster::NewAlias;
 use crate::config::RunSettings;
 use crate::net::{Accepted, Listener, loopbacks, own_addresses, reset_on_close};
 use crate::relay::Link;
+use crate::routing::NewAlias;
 use crate::telemetry::{Finding, Refusal};
 
 pub struct Listeners(Vec<(Listener, Kind)>);
@@ -85,7 +85,7 @@ async fn accept(proxy: Arc<Proxy>, mut listener: Listener, kind: Kind) {
 fn destination(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<Destination>, Refusal> {
     let capture = &proxy.settings.capture;
     let dialled = original_destination(&accepted.socket).map_err(|_| Refusal::NotRedirected)?;
-    if proxy.discovery.connector.dialer.is_loop(&accepted.socket, accepted.peer, dialled) {
+    if proxy.membership.connector.dialer.is_loop(&accepted.socket, accepted.peer, dialled) {
         return Err(Refusal::Loop);
     }
     let on_loopback = |port| dialled.ip().is_loopback() && dialled.port() == port;
@@ -100,7 +100,7 @@ fn destination(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<
 }
 
 async fn serve(proxy: Arc<Proxy>, socket: TcpStream, destination: Destination, slot: Slot) {
-    if proxy.discovery.connector.dialer.source_ports.note_connection(Instant::now()) {
+    if proxy.membership.connector.dialer.source_ports.note_connection(Instant::now()) {
         proxy.telemetry.finding(Finding::ConnectionChurn, "");
     }
     let mut app = Link::plain(socket);

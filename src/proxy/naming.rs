@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
 use super::Proxy;
-use crate::cluster::{Fence, MemberKey};
+use crate::membership::{Event, Fence, MemberKey};
 use crate::net::NamedAddress;
 use crate::telemetry::MemberLabel;
 
@@ -35,11 +35,11 @@ impl<'a> Naming<'a> {
 
     /// The name, if it is known. If not, it is looked up for [`Self::next`].
     pub fn start(&mut self, responder: Option<MemberKey>) -> Option<MemberLabel> {
-        let registry = &self.proxy.discovery.registry;
+        let (membership, address) = (&self.proxy.membership, self.at.address);
         self.responder = responder;
-        responder.inspect(|responder| _ = registry.observe(self.at.address, *responder));
-        let name =
-            responder.or_else(|| registry.member_at(self.at.address)).and_then(|member| registry.name_of(member));
+        responder.inspect(|member| membership.send(Event::Replied { member: *member, address }));
+        let snapshot = membership.snapshot();
+        let name = responder.or_else(|| snapshot.member_at(address)).and_then(|member| snapshot.name_of(member));
         self.lookup = name.is_none().then(|| look_up(self.proxy.clone(), self.at.clone(), responder).boxed());
         name.map(MemberLabel::Name)
     }
@@ -48,16 +48,16 @@ impl<'a> Naming<'a> {
     pub async fn next(&mut self) -> MemberLabel {
         let Some(lookup) = &mut self.lookup else { return std::future::pending().await };
         let label = lookup.await;
-        let (discovery, at, responder) = (self.proxy.discovery.clone(), self.at.clone(), self.responder);
-        let later = async move { MemberLabel::Name(discovery.await_name(&at, responder).await) };
+        let (membership, at, responder) = (self.proxy.membership.clone(), self.at.clone(), self.responder);
+        let later = async move { MemberLabel::Name(membership.await_name(&at, responder).await) };
         self.lookup = matches!(label, MemberLabel::Address(_)).then(|| later.boxed());
         label
     }
 
     /// Has the member's leadership followed, if it is known who that is.
     pub fn follow(&self, label: &MemberLabel) -> Option<Fence> {
-        let member = self.responder.or_else(|| self.proxy.discovery.registry.member_at(self.at.address))?;
-        Some(self.proxy.leadership.follow(member, label, &self.at))
+        let member = self.responder.or_else(|| self.proxy.membership.snapshot().member_at(self.at.address))?;
+        Some(self.proxy.leader_watch.follow(member, label, &self.at))
     }
 
     pub fn into_lookup(self) -> Option<BoxFuture<'static, MemberLabel>> {
@@ -66,16 +66,16 @@ impl<'a> Naming<'a> {
 }
 
 async fn look_up(proxy: Arc<Proxy>, at: NamedAddress, responder: Option<MemberKey>) -> MemberLabel {
-    let (discovery, mut deadline) = (&proxy.discovery, Instant::now() + NAME_TIMEOUT);
-    let refusal = match timeout_at(deadline, discovery.discover(&at, responder)).await {
-        Ok(Ok(answer)) => answer.list.err(),
+    let (membership, mut deadline) = (&proxy.membership, Instant::now() + NAME_TIMEOUT);
+    let refusal = match timeout_at(deadline, membership.discover(&at, responder.is_some())).await {
+        Ok(Ok(answer)) => answer.refusal.map(|refusal| refusal.to_string()),
         _ => None,
     };
     // A list that etcd keeps from the sidecar may yet pass by on its way to the app.
     if refusal.is_none() {
         deadline = deadline.min(Instant::now() + REPLY_TIMEOUT);
     }
-    if let Ok(name) = timeout_at(deadline, discovery.await_name(&at, responder)).await {
+    if let Ok(name) = timeout_at(deadline, membership.await_name(&at, responder)).await {
         return MemberLabel::Name(name);
     }
     if let Some(error) = refusal.filter(|_| proxy.telemetry.may_log("member_list", "", LOG_INTERVAL).is_some()) {

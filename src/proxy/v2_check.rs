@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::client::{CallError, Leader};
-use crate::cluster::Discovery;
 use crate::etcd::messages::RangeRequest;
+use crate::membership::Membership;
 use crate::net::NamedAddress;
 use crate::telemetry::{Finding, Telemetry};
 
@@ -23,7 +23,7 @@ const BURST: u32 = 3;
 const CHECKED_TTL: Duration = Duration::from_secs(3600);
 
 pub struct V2Check {
-    discovery: Arc<Discovery>,
+    membership: Arc<Membership>,
     telemetry: Arc<Telemetry>,
     rate_limit: Mutex<RateLimit>,
     hasher: RandomState,
@@ -38,14 +38,14 @@ struct RateLimit {
 }
 
 impl V2Check {
-    pub fn new(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) -> Self {
-        Self { discovery, telemetry, rate_limit: Mutex::default(), hasher: RandomState::new() }
+    pub fn new(membership: Arc<Membership>, telemetry: Arc<Telemetry>) -> Self {
+        Self { membership, telemetry, rate_limit: Mutex::default(), hasher: RandomState::new() }
     }
 
     /// Checks in the background, unless the rate limit is reached or this key was checked recently.
     pub fn consider(&self, at: NamedAddress, key: Vec<u8>) {
         if self.rate_limit.lock().allow(self.hasher.hash_one(&key), Instant::now()) {
-            tokio::spawn(check(self.discovery.clone(), self.telemetry.clone(), at, key));
+            tokio::spawn(check(self.membership.clone(), self.telemetry.clone(), at, key));
         }
     }
 }
@@ -66,8 +66,8 @@ impl RateLimit {
     }
 }
 
-async fn check(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>, at: NamedAddress, key: Vec<u8>) {
-    let Ok(channel) = discovery.channel(&at).await else { return };
+async fn check(membership: Arc<Membership>, telemetry: Arc<Telemetry>, at: NamedAddress, key: Vec<u8>) {
+    let Ok(channel) = membership.channel(&at).await else { return };
     for request in ranges(&key) {
         match channel.call(&request, Leader::Optional).await {
             Ok(reply) if reply.count > 0 => return telemetry.finding(Finding::V2KeyInV3, ""),

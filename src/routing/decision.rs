@@ -12,8 +12,8 @@ use super::history::{History, Visit};
 use super::proof::proves;
 use super::{Expected, Intent};
 use crate::client::{CallError, Target, Verified};
-use crate::cluster::{ANSWER_TTL, Discovery, MemberKey, Unconfirmed};
 use crate::etcd::Member;
+use crate::membership::{ANSWER_TTL, MemberKey, Membership, Unconfirmed};
 use crate::net::{Age, HostPort, NamedAddress};
 use crate::pki::Certificate;
 use crate::telemetry::{Failure, TlsReason};
@@ -22,7 +22,7 @@ use crate::telemetry::{Failure, TlsReason};
 const PLACEHOLDER_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Router {
-    pub(super) discovery: Arc<Discovery>,
+    pub(super) membership: Arc<Membership>,
     pub(super) history: Mutex<History>,
 }
 
@@ -44,19 +44,20 @@ pub(super) enum Accepted {
 }
 
 impl Router {
-    pub fn new(discovery: Arc<Discovery>) -> Arc<Self> {
-        Arc::new(Self { discovery, history: Mutex::default() })
+    pub fn new(membership: Arc<Membership>) -> Arc<Self> {
+        Arc::new(Self { membership, history: Mutex::default() })
     }
 
     /// Decides, and remembers where the name and the address have led.
     pub async fn admit(&self, intent: &Intent, candidate: Candidate<'_>) -> Result<(), Failure> {
         let verdict = self.decide(intent, candidate).await.map(|accepted| self.remember(accepted, candidate));
         // A resumed session would go on showing this certificate after the server has got a better one.
-        verdict.inspect_err(|_| self.discovery.connector.forget_sessions(candidate.target.at.address, candidate.server))
+        verdict
+            .inspect_err(|_| self.membership.connector.forget_sessions(candidate.target.at.address, candidate.server))
     }
 
     pub(super) async fn decide(&self, intent: &Intent, candidate: Candidate<'_>) -> Result<Accepted, Failure> {
-        let settings = &self.discovery.connector.settings;
+        let settings = &self.membership.connector.settings;
         let accepted = match intent {
             Intent::Listener(expected) if *expected != Expected::ANY => self.by_ids(*expected, candidate).await,
             _ if !settings.server_name.is_empty() => Ok(Accepted::Configured),
@@ -93,8 +94,8 @@ impl Router {
 
     async fn by_ids(&self, expected: Expected, candidate: Candidate<'_>) -> Result<Accepted, Failure> {
         let Candidate { target, server } = candidate;
-        self.discovery.connector.check_address(target, server).await?;
-        let detail = match self.discovery.confirm(target, server, |member| expected.is(member)).await {
+        self.membership.connector.check_address(target, server).await?;
+        let detail = match self.membership.confirm(target, server, |member| expected.is(member)).await {
             Ok(()) => return Ok(Accepted::Configured),
             Err(Unconfirmed::Other(found)) => expected.complaint(target.at.address, found),
             Err(problem) => format!("{}: {problem}", target.at.address),
@@ -103,7 +104,7 @@ impl Router {
     }
 
     async fn by_address(&self, candidate: Candidate<'_>) -> Result<Accepted, Failure> {
-        let name = self.discovery.connector.check_address(candidate.target, candidate.server).await?;
+        let name = self.membership.connector.check_address(candidate.target, candidate.server).await?;
         if !candidate.proves_address() {
             self.check_same_cluster(candidate.target.at.address.into(), candidate).await?;
         }
@@ -121,7 +122,7 @@ impl Router {
             return self.by_address(candidate).await;
         }
         // This alone is not enough: it also holds for a stranger that has inherited the address.
-        self.discovery.connector.check_address(candidate.target, candidate.server).await?;
+        self.membership.connector.check_address(candidate.target, candidate.server).await?;
         let Some(name) = self.first_tied(intent, candidate).await else {
             let detail =
                 format!("it asked for {}; the member has {}", names.join(", "), candidate.certificate().names());
@@ -133,7 +134,7 @@ impl Router {
 
     /// By the certificate alone. A short name counts as the full one that the pod's search domains make of it.
     async fn first_proved<'n>(&self, names: &'n [String], certificate: &Certificate) -> Option<&'n String> {
-        let connector = &self.discovery.connector;
+        let connector = &self.membership.connector;
         let exact = names.iter().find(|name| certificate.is_valid_for(name));
         if exact.is_some() || connector.settings.no_dns_names {
             return exact;
@@ -156,7 +157,7 @@ impl Router {
         if dialled.host.contains('.') || self.history.lock().visit(&dialled).is_some() {
             return false;
         }
-        let resolving = self.discovery.connector.dns.addresses(&dialled, Age::Recent);
+        let resolving = self.membership.connector.dns.addresses(&dialled, Age::Recent);
         timeout(PLACEHOLDER_TIMEOUT, resolving).await.unwrap_or_default().is_empty()
     }
 
@@ -170,11 +171,11 @@ impl Router {
                 return Some(name);
             }
             let is_tied = |member| self.is_tied_by_cluster(name, is_exact, member, candidate.certificate());
-            let confirm = || self.discovery.confirm(candidate.target, candidate.server, is_tied);
+            let confirm = || self.membership.confirm(candidate.target, candidate.server, is_tied);
             let is_tied = match (confirm().await, elsewhere) {
                 (Ok(()), _) => true,
                 (Err(Unconfirmed::Other(Some(member))), Some(elsewhere)) if self.has_list(member) => {
-                    join_all(elsewhere.into_iter().map(|at| self.discovery.probe(&at, ANSWER_TTL))).await;
+                    join_all(elsewhere.into_iter().map(|at| self.membership.probe(&at, ANSWER_TTL))).await;
                     is_tied(member)
                 }
                 // With no member list to go by, nothing can tell whose name that is.
@@ -190,7 +191,7 @@ impl Router {
 
     /// The name's addresses, if the candidate's is not among them.
     pub(super) async fn unless_it_leads_here(&self, name: &str, candidate: Candidate<'_>) -> Option<Vec<NamedAddress>> {
-        let (connector, endpoint) = (&self.discovery.connector, candidate.on_its_port(name));
+        let (connector, endpoint) = (&self.membership.connector, candidate.on_its_port(name));
         let addresses = timeout(connector.timeout, connector.dns.addresses(&endpoint, Age::Recent)).await.ok()?;
         let named = |address| NamedAddress { address, name: Some(name.to_owned()) };
         (!addresses.contains(&candidate.target.at.address)).then(|| addresses.into_iter().map(named).collect())
@@ -204,7 +205,7 @@ impl Router {
         is_exact: bool,
         candidate: Candidate<'_>,
     ) -> bool {
-        let endpoints = &self.discovery.connector.settings.endpoints;
+        let endpoints = &self.membership.connector.settings.endpoints;
         let is_endpoint = |name: &str| endpoints.iter().any(|endpoint| endpoint.host.trim_end_matches('.') == name);
         let dialled = candidate.server.sni.as_deref().filter(|sni| leads_elsewhere || *sni == name);
         let dialled = if is_exact { Some(name) } else { dialled };
@@ -216,10 +217,10 @@ impl Router {
 
     /// The member advertises the name. Where the name only tells the cluster, any member may advertise or prove it.
     fn is_tied_by_cluster(&self, name: &str, is_exact: bool, key: MemberKey, certificate: &Certificate) -> bool {
-        let Some(cluster) = self.discovery.registry.get(key.cluster) else { return false };
-        let (list, members) = (cluster.list(), cluster.members.lock());
+        let snapshot = self.membership.snapshot();
+        let Some(cluster) = snapshot.get(key.cluster) else { return false };
         let has_name = |endpoints: Vec<HostPort>| endpoints.iter().any(|endpoint| endpoint.host == name);
-        let own = members.get(key.member);
+        let own = cluster.member(key.member);
         if is_exact {
             return own.is_some_and(|own| has_name(own.client_endpoints()));
         }
@@ -230,12 +231,16 @@ impl Router {
                 .filter_map(|url| HostPort::from_url(url))
                 .any(|peer| certificate.is_valid_for(&peer.host))
         });
-        list.iter().map(if proves_peer_host { Member::endpoints } else { Member::client_endpoints }).any(has_name)
-            || members.certificates().any(|(shown, _)| proves(shown, name))
+        cluster
+            .members()
+            .iter()
+            .map(if proves_peer_host { Member::endpoints } else { Member::client_endpoints })
+            .any(has_name)
+            || cluster.certificates().any(|(shown, _)| proves(shown, name))
     }
 
     fn has_list(&self, member: MemberKey) -> bool {
-        self.discovery.registry.get(member.cluster).is_some_and(|cluster| !cluster.list().is_empty())
+        !self.membership.snapshot().members(member.cluster).is_empty()
     }
 
     /// An app's own TLS trusts one CA for a cluster, so another identity's CA cannot prove that cluster's names.
@@ -261,18 +266,18 @@ impl Router {
             return Ok(());
         }
         let is_same = |member: MemberKey| {
-            self.discovery.registry.get(member.cluster).is_some_and(|cluster| {
-                let urls = cluster.list().iter().flat_map(Member::client_endpoints).collect::<Vec<_>>();
-                cluster.members.lock().certificates().any(|(shown, _)| shown.is_like(earlier))
-                    || urls.iter().any(|url| !url.is_local() && earlier.is_valid_for(&url.host))
+            self.membership.snapshot().get(member.cluster).is_some_and(|cluster| {
+                let mut urls = cluster.members().iter().flat_map(Member::client_endpoints);
+                cluster.certificates().any(|(shown, _)| shown.is_like(earlier))
+                    || urls.any(|url| !url.is_local() && earlier.is_valid_for(&url.host))
             })
         };
-        match self.discovery.confirm(candidate.target, candidate.server, is_same).await {
+        match self.membership.confirm(candidate.target, candidate.server, is_same).await {
             // Servers with no ids, or no gRPC, have no cluster to compare.
             Ok(()) | Err(Unconfirmed::Other(None) | Unconfirmed::Failed(CallError::Unreadable(_))) => return Ok(()),
             Err(Unconfirmed::Other(Some(member))) => {
                 // The earlier server may not have been asked who it is yet.
-                _ = self.discovery.probe(&last.at, ANSWER_TTL).await;
+                _ = self.membership.probe(&last.at, ANSWER_TTL).await;
                 if is_same(member) {
                     return Ok(());
                 }

@@ -2,22 +2,22 @@
 
 use std::net::SocketAddr;
 
-use crate::cluster::{ClusterKey, MemberKey};
 use crate::etcd::MemberId;
+use crate::membership::{ClusterKey, MemberKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Expected {
-    /// [`ClusterKey::NONE`] for any.
-    pub cluster: ClusterKey,
+    /// `None` where the servers have no ids, or an alias's cluster is not known yet.
+    pub cluster: Option<ClusterKey>,
     pub member: Option<MemberId>,
 }
 
 impl Expected {
     /// Behind a listener whose servers have no ids.
-    pub const ANY: Self = Self { cluster: ClusterKey::NONE, member: None };
+    pub const ANY: Self = Self { cluster: None, member: None };
 
     pub fn is(self, responder: MemberKey) -> bool {
-        (self.cluster == ClusterKey::NONE || self.cluster == responder.cluster)
+        self.cluster.is_none_or(|cluster| cluster == responder.cluster)
             && self.member.is_none_or(|member| member == responder.member)
     }
 
@@ -26,11 +26,13 @@ impl Expected {
             (Some(found), Some(member)) if found.member != member => {
                 format!("{address} answers as member {}, not {member}", found.member)
             }
-            _ => mismatch(address, found.map_or(ClusterKey::NONE, |found| found.cluster), self.cluster),
+            _ => mismatch(address, found.map(|found| found.cluster), self.cluster),
         }
     }
 }
 
-pub fn mismatch(address: SocketAddr, found: ClusterKey, expected: ClusterKey) -> String {
-    format!("{address} answers as cluster {found}, not {expected}")
+pub fn mismatch(address: SocketAddr, found: Option<ClusterKey>, expected: Option<ClusterKey>) -> String {
+    let [found, expected] =
+        [found, expected].map(|key| key.map_or("a server with no ids".to_owned(), |key| format!("cluster {key}")));
+    format!("{address} answers as {found}, not as {expected}")
 }

@@ -17,7 +17,7 @@ const MAX_GUESSES: usize = 8;
 impl Router {
     /// All addresses of those `names` that lead to `dialled`, in the resolver's order.
     pub async fn addresses_beside(&self, dialled: SocketAddr, names: &[String]) -> Vec<SocketAddr> {
-        let connector = &self.discovery.connector;
+        let connector = &self.membership.connector;
         let resolve = async |name: &String| {
             let endpoint = HostPort { host: name.clone(), port: dialled.port() };
             let look_up = |age| timeout(connector.timeout, connector.dns.addresses(&endpoint, age));
@@ -39,7 +39,7 @@ impl Router {
         }
         let name =
             |endpoint: &HostPort| endpoint.server_name().filter(|_| endpoint.port == dialled.port()).map(str::to_owned);
-        let given = self.discovery.connector.settings.endpoints.iter().filter_map(name);
+        let given = self.membership.connector.settings.endpoints.iter().filter_map(name);
         history.dialled().filter_map(name).take(MAX_GUESSES).chain(given).collect()
     }
 

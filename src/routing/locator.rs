@@ -11,10 +11,9 @@ use tokio::time;
 use super::balancer::STAGGER;
 use super::expected::Expected;
 use crate::client::CallError;
-use crate::cluster::probe::Probe;
-use crate::cluster::{ANSWER_TTL, Cluster, Discovery, MemberKey};
 use crate::etcd::{Member, MemberId};
-use crate::net::{Cache, HostPort, NamedAddress};
+use crate::membership::{ANSWER_TTL, Cluster, ClusterKey, MemberKey, Membership, Probe};
+use crate::net::{Age, Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry, printable};
 
 /// A Service of three members passes for one of them once in 6,561 tries.
@@ -22,7 +21,7 @@ const STEADY_ANSWERS: usize = 8;
 const STEADY_TTL: Duration = Duration::from_secs(300);
 
 pub struct Locator {
-    discovery: Arc<Discovery>,
+    membership: Arc<Membership>,
     telemetry: Arc<Telemetry>,
     /// Whether an address has led to the same member many times over.
     steadiness: Cache<(NamedAddress, MemberId), bool>,
@@ -32,17 +31,24 @@ pub struct Locator {
 type Miss = Option<(SocketAddr, Failure)>;
 
 impl Locator {
-    pub fn new(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>) -> Self {
-        Self { discovery, telemetry, steadiness: Cache::default() }
+    pub fn new(membership: Arc<Membership>, telemetry: Arc<Telemetry>) -> Self {
+        Self { membership, telemetry, steadiness: Cache::default() }
     }
 
     /// An address that answers as `member`: by its own URLs, or else among the other addresses known.
     /// A failure has been counted.
-    pub async fn locate(&self, cluster: &Cluster, member: &Member) -> Option<NamedAddress> {
-        let list = cluster.list();
-        let own = member.own_endpoints(&list);
-        let observed = cluster.members.lock().observed_addresses_of(member.id);
-        let elsewhere = (self.discovery.connector.settings.endpoints.iter().cloned())
+    pub async fn locate(
+        &self,
+        alias: SocketAddr,
+        cluster: Option<ClusterKey>,
+        member: &Member,
+    ) -> Option<NamedAddress> {
+        let snapshot = self.membership.snapshot();
+        let known = cluster.and_then(|key| snapshot.get(key));
+        let list = known.map_or(&[][..], Cluster::members);
+        let own = member.own_endpoints(list);
+        let observed = known.map(|known| known.observed_addresses_of(member.id)).unwrap_or_default();
+        let elsewhere = (self.membership.connector.settings.endpoints.iter().cloned())
             .chain(observed.into_iter().map(HostPort::from))
             .chain(member.endpoints());
         let elsewhere: Vec<_> = elsewhere.filter(|endpoint| !own.contains(endpoint)).collect();
@@ -66,28 +72,29 @@ impl Locator {
                 Err(found) => miss = found.or(miss),
             }
         }
-        let (address, failure) = miss.map(|(address, failure)| (Some(address), failure)).unwrap_or_else(|| {
+        let (address, failure) = miss.unwrap_or_else(|| {
             let detail = format!("it advertises {}", member.client_urls.join(", "));
-            (cluster.aliases.lock().address_of(member.id), Failure::connect(ConnectReason::MemberNotFound, detail))
+            (alias, Failure::connect(ConnectReason::MemberNotFound, detail))
         });
-        let name = self.discovery.registry.name_of(MemberKey { cluster: cluster.key, member: member.id });
-        let address = address.map(|address| address.to_string()).unwrap_or_default();
-        self.telemetry.failure(&MemberLabel::Name(name.unwrap_or_else(|| printable(&member.name))), &address, &failure);
+        let name =
+            cluster.and_then(|cluster| self.membership.snapshot().name_of(MemberKey { cluster, member: member.id }));
+        let label = MemberLabel::Name(name.unwrap_or_else(|| printable(&member.name)));
+        self.telemetry.failure(&label, &address.to_string(), &failure);
         None
     }
 
     /// An endpoint that is not the member's own may be a Service, where one answer proves nothing.
     async fn search(
         &self,
-        cluster: &Cluster,
+        cluster: Option<ClusterKey>,
         member: &Member,
         endpoint: &HostPort,
         is_own: bool,
     ) -> Result<NamedAddress, Miss> {
         let mut miss = None;
-        for address in self.discovery.connector.dns.addresses_to_dial(endpoint).await {
-            let at = self.discovery.registry.names_at(address).by(endpoint);
-            match self.discovery.probe_member(cluster, member, &at).await {
+        for address in self.membership.connector.dns.addresses_to_dial(endpoint).await {
+            let at = self.membership.names_at(address).by(endpoint);
+            match self.membership.probe_member(cluster, member, &at, Age::Fresh).await {
                 Err(CallError::Unreachable(failure)) if is_own && !endpoint.is_local() => {
                     miss = Some((address, failure))
                 }
@@ -99,12 +106,12 @@ impl Locator {
         Err(miss)
     }
 
-    async fn is_steady(&self, cluster: &Cluster, member: &Member, at: &NamedAddress) -> bool {
-        let (discovery, expected) = (self.discovery.clone(), expected(cluster, member));
-        let (key, target) = ((at.clone(), member.id), discovery.registry.target_in(cluster, at.clone(), Some(member)));
+    async fn is_steady(&self, cluster: Option<ClusterKey>, member: &Member, at: &NamedAddress) -> bool {
+        let (membership, expected) = (self.membership.clone(), expected(cluster, member));
+        let (key, target) = ((at.clone(), member.id), membership.target_in(cluster, at.clone(), Some(member)));
         let ask = move || async move {
             for _ in 0..STEADY_ANSWERS {
-                if !is_from(&discovery.probe_anew(&target).await, expected) {
+                if !is_from(&membership.probe_anew(&target).await, expected) {
                     return false;
                 }
             }
@@ -115,8 +122,8 @@ impl Locator {
     }
 }
 
-fn expected(cluster: &Cluster, member: &Member) -> Expected {
-    Expected { cluster: cluster.key, member: Some(member.id) }
+fn expected(cluster: Option<ClusterKey>, member: &Member) -> Expected {
+    Expected { cluster, member: Some(member.id) }
 }
 
 fn is_from(probe: &Probe, expected: Expected) -> bool {

@@ -1,19 +1,25 @@
 //! Decides which member an app's connection goes to, and which URLs apps are given. Start at `decision.rs`.
 
+mod alias_file;
+mod alias_table;
+mod aliases;
 mod balancer;
 mod decision;
+mod election;
 mod expected;
 mod failover;
 mod first_call;
 mod history;
-mod home;
 mod intent;
 mod locator;
 mod proof;
 mod urls;
 
+pub use alias_table::may_be_alias;
+pub use aliases::{Aliases, NewAlias};
 pub use balancer::Balancer;
 pub use decision::{Candidate, Router};
+pub use election::DefaultCluster;
 pub use expected::Expected;
 pub use intent::Intent;
 pub use locator::Locator;

@@ -2,15 +2,15 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::Aliases;
 use crate::capture::{Monitor, Observed, Verdict};
-use crate::cluster::{ANSWER_TTL, AliasStore, Cluster, ClusterKey, Discovery, MemberKey, ServerNames};
 use crate::etcd::{ClientUrls, Member, MemberId, MemberList};
+use crate::membership::{ANSWER_TTL, Cluster, ClusterKey, Event, MemberKey, Membership, ServerNames};
 use crate::net::{Age, HostPort, NamedAddress};
 use crate::telemetry::{Finding, Telemetry};
 
@@ -20,8 +20,10 @@ const TIMEOUT: Duration = Duration::from_millis(700);
 const SAVE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub struct UrlChooser {
-    pub discovery: Arc<Discovery>,
-    pub aliases: Arc<AliasStore>,
+    pub membership: Arc<Membership>,
+    pub aliases: Arc<Aliases>,
+    /// The first `--listen` address, if there is one.
+    pub listener: Option<SocketAddr>,
     pub telemetry: Arc<Telemetry>,
     /// `None` with `--no-capture`.
     pub capture: Option<Monitor>,
@@ -40,7 +42,8 @@ pub struct Origin {
 
 /// What is the same for every URL of one list.
 struct Job<'a> {
-    cluster: &'a Cluster,
+    /// `None` if it is not known whose list this is.
+    cluster: Option<ClusterKey>,
     list: &'a [Member],
     origin: Origin,
     /// Set if it is known what they do to this app's connections.
@@ -54,15 +57,15 @@ impl UrlChooser {
         // Only all the names together show whether members share an address.
         let endpoints: Vec<_> = list.members.iter().flat_map(Member::client_endpoints).collect();
         let resolving =
-            join_all(endpoints.iter().map(|endpoint| self.discovery.connector.dns.addresses(endpoint, Age::Recent)));
+            join_all(endpoints.iter().map(|endpoint| self.membership.connector.dns.addresses(endpoint, Age::Recent)));
         let (cluster, rules, _) = tokio::join!(
             self.cluster_of(&list, &origin, deadline),
             self.rules(&origin, deadline),
             timeout(TIMEOUT / 2, resolving)
         );
         let mut list = list.members;
-        identify(&mut list, &cluster.list());
-        let job = Job { cluster: &cluster, list: &list, origin, rules, deadline };
+        cluster.inspect(|key| identify(&mut list, self.membership.snapshot().members(*key)));
+        let job = Job { cluster, list: &list, origin, rules, deadline };
         let mut members = Vec::new();
         for member in &list {
             members.push(join_all(member.client_urls.iter().map(|url| self.client_url(url, member, &job))));
@@ -70,30 +73,31 @@ impl UrlChooser {
         join_all(members).await
     }
 
-    /// Also has the list read again if the app's is news. Where etcd keeps it from the sidecar, the app's will do.
-    async fn cluster_of(&self, list: &MemberList, origin: &Origin, deadline: Instant) -> Arc<Cluster> {
-        let registry = &self.discovery.registry;
-        let agrees = |cluster: &Arc<Cluster>| {
+    /// If the app's list is news, the sidecar reads it too. Where etcd keeps it from the sidecar, the app's will do.
+    async fn cluster_of(&self, list: &MemberList, origin: &Origin, deadline: Instant) -> Option<ClusterKey> {
+        let agrees = |cluster: &&Cluster| {
             origin.responder.is_none_or(|responder| responder.cluster == cluster.key)
                 && !list.members.is_empty()
-                && cluster.members.lock().agrees_with(&list.members, list.is_complete)
+                && cluster.agrees_with(&list.members, list.is_complete)
         };
-        if let Some(cluster) = registry.all().into_iter().find(agrees) {
-            return cluster;
+        if let Some(cluster) = self.membership.snapshot().clusters().find(agrees) {
+            return Some(cluster.key);
         }
         let has_ids = list.members.iter().all(|member| member.id != MemberId::NONE);
-        let probe = self.discovery.probe(&origin.at, if has_ids { Duration::ZERO } else { ANSWER_TTL });
-        let (discovery, list, responder) = (self.discovery.clone(), list.clone(), origin.responder);
+        let probe = self.membership.probe(&origin.at, if has_ids { Duration::ZERO } else { ANSWER_TTL });
+        let (membership, list, responder) = (self.membership.clone(), list.clone(), origin.responder);
         let probing = tokio::spawn(async move {
             let answer = probe.await.ok()?;
             let cluster = responder.or(answer.responder)?.cluster;
-            if answer.list.is_err() && has_ids && list.is_complete {
-                discovery.adopt(cluster, &list.members, &answer);
+            if answer.refusal.is_some() && has_ids && list.is_complete {
+                membership.apply(Event::Listed(cluster, answer.list(list.members))).await;
             }
-            Some(cluster)
+            Some(answer.cluster().unwrap_or(cluster))
         });
         let probed = timeout_at(deadline, probing).await.ok().and_then(|probed| probed.ok()?);
-        registry.get_or_add(probed.or(origin.responder.map(|responder| responder.cluster)).unwrap_or(ClusterKey::NONE))
+        let replied = origin.responder.map(|responder| responder.cluster);
+        // The reply's ids are those of this connection, but only the probe's list can show that it is a twin's.
+        probed.filter(|probed| replied.is_none_or(|replied| replied.id == probed.id)).or(replied)
     }
 
     async fn rules(&self, origin: &Origin, deadline: Instant) -> Option<Observed> {
@@ -115,8 +119,8 @@ impl UrlChooser {
             return format!("{scheme}://{listener}");
         }
         // A connection that was open when --endpoints moved must not teach its app the way back.
-        if let (Some(_), Some(listener)) = (job.origin.listener, self.discovery.listeners.first())
-            && job.cluster.is_former_home.load(Ordering::Relaxed)
+        if let (Some(_), Some(listener)) = (job.origin.listener, self.listener)
+            && job.cluster.is_some_and(|cluster| self.aliases.is_former_default(cluster))
         {
             return format!("{scheme}://{listener}");
         }
@@ -136,7 +140,7 @@ impl UrlChooser {
             }
             // As it is, the URL fails or uses TLS; as `http` it could carry plaintext out of the pod.
             Err(problem) => {
-                self.telemetry.finding(Finding::MemberListUnchanged, &problem);
+                self.telemetry.finding(Finding::MemberListUnchanged, &problem.to_string());
                 url.to_owned()
             }
         }
@@ -144,7 +148,7 @@ impl UrlChooser {
 
     /// Whether an app that dials `endpoint` is captured and reaches `member`.
     async fn leads_to(&self, endpoint: &HostPort, member: &Member, job: &Job<'_>) -> bool {
-        let dns = &self.discovery.connector.dns;
+        let dns = &self.membership.connector.dns;
         let Ok(addresses) = timeout_at(job.deadline, dns.addresses(endpoint, Age::Recent)).await else { return false };
         let unresolvable = |problem: &str| {
             let detail = format!("{} advertises {endpoint}, which {problem}", member.name);
@@ -163,9 +167,12 @@ impl UrlChooser {
         if !is_local && !(is_captured && (!has_id || member.own_endpoints(job.list).contains(endpoint))) {
             return false;
         }
-        let names: Vec<_> = addresses.iter().map(|address| self.discovery.registry.names_at(*address)).collect();
+        let names: Vec<_> = addresses.iter().map(|address| self.membership.names_at(*address)).collect();
         let probe = |names: &ServerNames| {
-            timeout_at(job.deadline, self.discovery.recent_probe(job.cluster, member, &names.by(endpoint)))
+            timeout_at(
+                job.deadline,
+                self.membership.probe_member(job.cluster, member, &names.by(endpoint), Age::Recent),
+            )
         };
         let answers: Vec<_> = join_all(names.iter().map(probe)).await.into_iter().flatten().flatten().collect();
         let mut responders = answers.iter().filter_map(|answer| answer.responder);

@@ -205,10 +205,6 @@ impl Telemetry {
             .collect()
     }
 
-    pub fn ktls_enabled(&self) -> bool {
-        self.families.ktls_enabled.get() == 1
-    }
-
     pub fn identity_reloaded(&self, identity: &str, ok: bool) {
         self.families.identity_reloads.with_label_values(&[if ok { "ok" } else { "error" }, identity]).inc();
     }

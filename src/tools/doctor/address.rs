@@ -9,11 +9,11 @@ use tokio::time::{Instant, timeout_at};
 use super::apis::Apis;
 use super::database::Database;
 use super::identity::with_expiry;
+use crate::client::probe::State;
 use crate::client::{CallError, Channel, Leader, Target, Verified};
-use crate::cluster::probe::{self, State};
-use crate::cluster::{Discovery, MemberKey};
 use crate::etcd::MemberId;
 use crate::etcd::messages::{StatusReply, StatusRequest};
+use crate::membership::{MemberKey, Membership};
 use crate::protocol::Protocol;
 use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Problem, Reason, Refusal, TlsReason};
 use crate::tools::report::{Check, Status, Topic};
@@ -67,8 +67,8 @@ pub struct Wording<'a> {
 }
 
 impl Probed {
-    pub async fn run(discovery: &Discovery, target: &Target, deadline: Instant) -> Self {
-        let connector = &discovery.connector;
+    pub async fn run(membership: &Membership, target: &Target, deadline: Instant) -> Self {
+        let connector = &membership.connector;
         let (mut connect_time, mut identity) = (None, Arc::default());
         let first_call = async {
             let started = Instant::now();
@@ -77,7 +77,7 @@ impl Probed {
             let secured = connector.handshake(dialled, target, Protocol::Http2.alpn()).await?;
             identity = secured.1.trusted.identity.name.clone();
             let (channel, asked) = (Channel::over(connector, secured).await?, Instant::now());
-            Ok((probe::ask(&channel, &discovery.registry).await?, asked.elapsed(), channel))
+            Ok((membership.ask_on(&channel).await?, asked.elapsed(), channel))
         };
         let outcome = match timeout_at(deadline, first_call).await {
             Ok(Ok((answer, latency, channel))) => {

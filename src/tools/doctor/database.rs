@@ -3,8 +3,8 @@
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
 
+use crate::client::probe::WATCHED_KEY;
 use crate::client::{Channel, Connector, Leader, Target};
-use crate::cluster::probe::WATCHED_KEY;
 use crate::etcd::messages::{AlarmRequest, ResponseHeader, StatusReply, WatchCreateRequest, WatchRequest};
 use crate::telemetry::Diagnosis;
 use crate::tools::report::{Check, Topic};

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -15,9 +14,9 @@ use super::identity::{self, Verdict};
 use super::seeds::{Seed, Seeded};
 use crate::admin;
 use crate::client::Connector;
-use crate::cluster::{Cluster, Discovery, MemberKey, claim};
 use crate::config::ClusterSettings;
 use crate::etcd::Member;
+use crate::membership::{Cluster, MemberKey, Membership, claim};
 use crate::net::{HostPort, NamedAddress};
 use crate::pki::Identity;
 use crate::telemetry::{ConnectReason, Diagnosis, Finding, Reason, TlsReason};
@@ -47,7 +46,7 @@ pub struct Evidence<'a> {
 
 /// A member, and where to look for it.
 struct Sought {
-    cluster: Arc<Cluster>,
+    cluster: Cluster,
     member: Member,
     addresses: Vec<NamedAddress>,
     /// Otherwise they are guesses, as the sidecar makes them for an alias.
@@ -63,10 +62,12 @@ impl<'a> Evidence<'a> {
             Examination { checks: vec![*check, members], hosts: settings.endpoints.clone(), addresses: Vec::new() }
         })?;
         let connector = Connector::new(settings.clone(), watch::channel(identities).1, STEP_TIMEOUT, false);
-        let seeded = Seeded::run(Discovery::new(connector, Vec::new()), sidecar).await;
+        let (membership, driver) = Membership::new(connector, Vec::new());
+        tokio::spawn(driver);
+        let seeded = Seeded::run(membership, sidecar).await;
         let mut members = Vec::new();
-        for cluster in seeded.discovery.registry.all() {
-            members.extend(cluster.list().into_iter().map(|member| Sought::new(&cluster, member, &seeded)));
+        for cluster in seeded.membership.snapshot().clusters() {
+            members.extend(cluster.members().iter().map(|member| Sought::new(cluster, member.clone(), &seeded)));
         }
         members.sort_by(|one, other| one.member.name.cmp(&other.member.name));
 
@@ -78,10 +79,10 @@ impl<'a> Evidence<'a> {
             }
         }
         let probe = async |at: NamedAddress| {
-            let mut target = seeded.discovery.registry.target(at.clone());
+            let mut target = seeded.membership.target(at.clone());
             let guessed = members.iter().filter(|sought| !sought.advertised && sought.addresses.contains(&at));
             target.claims.extend(guessed.map(|sought| claim(&sought.member, at.address.ip().to_string())));
-            (at, Probed::run(&seeded.discovery, &target, deadline).await)
+            (at, Probed::run(&seeded.membership, &target, deadline).await)
         };
         let probes = join_all(addresses.into_iter().map(probe)).await.into_iter().collect();
         Ok(Self { seeded, sidecar, members, probes })
@@ -92,7 +93,7 @@ impl<'a> Evidence<'a> {
     }
 
     pub fn judge(&self, vantage: &Vantage) -> Examination {
-        let trust = self.seeded.discovery.connector.trust();
+        let trust = self.seeded.membership.connector.trust();
         let mut checks: Vec<_> =
             trust.identities.iter().flat_map(|own| identity::checks(own, self.verdict(own))).collect();
         if self.members.is_empty() && self.seeded.seeds.is_empty() {
@@ -239,14 +240,14 @@ impl<'a> Evidence<'a> {
     }
 
     fn name_of(&self, id: MemberKey) -> String {
-        self.seeded.discovery.registry.name_of(id).unwrap_or_else(|| id.member.to_string())
+        self.seeded.membership.snapshot().name_of(id).unwrap_or_else(|| id.member.to_string())
     }
 }
 
 impl Sought {
-    fn new(cluster: &Arc<Cluster>, member: Member, seeded: &Seeded) -> Self {
-        let (own, advertised) = (member.own_endpoints(&cluster.list()), member.client_endpoints());
-        let observed = cluster.members.lock().observed_addresses_of(member.id);
+    fn new(cluster: &Cluster, member: Member, seeded: &Seeded) -> Self {
+        let (own, advertised) = (member.own_endpoints(cluster.members()), member.client_endpoints());
+        let observed = cluster.observed_addresses_of(member.id);
         let sought = Self { cluster: cluster.clone(), member, addresses: Vec::new(), advertised: true };
         let at = |wanted: bool| {
             let endpoints = own.iter().filter(|endpoint| advertised.contains(endpoint) == wanted);
@@ -269,7 +270,7 @@ impl Sought {
 
     fn addresses_at(&self, endpoint: &HostPort, seeded: &Seeded) -> Vec<NamedAddress> {
         let addresses = seeded.addresses(endpoint).into_iter();
-        addresses.filter(|at| self.cluster.members.lock().may_be_at(self.member.id, at.address)).collect()
+        addresses.filter(|at| self.cluster.may_be_at(self.member.id, at.address)).collect()
     }
 }
 

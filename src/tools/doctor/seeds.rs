@@ -12,8 +12,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::counters;
 use crate::admin::Status;
-use crate::cluster::{Discovery, Listing, MemberKey};
 use crate::etcd::Member;
+use crate::membership::{Cluster, Event, List, Listing, MemberKey, Membership};
 use crate::net::{Age, HostPort, NamedAddress};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,7 +32,7 @@ pub struct Seed {
 }
 
 pub struct Seeded {
-    pub discovery: Arc<Discovery>,
+    pub membership: Arc<Membership>,
     pub seeds: Vec<Seed>,
     /// `None` where DNS did not answer in time.
     resolved: HashMap<HostPort, Option<Vec<SocketAddr>>>,
@@ -40,20 +40,20 @@ pub struct Seeded {
 
 impl Seeded {
     /// Takes 4 s at most.
-    pub async fn run(discovery: Arc<Discovery>, sidecar: Option<&Status>) -> Self {
-        let settings = discovery.connector.settings.clone();
-        let mut seeded = Self { discovery, seeds: Vec::new(), resolved: HashMap::new() };
+    pub async fn run(membership: Arc<Membership>, sidecar: Option<&Status>) -> Self {
+        let settings = membership.connector.settings.clone();
+        let mut seeded = Self { membership, seeds: Vec::new(), resolved: HashMap::new() };
         settings.endpoints.iter().for_each(|endpoint| seeded.add(endpoint.clone(), true));
         // Endpoints of doctor's own may be another cluster's.
         if let Some(sidecar) = sidecar.filter(|sidecar| sidecar.settings.has_endpoints_of(&settings)) {
-            seeded.learn_from(sidecar);
+            seeded.learn_from(sidecar).await;
         }
         seeded.probe().await;
 
         let (endpoints, deadline) = (seeded.endpoints(), Instant::now() + DNS_TIMEOUT);
         let lookups = join_all(endpoints.iter().map(|endpoint| timeout_at(deadline, seeded.resolve(endpoint))));
-        let clusters = seeded.discovery.registry.all().into_iter();
-        let settling = join_all(clusters.map(|cluster| seeded.discovery.settle(cluster, DNS_TIMEOUT)));
+        let clusters: Vec<_> = seeded.membership.snapshot().clusters().map(|cluster| cluster.key).collect();
+        let settling = join_all(clusters.into_iter().map(|cluster| seeded.membership.settled(cluster)));
         let answers = tokio::join!(lookups, timeout_at(deadline, settling)).0;
         seeded.resolved = endpoints.into_iter().zip(answers.into_iter().map(Result::ok)).collect();
         seeded
@@ -73,7 +73,7 @@ impl Seeded {
     }
 
     fn named(&self, endpoint: &HostPort, addresses: &[SocketAddr]) -> Vec<NamedAddress> {
-        addresses.iter().map(|address| self.discovery.registry.names_at(*address).by(endpoint)).collect()
+        addresses.iter().map(|address| self.membership.names_at(*address).by(endpoint)).collect()
     }
 
     fn add(&mut self, endpoint: HostPort, is_given: bool) {
@@ -82,16 +82,16 @@ impl Seeded {
         }
     }
 
-    fn learn_from(&mut self, sidecar: &Status) {
-        let registry = &self.discovery.registry;
+    async fn learn_from(&mut self, sidecar: &Status) {
         for listings in sidecar.members.chunk_by(|one, other| one.cluster == other.cluster) {
-            let list: Vec<_> = listings.iter().map(|listing| listing.member.clone()).collect();
-            registry.learn(listings[0].cluster, &listings[0].identity.as_str().into(), &list, true);
-            registry.get_or_add(listings[0].cluster).set_reviewed();
+            let members = listings.iter().map(|listing| listing.member.clone()).collect();
+            let list = List { members, identity: listings[0].identity.as_str().into(), is_current: true };
+            self.membership.apply(Event::Listed(listings[0].cluster, list)).await;
         }
         for Listing { cluster, member, addresses, observed, .. } in &sidecar.members {
-            for address in addresses.iter().chain(observed) {
-                registry.observe(*address, MemberKey { cluster: *cluster, member: member.id });
+            let member = MemberKey { cluster: *cluster, member: member.id };
+            for address in [addresses, observed].into_iter().flatten().copied().collect::<Vec<_>>() {
+                self.membership.apply(Event::Replied { member, address }).await;
             }
         }
         let aliases = sidecar.members.iter().filter_map(|member| member.alias);
@@ -103,7 +103,7 @@ impl Seeded {
 
     /// The seeds first, since they are what the user asked about.
     fn endpoints(&self) -> Vec<HostPort> {
-        let members: Vec<_> = self.discovery.registry.all().iter().flat_map(|cluster| cluster.list()).collect();
+        let members: Vec<_> = self.membership.snapshot().clusters().flat_map(Cluster::members).cloned().collect();
         let mut endpoints = Vec::new();
         for endpoint in
             self.seeds.iter().map(|seed| seed.endpoint.clone()).chain(members.iter().flat_map(Member::endpoints))
@@ -119,23 +119,21 @@ impl Seeded {
         let is_seed = |endpoint: &HostPort| self.seeds.iter().any(|seed| seed.endpoint == *endpoint);
         let mut starts: Vec<_> =
             self.endpoints().into_iter().filter(|start| is_seed(start) || !start.is_local()).collect();
-        for cluster in self.discovery.registry.all() {
-            starts.extend(cluster.members.lock().addresses().into_iter().map(HostPort::from));
-        }
+        starts.extend(self.membership.snapshot().clusters().flat_map(Cluster::addresses).map(HostPort::from));
         let named = async |endpoint: &HostPort| self.named(endpoint, &self.resolve(endpoint).await);
         let lookups: FuturesUnordered<_> = starts.iter().map(named).collect();
-        let probe = |at| self.discovery.probe(&at, LIST_TIMEOUT);
+        let probe = |at| self.membership.probe(&at, LIST_TIMEOUT);
         let mut probes = lookups.flat_map(futures_util::stream::iter).map(probe).buffer_unordered(MAX_ENDPOINTS);
         let mut deadline = Instant::now() + LIST_TIMEOUT;
         while let Ok(Some(probe)) = timeout_at(deadline, probes.next()).await {
-            if probe.is_ok_and(|answer| answer.list.is_ok()) {
+            if probe.is_ok_and(|answer| answer.refusal.is_none()) {
                 deadline = deadline.min(Instant::now() + STRAGGLER_TIMEOUT);
             }
         }
     }
 
     async fn resolve(&self, endpoint: &HostPort) -> Vec<SocketAddr> {
-        let mut addresses = self.discovery.connector.dns.addresses(endpoint, Age::Recent).await;
+        let mut addresses = self.membership.connector.dns.addresses(endpoint, Age::Recent).await;
         addresses.sort();
         addresses.dedup();
         addresses.truncate(MAX_ADDRESSES_OF_A_NAME);

@@ -13,14 +13,15 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::discovery::{Discovery, REFRESH_INTERVAL};
 use super::keys::MemberKey;
-use super::probe::{self, State, WATCHED_KEY};
+use super::{Membership, REFRESH_INTERVAL};
+use crate::client::probe::{self, State, WATCHED_KEY};
 use crate::client::{CallError, Channel, Leader};
 use crate::etcd::Method;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::RangeRequest;
 use crate::net::NamedAddress;
+use crate::pki::Certificate;
 use crate::telemetry::{Diagnosis, MemberLabel, Problem, Telemetry};
 
 /// How long a member is followed after its last connection, so that short ones do not start it anew.
@@ -31,8 +32,8 @@ const RECHECK: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
 const SERVICE_TRIES: usize = 16;
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Leadership {
-    discovery: Arc<Discovery>,
+pub struct LeaderWatch {
+    membership: Arc<Membership>,
     telemetry: Arc<Telemetry>,
     fences: bool,
     followed: Mutex<HashMap<MemberKey, Followed>>,
@@ -62,9 +63,9 @@ impl Fence {
     }
 }
 
-impl Leadership {
-    pub fn new(discovery: Arc<Discovery>, telemetry: Arc<Telemetry>, fences: bool) -> Arc<Self> {
-        Arc::new(Self { discovery, telemetry, fences, followed: Mutex::default() })
+impl LeaderWatch {
+    pub fn new(membership: Arc<Membership>, telemetry: Arc<Telemetry>, fences: bool) -> Arc<Self> {
+        Arc::new(Self { membership, telemetry, fences, followed: Mutex::default() })
     }
 
     /// For a connection that has reached `member` at this address.
@@ -88,18 +89,17 @@ impl Leadership {
         Fence(followed.is_fenced.subscribe())
     }
 
-    /// Whether only a fenced member is known to have this certificate. Behind a Service, nothing else tells so early.
+    /// Whether only a fenced member is known to have this certificate. Behind a Service, that is the only way to
+    /// know the member before its first reply.
     pub fn fences_certificate(&self, fingerprint: u64) -> bool {
+        let snapshot = self.membership.snapshot();
         let is_its_alone = |member: &MemberKey| {
-            let Some(cluster) = self.discovery.registry.get(member.cluster) else { return false };
-            let members = cluster.members.lock();
-            let (own, others): (Vec<_>, Vec<_>) =
-                members.list().iter().map(|listed| listed.id).partition(|id| *id == member.member);
-            let has_shown = |id: &_| members.has_shown(fingerprint, Some(*id));
+            let Some(cluster) = snapshot.get(member.cluster) else { return false };
+            let listed = cluster.certificates().filter(|(_, by)| cluster.member(*by).is_some());
+            let (own, others): (Vec<_>, Vec<_>) = listed.partition(|(_, by)| *by == member.member);
+            let has_it = |shown: &[(&Certificate, _)]| shown.iter().any(|(shown, _)| shown.fingerprint == fingerprint);
             // Another's certificate must have been seen, or they might all have this one.
-            own.iter().any(has_shown)
-                && !others.iter().any(has_shown)
-                && others.iter().any(|id| members.has_shown_any(*id))
+            has_it(&own) && !others.is_empty() && !has_it(&others)
         };
         let mut followed = self.followed.lock();
         let fenced =
@@ -137,27 +137,26 @@ impl Leadership {
 
     /// At the member's own addresses, or else where the app reached it, which may be a Service.
     async fn connect(&self, member: MemberKey) -> Option<Channel> {
-        let Discovery { connector, registry, .. } = &*self.discovery;
-        let apps = self.followed.lock().get(&member)?.at.clone();
-        let own = registry.get(member.cluster)?.members.lock().addresses_of(member.member);
+        let (membership, apps) = (&self.membership, self.followed.lock().get(&member)?.at.clone());
+        let own = membership.snapshot().get(member.cluster)?.addresses_of(member.member);
         let mut places: Vec<_> = own
             .into_iter()
-            .flat_map(|address| registry.names_at(address).by_members(|other| other == member))
+            .flat_map(|address| membership.names_at(address).by_members(|other| other == member))
             .collect();
         places.sort_by_key(|at| at.address != apps.address);
-        let is_member = async |at: &NamedAddress, channel: Result<Channel, CallError>| {
+        let is_member = async |channel: Result<Channel, CallError>| {
             let channel = channel?;
-            let answer = self.discovery.ask_on(&channel, at.address).await?;
+            let answer = membership.ask_on(&channel).await?;
             Ok::<_, CallError>((answer.responder == Some(member)).then_some(channel))
         };
         for at in places.iter().chain([&apps]) {
-            if let Ok(Some(channel)) = is_member(at, self.discovery.channel(at).await).await {
+            if let Ok(Some(channel)) = is_member(membership.channel(at).await).await {
                 return Some(channel);
             }
         }
         for _ in 0..SERVICE_TRIES {
-            let target = registry.target(apps.clone());
-            if let Some(channel) = is_member(&apps, Channel::open(connector, &target).await).await.ok()? {
+            let target = membership.target(apps.clone());
+            if let Some(channel) = is_member(Channel::open(&membership.connector, &target).await).await.ok()? {
                 return Some(channel);
             }
         }
@@ -168,7 +167,7 @@ impl Leadership {
     async fn watch(&self, member: MemberKey, channel: &Channel) -> Result<(), CallError> {
         loop {
             let (since, mut rounds_with_quorum) = (Instant::now(), 0);
-            while probe::ask(channel, &self.discovery.registry).await?.state == State::NoLeader {
+            while probe::ask(channel).await?.state == State::NoLeader {
                 // Twice, and asked again after each, so that the end of an election is not taken for a partition.
                 self.set(member, Some(false), rounds_with_quorum >= 2);
                 rounds_with_quorum =
@@ -190,31 +189,24 @@ impl Leadership {
 
     /// A linearizable read proves it, even if it is then denied. A member's own belief in a leader may be old.
     async fn has_quorum_elsewhere(&self, member: MemberKey) -> bool {
-        let Discovery { connector, registry, .. } = &*self.discovery;
-        let Some(cluster) = registry.get(member.cluster) else { return false };
+        let (membership, snapshot) = (&self.membership, self.membership.snapshot());
+        let Some(cluster) = snapshot.get(member.cluster) else { return false };
         let read = async |at: NamedAddress| {
             // A kept connection through a Service may lead to the member in doubt every time.
-            let is_own = registry.member_at(at.address).is_some() || at.name.is_some();
-            let channel = if is_own {
-                self.discovery.channel(&at).await
-            } else {
-                Channel::open(connector, &registry.target(at.clone())).await
-            }
-            .ok()?;
-            let answer = self
-                .discovery
-                .ask_on(&channel, at.address)
-                .await
-                .ok()
-                .filter(|answer| answer.state == State::Serving)?;
+            let channel = match snapshot.member_at(at.address).is_some() || at.name.is_some() {
+                true => membership.channel(&at).await.ok()?,
+                false => Channel::open(&membership.connector, &membership.target(at)).await.ok()?,
+            };
+            let answer = membership.ask_on(&channel).await.ok().filter(|answer| answer.state == State::Serving)?;
             answer.responder.filter(|other| other.cluster == member.cluster && *other != member)?;
             let request = RangeRequest { serializable: false, ..RangeRequest::count(WATCHED_KEY.into(), Vec::new()) };
             let refusal = channel.call(&request, Leader::Required).await.err();
             refusal.is_none_or(|error| error.is_about_user()).then_some(())
         };
         let mut reads = FuturesUnordered::new();
-        for at in registry.addresses_of(&cluster) {
-            match registry.member_at(at.address) {
+        let named = |address| membership.names_at(address).by_members(|any| any.cluster == member.cluster);
+        for at in cluster.addresses().into_iter().flat_map(named) {
+            match snapshot.member_at(at.address) {
                 Some(owner) if owner == member => {}
                 owner => reads.extend(vec![at; if owner.is_some() { 1 } else { 3 }].into_iter().map(read)),
             }

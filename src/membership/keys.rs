@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::etcd::{ClusterId, MemberId};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ClusterKey {
     pub id: ClusterId,
     /// Counts the clusters with this id, from 0, in the order in which they were met.
@@ -18,10 +18,6 @@ pub struct ClusterKey {
 pub struct MemberKey {
     pub cluster: ClusterKey,
     pub member: MemberId,
-}
-
-impl ClusterKey {
-    pub const NONE: Self = Self { id: ClusterId::NONE, twin: 0 };
 }
 
 impl fmt::Display for ClusterKey {

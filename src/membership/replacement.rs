@@ -8,17 +8,17 @@ use crate::etcd::Member;
 const NAMESAKE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// What is known of a cluster that answers at none of its addresses.
-pub struct Silence {
-    pub members: Vec<Member>,
+pub struct Silence<'a> {
+    pub members: &'a [Member],
     pub duration: Duration,
     pub addresses: usize,
     /// At how many of them another cluster answers.
     pub taken: usize,
 }
 
-impl Silence {
+impl Silence<'_> {
     /// `others` are the lists of the clusters that have answered since.
-    pub fn is_final(&self, others: &[Vec<Member>]) -> bool {
+    pub fn is_final(&self, others: &[&[Member]]) -> bool {
         self.taken > 0 && self.taken == self.addresses || others.iter().any(|list| self.is_replaced_by(list))
     }
 
@@ -37,16 +37,16 @@ impl Silence {
 mod tests {
     use super::*;
 
-    fn list(name: &str, host: &str) -> Vec<Member> {
+    fn list(name: &str, host: &str) -> &'static [Member] {
         let member = |n: u8| Member {
             name: format!("{name}-{n}"),
             client_urls: vec![format!("https://{host}-{n}:2379"), "https://localhost:2379".into()],
             ..Member::default()
         };
-        (0..3).map(member).collect()
+        Vec::from_iter((0..3).map(member)).leak()
     }
 
-    fn silence(taken: usize, duration: Duration) -> Silence {
+    fn silence(taken: usize, duration: Duration) -> Silence<'static> {
         Silence { members: list("etcd", "old"), duration, addresses: 3, taken }
     }
 

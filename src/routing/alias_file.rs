@@ -5,30 +5,48 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::keys::ClusterKey;
 use crate::etcd::{ClusterId, Member, MemberId};
+use crate::membership::ClusterKey;
 use crate::state::{self, Loaded, StateError};
 
 const VERSION: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Stored", into = "Stored")]
 pub struct Entry {
     pub port: u16,
     pub member: Member,
-    /// This and the fields after it are missing in older files.
-    #[serde(default)]
-    pub cluster_id: ClusterId,
+    /// `None` until the member is found in a cluster.
+    pub cluster: Option<ClusterKey>,
     /// Whether that is the cluster that `--endpoints` led to.
-    #[serde(default)]
-    pub from_endpoints: bool,
-    /// Tells apart clusters that have the same id.
-    #[serde(default)]
-    pub twin: u16,
+    pub is_default: bool,
 }
 
-impl Entry {
-    pub fn cluster(&self) -> ClusterKey {
-        ClusterKey { id: self.cluster_id, twin: self.twin }
+/// An entry in the file. Release 0.1.0 wrote only the first two fields, and 0.2.0 all but the last.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    port: u16,
+    member: Member,
+    /// 0 if it is not known.
+    #[serde(default)]
+    cluster_id: u64,
+    #[serde(default)]
+    from_endpoints: bool,
+    #[serde(default)]
+    twin: u16,
+}
+
+impl From<Stored> for Entry {
+    fn from(Stored { port, member, cluster_id, from_endpoints, twin }: Stored) -> Self {
+        let cluster = (cluster_id != 0).then_some(ClusterKey { id: ClusterId(cluster_id), twin });
+        Self { port, member, cluster, is_default: from_endpoints }
+    }
+}
+
+impl From<Entry> for Stored {
+    fn from(Entry { port, member, cluster, is_default }: Entry) -> Self {
+        let (cluster_id, twin) = cluster.map_or((0, 0), |key| (key.id.0, key.twin));
+        Self { port, member, cluster_id, from_endpoints: is_default, twin }
     }
 }
 
@@ -82,5 +100,29 @@ fn parse(bytes: &[u8]) -> Result<Vec<Entry>, String> {
     match aliases.iter().any(|entry| entry.port == 0 || entry.member.id == MemberId::NONE) {
         true => Err("an alias has no port or no member".to_owned()),
         false => Ok(aliases),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_files_of_every_release_open_whole() {
+        let first = include_str!("../../tests/e2e/compatibility/0.1.0/aliases.json");
+        let with = |fields: &str| first.replace("\"member\":", &format!("{fields}, \"member\":"));
+        let key = ClusterKey { id: ClusterId(7), twin: 0 };
+        for (text, cluster, is_default) in [
+            (first.to_owned(), None, false),
+            (with(r#""cluster_id": 0, "from_endpoints": false"#), None, false),
+            (with(r#""cluster_id": 7, "from_endpoints": true"#), Some(key), true),
+        ] {
+            let entries = parse(text.as_bytes()).unwrap();
+            let [Entry { port: 15777, member, .. }] = &entries[..] else { panic!("{entries:?}") };
+            assert_eq!((member.id.0, member.client_urls.len(), member.peer_urls.len()), (10276657743932975437, 1, 1));
+            assert_eq!((entries[0].cluster, entries[0].is_default), (cluster, is_default));
+            let written = serde_json::to_vec(&Contents { version: VERSION, aliases: &entries }).unwrap();
+            assert_eq!(parse(&written).unwrap(), entries);
+        }
     }
 }

@@ -1,0 +1,276 @@
+//! The state machine: `handle(event, now)` returns what is to be done. It has no sockets and no clock.
+//!
+//! A cluster becomes known when one of its members answers. Its URLs are then resolved, and the older clusters are
+//! looked for, in case it has replaced one. From then on it is refreshed once a minute.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::cluster::{Cluster, Sighting};
+use super::keys::{ClusterKey, MemberKey};
+use super::replacement::Silence;
+use super::snapshot::Snapshot;
+use crate::etcd::{Member, Responder};
+use crate::net::HostPort;
+use crate::pki::Certificate;
+
+/// How often a cluster's list is read again when nothing else prompts it.
+pub const REFRESH_INTERVAL: Duration = Duration::from_secs(60);
+/// How long probes are waited for, and how long a new list waits for DNS before its members count as settled.
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+const MAX_CLUSTERS: usize = 16;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct List {
+    pub members: Vec<Member>,
+    /// The name of the identity that trusts the server which gave it.
+    pub identity: Arc<str>,
+    /// Whether that server had a leader.
+    pub is_current: bool,
+}
+
+pub enum Event {
+    /// A server has answered the sidecar's own call. etcd may have kept the list back.
+    Answered { ids: Responder, address: SocketAddr, certificate: Box<Certificate>, list: Option<List> },
+    /// A member has answered an app.
+    Replied { member: MemberKey, address: SocketAddr },
+    /// A list has come some other way, such as in a reply to an app.
+    Listed(ClusterKey, List),
+    /// The state file has an alias for this member.
+    Remembered(ClusterKey, Member),
+    /// DNS has answered. No addresses mean that the name does not exist.
+    Resolved(HostPort, Vec<SocketAddr>),
+    /// A member was not where its URLs led, so they may lead elsewhere by now.
+    Moved(ClusterKey),
+    /// The probe of an [`Action::Probe`] has ended, with or without an answer.
+    ProbeEnded(ClusterKey, Round),
+    /// The time of [`Machine::next_wake`] has come.
+    Wake,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    /// The snapshot has changed.
+    Publish,
+    /// Who it was in [`Event::Answered`].
+    Identified(MemberKey),
+    Resolve(HostPort),
+    Probe(ClusterKey, Round, Place),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Place {
+    Address(SocketAddr),
+    UrlsOf(Member),
+}
+
+/// Tells one round of probes from the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Round(u64);
+
+#[derive(Default)]
+pub struct Machine {
+    snapshot: Snapshot,
+    timers: BTreeMap<ClusterKey, Timers>,
+    rounds: u64,
+    /// Of the event that is being handled.
+    actions: Vec<Action>,
+    has_changed: bool,
+}
+
+/// What the machine keeps of a cluster, and does not publish.
+struct Timers {
+    last_heard: Instant,
+    last_listed: Option<Instant>,
+    refresh_at: Instant,
+    settle_at: Option<Instant>,
+    probes: Option<Probes>,
+}
+
+struct Probes {
+    round: Round,
+    /// Whether they go to all of the cluster's addresses. Otherwise there is one, to refresh the list.
+    is_search: bool,
+    pending: usize,
+    until: Instant,
+}
+
+impl Machine {
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    pub fn next_wake(&self) -> Option<Instant> {
+        let times = |timers: &Timers| {
+            [Some(timers.refresh_at), timers.settle_at, timers.probes.as_ref().map(|probes| probes.until)]
+        };
+        self.timers.values().flat_map(times).flatten().min()
+    }
+
+    pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Action> {
+        let mut identified = None;
+        match event {
+            Event::Answered { ids, address, certificate, list } => {
+                let members = list.as_ref().map_or(&[][..], |list| &list.members);
+                let member =
+                    self.snapshot.identify(ids, Sighting { address, certificate: &certificate, list: members });
+                list.into_iter().for_each(|list| self.listed(member.cluster, list, now));
+                self.heard(member, address, now);
+                let (cluster, _) = self.entry(member.cluster, now);
+                cluster.last_probed = Some(address);
+                self.has_changed |= cluster.add_certificate(member.member, *certificate);
+                identified = Some(Action::Identified(member));
+            }
+            Event::Replied { member, address } => self.heard(member, address, now),
+            Event::Listed(key, list) => self.listed(key, list, now),
+            Event::Remembered(key, member) => {
+                let (cluster, timers) = self.entry(key, now);
+                cluster.remembered.push(member);
+                // Its members may have left while the sidecar was down. The wait lets the file's other entries come.
+                timers.refresh_at = now + Duration::from_millis(10);
+                self.has_changed = true;
+            }
+            Event::Resolved(endpoint, addresses) => {
+                for cluster in self.snapshot.clusters.values_mut() {
+                    self.has_changed |= cluster.set_addresses(&endpoint, &addresses);
+                }
+            }
+            Event::Moved(key) => self.resolve(key),
+            Event::ProbeEnded(key, round) => {
+                let probes = self.timers.get_mut(&key).and_then(|timers| timers.probes.as_mut());
+                probes.filter(|probes| probes.round == round).into_iter().for_each(|probes| probes.pending -= 1);
+            }
+            Event::Wake => {}
+        }
+        self.advance(now);
+        // The snapshot comes first, so that whoever acts on the rest sees it.
+        let publish = std::mem::take(&mut self.has_changed).then_some(Action::Publish);
+        publish.into_iter().chain(identified).chain(self.actions.drain(..)).collect()
+    }
+
+    fn heard(&mut self, member: MemberKey, address: SocketAddr, now: Instant) {
+        let (cluster, timers) = self.entry(member.cluster, now);
+        timers.last_heard = now;
+        timers.probes.take_if(|probes| probes.is_search);
+        self.has_changed |= std::mem::take(&mut cluster.is_silent);
+        for cluster in self.snapshot.clusters.values_mut() {
+            self.has_changed |= cluster.observe(address, (cluster.key == member.cluster).then_some(member.member));
+        }
+    }
+
+    fn listed(&mut self, key: ClusterKey, list: List, now: Instant) {
+        let (cluster, timers) = self.entry(key, now);
+        if list.is_current {
+            timers.last_listed = Some(now);
+            timers.probes.take_if(|probes| !probes.is_search);
+        }
+        let is_first = cluster.list.is_none();
+        if !cluster.set_list(list) {
+            return;
+        }
+        (cluster.is_settled, timers.settle_at) = (false, Some(now + PATIENCE));
+        self.has_changed = true;
+        self.resolve(key);
+        if is_first {
+            let others: Vec<_> = self.timers.keys().copied().filter(|other| *other != key).collect();
+            others.into_iter().for_each(|other| self.probe(other, true, now));
+        }
+    }
+
+    /// Does whatever is due.
+    fn advance(&mut self, now: Instant) {
+        for key in Vec::from_iter(self.timers.keys().copied()) {
+            if self.timers[&key].refresh_at <= now {
+                self.refresh(key, now);
+            }
+            while let Some(timers) = self.timers.get_mut(&key)
+                && let Some(probes) = timers.probes.take_if(|probes| probes.pending == 0 || probes.until <= now)
+            {
+                if probes.is_search { self.not_found(key, now) } else { self.probe(key, true, now) }
+            }
+        }
+        let is_searching =
+            self.timers.values().any(|timers| timers.probes.as_ref().is_some_and(|probes| probes.is_search));
+        for (cluster, timers) in self.snapshot.clusters.values_mut().zip(self.timers.values_mut()) {
+            let Some(deadline) = timers.settle_at else { continue };
+            if !cluster.is_compared && (!is_searching || deadline <= now) {
+                (cluster.is_compared, self.has_changed) = (true, true);
+            }
+            if deadline <= now || cluster.is_compared && cluster.is_resolved() {
+                (cluster.is_settled, timers.settle_at, self.has_changed) = (true, None, true);
+            }
+        }
+    }
+
+    /// Follows members that join, move and leave. If all is well, that takes one call on a kept connection.
+    fn refresh(&mut self, key: ClusterKey, now: Instant) {
+        self.resolve(key);
+        let (cluster, timers) = self.entry(key, now);
+        timers.refresh_at = now + REFRESH_INTERVAL;
+        let is_search = cluster.list.is_none() && !cluster.remembered.is_empty();
+        if timers.probes.is_none() && timers.last_listed.is_none_or(|listed| now >= listed + REFRESH_INTERVAL / 2) {
+            self.probe(key, is_search, now);
+        }
+    }
+
+    fn resolve(&mut self, key: ClusterKey) {
+        let endpoints = self.snapshot.get(key).map(Cluster::own_endpoints).unwrap_or_default();
+        self.actions.extend(endpoints.into_iter().map(Action::Resolve));
+    }
+
+    fn probe(&mut self, key: ClusterKey, is_search: bool, now: Instant) {
+        self.rounds += 1;
+        let (round, (cluster, timers)) = (Round(self.rounds), self.entry(key, now));
+        let mut places: Vec<_> = cluster.addresses().into_iter().map(Place::Address).collect();
+        match (is_search, &cluster.list) {
+            (false, _) => places.truncate(1),
+            (true, None) => places.extend(cluster.remembered.iter().cloned().map(Place::UrlsOf)),
+            (true, Some(_)) => {}
+        }
+        timers.probes = Some(Probes { round, is_search, pending: places.len(), until: now + PATIENCE });
+        self.actions.extend(places.into_iter().map(|place| Action::Probe(key, round, place)));
+    }
+
+    /// The cluster has answered nowhere. An outage alone ends nothing, so it is forgotten only if it has been replaced.
+    fn not_found(&mut self, key: ClusterKey, now: Instant) {
+        let (cluster, last_heard) = (&self.snapshot.clusters[&key], self.timers[&key].last_heard);
+        let silence = Silence {
+            members: cluster.known_members(),
+            duration: now.saturating_duration_since(last_heard),
+            addresses: cluster.addresses().len(),
+            taken: cluster.taken_addresses(),
+        };
+        let newer = self.snapshot.clusters().filter(|other| self.timers[&other.key].last_heard > last_heard);
+        let newer: Vec<_> = newer.map(Cluster::members).collect();
+        if silence.members.is_empty() || silence.is_final(&newer) {
+            self.forget(key);
+        } else {
+            self.has_changed |= !std::mem::replace(&mut self.entry(key, now).0.is_silent, true);
+        }
+    }
+
+    /// Past the limit, the cluster that has been silent for longest makes room.
+    fn entry(&mut self, key: ClusterKey, now: Instant) -> (&mut Cluster, &mut Timers) {
+        if !self.timers.contains_key(&key) {
+            let stalest = self.timers.iter().min_by_key(|(_, timers)| timers.last_heard).map(|(key, _)| *key);
+            stalest.filter(|_| self.timers.len() >= MAX_CLUSTERS).into_iter().for_each(|stalest| self.forget(stalest));
+            self.has_changed = true;
+        }
+        let timers = self.timers.entry(key).or_insert(Timers {
+            last_heard: now,
+            last_listed: None,
+            refresh_at: now + REFRESH_INTERVAL,
+            settle_at: None,
+            probes: None,
+        });
+        (self.snapshot.clusters.entry(key).or_insert_with(|| Cluster::new(key)), timers)
+    }
+
+    fn forget(&mut self, key: ClusterKey) {
+        self.snapshot.clusters.remove(&key);
+        self.timers.remove(&key);
+        self.has_changed = true;
+    }
+}

@@ -1,0 +1,28 @@
+//! Who the members of each cluster are, and where.
+//!
+//! `machine.rs` decides everything, with no sockets and no clock. The task in `driver.rs` feeds it events, carries
+//! out its actions, and publishes a [`Snapshot`] that everyone else reads.
+
+mod cluster;
+mod driver;
+mod keys;
+mod leader_watch;
+mod machine;
+mod member_info;
+mod prober;
+mod replacement;
+mod server_names;
+mod snapshot;
+mod targets;
+#[cfg(test)]
+mod tests;
+
+pub use cluster::{Cluster, Sighting, claim};
+pub use driver::Membership;
+pub use keys::{ClusterKey, MemberKey};
+pub use leader_watch::{Fence, LeaderWatch};
+pub use machine::{Event, List, REFRESH_INTERVAL};
+pub use member_info::export_member_info;
+pub use prober::{ANSWER_TTL, Answer, Probe, Unconfirmed};
+pub use server_names::ServerNames;
+pub use snapshot::{Listing, Snapshot};

@@ -1,0 +1,86 @@
+//! Which loopback port leads to which member. Plain data, which follows the membership snapshot.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
+
+use tokio_util::sync::DropGuard;
+
+use super::election::DefaultCluster;
+use crate::etcd::{Member, MemberId};
+use crate::membership::{Cluster, ClusterKey, Snapshot};
+
+/// Below the ephemeral ports, so that no outgoing connection takes one during a restart.
+pub const PORTS: Range<u16> = 15400..15900;
+
+#[derive(Default)]
+pub struct AliasTable {
+    pub aliases: Vec<Alias>,
+    /// What `--endpoints` last led to. It is kept here because it is saved with the aliases, and withdraws some.
+    pub default_cluster: Option<DefaultCluster>,
+    /// What they led to before that.
+    pub former_default: Option<ClusterKey>,
+}
+
+pub struct Alias {
+    pub port: u16,
+    pub member: Member,
+    /// `None` until the member is found in a cluster.
+    pub cluster: Option<ClusterKey>,
+    /// Of the cluster's list when the alias was made. The member may be newer than that list.
+    pub list_version: u64,
+    /// Dropping it closes the listener. `None` while another program has the port.
+    pub listener: Option<DropGuard>,
+}
+
+impl AliasTable {
+    /// With no cluster, any member with that id will do.
+    pub fn address_of(&self, cluster: Option<ClusterKey>, member: MemberId) -> Option<SocketAddr> {
+        let is_its = |alias: &&Alias| {
+            alias.member.id == member && cluster.zip(alias.cluster).is_none_or(|(one, other)| one == other)
+        };
+        self.open().find(is_its).map(|alias| address(alias.port))
+    }
+
+    pub fn at(&self, at: SocketAddr) -> Option<&Alias> {
+        self.open().find(|alias| address(alias.port) == at)
+    }
+
+    /// Gives aliases their clusters and their members' new URLs, and withdraws those whose member or cluster is gone.
+    pub fn follow(&mut self, snapshot: &Snapshot) {
+        self.aliases.retain_mut(|alias| {
+            let id = alias.member.id;
+            let has_member =
+                |cluster: &&Cluster| cluster.member(id).is_some() || !cluster.observed_addresses_of(id).is_empty();
+            alias.cluster = alias.cluster.or_else(|| Some(snapshot.clusters().find(has_member)?.key));
+            let Some(key) = alias.cluster else { return true };
+            let Some(cluster) = snapshot.get(key) else { return false };
+            match cluster.member(id).filter(|_| cluster.has_current_list()) {
+                Some(member) => alias.member.clone_from(member),
+                None => return !cluster.has_current_list() || cluster.list_version == alias.list_version,
+            }
+            true
+        });
+        // So that the next election is a first one.
+        self.default_cluster.take_if(|default| default.key().is_some_and(|key| snapshot.get(key).is_none()));
+    }
+
+    /// An app that kept the last cluster's aliases would go on writing there, so they are withdrawn.
+    pub fn set_default_cluster(&mut self, default: DefaultCluster) {
+        let last = self.default_cluster.replace(default).filter(|last| *last != default).and_then(DefaultCluster::key);
+        self.aliases.retain(|alias| last.is_none() || alias.cluster != last);
+        self.former_default = last.or(self.former_default).filter(|former| Some(*former) != default.key());
+    }
+
+    fn open(&self) -> impl Iterator<Item = &Alias> {
+        self.aliases.iter().filter(|alias| alias.listener.is_some())
+    }
+}
+
+pub fn address(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+/// Whether an alias is, or once was, or could be at this address.
+pub fn may_be_alias(at: SocketAddr) -> bool {
+    PORTS.contains(&at.port()) && at == address(at.port())
+}

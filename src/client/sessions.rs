@@ -68,8 +68,10 @@ impl Sessions {
         server.setup.get_or_insert_with(make).0.clone()
     }
 
-    /// Forgets a server's sessions, and has its next handshake present `identity`.
+    /// Forgets the sessions at a server's address, under any name, and has its next handshake present `identity`.
     pub fn start_over(&mut self, server: &NamedAddress, identity: &Identity) {
+        let here = self.servers.iter_mut().filter(|(other, _)| other.address == server.address);
+        here.for_each(|(_, other)| other.setup = None);
         *self.server(server) = Server { identity: identity.name.clone(), setup: None };
     }
 

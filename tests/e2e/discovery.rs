@@ -81,7 +81,8 @@ fn every_reply_that_carries_client_urls_changes_in_those_alone() {
 
 #[tokio::test]
 async fn flow_control_stays_exact_when_replies_shrink() {
-    rewrites_beside_a_watch("https://10.79.0.1#:2379", "http://10.79.0.10:2379").await;
+    // The URL loses its `s`, or becomes an alias if the rules could not be checked in time. Both are shorter.
+    rewrites_beside_a_watch("https://10.79.0.1#:2379", "http://1").await;
 }
 
 #[tokio::test]

@@ -216,7 +216,7 @@ causes! {
             "find the client that leaks connections, or raise --max-connections";
         FileDescriptors = "file_descriptors",
             "the sidecar is out of file descriptors",
-            "raise the limit on open files to twice --max-connections (four times, with --translate) and 500 more";
+            "raise the limit on open files to twice --max-connections (three times, with --translate) and 500 more";
         Loop = "loop",
             "the sidecar's own connection came back to it",
             "run the sidecar as the uid that init was given in --proxy-uid, give init any mesh proxy's uid in --exempt-uids, and keep the sidecar's own listeners out of --endpoints";
@@ -421,6 +421,15 @@ causes! {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_dashboard_explains_every_tls_error_and_finding() {
+        let dashboard = include_str!("../../deploy/chart/files/dashboard.json");
+        let reasons = TlsReason::ALL.iter().map(|reason| reason.cause());
+        for Cause { label, .. } in reasons.chain(Finding::ALL.iter().map(|kind| kind.cause())) {
+            assert!(dashboard.contains(&format!(r#""{label}": {{"text": "{label}: "#)), "the dashboard lacks {label}");
+        }
+    }
 
     #[test]
     fn the_troubleshooting_page_has_exactly_one_row_for_every_cause() {

@@ -23,11 +23,14 @@ pub enum Age {
     Fresh,
 }
 
+/// Shared by every [`Dns`], because `/checkup` has its own and uses the same pool of blocking threads.
+static THREADS: Semaphore = Semaphore::const_new(Dns::MAX_THREADS);
+
+#[derive(Default)]
 pub struct Dns {
     forward: Cache<String, Answer<Arc<[IpAddr]>>>,
     reverse: Cache<IpAddr, Answer<Option<String>>>,
     full_names: Cache<String, Answer<Option<String>>>,
-    threads: Arc<Semaphore>,
 }
 
 #[derive(Clone)]
@@ -35,17 +38,6 @@ struct Answer<V> {
     value: V,
     /// The resolver failed, and this is an earlier answer.
     is_stale: bool,
-}
-
-impl Default for Dns {
-    fn default() -> Self {
-        Self {
-            forward: Cache::default(),
-            reverse: Cache::default(),
-            full_names: Cache::default(),
-            threads: Semaphore::new(Self::MAX_THREADS).into(),
-        }
-    }
 }
 
 impl Dns {
@@ -120,9 +112,9 @@ impl Dns {
         K: Clone + Eq + std::hash::Hash + Send + 'static,
         V: Clone + Default + Send + Sync + 'static,
     {
-        let (question, last, threads) = (key.clone(), cache.last_ever(&key), self.threads.clone());
+        let (question, last) = (key.clone(), cache.last_ever(&key));
         let ask = move || async move {
-            let _thread = threads.acquire().await;
+            let _thread = THREADS.acquire().await;
             match tokio::task::spawn_blocking(move || ask(question)).await {
                 Ok(Ok(value)) => Answer { value, is_stale: false },
                 Ok(Err(error)) if is_no_such_name(&error) => Answer { value: V::default(), is_stale: false },

@@ -4,6 +4,8 @@ use std::error::Error;
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
+use tokio::runtime::Handle;
+
 use super::address::Vantage;
 use super::members::{Evidence, Examination};
 use super::pod::{Capture, Pod};
@@ -16,30 +18,28 @@ use crate::telemetry::{Diagnosis, Problem, Refusal};
 use crate::tools::report::{Check, Report, Topic};
 
 pub fn run(settings: DoctorSettings) -> Result<ExitCode, Box<dyn Error>> {
-    Ok(Report::new(block_on(diagnose(&settings))?).print(settings.output)?)
-}
-
-/// The part of doctor that a sidecar runs in its place.
-pub fn checkup(settings: &ClusterSettings, status: &dyn Fn() -> admin::Status) -> String {
-    let before = status();
-    let examination = block_on(Evidence::gather(settings, Some(&before))).map(|evidence| {
-        // A connection of the sidecar's is captured only if it goes round in a loop.
-        let mut new_problems = status().counted_since(&before);
-        new_problems.retain(|new| new.problem == Problem::Refused(Refusal::Loop));
-        evidence.map_or_else(
-            |examination| examination,
-            |evidence| evidence.judge(&Vantage { captured: evidence.addresses(), new_problems, ..Vantage::default() }),
-        )
-    });
-    examination.ok().and_then(|examination| serde_json::to_string_pretty(&examination).ok()).unwrap_or_default()
-}
-
-fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let done = runtime.block_on(work);
+    let checks = runtime.block_on(diagnose(&settings));
     // Does not wait for a look-up that hangs.
     runtime.shutdown_background();
-    Ok(done)
+    Ok(Report::new(checks).print(settings.output)?)
+}
+
+/// Serves `/checkup`: doctor's checks of the identity and the members, run inside the sidecar.
+///
+/// Call it on one of the runtime's blocking threads. Its handshakes then do not delay the apps' connections.
+pub fn checkup(settings: &ClusterSettings, status: &dyn Fn() -> admin::Status) -> String {
+    let before = status();
+    let examination = match Handle::current().block_on(Evidence::gather(settings, Some(&before))) {
+        Ok(evidence) => {
+            // If the sidecar's own connections are captured, they show up as refused loops.
+            let mut new_problems = status().counted_since(&before);
+            new_problems.retain(|new| new.problem == Problem::Refused(Refusal::Loop));
+            evidence.judge(&Vantage { captured: evidence.addresses(), new_problems, ..Vantage::default() })
+        }
+        Err(examination) => examination,
+    };
+    serde_json::to_string_pretty(&examination).unwrap_or_default()
 }
 
 /// Takes 9.5 s at most: 1.5 s to find the sidecar, 7.5 s for the members, 0.5 s to ask it again.

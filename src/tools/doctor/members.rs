@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::address::{Probed, Vantage, Wording};
 use super::apis;
@@ -63,7 +64,8 @@ impl<'a> Evidence<'a> {
         })?;
         let connector = Connector::new(settings.clone(), watch::channel(identities).1, STEP_TIMEOUT, false);
         let (membership, driver) = Membership::new(connector, Vec::new());
-        tokio::spawn(driver);
+        // Inside a sidecar the runtime outlives this check, so the task must be stopped.
+        let _driver = AbortOnDropHandle::new(tokio::spawn(driver));
         let seeded = Seeded::run(membership, sidecar).await;
         let mut members = Vec::new();
         for cluster in seeded.membership.snapshot().clusters() {

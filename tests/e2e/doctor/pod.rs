@@ -34,6 +34,27 @@ fn a_healthy_pod_raises_nothing_under_any_uid_and_doctor_leaves_no_trace() {
 }
 
 #[test]
+fn a_checkup_leaves_no_task_or_connection_in_the_sidecar() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(3);
+    let sidecar = lab.sidecar("--endpoints $M0");
+    use_etcd(&sidecar, 3);
+    let footprint = || (sidecar.descriptors(), sidecar.metrics().sum("tasks") as usize);
+    let before = footprint();
+    for _ in 0..3 {
+        assert!(sidecar.get("/checkup").contains("trusted both ways"));
+    }
+    cluster.freeze(2);
+    assert!(sidecar.get("/checkup").contains("handshake_timeout"));
+    cluster.thaw(2);
+    eventually(|| {
+        let after = footprint();
+        // The sidecar itself may since have connected to each member.
+        (after.0 <= before.0 + 3 && after.1 <= before.1 + 3).then_some(()).ok_or(format!("{before:?} became {after:?}"))
+    });
+}
+
+#[test]
 fn a_sidecar_that_was_started_with_flags_tells_doctor_all_of_them() {
     let lab = Lab::new();
     lab.ca.issue("flagged", Leaf::client("flagged"));

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use crate::config::Published;
 use crate::membership::Listing;
 use crate::proxy::Proxy;
-use crate::telemetry::{Counted, printable};
+use crate::telemetry::{ProblemCount, printable};
 
 /// What `/status` shows. Its form may change between releases.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -15,7 +15,7 @@ pub struct Status {
     /// Whether the rules capture the sidecar's own connections, so that it can reach no member.
     pub is_captured: bool,
     pub members: Vec<Listing>,
-    pub counted: Vec<Counted>,
+    pub counted: Vec<ProblemCount>,
 }
 
 /// An entry of `/members`.
@@ -43,9 +43,10 @@ impl Status {
     }
 
     /// The problems whose count has risen since `earlier`.
-    pub fn counted_since(self, earlier: &Self) -> Vec<Counted> {
-        let is_old =
-            |now: &Counted| earlier.counted.iter().any(|then| *then == Counted { age: then.age, ..now.clone() });
+    pub fn counted_since(self, earlier: &Self) -> Vec<ProblemCount> {
+        let is_old = |now: &ProblemCount| {
+            earlier.counted.iter().any(|then| *then == ProblemCount { age: then.age, ..now.clone() })
+        };
         self.counted.into_iter().filter(|counted| !is_old(counted)).collect()
     }
 }

@@ -35,7 +35,7 @@ pub struct Telemetry {
 
 /// How often a problem has occurred since the sidecar started.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Counted {
+pub struct ProblemCount {
     pub problem: Problem,
     /// These two are the metric's labels, and empty where it has none.
     pub member: String,
@@ -190,11 +190,11 @@ impl Telemetry {
         self.limiter.admit(topic, subject, interval, Instant::now())
     }
 
-    pub fn counted(&self) -> Vec<Counted> {
+    pub fn counted(&self) -> Vec<ProblemCount> {
         let counts = self.labels.lock().counts.clone();
         counts
             .into_iter()
-            .map(|((problem, member, address), (count, at, fix))| Counted {
+            .map(|((problem, member, address), (count, at, fix))| ProblemCount {
                 problem,
                 member,
                 address,

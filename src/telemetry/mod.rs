@@ -20,7 +20,7 @@ pub use causes::{
 pub use connection::{ConnectionSeries, Handshake, Path};
 pub use expiry::Expiry;
 pub use health::Health;
-pub use hub::{Counted, Telemetry};
+pub use hub::{ProblemCount, Telemetry};
 pub use labels::{MemberInfo, MemberLabel};
 pub use leases::Renewal;
 pub use log::Log;

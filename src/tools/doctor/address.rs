@@ -1,4 +1,4 @@
-//! One address, step by step: TCP, TLS in both directions, names, and the member's state.
+//! Checks one address: TCP, TLS in both directions, the certificate's names, and the member's state.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,12 +15,12 @@ use crate::etcd::MemberId;
 use crate::etcd::messages::{StatusReply, StatusRequest};
 use crate::membership::{MemberKey, Membership};
 use crate::protocol::Protocol;
-use crate::telemetry::{ConnectReason, Counted, Diagnosis, Failure, Problem, Reason, Refusal, TlsReason};
+use crate::telemetry::{ConnectReason, Diagnosis, Failure, Problem, ProblemCount, Reason, Refusal, TlsReason};
 use crate::tools::report::{Check, Status, Topic};
 
 const SLOW: Duration = Duration::from_secs(1);
 
-/// What one address showed, up to the first step that failed.
+/// The result of probing one address, up to the first step that failed.
 pub struct Probed {
     address: SocketAddr,
     connect_time: Option<Duration>,
@@ -41,28 +41,28 @@ struct MemberReport {
     responder: Option<MemberKey>,
     state: State,
     latency: Duration,
-    /// Missing where etcd keeps that call for root.
+    /// `None` if etcd allows the Status call only to root.
     status: Option<StatusReply>,
 }
 
-/// What the rules did to doctor's own connections. A captured one reaches the sidecar and not the
-/// member, so what it seems to show may be false.
+/// How the capture rules affected doctor's own connections. A captured connection reaches the sidecar and not the
+/// member, so its result may be misleading.
 #[derive(Default)]
-pub struct Vantage {
+pub struct CaptureEffects {
     pub captured: Vec<SocketAddr>,
     pub sidecar_is_down: bool,
     pub under_other_uid: bool,
     pub sidecar_ends_tls: bool,
     /// What the sidecar has counted while doctor ran.
-    pub new_problems: Vec<Counted>,
+    pub new_problems: Vec<ProblemCount>,
 }
 
-/// How an address's checks are worded.
-pub struct Wording<'a> {
+/// What is needed to turn one address's result into checks.
+pub struct CheckContext<'a> {
     pub subject: &'a str,
-    /// Whether not reaching etcd there is no failure.
-    pub dispensable: bool,
-    pub vantage: &'a Vantage,
+    /// If true, failing to connect here is only a warning.
+    pub is_optional: bool,
+    pub capture_effects: &'a CaptureEffects,
     pub name_of: &'a dyn Fn(MemberKey) -> String,
 }
 
@@ -112,15 +112,15 @@ impl Probed {
         }
     }
 
-    pub fn checks(&self, wording: &Wording<'_>) -> Vec<Check> {
-        let checks = self.through_capture(wording).map(|check| vec![check]).unwrap_or_else(|| {
-            let connects = |time| self.tcp_check(wording, &format!("connects in {}", milliseconds(time)));
+    pub fn checks(&self, context: &CheckContext<'_>) -> Vec<Check> {
+        let checks = self.through_capture(context).map(|check| vec![check]).unwrap_or_else(|| {
+            let connects = |time| self.tcp_check(context, &format!("connects in {}", milliseconds(time)));
             let mut checks: Vec<_> = self.connect_time.map(connects).into_iter().collect();
             match &self.outcome {
-                Ok(reached) => checks.extend(reached.checks(wording)),
-                Err(CallError::Unreachable(failure)) => checks.push(self.failed(failure, wording)),
+                Ok(reached) => checks.extend(reached.checks(context)),
+                Err(CallError::Unreachable(failure)) => checks.push(self.failed(failure, context)),
                 Err(error) => {
-                    checks.push(Check::new(Topic::Status, wording.subject, error).failing(Diagnosis::NoReply.cause()))
+                    checks.push(Check::new(Topic::Status, context.subject, error).failing(Diagnosis::NoReply.cause()))
                 }
             }
             checks
@@ -128,51 +128,55 @@ impl Probed {
         checks.into_iter().map(|check| Check { address: Some(self.address), ..check }).collect()
     }
 
-    /// The one check that there is to show, if the connection was captured and got no further.
-    fn through_capture(&self, wording: &Wording<'_>) -> Option<Check> {
-        let vantage = Some(wording.vantage).filter(|vantage| vantage.captured.contains(&self.address))?;
+    /// If the connection was captured and failed, the single check that explains it.
+    fn through_capture(&self, context: &CheckContext<'_>) -> Option<Check> {
+        let capture_effects =
+            Some(context.capture_effects).filter(|capture_effects| capture_effects.captured.contains(&self.address))?;
         let Err(CallError::Unreachable(failure)) = &self.outcome else { return None };
         match failure.reason {
-            Reason::Connect(ConnectReason::Refused) if vantage.sidecar_is_down => {
-                Some(self.tcp_check(wording, "the rules refuse it while no sidecar runs").not_checked())
+            Reason::Connect(ConnectReason::Refused) if capture_effects.sidecar_is_down => {
+                Some(self.tcp_check(context, "the rules refuse it while no sidecar runs").not_checked())
             }
-            Reason::Tls(TlsReason::ServerUntrusted) if vantage.under_other_uid && vantage.sidecar_ends_tls => {
+            Reason::Tls(TlsReason::ServerUntrusted)
+                if capture_effects.under_other_uid && capture_effects.sidecar_ends_tls =>
+            {
                 let detail = "the sidecar ended doctor's TLS: run doctor under its uid, or with no settings of its own";
-                Some(Check::new(Topic::Tls, wording.subject, detail).not_checked())
+                Some(Check::new(Topic::Tls, context.subject, detail).not_checked())
             }
             Reason::Tls(TlsReason::ServerNotTls) => {
-                let loops = vantage.new_problems.iter().filter(|new| new.problem == Problem::Refused(Refusal::Loop));
-                let here = vantage.new_problems.iter().filter(|new| {
+                let loops =
+                    capture_effects.new_problems.iter().filter(|new| new.problem == Problem::Refused(Refusal::Loop));
+                let here = capture_effects.new_problems.iter().filter(|new| {
                     matches!(new.problem, Problem::Connect(_)) && new.address == self.address.to_string()
                 });
                 let check =
-                    self.tcp_check(wording, "doctor's connection was captured, and the sidecar could not pass it on");
+                    self.tcp_check(context, "doctor's connection was captured, and the sidecar could not pass it on");
                 Some(check.failing(loops.chain(here).next()?.problem.cause()))
             }
-            Reason::Tls(TlsReason::HandshakeTimeout) if vantage.under_other_uid => {
+            Reason::Tls(TlsReason::HandshakeTimeout) if capture_effects.under_other_uid => {
                 let detail = format!(
                     "{}; doctor's connection was captured, so the address may not answer at all",
                     failure.detail
                 );
-                Some(Check::new(Topic::Tls, wording.subject, detail).failing(failure.reason.cause()))
+                Some(Check::new(Topic::Tls, context.subject, detail).failing(failure.reason.cause()))
             }
             _ => None,
         }
     }
 
-    fn failed(&self, failure: &Failure, wording: &Wording<'_>) -> Check {
+    fn failed(&self, failure: &Failure, context: &CheckContext<'_>) -> Check {
         let (detail, cause) = (&failure.detail, failure.cause());
         match failure.reason {
-            Reason::Connect(_) if wording.dispensable => self.tcp_check(wording, detail).because(Status::Warn, cause),
-            Reason::Connect(_) => self.tcp_check(wording, detail).failing(cause),
+            Reason::Connect(_) if context.is_optional => self.tcp_check(context, detail).because(Status::Warn, cause),
+            Reason::Connect(_) => self.tcp_check(context, detail).failing(cause),
             Reason::Tls(TlsReason::ServerNameMismatch) => {
-                Check::new(Topic::Names, wording.subject, detail).failing(cause)
+                Check::new(Topic::Names, context.subject, detail).failing(cause)
             }
-            Reason::Tls(_) => Check::new(Topic::Tls, wording.subject, detail).failing(cause),
+            Reason::Tls(_) => Check::new(Topic::Tls, context.subject, detail).failing(cause),
         }
     }
 
-    fn tcp_check(&self, Wording { subject, .. }: &Wording<'_>, detail: &str) -> Check {
+    fn tcp_check(&self, CheckContext { subject, .. }: &CheckContext<'_>, detail: &str) -> Check {
         let address = self.address.to_string();
         Check::new(
             Topic::Tcp,
@@ -187,21 +191,21 @@ impl Reached {
         self.report.state == State::Learner
     }
 
-    fn checks(&self, wording: &Wording<'_>) -> Vec<Check> {
+    fn checks(&self, context: &CheckContext<'_>) -> Vec<Check> {
         let Verified { trusted, is_tls13, .. } = &*self.server;
         let (version, tls) =
-            (if *is_tls13 { "1.3" } else { "1.2" }, |detail: &str| Check::new(Topic::Tls, wording.subject, detail));
+            (if *is_tls13 { "1.3" } else { "1.2" }, |detail: &str| Check::new(Topic::Tls, context.subject, detail));
         let by = if trusted.identity.name.is_empty() { String::new() } else { format!(" with {}", trusted.identity) };
         let mut checks = vec![with_expiry(tls(&format!("TLS {version}, trusted both ways{by}; ")), &trusted.chain)];
-        checks.push(Check::new(Topic::Names, wording.subject, trusted.chain.leaf().names()));
-        checks.push(self.report.check(self.apis.version.as_deref(), wording));
-        checks.push(self.database.check(wording.subject, self.report.status.as_ref()));
+        checks.push(Check::new(Topic::Names, context.subject, trusted.chain.leaf().names()));
+        checks.push(self.report.check(self.apis.version.as_deref(), context));
+        checks.push(self.database.check(context.subject, self.report.status.as_ref()));
         checks
     }
 }
 
 impl MemberReport {
-    fn check(&self, version: Option<&str>, Wording { subject, name_of, .. }: &Wording<'_>) -> Check {
+    fn check(&self, version: Option<&str>, CheckContext { subject, name_of, .. }: &CheckContext<'_>) -> Check {
         let Self { responder, state, latency, status } = self;
         let version = status.as_ref().map(|status| status.version.as_str()).or(version).unwrap_or("of unknown version");
         let leaderless = *state == State::NoLeader
@@ -242,9 +246,13 @@ mod tests {
         latency: Duration,
         status: Option<StatusReply>,
     ) -> (String, String) {
-        let wording =
-            Wording { subject: "a", dispensable: false, vantage: &Vantage::default(), name_of: &|_| "a".into() };
-        let check = MemberReport { responder, state, latency, status }.check(Some("3.5.30"), &wording);
+        let context = CheckContext {
+            subject: "a",
+            is_optional: false,
+            capture_effects: &CaptureEffects::default(),
+            name_of: &|_| "a".into(),
+        };
+        let check = MemberReport { responder, state, latency, status }.check(Some("3.5.30"), &context);
         (check.detail, check.problem.map(|problem| problem.reason).unwrap_or_default())
     }
 

@@ -87,17 +87,17 @@ impl Apis {
     }
 
     /// A refusal is a failure only if the sidecar has seen the app run into it. Otherwise it is a warning.
-    fn gateway_check(&self, app_meets: &dyn Fn(Finding) -> bool) -> Check {
+    fn gateway_check(&self, app_has_hit: &dyn Fn(Finding) -> bool) -> Check {
         let check = |detail: &str| Check::new(Topic::Gateway, "", detail);
         let reply = match &self.gateway {
             Ok(reply) => reply,
-            Err(problem) => return no_http(Topic::Gateway, problem, app_meets),
+            Err(problem) => return no_http(Topic::Gateway, problem, app_has_hit),
         };
         let message = json_text(reply, "message").unwrap_or_default();
         match reply.status.as_u16() {
             200 => check("takes this identity"),
             400 if http_error(reply) == Some(HttpError::GatewayCommonName) => {
-                match app_meets(Finding::GatewayCommonName) {
+                match app_has_hit(Finding::GatewayCommonName) {
                     true => check("refuses this identity, and the app uses it")
                         .because(Status::Fail, Finding::GatewayCommonName.cause()),
                     false => check("refuses this identity; gRPC clients are not affected")
@@ -106,12 +106,12 @@ impl Apis {
             }
             _ if EtcdError::of(&message) == Some(EtcdError::NoUser) => check("takes this identity, with a token"),
             403 => check("takes this identity"),
-            404 if app_meets(Finding::GatewayDisabled) => {
+            404 if app_has_hit(Finding::GatewayDisabled) => {
                 check("not served, and the app uses it").failing(Finding::GatewayDisabled.cause())
             }
             404 => check("not served"),
             // A learner refuses calls with the same status, but in etcd's own words.
-            503 if EtcdError::of(&message).is_none() => match app_meets(Finding::GatewayBroken) {
+            503 if EtcdError::of(&message).is_none() => match app_has_hit(Finding::GatewayBroken) {
                 true => check("HTTP 503 for every call, and the app uses it").failing(Finding::GatewayBroken.cause()),
                 false => check("HTTP 503 for every call; gRPC clients are not affected")
                     .warning(Finding::GatewayBroken.cause()),
@@ -120,10 +120,10 @@ impl Apis {
         }
     }
 
-    fn v2_check(&self, app_meets: &dyn Fn(Finding) -> bool) -> Check {
+    fn v2_check(&self, app_has_hit: &dyn Fn(Finding) -> bool) -> Check {
         let check = |detail: &str| Check::new(Topic::V2, "", detail);
         match &self.v2 {
-            Ok(reply) if http_error(reply) == Some(HttpError::NotServed) => match app_meets(Finding::V2Disabled) {
+            Ok(reply) if http_error(reply) == Some(HttpError::NotServed) => match app_has_hit(Finding::V2Disabled) {
                 true => check("not served, and the app uses it").failing(Finding::V2Disabled.cause()),
                 false => check("not served, as is etcd's default"),
             },
@@ -134,13 +134,13 @@ impl Apis {
                 check("served, from a store that is apart from v3's")
             }
             Ok(reply) => check(&format!("HTTP {}", reply.status)).not_checked(),
-            Err(problem) => no_http(Topic::V2, problem, app_meets),
+            Err(problem) => no_http(Topic::V2, problem, app_has_hit),
         }
     }
 }
 
-fn no_http(topic: Topic, problem: &str, app_meets: &dyn Fn(Finding) -> bool) -> Check {
-    match app_meets(Finding::GrpcOnlyPort) {
+fn no_http(topic: Topic, problem: &str, app_has_hit: &dyn Fn(Finding) -> bool) -> Check {
+    match app_has_hit(Finding::GrpcOnlyPort) {
         true => Check::new(topic, "", "this port serves only gRPC, and the app sends it HTTP")
             .failing(Finding::GrpcOnlyPort.cause()),
         false => Check::new(topic, "", format!("no HTTP answer, as on a port that serves only gRPC: {problem}"))

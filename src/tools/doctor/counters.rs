@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::net::HostPort;
-use crate::telemetry::{Counted, Finding, MemberLabel, Problem};
+use crate::telemetry::{Finding, MemberLabel, Problem, ProblemCount};
 use crate::tools::report::{self, Check, Status, Topic};
 
 /// Longer than a gRPC client waits between tries, and as long as a crashing container does.
@@ -12,9 +12,9 @@ const JUST_NOW: Duration = Duration::from_secs(10);
 
 /// Counters only warn, since their cause may have been fixed. The exception is a recent `app_tls_refused`, which fails,
 /// because doctor cannot test an app's own TLS itself.
-pub fn checks(counted: Option<&[Counted]>) -> Vec<Check> {
-    let check = |counted: &Counted| {
-        let Counted { problem, member, address, count, age, fix } = counted;
+pub fn checks(counted: Option<&[ProblemCount]>) -> Vec<Check> {
+    let check = |counted: &ProblemCount| {
+        let ProblemCount { problem, member, address, count, age, fix } = counted;
         let times = if *count == 1 { "once".to_owned() } else { format!("{count} times") };
         let at = if address == member || address.is_empty() { String::new() } else { format!(" at {address}") };
         let is_failing = is_current(std::slice::from_ref(counted), Finding::AppTlsRefused);
@@ -39,13 +39,13 @@ pub fn checks(counted: Option<&[Counted]>) -> Vec<Check> {
 }
 
 /// Whether the app is still running into this finding. One stray request in the past does not count.
-pub fn is_current(counted: &[Counted], finding: Finding) -> bool {
-    let is_recent = |counted: &Counted| counted.age < if counted.count > 1 { RECENT } else { JUST_NOW };
+pub fn is_current(counted: &[ProblemCount], finding: Finding) -> bool {
+    let is_recent = |counted: &ProblemCount| counted.age < if counted.count > 1 { RECENT } else { JUST_NOW };
     counted.iter().any(|counted| counted.problem == Problem::Finding(finding) && is_recent(counted))
 }
 
 /// Where the app has failed to reach etcd.
-pub fn failed_endpoints(counted: &[Counted]) -> impl Iterator<Item = HostPort> {
+pub fn failed_endpoints(counted: &[ProblemCount]) -> impl Iterator<Item = HostPort> {
     let of_etcd = counted.iter().filter(|counted| counted.member != MemberLabel::HttpProxy.as_str());
     // `other` has no port.
     of_etcd

@@ -9,10 +9,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::address::{Probed, Vantage, Wording};
+use super::address::{CaptureEffects, CheckContext, Probed};
 use super::apis;
 use super::identity::{self, Verdict};
-use super::seeds::{Seed, Seeded};
+use super::seeds::{Discovered, Seed};
 use crate::admin;
 use crate::client::Connector;
 use crate::config::ClusterSettings;
@@ -29,7 +29,7 @@ const STEP_TIMEOUT: Duration = Duration::from_millis(2500);
 const MAX_PROBES: usize = 64;
 
 #[derive(Default, serde::Serialize, serde::Deserialize)]
-pub struct Examination {
+pub struct Checkup {
     pub checks: Vec<Check>,
     /// The hosts that an app may dial to reach etcd.
     pub hosts: Vec<HostPort>,
@@ -37,68 +37,69 @@ pub struct Examination {
     pub addresses: Vec<SocketAddr>,
 }
 
-/// All that the members showed, not yet put into words.
-pub struct Evidence<'a> {
-    seeded: Seeded,
+/// The results of probing the members, before they are turned into checks.
+pub struct ProbeResults<'a> {
+    discovered: Discovered,
     sidecar: Option<&'a admin::Status>,
-    members: Vec<Sought>,
+    members: Vec<MemberTarget>,
     probes: BTreeMap<NamedAddress, Probed>,
 }
 
 /// A member, and where to look for it.
-struct Sought {
+struct MemberTarget {
     cluster: Cluster,
     member: Member,
     addresses: Vec<NamedAddress>,
-    /// Otherwise they are guesses, as the sidecar makes them for an alias.
+    /// Whether `addresses` come from its client URLs. If not, they are guessed, as the sidecar does for an alias.
     advertised: bool,
 }
 
-impl<'a> Evidence<'a> {
-    /// Probes every address at once. Without an identity, the error is all that there is to say.
-    pub async fn gather(settings: &ClusterSettings, sidecar: Option<&'a admin::Status>) -> Result<Self, Examination> {
+impl<'a> ProbeResults<'a> {
+    /// Probes every address concurrently. If the identity cannot be loaded, the error is the finished report.
+    pub async fn gather(settings: &ClusterSettings, sidecar: Option<&'a admin::Status>) -> Result<Self, Checkup> {
         let deadline = Instant::now() + BUDGET;
         let identities = identity::load(settings).await.map_err(|check| {
             let members = Check::new(Topic::Members, "", "they cannot be checked without an identity").not_checked();
-            Examination { checks: vec![*check, members], hosts: settings.endpoints.clone(), addresses: Vec::new() }
+            Checkup { checks: vec![*check, members], hosts: settings.endpoints.clone(), addresses: Vec::new() }
         })?;
         let connector = Connector::new(settings.clone(), watch::channel(identities).1, STEP_TIMEOUT, false);
         let (membership, driver) = Membership::new(connector, Vec::new());
         // Inside a sidecar the runtime outlives this check, so the task must be stopped.
         let _driver = AbortOnDropHandle::new(tokio::spawn(driver));
-        let seeded = Seeded::run(membership, sidecar).await;
+        let discovered = Discovered::run(membership, sidecar).await;
         let mut members = Vec::new();
-        for cluster in seeded.membership.snapshot().clusters() {
-            members.extend(cluster.members().iter().map(|member| Sought::new(cluster, member.clone(), &seeded)));
+        for cluster in discovered.membership.snapshot().clusters() {
+            members
+                .extend(cluster.members().iter().map(|member| MemberTarget::new(cluster, member.clone(), &discovered)));
         }
         members.sort_by(|one, other| one.member.name.cmp(&other.member.name));
 
-        let of_members = members.iter().flat_map(|sought| sought.addresses.clone());
+        let of_members = members.iter().flat_map(|candidate| candidate.addresses.clone());
         let mut addresses = Vec::new();
-        for address in of_members.chain(seeded.seeds.iter().flat_map(|seed| seeded.addresses(&seed.endpoint))) {
+        for address in of_members.chain(discovered.seeds.iter().flat_map(|seed| discovered.addresses(&seed.endpoint))) {
             if addresses.len() < MAX_PROBES && !addresses.contains(&address) {
                 addresses.push(address);
             }
         }
         let probe = async |at: NamedAddress| {
-            let mut target = seeded.membership.target(at.clone());
-            let guessed = members.iter().filter(|sought| !sought.advertised && sought.addresses.contains(&at));
-            target.claims.extend(guessed.map(|sought| claim(&sought.member, at.address.ip().to_string())));
-            (at, Probed::run(&seeded.membership, &target, deadline).await)
+            let mut target = discovered.membership.target(at.clone());
+            let guessed = members.iter().filter(|candidate| !candidate.advertised && candidate.addresses.contains(&at));
+            target.claims.extend(guessed.map(|candidate| claim(&candidate.member, at.address.ip().to_string())));
+            (at, Probed::run(&discovered.membership, &target, deadline).await)
         };
         let probes = join_all(addresses.into_iter().map(probe)).await.into_iter().collect();
-        Ok(Self { seeded, sidecar, members, probes })
+        Ok(Self { discovered, sidecar, members, probes })
     }
 
     pub fn addresses(&self) -> Vec<SocketAddr> {
         self.probes.keys().map(|at| at.address).collect()
     }
 
-    pub fn judge(&self, vantage: &Vantage) -> Examination {
-        let trust = self.seeded.membership.connector.trust();
+    pub fn judge(&self, capture_effects: &CaptureEffects) -> Checkup {
+        let trust = self.discovered.membership.connector.trust();
         let mut checks: Vec<_> =
             trust.identities.iter().flat_map(|own| identity::checks(own, self.verdict(own))).collect();
-        if self.members.is_empty() && self.seeded.seeds.is_empty() {
+        if self.members.is_empty() && self.discovered.seeds.is_empty() {
             checks.push(match self.sidecar {
                 Some(_) => {
                     let detail = "the app has dialled none yet, or none that is captured: give --endpoints";
@@ -110,30 +111,35 @@ impl<'a> Evidence<'a> {
             });
         }
         let mut shown = Vec::new();
-        for sought in &self.members {
-            checks.extend(self.member_checks(sought, vantage, &mut shown));
+        for candidate in &self.members {
+            checks.extend(self.member_checks(candidate, capture_effects, &mut shown));
         }
-        for seed in &self.seeded.seeds {
-            checks.extend(self.seed_checks(seed, vantage, &mut shown));
+        for seed in &self.discovered.seeds {
+            checks.extend(self.seed_checks(seed, capture_effects, &mut shown));
         }
         checks.extend(apis::checks(&self.answers(), self.sidecar));
-        if vantage.under_other_uid && !vantage.captured.is_empty() {
+        if capture_effects.under_other_uid && !capture_effects.captured.is_empty() {
             let detail = "with settings of its own under this uid, doctor's connections are captured and count as app_uses_own_tls";
             checks.push(Check::new(Topic::Capture, "doctor", detail).not_checked());
         }
         let addresses = self.probes.keys().filter(|at| self.was_reached(at)).map(|at| at.address).collect();
-        Examination { checks, hosts: self.hosts(), addresses }
+        Checkup { checks, hosts: self.hosts(), addresses }
     }
 
-    fn member_checks(&self, sought: &Sought, vantage: &Vantage, shown: &mut Vec<NamedAddress>) -> Vec<Check> {
-        let (Sought { member, addresses, advertised, .. }, id) = (sought, sought.id());
+    fn member_checks(
+        &self,
+        candidate: &MemberTarget,
+        capture_effects: &CaptureEffects,
+        shown: &mut Vec<NamedAddress>,
+    ) -> Vec<Check> {
+        let (MemberTarget { member, addresses, advertised, .. }, id) = (candidate, candidate.id());
         let name = self.name_of(id);
         if member.client_urls.is_empty() {
             let detail = format!("its peer URLs are {}", member.peer_urls.join(", "));
             return vec![Check::new(Topic::Status, &name, detail).warning(Diagnosis::MemberNotStarted.cause())];
         }
         let mut checks: Vec<_> =
-            member.client_endpoints().iter().map(|endpoint| self.dns_check(sought, endpoint)).collect();
+            member.client_endpoints().iter().map(|endpoint| self.dns_check(candidate, endpoint)).collect();
         let found = self.probes.values().any(|probed| probed.responder() == Some(id));
         let mut own = addresses.clone();
         own.retain(|address| self.responder_at(address).map_or(*advertised || !found, |responder| responder == id));
@@ -144,23 +150,23 @@ impl<'a> Evidence<'a> {
         // Clients try a member's other addresses, as with IPv4 and IPv6.
         let has_another = own.iter().any(|address| self.was_reached(address));
         for address in own {
-            checks.extend(self.address_checks(&address, &name, has_another, vantage));
+            checks.extend(self.address_checks(&address, &name, has_another, capture_effects));
             shown.push(address);
         }
         checks
     }
 
     /// A URL that is wrong only warns, because the sidecar gives apps an alias in its place.
-    fn dns_check(&self, sought: &Sought, endpoint: &HostPort) -> Check {
-        let addresses = sought.addresses_at(endpoint, &self.seeded);
-        let other = addresses.iter().filter_map(|address| self.responder_at(address)).find(|id| *id != sought.id());
+    fn dns_check(&self, candidate: &MemberTarget, endpoint: &HostPort) -> Check {
+        let addresses = candidate.addresses_at(endpoint, &self.discovered);
+        let other = addresses.iter().filter_map(|address| self.responder_at(address)).find(|id| *id != candidate.id());
         let is_shared = self.members.iter().filter(|any| any.member.client_endpoints().contains(endpoint)).count() > 1;
-        let problem = match self.seeded.dns_problem(endpoint) {
+        let problem = match self.discovered.dns_problem(endpoint) {
             Some(problem) if !endpoint.is_local() => Some(problem.to_owned()),
             _ if addresses.is_empty() => Some("is this machine, not the member".to_owned()),
             _ => other.filter(|_| !is_shared).map(|id| format!("leads to {}", self.name_of(id))),
         };
-        let name = self.name_of(sought.id());
+        let name = self.name_of(candidate.id());
         let check = |detail: String| Check::new(Topic::Dns, &name, format!("advertises {endpoint}, {detail}"));
         match problem {
             Some(problem) => check(format!("which {problem}")).warning(Finding::UnresolvableMember.cause()),
@@ -169,11 +175,11 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    /// What is left to say of a seed that is no member's own, such as a Service.
-    fn seed_checks(&self, seed: &Seed, vantage: &Vantage, shown: &mut Vec<NamedAddress>) -> Vec<Check> {
-        let (subject, addresses) = (seed.endpoint.to_string(), self.seeded.addresses(&seed.endpoint));
+    /// The checks for a seed's addresses that belong to no single member, such as a Service's.
+    fn seed_checks(&self, seed: &Seed, capture_effects: &CaptureEffects, shown: &mut Vec<NamedAddress>) -> Vec<Check> {
+        let (subject, addresses) = (seed.endpoint.to_string(), self.discovered.addresses(&seed.endpoint));
         let may_be_stale = !seed.is_given && self.probes.values().any(|probed| probed.outcome.is_ok());
-        if let Some(problem) = self.seeded.dns_problem(&seed.endpoint) {
+        if let Some(problem) = self.discovered.dns_problem(&seed.endpoint) {
             let status = if may_be_stale { Status::Warn } else { Status::Fail };
             let check = Check::new(Topic::Dns, &subject, format!("{} {problem}", seed.endpoint.host));
             return vec![check.because(status, ConnectReason::Dns.cause())];
@@ -182,16 +188,24 @@ impl<'a> Evidence<'a> {
         let mut checks = Vec::new();
         for address in addresses {
             if !shown.contains(&address) {
-                checks.extend(self.address_checks(&address, &subject, may_be_stale || has_another, vantage));
+                checks.extend(self.address_checks(&address, &subject, may_be_stale || has_another, capture_effects));
                 shown.push(address);
             }
         }
         checks
     }
 
-    fn address_checks(&self, at: &NamedAddress, subject: &str, dispensable: bool, vantage: &Vantage) -> Vec<Check> {
+    fn address_checks(
+        &self,
+        at: &NamedAddress,
+        subject: &str,
+        is_optional: bool,
+        capture_effects: &CaptureEffects,
+    ) -> Vec<Check> {
         match self.probes.get(at) {
-            Some(probed) => probed.checks(&Wording { subject, dispensable, vantage, name_of: &|id| self.name_of(id) }),
+            Some(probed) => {
+                probed.checks(&CheckContext { subject, is_optional, capture_effects, name_of: &|id| self.name_of(id) })
+            }
             None => {
                 vec![
                     Check::new(Topic::Tcp, subject, format!("{} is past the first {MAX_PROBES}", at.address))
@@ -201,7 +215,7 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    /// Each member's answers, once. A learner serves too little to show anything.
+    /// Each member's API replies, once. Learners are left out, since they refuse most calls.
     fn answers(&self) -> Vec<(String, &apis::Apis)> {
         let named = self.probes.iter().filter_map(|(at, probed)| {
             let reached = probed.outcome.as_ref().ok().filter(|reached| !reached.is_learner())?;
@@ -225,9 +239,9 @@ impl<'a> Evidence<'a> {
     }
 
     fn hosts(&self) -> Vec<HostPort> {
-        let given = self.seeded.seeds.iter().filter(|seed| seed.is_given).map(|seed| seed.endpoint.clone());
+        let given = self.discovered.seeds.iter().filter(|seed| seed.is_given).map(|seed| seed.endpoint.clone());
         let mut hosts: Vec<_> =
-            given.chain(self.members.iter().flat_map(|sought| sought.member.client_endpoints())).collect();
+            given.chain(self.members.iter().flat_map(|candidate| candidate.member.client_endpoints())).collect();
         hosts.sort_by_key(HostPort::to_string);
         hosts.dedup();
         hosts
@@ -242,18 +256,18 @@ impl<'a> Evidence<'a> {
     }
 
     fn name_of(&self, id: MemberKey) -> String {
-        self.seeded.membership.snapshot().name_of(id).unwrap_or_else(|| id.member.to_string())
+        self.discovered.membership.snapshot().name_of(id).unwrap_or_else(|| id.member.to_string())
     }
 }
 
-impl Sought {
-    fn new(cluster: &Cluster, member: Member, seeded: &Seeded) -> Self {
+impl MemberTarget {
+    fn new(cluster: &Cluster, member: Member, discovered: &Discovered) -> Self {
         let (own, advertised) = (member.own_endpoints(cluster.members()), member.client_endpoints());
         let observed = cluster.observed_addresses_of(member.id);
-        let sought = Self { cluster: cluster.clone(), member, addresses: Vec::new(), advertised: true };
+        let candidate = Self { cluster: cluster.clone(), member, addresses: Vec::new(), advertised: true };
         let at = |wanted: bool| {
             let endpoints = own.iter().filter(|endpoint| advertised.contains(endpoint) == wanted);
-            endpoints.flat_map(|endpoint| sought.addresses_at(endpoint, seeded)).collect::<Vec<_>>()
+            endpoints.flat_map(|endpoint| candidate.addresses_at(endpoint, discovered)).collect::<Vec<_>>()
         };
         let (mut addresses, advertised) = match at(true) {
             addresses if addresses.is_empty() => {
@@ -263,15 +277,15 @@ impl Sought {
         };
         addresses.sort();
         addresses.dedup();
-        Self { addresses, advertised, ..sought }
+        Self { addresses, advertised, ..candidate }
     }
 
     fn id(&self) -> MemberKey {
         MemberKey { cluster: self.cluster.key, member: self.member.id }
     }
 
-    fn addresses_at(&self, endpoint: &HostPort, seeded: &Seeded) -> Vec<NamedAddress> {
-        let addresses = seeded.addresses(endpoint).into_iter();
+    fn addresses_at(&self, endpoint: &HostPort, discovered: &Discovered) -> Vec<NamedAddress> {
+        let addresses = discovered.addresses(endpoint).into_iter();
         addresses.filter(|at| self.cluster.may_be_at(self.member.id, at.address)).collect()
     }
 }

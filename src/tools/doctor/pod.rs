@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::sidecar::{Absence, Sidecar};
+use super::sidecar::{AdminError, Sidecar};
 use crate::capture::{NotInEffect, Observed, Policy, Verdict, canary};
 use crate::config::CaptureSettings;
 use crate::telemetry::{Diagnosis, Finding};
@@ -10,7 +10,7 @@ use crate::tools::report::{Check, Status, Topic};
 
 pub struct Pod<'a> {
     pub settings: &'a CaptureSettings,
-    pub sidecar: Result<&'a Sidecar, &'a Absence>,
+    pub sidecar: Result<&'a Sidecar, &'a AdminError>,
     pub capture: Capture,
     pub policy: Policy,
     in_kubernetes: bool,
@@ -30,7 +30,7 @@ impl<'a> Pod<'a> {
     pub async fn observe(
         settings: &'a CaptureSettings,
         no_capture: bool,
-        sidecar: Result<&'a Sidecar, &'a Absence>,
+        sidecar: Result<&'a Sidecar, &'a AdminError>,
     ) -> Self {
         let capture = match no_capture || sidecar.is_ok_and(|sidecar| sidecar.status.settings.no_capture) {
             true => Capture::Off,
@@ -77,21 +77,21 @@ impl<'a> Pod<'a> {
     }
 
     fn sidecar_check(&self) -> Check {
-        let absence = match self.sidecar {
+        let error = match self.sidecar {
             Ok(Sidecar { admin, status }) => {
                 let (version, uid) = (&status.settings.version, status.settings.uid);
                 return Check::new(Topic::Sidecar, "", format!("version {version}, uid {uid}, admin port {admin}"));
             }
-            Err(absence) => absence,
+            Err(error) => error,
         };
-        let check = Check::new(Topic::Sidecar, "", absence);
-        match (&self.capture, absence) {
+        let check = Check::new(Topic::Sidecar, "", error);
+        match (&self.capture, error) {
             (Capture::InEffect(_), _) => check.warning(Diagnosis::AdminUnreachable.cause()),
             (Capture::LeadsNowhere, _) => check.failing(Diagnosis::SidecarDown.cause()),
             // The sidecar may be running, but hung.
-            (_, Absence::Unusable(..)) => check.failing(Diagnosis::AdminUnreachable.cause()),
+            (_, AdminError::Unusable(..)) => check.failing(Diagnosis::AdminUnreachable.cause()),
             (Capture::Missing(_), _) if self.in_kubernetes => check.failing(Diagnosis::SidecarDown.cause()),
-            _ => Check::new(Topic::Sidecar, "", format!("none runs here: {absence}")).not_checked(),
+            _ => Check::new(Topic::Sidecar, "", format!("none runs here: {error}")).not_checked(),
         }
     }
 
@@ -115,7 +115,7 @@ impl<'a> Pod<'a> {
             Capture::Missing(problem) if self.is_pod() => {
                 check(&problem.to_string()).failing(Diagnosis::CaptureMissing.cause())
             }
-            Capture::Missing(problem) if matches!(self.sidecar, Err(Absence::Unusable(..))) => {
+            Capture::Missing(problem) if matches!(self.sidecar, Err(AdminError::Unusable(..))) => {
                 check(&problem.to_string()).not_checked()
             }
             Capture::Missing(_) => check("no rules here, which is no fault outside a pod").not_checked(),

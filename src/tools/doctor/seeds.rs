@@ -20,43 +20,44 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(2);
 /// Once one list has come, how long the other seeds have to show another cluster.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(300);
 const DNS_TIMEOUT: Duration = Duration::from_secs(2);
-/// With these, a strange member list cannot set off an unbounded number of connections.
+/// These two limit the number of connections that a huge member list can cause.
 const MAX_ENDPOINTS: usize = 128;
 const MAX_ADDRESSES_OF_A_NAME: usize = 8;
 
 /// An endpoint to start from.
 pub struct Seed {
     pub endpoint: HostPort,
-    /// In `--endpoints`. Otherwise the sidecar has failed there, perhaps before a member moved.
+    /// Whether it is from `--endpoints`. If not, it is an address where the sidecar has failed, which may be out of
+    /// date.
     pub is_given: bool,
 }
 
-pub struct Seeded {
+pub struct Discovered {
     pub membership: Arc<Membership>,
     pub seeds: Vec<Seed>,
     /// `None` where DNS did not answer in time.
     resolved: HashMap<HostPort, Option<Vec<SocketAddr>>>,
 }
 
-impl Seeded {
+impl Discovered {
     /// Takes 4 s at most.
     pub async fn run(membership: Arc<Membership>, sidecar: Option<&Status>) -> Self {
         let settings = membership.connector.settings.clone();
-        let mut seeded = Self { membership, seeds: Vec::new(), resolved: HashMap::new() };
-        settings.endpoints.iter().for_each(|endpoint| seeded.add(endpoint.clone(), true));
+        let mut discovered = Self { membership, seeds: Vec::new(), resolved: HashMap::new() };
+        settings.endpoints.iter().for_each(|endpoint| discovered.add(endpoint.clone(), true));
         // Endpoints of doctor's own may be another cluster's.
         if let Some(sidecar) = sidecar.filter(|sidecar| sidecar.settings.has_endpoints_of(&settings)) {
-            seeded.learn_from(sidecar).await;
+            discovered.learn_from(sidecar).await;
         }
-        seeded.probe().await;
+        discovered.probe().await;
 
-        let (endpoints, deadline) = (seeded.endpoints(), Instant::now() + DNS_TIMEOUT);
-        let lookups = join_all(endpoints.iter().map(|endpoint| timeout_at(deadline, seeded.resolve(endpoint))));
-        let clusters: Vec<_> = seeded.membership.snapshot().clusters().map(|cluster| cluster.key).collect();
-        let settling = join_all(clusters.into_iter().map(|cluster| seeded.membership.settled(cluster)));
+        let (endpoints, deadline) = (discovered.endpoints(), Instant::now() + DNS_TIMEOUT);
+        let lookups = join_all(endpoints.iter().map(|endpoint| timeout_at(deadline, discovered.resolve(endpoint))));
+        let clusters: Vec<_> = discovered.membership.snapshot().clusters().map(|cluster| cluster.key).collect();
+        let settling = join_all(clusters.into_iter().map(|cluster| discovered.membership.settled(cluster)));
         let answers = tokio::join!(lookups, timeout_at(deadline, settling)).0;
-        seeded.resolved = endpoints.into_iter().zip(answers.into_iter().map(Result::ok)).collect();
-        seeded
+        discovered.resolved = endpoints.into_iter().zip(answers.into_iter().map(Result::ok)).collect();
+        discovered
     }
 
     pub fn addresses(&self, endpoint: &HostPort) -> Vec<NamedAddress> {

@@ -12,11 +12,11 @@ use tokio::net::TcpSocket;
 use tokio::time;
 
 use super::DoctorSettings;
-use super::members::{self, Examination};
+use super::members::{self, Checkup};
 use crate::admin::Status;
 use crate::config::RunSettings;
 use crate::net::http::fetch;
-use crate::telemetry::Counted;
+use crate::telemetry::ProblemCount;
 
 const FIRST_TIMEOUT: Duration = Duration::from_millis(1500);
 const LATER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -30,7 +30,7 @@ pub struct Sidecar {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Absence {
+pub enum AdminError {
     #[error("nothing listens at {0}")]
     NotListening(SocketAddr),
     #[error("{0}: {1}")]
@@ -38,7 +38,7 @@ pub enum Absence {
 }
 
 impl Sidecar {
-    pub async fn find(settings: &DoctorSettings) -> Result<Self, Absence> {
+    pub async fn find(settings: &DoctorSettings) -> Result<Self, AdminError> {
         let flagged = if settings.was_given("admin") { None } else { admin_flag_of_running_sidecar() };
         let mut admin = flagged.unwrap_or(settings.admin);
         if admin.ip().is_unspecified() {
@@ -52,19 +52,19 @@ impl Sidecar {
     }
 
     /// Has the sidecar check the identity and the members, with its own settings.
-    pub async fn checkup(&self) -> Result<Examination, Absence> {
+    pub async fn checkup(&self) -> Result<Checkup, AdminError> {
         get(self.admin, "/checkup", members::BUDGET + LATER_TIMEOUT).await
     }
 
     /// The counts that have risen since it was found.
-    pub async fn counted_since(&self) -> Vec<Counted> {
+    pub async fn counted_since(&self) -> Vec<ProblemCount> {
         let now = get::<Status>(self.admin, "/status", LATER_TIMEOUT).await;
         now.map(|now| now.counted_since(&self.status)).unwrap_or_default()
     }
 }
 
-async fn get<T: DeserializeOwned>(admin: SocketAddr, path: &str, timeout: Duration) -> Result<T, Absence> {
-    let unusable = |problem: String| Absence::Unusable(admin, format!("{path}: {problem}"));
+async fn get<T: DeserializeOwned>(admin: SocketAddr, path: &str, timeout: Duration) -> Result<T, AdminError> {
+    let unusable = |problem: String| AdminError::Unusable(admin, format!("{path}: {problem}"));
     let connect = async {
         // From loopback, which some routes demand, even if the port is bound to the pod's address.
         let (socket, source): (_, IpAddr) = match admin {
@@ -76,7 +76,7 @@ async fn get<T: DeserializeOwned>(admin: SocketAddr, path: &str, timeout: Durati
     };
     let request = async {
         let stream = connect.await.map_err(|error| match error.kind() {
-            ErrorKind::ConnectionRefused => Absence::NotListening(admin),
+            ErrorKind::ConnectionRefused => AdminError::NotListening(admin),
             _ => unusable(format!("{error}; the address must be this machine's")),
         })?;
         match fetch(stream, admin, path, "", MAX_REPLY).await.map_err(|error| unusable(error.to_string()))? {

@@ -35,7 +35,7 @@ pub struct Channel {
     pub address: SocketAddr,
     pub server: Arc<Verified>,
     authority: Authority,
-    /// Without one, calls are made as the certificate's user.
+    /// With no token, calls are made as the certificate's user.
     token: Option<HeaderValue>,
     sender: SendRequest<Bytes>,
     status: Arc<LinkStatus>,

@@ -33,7 +33,7 @@ impl Channels {
         Self { connector, kept: Mutex::default() }
     }
 
-    /// It may have been closed since.
+    /// The connection that was kept for this target. The server may have closed it since.
     pub fn kept(&self, at: &NamedAddress) -> Option<Channel> {
         let (trust, mut kept) = (self.connector.trust(), self.kept.lock());
         let kept = kept.get_mut(at).filter(|kept| Arc::ptr_eq(&kept.trust, &trust))?;

@@ -1,4 +1,4 @@
-//! Dial, handshake, verify. The names that a server may prove come in as data.
+//! Dials a server, makes the TLS handshake and verifies it. The caller says which names the server may prove.
 
 use std::io;
 use std::net::SocketAddr;
@@ -28,14 +28,14 @@ use crate::tls::{Fault, Rejection, Session, attach_kernel_tls, handshake};
 
 /// How long a handshake that failed with no SNI waits to learn a name from `--endpoints`.
 const NAME_TIMEOUT: Duration = Duration::from_secs(1);
-/// To find the name, and to find the identity.
+/// A server may be dialled again once to find its SNI, and once to find its identity.
 const MAX_REDIALS: usize = 3;
 
 pub struct Connector {
     pub dns: Dns,
     pub dialer: Dialer,
     pub settings: ClusterSettings,
-    /// For each of TCP, TLS and a call.
+    /// The timeout for each of these steps: the TCP connect, the TLS handshake and a call.
     pub timeout: Duration,
     /// Whether the kernel may encrypt.
     pub ktls: bool,
@@ -72,7 +72,7 @@ pub struct Verified {
 /// Why one handshake did not give a link.
 enum Miss {
     Failed(Failure),
-    /// The next will present the right one.
+    /// The server belongs to another identity, which the next handshake will present.
     OtherIdentity,
 }
 
@@ -97,7 +97,8 @@ impl Connector {
         Ok(dialled)
     }
 
-    /// For the sidecar's own calls. The link exists only once the server's chain holds, and a name of its address.
+    /// Connects for the sidecar's own calls. The server's chain must be trusted, and one of its names must belong to
+    /// its address.
     pub async fn handshake(
         &self,
         dialled: Dialled,
@@ -174,7 +175,7 @@ impl Connector {
         time::timeout(self.timeout, fetching).await.unwrap_or_else(|_| Err(format!("no reply in {:?}", self.timeout)))
     }
 
-    /// A new one after every change to an identity.
+    /// The current trust store. It is built anew after every change to an identity.
     pub fn trust(&self) -> Arc<Trust> {
         self.sessions.lock().trust()
     }
@@ -235,7 +236,8 @@ impl Connector {
         ))
     }
 
-    /// With `--server-name` it is one of those: the target's own, or else the first.
+    /// The SNI to send. With `--server-name`, that is the target's own name if it is listed there, or else the first
+    /// one listed.
     fn sni(&self, target: &Target) -> Option<String> {
         let known = target.at.name.as_ref().or(target.default_name.as_ref());
         let mut required = self.settings.server_name.iter().map(|name| name.to_str());
@@ -273,13 +275,14 @@ impl Verified {
 }
 
 impl Connected {
-    /// With no TLS of the sidecar's.
+    /// A link on which the sidecar adds no TLS.
     pub fn plain(Dialled { socket, address, mark }: Dialled) -> Self {
         Self { link: Link::plain(socket), address, mark }
     }
 }
 
-/// A router with no name to go by closes, complains, or shows a certificate of its own.
+/// Whether a TLS router may have caused this failure. With no SNI, a router closes, sends an alert, or shows its own
+/// certificate.
 fn may_need_sni(failure: &Failure) -> bool {
     use TlsReason::{ServerNameMismatch, ServerNotTls, ServerUntrusted, UnknownServerName};
     matches!(failure.reason, Reason::Tls(ServerNotTls | UnknownServerName | ServerUntrusted | ServerNameMismatch))

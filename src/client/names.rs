@@ -21,7 +21,7 @@ const MAX_SAN_LOOKUPS: usize = 64;
 pub struct Claim {
     pub host: String,
     pub names: Vec<String>,
-    /// For a claim from a list: the identity whose servers alone it holds for.
+    /// Set for a claim from a member list. The claim then holds only for servers that this identity trusts.
     pub identity: Option<Arc<str>>,
 }
 
@@ -85,7 +85,7 @@ impl NameCheck<'_> {
         if self.dns.resolve(host, Age::Recent).await.contains(&self.ip) {
             return true;
         }
-        // Lets a remembered answer for another name win before anything is asked again.
+        // Yielding lets a cached answer for another name win before a new look-up starts.
         tokio::task::yield_now().await;
         self.dns.resolve(host, Age::Fresh).await.contains(&self.ip)
     }

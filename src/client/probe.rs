@@ -6,14 +6,14 @@ use crate::etcd::messages::{MemberListRequest, StatusRequest, WatchCreateRequest
 use crate::etcd::{Member, Responder};
 use crate::protocol::Code;
 
-/// It need not exist.
+/// The key of the watch that is opened only for its reply header. It need not exist.
 pub const WATCHED_KEY: &[u8] = b"/etcd-sidecar";
 
 pub struct Report {
     /// `None` for a server that has no ids, such as kine or etcd's grpc-proxy.
     pub ids: Option<Responder>,
     pub state: State,
-    /// An error is the server's reason for keeping it back.
+    /// An error if the server refused to give the list.
     pub list: Result<Vec<Member>, CallError>,
 }
 

@@ -32,7 +32,7 @@ pub struct Setup {
 
 #[derive(Default)]
 struct Server {
-    /// The name of the one that last trusted it.
+    /// The name of the identity that last trusted this server.
     identity: Arc<str>,
     setup: Option<(Setup, Instant)>,
 }
@@ -43,7 +43,7 @@ impl Sessions {
         Self { identities, trust, servers: HashMap::new(), ktls }
     }
 
-    /// A new one after every change to an identity.
+    /// The current trust store. It is built anew after every change to an identity.
     pub fn trust(&mut self) -> Arc<Trust> {
         let identities = self.identities.borrow_and_update();
         if identities.has_changed() {

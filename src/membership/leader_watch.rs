@@ -28,7 +28,7 @@ use crate::telemetry::{Diagnosis, MemberLabel, Problem, Telemetry};
 const LINGER: Duration = Duration::from_secs(60);
 /// How often a member without a leader is asked, at first and after a minute.
 const RECHECK: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
-/// Enough to meet one of five members behind a Service 97 times in 100.
+/// With five members behind a Service, this many tries reach a given one 97 times in 100.
 const SERVICE_TRIES: usize = 16;
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -39,7 +39,7 @@ pub struct LeaderWatch {
     followed: Mutex<HashMap<MemberKey, Followed>>,
 }
 
-/// Keeps its member followed.
+/// The member is watched for as long as this is held.
 pub struct Fence(watch::Receiver<bool>);
 
 struct Followed {
@@ -98,7 +98,7 @@ impl LeaderWatch {
             let listed = cluster.certificates().filter(|(_, by)| cluster.member(*by).is_some());
             let (own, others): (Vec<_>, Vec<_>) = listed.partition(|(_, by)| *by == member.member);
             let has_it = |shown: &[(&Certificate, _)]| shown.iter().any(|(shown, _)| shown.fingerprint == fingerprint);
-            // Another's certificate must have been seen, or they might all have this one.
+            // Another member's certificate must have been seen, since all members might share this one.
             has_it(&own) && !others.is_empty() && !has_it(&others)
         };
         let mut followed = self.followed.lock();
@@ -168,7 +168,7 @@ impl LeaderWatch {
         loop {
             let (since, mut rounds_with_quorum) = (Instant::now(), 0);
             while probe::ask(channel).await?.state == State::NoLeader {
-                // Twice, and asked again after each, so that the end of an election is not taken for a partition.
+                // It waits and asks twice, so that the end of an election is not taken for a partition.
                 self.set(member, Some(false), rounds_with_quorum >= 2);
                 rounds_with_quorum =
                     if self.fences && self.has_quorum_elsewhere(member).await { rounds_with_quorum + 1 } else { 0 };

@@ -32,7 +32,7 @@ pub struct List {
 }
 
 pub enum Event {
-    /// A server has answered the sidecar's own call. etcd may have kept the list back.
+    /// A server has answered the sidecar's own call. `list` is `None` if etcd refused to give it.
     Answered { ids: Responder, address: SocketAddr, certificate: Box<Certificate>, list: Option<List> },
     /// A member has answered an app.
     Replied { member: MemberKey, address: SocketAddr },
@@ -54,7 +54,7 @@ pub enum Event {
 pub enum Action {
     /// The snapshot has changed.
     Publish,
-    /// Who it was in [`Event::Answered`].
+    /// The member that an [`Event::Answered`] came from.
     Identified(MemberKey),
     Resolve(HostPort),
     Probe(ClusterKey, Round, Place),
@@ -75,7 +75,7 @@ pub struct Machine {
     snapshot: Snapshot,
     timers: BTreeMap<ClusterKey, Timers>,
     rounds: u64,
-    /// Of the event that is being handled.
+    /// The actions so far of the event that is being handled.
     actions: Vec<Action>,
     has_changed: bool,
 }

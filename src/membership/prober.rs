@@ -20,7 +20,7 @@ use crate::net::{Age, Cache, NamedAddress};
 pub const ANSWER_TTL: Duration = Duration::from_secs(2);
 /// A kept connection that is slower than this may be dead, so a new one is tried.
 const KEPT_TIMEOUT: Duration = Duration::from_secs(1);
-/// Enough to meet each of five members behind a Service, but once in a thousand times.
+/// With five members behind a Service, this many tries miss a given one only once in a thousand times.
 const MAX_PROBES: usize = 32;
 
 pub type Probe = Result<Answer, CallError>;
@@ -31,7 +31,7 @@ pub struct Answer {
     pub responder: Option<MemberKey>,
     pub state: State,
     pub server: Arc<Verified>,
-    /// Set if the server kept its member list back.
+    /// Set if the server refused to give its member list.
     pub refusal: Option<CallError>,
 }
 
@@ -49,7 +49,7 @@ pub enum Unconfirmed {
 
 pub(super) struct Prober {
     channels: Channels,
-    /// The sidecar's own, which must not be taken for members.
+    /// The sidecar's own listeners, which must not be taken for members.
     listeners: Vec<SocketAddr>,
     /// By address, and by the member whose names the server may prove, if any.
     answers: Cache<(NamedAddress, Option<MemberId>), Probe>,
@@ -66,7 +66,7 @@ impl Answer {
         Some(self.responder?.cluster)
     }
 
-    /// For a list that this server has sent.
+    /// Wraps members that this server has sent, for the state machine.
     pub fn list(&self, members: Vec<Member>) -> List {
         List { members, identity: self.server.trusted.identity.name.clone(), is_current: self.state == State::Serving }
     }
@@ -107,7 +107,8 @@ impl Membership {
         self.ask_on(&channel).await.inspect_err(|_| self.prober.channels.close(&target.at))
     }
 
-    /// For an address where a new connection has met someone else than the kept one does.
+    /// Probes again on a new connection. It is for an address where an app has reached another member than the kept
+    /// connection does.
     pub fn ask_again(self: &Arc<Self>, at: &NamedAddress) {
         self.prober.channels.close(at);
         drop(self.probe(at, Duration::ZERO));

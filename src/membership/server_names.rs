@@ -31,7 +31,7 @@ impl ServerNames {
         NamedAddress { address: self.address, name: name.map(str::to_owned) }
     }
 
-    /// The same, as the names of the `wanted` members lead to it. There is at least one.
+    /// The address with each of the names of the `wanted` members. The result is never empty.
     pub fn by_members(&self, wanted: impl Fn(MemberKey) -> bool) -> Vec<NamedAddress> {
         let names = self.own().filter(|(member, _)| self.may_be_router() && wanted(*member));
         let named: Vec<_> =

@@ -28,7 +28,7 @@ pub enum Follow {
 
 pub enum Piece<'a> {
     Start(&'a [u8]),
-    /// At the end of a watch reply that had some.
+    /// Reported at the end of a watch reply that held events.
     Events(u32),
 }
 
@@ -44,17 +44,17 @@ enum State {
         left: usize,
         field: Field,
     },
-    /// Braces are counted even in strings: those that matter are base64.
+    /// Braces are counted even inside strings. That is safe because keys and values are base64.
     Json {
         depth: u32,
         is_past_start: bool,
     },
 }
 
-/// The place in a protobuf message's own fields.
+/// The position among a protobuf message's top-level fields.
 #[derive(Clone, Copy)]
 enum Field {
-    /// So many bits of a varint have been read.
+    /// Inside a varint, of which this many bits have been read.
     Key(u64, u8),
     Length(u64, u8),
     Number,
@@ -92,7 +92,7 @@ impl Deframer {
                 State::Done => return,
                 State::Prefix => {
                     let Some(prefix) = gather(&mut self.kept, &mut data, MESSAGE_PREFIX) else { return };
-                    // A compressed message ends the reading.
+                    // Compressed messages are not read, and neither is anything after one.
                     grpc::message_length(prefix)
                         .filter(|_| prefix[0] == 0)
                         .map_or(State::Done, |length| State::Start { length })

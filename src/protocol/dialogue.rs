@@ -26,7 +26,7 @@ pub(super) struct Dialogue {
 struct Stream {
     asked_watches: VecDeque<Key>,
     asked_renewals: VecDeque<Instant>,
-    /// By etcd's id.
+    /// Keyed by etcd's watch id.
     watches: BTreeMap<i64, WatchId>,
     is_lost: bool,
 }
@@ -113,7 +113,7 @@ impl Dialogue {
         }
     }
 
-    /// The body of an HTTP reply that is no success.
+    /// Reads the body of an HTTP error reply.
     fn refusal(&mut self, body: &[u8], report: &mut Report) {
         let notice = match (self.operation, HttpError::of(body)) {
             (Operation::Json(_), Some(HttpError::GatewayCommonName)) => Notice::GatewayCommonName,

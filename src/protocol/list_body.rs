@@ -13,7 +13,7 @@ use crate::etcd::{ClientUrls, ListFormat, MemberList};
 /// The largest reply that is rewritten, before and after decompression.
 pub const MAX_LIST: usize = 1024 * 1024;
 pub const TOO_LARGE: Malformed = Malformed("the member list is larger than 1 MiB");
-/// Each may cost a look-up and a connection.
+/// The limit on a list's URLs, since each may cost a DNS look-up and a connection.
 const MAX_URLS: usize = 256;
 pub const UNREADABLE: Malformed = Malformed("the member list cannot be parsed");
 

@@ -29,7 +29,7 @@ impl<'a> Tape<'a> {
         Self { input, position: 0, unedited: 0, edited: scratch, last, longest_pass: 0 }
     }
 
-    /// The most that was taken in one piece, which is a payload if it is long.
+    /// The longest run of bytes that was taken at once. A long one is a payload.
     pub fn longest_pass(&self) -> usize {
         self.longest_pass
     }

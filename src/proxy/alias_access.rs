@@ -1,4 +1,4 @@
-//! Keeps the users whom the rules leave out from getting the identity through an alias that was made for another app.
+//! Refuses an alias to users whom the rules do not capture. They would otherwise act with the pod's identity.
 
 use tokio::net::TcpStream;
 
@@ -6,7 +6,7 @@ use super::{Proxy, app_socket};
 use crate::net::Owner;
 use crate::telemetry::Refusal;
 
-/// A refusal has been counted.
+/// Whether this app may use the alias. A refusal is counted here.
 pub async fn is_allowed(proxy: &Proxy, app: &TcpStream) -> bool {
     // A listener is open to every user, and so are the aliases that its member lists name.
     let (Some(rules), []) = (&proxy.urls.capture, &proxy.settings.listen[..]) else { return true };

@@ -16,7 +16,7 @@ use crate::relay::Link;
 use crate::telemetry::{Failure, Finding, Refusal, TlsReason};
 use crate::tls::{AppServer, ClientHello, Fault, Session, attach_kernel_tls, handshake};
 
-/// From a hello's first byte to its last. It crosses no network.
+/// The time that a ClientHello may take from its first byte to its last. It is short, since the app is local.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Leaves `app` encrypted. `None` for a failure, which has been counted.
@@ -45,7 +45,7 @@ pub async fn terminate(
     Some(upstream)
 }
 
-/// An error of `None` needs no counting.
+/// `Err(None)` is a failure that is not worth counting.
 async fn answer(
     proxy: &Proxy,
     server: &AppServer,

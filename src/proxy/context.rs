@@ -23,7 +23,7 @@ pub struct Proxy {
     pub capacity: Capacity,
     /// Set if apps' TLS is ended here.
     pub(super) app_server: Option<AppServer>,
-    /// When an app last finished such a handshake.
+    /// When an app last finished a TLS handshake with the sidecar.
     pub(super) last_app_handshake: Mutex<Option<Instant>>,
     pub(super) policy: Policy,
     pub(super) router: Arc<Router>,

@@ -1,4 +1,4 @@
-//! From where an app wants to go to a link with a member.
+//! Dials the app's destination, fails over to other addresses, and returns a link with a member.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -31,7 +31,7 @@ pub enum Destination {
     HttpProxy(SocketAddr),
 }
 
-/// Where a connection has been taken.
+/// The server that a connection has reached, and what is known about it.
 pub struct Upstream {
     pub connected: Connected,
     pub protocol: Protocol,
@@ -51,17 +51,17 @@ pub struct Upstream {
     pub _hello_mark: Option<Box<LoopMark>>,
 }
 
-/// Works through a destination's addresses. No app byte has been sent, so trying another is no retry.
+/// Tries a destination's addresses in turn. None of the app's bytes has been sent yet, so no request is repeated.
 pub struct Route<'a> {
     proxy: &'a Proxy,
     destination: Destination,
-    /// Behind a listener.
+    /// Set if the destination is a listener.
     cluster: Option<ClusterKey>,
-    /// Behind an alias.
+    /// Set if the destination is an alias.
     member: Option<Box<Member>>,
-    /// The one that the app gave.
+    /// The server name that the app gave.
     name: Option<String>,
-    /// The last one is that of `dialled`.
+    /// The addresses that were dialled so far. `dialled` is connected to the last.
     tried: Vec<NamedAddress>,
     dialled: Option<Box<Dialled>>,
     /// Set for captured plaintext HTTP/2, whose name comes with its first call.
@@ -133,7 +133,8 @@ impl<'a> Route<'a> {
             .map(|(upstream, _)| Upstream { protocol, ..upstream })
     }
 
-    /// The same, for an app that has said which name it dialled. The upstream's protocol is the one that the app gets.
+    /// Makes the handshake for an app that has said which name it dialled. The upstream's protocol is the one that the
+    /// app gets.
     pub async fn secure(
         mut self,
         name: Option<&str>,
@@ -189,7 +190,7 @@ impl<'a> Route<'a> {
         Ok((connected, server))
     }
 
-    /// A hello that the sidecar has itself sent is no app's: another proxy in the pod has brought it back.
+    /// Refuses a ClientHello that the sidecar itself has sent. Another proxy in the pod has looped it back.
     pub fn refuse_loop(&self, random: Option<[u8; 32]>) -> Option<()> {
         let (Some(random), Destination::Address(address)) = (random, &self.destination) else { return Some(()) };
         let signatures = [Signature::OwnHello(random), Signature::AppHello(random, *address)];
@@ -201,7 +202,8 @@ impl<'a> Route<'a> {
         Some(())
     }
 
-    /// For an app that brings its own TLS, with the SNI and the random of its hello.
+    /// Connects with no TLS of the sidecar's, for an app that brings its own. `name` and `random` are from its
+    /// ClientHello.
     pub async fn pass_through(mut self, name: Option<String>, random: Option<[u8; 32]>) -> Option<Upstream> {
         self.refuse_loop(random)?;
         self.name = name;

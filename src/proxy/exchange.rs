@@ -249,7 +249,8 @@ impl Exchange<'_> {
         outcome
     }
 
-    /// Runs the relay or the gateway until it ends, or until it holds a first call with the authority returned.
+    /// Runs the relay or the gateway until it ends. It also stops when it holds a first call, and returns that call's
+    /// authority.
     async fn run(&mut self, path: &mut impl DataPath<Sink = Recorder>) -> ControlFlow<Ending, String> {
         loop {
             let fence = self.fence.as_mut().filter(|_| self.proxy.settings.fence_leaderless);

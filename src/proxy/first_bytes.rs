@@ -13,7 +13,7 @@ use crate::telemetry::Refusal;
 /// Enough for most first requests, and little enough that a large payload is still spliced.
 const FIRST_READ: usize = 2048;
 
-/// Reads from the app until `decide` can.
+/// Reads from the app until `decide` returns a value.
 pub async fn read_until<T>(
     proxy: &Proxy,
     app: &Link,

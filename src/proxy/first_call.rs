@@ -26,7 +26,7 @@ pub struct Unjudged {
 }
 
 impl Unjudged {
-    /// A refusal has been counted.
+    /// Whether the server may have the call. A refusal is counted here.
     pub async fn judge(&self, proxy: &Proxy, intent: &Intent) -> Result<(), Cause> {
         let Self { dialled, target, server } = self;
         if *dialled != target.at.address && !proxy.router.may_move(*dialled, target.at.address, intent.names()).await {

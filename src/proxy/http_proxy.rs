@@ -20,7 +20,7 @@ use crate::relay::Link;
 use crate::routing::may_be_alias;
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
 
-/// Without an answer, a connection is told apart by its first bytes.
+/// If DNS does not answer in this time, a connection is classified by its first bytes.
 const DNS_TIMEOUT: Duration = Duration::from_millis(500);
 const TUNNEL_OPEN: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 

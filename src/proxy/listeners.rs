@@ -43,7 +43,7 @@ impl Listeners {
         Ok(Self(listeners))
     }
 
-    /// Serves them, and each alias as it is made, in the background.
+    /// Accepts connections in the background, on these listeners and on each alias as it is made.
     pub fn start(self, proxy: &Arc<Proxy>, aliases: mpsc::UnboundedReceiver<NewAlias>) {
         let health = &proxy.telemetry.health;
         for (listener, kind) in self.0 {

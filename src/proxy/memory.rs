@@ -15,7 +15,7 @@ const INTERVAL: Duration = Duration::from_secs(2);
 const LINGER: Duration = NAME_TIMEOUT.saturating_add(Duration::from_secs(1));
 /// About what a connection takes.
 const CONNECTION: usize = 16 * 1024;
-/// Less than this is not worth going after.
+/// Smaller amounts are not worth giving back.
 const MIN_FREED: usize = 256 * 1024;
 
 pub async fn shrink_after_bursts(proxy: Arc<Proxy>) {
@@ -52,7 +52,7 @@ struct Touched {
 }
 
 impl Touched {
-    /// Short connections count, one after the other: in a heap that was once large, each may get other pages.
+    /// Even short connections that do not overlap add up: in a heap that was once large, each may touch other pages.
     fn note(&mut self, recent: Load) {
         self.load.connections += recent.connections;
         self.load.held = self.load.held.max(recent.held);

@@ -54,7 +54,7 @@ impl<'a> Naming<'a> {
         label
     }
 
-    /// Has the member's leadership followed, if it is known who that is.
+    /// Starts watching whether the member has a leader, if it is known which member this is.
     pub fn follow(&self, label: &MemberLabel) -> Option<Fence> {
         let member = self.responder.or_else(|| self.proxy.membership.snapshot().member_at(self.at.address))?;
         Some(self.proxy.leader_watch.follow(member, label, &self.at))
@@ -71,7 +71,7 @@ async fn look_up(proxy: Arc<Proxy>, at: NamedAddress, responder: Option<MemberKe
         Ok(Ok(answer)) => answer.refusal.map(|refusal| refusal.to_string()),
         _ => None,
     };
-    // A list that etcd keeps from the sidecar may yet pass by on its way to the app.
+    // Even if etcd refuses the sidecar's own call, the member list may still come in a reply to the app.
     if refusal.is_none() {
         deadline = deadline.min(Instant::now() + REPLY_TIMEOUT);
     }

@@ -15,9 +15,10 @@ pub const PORTS: Range<u16> = 15400..15900;
 #[derive(Default)]
 pub struct AliasTable {
     pub aliases: Vec<Alias>,
-    /// What `--endpoints` last led to. It is kept here because it is saved with the aliases, and withdraws some.
+    /// The cluster that `--endpoints` last led to. It is kept here because it is saved with the aliases, and because a
+    /// change withdraws the previous cluster's aliases.
     pub default_cluster: Option<DefaultCluster>,
-    /// What they led to before that.
+    /// The clusters that `--endpoints` led to earlier.
     pub former_default: Option<ClusterKey>,
 }
 
@@ -26,7 +27,7 @@ pub struct Alias {
     pub member: Member,
     /// `None` until the member is found in a cluster.
     pub cluster: Option<ClusterKey>,
-    /// Of the cluster's list when the alias was made. The member may be newer than that list.
+    /// The version of the cluster's list when the alias was made. The member may have joined after that list was read.
     pub list_version: u64,
     /// Dropping it closes the listener. `None` while another program has the port.
     pub listener: Option<DropGuard>,
@@ -60,7 +61,7 @@ impl AliasTable {
             }
             true
         });
-        // So that the next election is a first one.
+        // The next election then starts with no cluster to prefer.
         self.default_cluster.take_if(|default| default.key().is_some_and(|key| snapshot.get(key).is_none()));
     }
 

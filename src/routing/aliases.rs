@@ -180,7 +180,7 @@ impl Aliases {
         }
     }
 
-    /// Brought up to date with the snapshot, so that no caller sees an alias that is about to go.
+    /// Locks the table, and first updates it from the snapshot, so that no caller sees an alias that is about to go.
     fn table(&self) -> MutexGuard<'_, AliasTable> {
         let mut table = self.table.lock();
         table.follow(&self.membership.snapshot());

@@ -149,7 +149,7 @@ impl Balancer {
         votes.into_iter().find(|vote| Some(vote.cluster) == elected)
     }
 
-    /// In turn, with those that could not serve last time at the end.
+    /// The candidates in round-robin order. Those that could not serve last time come last.
     async fn candidates(
         self: &Arc<Self>,
         cluster: Option<DefaultCluster>,
@@ -180,7 +180,7 @@ impl Balancer {
         good
     }
 
-    /// Those of the cluster's voting members, and of `--endpoints`.
+    /// The addresses of the cluster's voting members, and those of `--endpoints`.
     async fn addresses(&self, cluster: Option<ClusterKey>) -> Vec<NamedAddress> {
         let (membership, connector) = (&self.membership, &self.membership.connector);
         let voters = cluster.and_then(|key| membership.snapshot().get(key).map(Cluster::voters_addresses));
@@ -223,7 +223,7 @@ impl Balancer {
     }
 }
 
-/// Until there is a majority of the `voters`, or the rest lag behind the first.
+/// Collects votes until a majority of the `voters` agree, or the rest are much slower than the first.
 async fn collect(mut voting: FuturesUnordered<impl Future<Output = Option<Vote>>>, voters: usize) -> Vec<Vote> {
     let (mut votes, mut deadline) = (Vec::new(), None);
     while election::majority(&votes, voters).is_none() {

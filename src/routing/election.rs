@@ -7,7 +7,7 @@ use crate::membership::{Answer, ClusterKey};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DefaultCluster {
     WithIds(ClusterKey),
-    /// Such as kine, or etcd's grpc-proxy.
+    /// A server that reports no ids, such as kine or etcd's grpc-proxy.
     WithoutIds,
 }
 
@@ -58,7 +58,7 @@ mod tests {
     use super::*;
     use crate::membership::MemberKey;
 
-    /// Of three endpoints. A capital letter advertises the endpoint's name.
+    /// Holds an election among three endpoints. A capital letter is a cluster that advertises the endpoint's name.
     fn elected(current: Option<char>, answers: &str) -> Option<char> {
         let id = |letter: char| DefaultCluster::WithIds(MemberKey::of(letter.to_ascii_lowercase().into(), 1).cluster);
         let votes: Vec<_> =

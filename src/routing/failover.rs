@@ -11,7 +11,7 @@ use super::Router;
 use super::history::LateRefusal;
 use crate::net::{Age, HostPort};
 
-/// Of those that apps have dialled lately.
+/// How many of the names that apps have dialled lately are tried.
 const MAX_GUESSES: usize = 8;
 
 impl Router {
@@ -43,8 +43,8 @@ impl Router {
         history.dialled().filter_map(name).take(MAX_GUESSES).chain(given).collect()
     }
 
-    /// Whether a call for these names may go to `reached`, though the app dialled another address. One for a member's
-    /// own name or address never may.
+    /// Whether a call for these names may go to `reached`, though the app dialled another address. A call for a
+    /// member's own name or address never may.
     pub async fn may_move(&self, dialled: SocketAddr, reached: SocketAddr, names: &[String]) -> bool {
         let may_move = self.addresses_beside(dialled, names).await.contains(&reached);
         if !may_move {

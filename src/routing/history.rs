@@ -1,4 +1,4 @@
-//! Where apps' names and addresses have led. Plain data: it is handed the time.
+//! Remembers which server each name and address has led to. Does no I/O and reads no clock.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -71,7 +71,7 @@ impl History {
 }
 
 impl LateRefusal {
-    /// How long it decides what becomes of the next connections to its address.
+    /// How long this refusal affects the next connections to its address.
     fn lifetime(&self) -> Duration {
         match self {
             Self::WrongServer { .. } => Duration::from_secs(5),

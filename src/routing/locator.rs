@@ -16,7 +16,7 @@ use crate::membership::{ANSWER_TTL, Cluster, ClusterKey, MemberKey, Membership, 
 use crate::net::{Age, Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry, printable};
 
-/// A Service of three members passes for one of them once in 6,561 tries.
+/// How often an address must give the same member. A Service with three members does so once in 6,561 tries.
 const STEADY_ANSWERS: usize = 8;
 const STEADY_TTL: Duration = Duration::from_secs(300);
 

@@ -19,7 +19,7 @@ use super::key_usage::CIPHER_SUITES;
 use crate::pki::{Certificate, LocalCa};
 
 const MAX_LEAVES: usize = 64;
-/// Far below a leaf's lifetime.
+/// How long a leaf certificate is reused. It is valid for much longer.
 const LEAF_TTL: Duration = Duration::from_secs(3600);
 
 pub struct AppServer {
@@ -40,7 +40,7 @@ impl AppServer {
         Self { ca, extract_secrets, leaves: Mutex::default() }
     }
 
-    /// For an app that dialled an address, which has turned out to lead to `member`. `alpn` is what that chose.
+    /// The configuration for an app whose connection leads to `member`. `alpn` is the protocol that the member chose.
     pub fn connection(
         &self,
         member: &Certificate,

@@ -42,7 +42,7 @@ pub fn in_handshake(fault: &Fault, Attempt { identity, sni, spoke_tls }: Attempt
     if let Some(Rejection::Failed(failure)) = Rejection::behind(fault) {
         return failure.clone();
     }
-    // A router that lacks a route closes, or sends this alert. So, at once, does a plaintext etcd.
+    // A router with no route for the name closes or sends this alert. A plaintext etcd also closes at once.
     let unrouted = |reason, what: String| match sni {
         Some(name) => {
             Failure::tls(reason, format!("{what}; the SNI was {name}, which a router in front of it must know"))

@@ -16,7 +16,7 @@ use super::key_usage::CIPHER_SUITES;
 use crate::pki::{Certificate, Identity, Trust};
 use crate::telemetry::{Failure, TlsReason};
 
-/// The least with which rustls keeps one server's tickets.
+/// The smallest cache size at which rustls keeps one server's tickets.
 const SESSIONS: usize = 32;
 
 /// Why the verifier stopped a handshake.
@@ -116,7 +116,7 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-/// Goes by the key alone, since webpki cannot read every certificate that is trusted.
+/// Uses only the certificate's key, since webpki cannot parse every certificate that is trusted.
 fn with_key(
     der: &CertificateDer<'_>,
     verify: impl FnOnce(&Certificate) -> Option<HandshakeSignatureValid>,

@@ -2,7 +2,7 @@
 
 use rustls::server::Acceptor;
 
-/// Several times a hello with a post-quantum key and a ticket.
+/// The limit on a hello, which is several times the size of one with a post-quantum key and a ticket.
 const MAX_HELLO: usize = 16 * 1024;
 
 #[derive(Debug, PartialEq, Eq)]

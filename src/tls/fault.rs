@@ -18,7 +18,7 @@ pub enum Fault {
     KeyUsageLimit,
 }
 
-/// rustls prints most of its errors as Rust values.
+/// Words for an error, since rustls prints most of its errors as Rust values.
 fn in_words(error: &Error) -> String {
     match error {
         Error::AlertReceived(alert) => format!("it sent the alert \"{}\"", words(alert)),

@@ -40,7 +40,7 @@ pub fn load_kernel_tls() {
     }
 }
 
-/// Tries what the relay does with every cipher, since after a handshake there is no way back.
+/// Tests kernel TLS with every cipher now, since a connection cannot fall back once its keys are in the kernel.
 pub fn probe_kernel_tls() -> Result<(), String> {
     for cipher in [Cipher::Aes128, Cipher::Aes256, Cipher::ChaCha20] {
         try_cipher(cipher).map_err(|error| match error.raw_os_error().map(Errno::from_raw) {
@@ -51,7 +51,7 @@ pub fn probe_kernel_tls() -> Result<(), String> {
     Ok(())
 }
 
-/// What the probe found. Linux can from 6.14 on.
+/// Whether the probe found that the kernel can change keys. Linux can from 6.14 on.
 pub fn can_change_keys() -> bool {
     CAN_CHANGE_KEYS.get() == Some(&true)
 }

@@ -73,7 +73,7 @@ impl KernelTls {
         }
     }
 
-    /// Of a key that cannot be changed.
+    /// The usage of a key that this kernel cannot change.
     pub fn key_state(&self) -> KeyState {
         if self.queued.contains(&Control::KeyUpdate) { KeyState::Fresh } else { self.usage.key_state() }
     }

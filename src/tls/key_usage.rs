@@ -1,5 +1,5 @@
-//! Tracks how much a TLS key has encrypted. Kernel TLS enforces no limit, and with TLS 1.2 rustls would close in mid-
-//! call.
+//! Tracks how much a TLS key has encrypted. Kernel TLS enforces no limit, and with TLS 1.2 rustls would close the
+//! connection in the middle of a call.
 
 use std::sync::LazyLock;
 
@@ -67,7 +67,7 @@ impl KeyUsage {
     }
 }
 
-/// In full records, for the tests. A release build has no such variable.
+/// A lower limit, in full records, so that tests can reach it. A release build has no such variable.
 fn lowered_limit() -> Option<u64> {
     cfg!(debug_assertions).then(|| std::env::var("LAB_KEY_LIMIT").ok()?.parse().ok())?
 }

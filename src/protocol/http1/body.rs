@@ -71,7 +71,7 @@ impl Body {
         }
     }
 
-    /// Moves over the start of `input`, and says what it was and how long.
+    /// Consumes the start of `input`, and returns what kind of piece it was and its length.
     pub fn step(&mut self, input: &[u8]) -> Result<(Piece, usize), Malformed> {
         let data = self.data_ahead().min(input.len());
         let (0, Some(&byte)) = (data, input.first()) else {

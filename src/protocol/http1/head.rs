@@ -8,7 +8,7 @@ pub const MAX_HEADERS: usize = 128;
 pub const BAD_HEAD: Malformed = Malformed("an HTTP/1 head is malformed or has more than 128 headers");
 const TOO_LARGE: Malformed = Malformed("an HTTP/1 head is larger than 64 KiB");
 
-/// A head that came in pieces is held back until its message's fate is known.
+/// A head that arrives in pieces is held back until it is known whether its message will be edited.
 #[derive(Default)]
 pub struct HeadReader {
     partial: Vec<u8>,
@@ -16,7 +16,7 @@ pub struct HeadReader {
 }
 
 impl HeadReader {
-    /// The next head, which stays next until [`Self::consume`].
+    /// Peeks at the next head. The same one is returned until [`Self::consume`] is called.
     pub fn peek<'s, 'a: 's>(&'s mut self, tape: &mut Tape<'a>) -> Result<Option<&'s [u8]>, Malformed> {
         if !self.complete {
             let rest = tape.rest();

@@ -11,7 +11,7 @@ use crate::protocol::call::OpenCall;
 use crate::protocol::list_body::{Encoding, TOO_LARGE};
 use crate::protocol::{Code, Flow, Malformed, Notice, Report, Side, Sides, Tape};
 
-/// Further requests wait until some are answered.
+/// The limit on pipelined requests. Further ones wait until some are answered.
 const MAX_PIPELINED: usize = 1024;
 
 pub struct Http1 {
@@ -28,7 +28,7 @@ pub struct Http1 {
 
 /// A request that waits for its reply to end.
 struct Exchange {
-    /// Taken if the app leaves first.
+    /// `None` once the call has been reported as cancelled, because the app left before the reply ended.
     call: Option<OpenCall>,
     kind: Kind,
     list: Option<ListFormat>,
@@ -56,7 +56,7 @@ impl Http1 {
         }
     }
 
-    // Its frame holds room for 128 headers, which would spread HTTP/2 over another page of stack.
+    // Not inlined: its stack frame has room for 128 headers, which would cost HTTP/2 another page of stack.
     #[inline(never)]
     pub fn feed(&mut self, from: Side, tape: &mut Tape<'_>, report: &mut Report) -> Result<Flow, Malformed> {
         let followed = match from {
@@ -67,7 +67,7 @@ impl Http1 {
         match followed {
             Ok(Flow::Open) if self.blind || tape.at_eof() => {}
             Ok(flow) => return Ok(flow),
-            // On a proxy's connection, what cannot be read might be an etcd request.
+            // On a connection to a proxy, unparsable bytes might be an etcd request, so they must not be forwarded.
             Err(problem) if self.leg.is_some() => return Err(problem),
             Err(problem) => {
                 self.blind = true;
@@ -158,7 +158,7 @@ impl Http1 {
         if tape.rest().is_empty() && !reader.holds_bytes() {
             return Ok(Some(Flow::Open));
         }
-        // No reply can come, and one from another upstream would be taken for an earlier request's.
+        // The member has closed. Earlier requests get no reply, and the app would take another upstream's for theirs.
         if self.member_closed && self.leg.is_some() {
             reader.consume(0, false, tape);
             tape.cut(usize::MAX);
@@ -239,7 +239,7 @@ impl Http1 {
     /// Takes the next reply's head, if it is complete.
     fn begin_reply(&mut self, tape: &mut Tape<'_>, report: &mut Report) -> Result<bool, Malformed> {
         let reader = &mut self.heads.member;
-        // So starts the SETTINGS frame of a server that speaks only HTTP/2.
+        // A server that speaks only HTTP/2 answers with a SETTINGS frame, which starts with these bytes.
         if !reader.holds_bytes() && tape.rest().first() == Some(&0) && self.leg.as_ref().is_none_or(|leg| leg.direct) {
             report.notice(Notice::GrpcOnlyPort);
             self.end_calls(Code::UNAVAILABLE, report);
@@ -328,7 +328,7 @@ impl Http1 {
         }
     }
 
-    /// The one whose body `from` is sending.
+    /// The exchange whose body `from` is sending.
     fn current_call(&mut self, from: Side) -> Option<&mut OpenCall> {
         let exchange = if from == Side::App { self.exchanges.back_mut() } else { self.exchanges.front_mut() };
         exchange?.call.as_mut()

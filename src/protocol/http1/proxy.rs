@@ -14,7 +14,7 @@ pub struct ProxyRequest {
 }
 
 impl ProxyRequest {
-    /// Whether the bytes start as only a request to a proxy does. `None` until there are enough to tell.
+    /// Whether the bytes start with CONNECT or an absolute URI. `None` until there are enough to tell.
     pub fn starts(bytes: &[u8]) -> Option<bool> {
         const SCHEME: &[u8] = b"http:";
         if Protocol::sniff(bytes)? != Protocol::Http1 {

@@ -127,8 +127,8 @@ impl Calls {
         }
     }
 
-    /// The newest call, unless it overlaps another: then replies share packets anyway, and waiting
-    /// only makes the reads smaller.
+    /// The call whose trailers are worth waiting for: the newest, unless it overlaps another. Overlapping replies share
+    /// packets anyway, so waiting would only make the reads smaller.
     fn lone_unary(&self, stream: u32) -> Option<&OpenCall> {
         let mut newest_first = self.open.iter().rev();
         let (newest, call) = newest_first.next()?;

@@ -125,17 +125,17 @@ pub struct Frame {
     pub left: usize,
 }
 
-/// One direction's place in the frames.
+/// The parser's position in one direction's frames.
 #[derive(Default)]
 pub struct Reader {
-    /// A head that came in pieces. It is held back until its frame's fate is known.
+    /// A head that arrives in pieces is held back until it is known whether its frame is forwarded.
     partial: Vec<u8>,
     pub frame: Option<Frame>,
     pub payload: Vec<u8>,
 }
 
 impl Reader {
-    /// The next head. It stays next until [`Self::begin`].
+    /// Peeks at the next head. The same one is returned until [`Self::begin`] is called.
     pub fn peek(&mut self, tape: &mut Tape<'_>) -> Option<Head> {
         if self.partial.is_empty()
             && let Some(bytes) = tape.rest().first_chunk()
@@ -156,7 +156,7 @@ impl Reader {
         self.frame = Some(Frame { head, forward, wanted: wanted.min(head.length), left: head.length });
     }
 
-    /// Reads on in the current frame, shows what comes to `passing`, and returns the frame once it is complete.
+    /// Continues the current frame, gives its bytes to `passing`, and returns the frame once it is complete.
     pub fn advance(&mut self, tape: &mut Tape<'_>, passing: impl FnOnce(Head, &[u8])) -> Option<Frame> {
         let frame = self.frame.as_mut()?;
         let bytes = tape.take(frame.left, frame.forward);

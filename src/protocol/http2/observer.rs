@@ -1,5 +1,5 @@
-//! Follows HTTP/2 in both directions. It ends no stream and answers no frame, but to rewrite a member
-//! list it does take part: it edits DATA frames and flow-control credit, and may encode headers again.
+//! Parses HTTP/2 in both directions, and never ends a stream or answers a frame. Only to rewrite a member list does it
+//! edit DATA frames and flow-control credit, and sometimes encode headers again.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use crate::protocol::{Code, Flow, ListId, MAX_HEAD, Malformed, Notice, Report, S
 const SETTINGS_INITIAL_WINDOW_SIZE: [u8; 2] = [0, 4];
 const REFUSED_STREAM: u32 = 7;
 const CANCEL: u32 = 8;
-/// An app that leaves with a ping unanswered for this long has given the member up.
+/// If an app closes after its ping has gone unanswered for this long, the member counts as unresponsive.
 const PING_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Http2 {
@@ -342,14 +342,14 @@ impl Http2 {
         Ok(())
     }
 
-    /// Whether a frame of the rewriter's may be put in here.
+    /// Whether the stream is between frames, so that the rewriter may insert one.
     fn is_between_frames(&self, from: Side) -> bool {
         let half = &self.halves[from];
         let closed = from == Side::App && self.app_closed;
         half.sent_settings && half.reader.frame.is_none() && half.opening.is_none() && !closed
     }
 
-    /// Stops following, unless the two ends have come to depend on the rewriter.
+    /// Stops parsing and relays blindly. That is an error if the rewriter has already changed windows or HPACK state.
     fn go_blind(&mut self, problem: Malformed, report: &mut Report) -> Result<(), Malformed> {
         let cutting = Side::BOTH.iter().any(|side| self.halves[*side].reader.frame.is_some_and(|frame| !frame.forward));
         if cutting || self.recoding || !self.rewriter.is_settled() {

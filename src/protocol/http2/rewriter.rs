@@ -13,10 +13,10 @@ use crate::protocol::list_body::{Encoding, ListBody, MAX_LIST, TOO_LARGE};
 use crate::protocol::{ListId, Malformed, Notice, Report, Tape};
 
 const DEFAULT_WINDOW: i64 = 65_535;
-/// For all the lists that one connection holds at a time.
+/// The limit on the bytes of all the lists that one connection holds at a time.
 const MAX_HELD: usize = 4 * MAX_LIST;
 const MAX_DELIVERIES: usize = 256;
-/// With this many lists waiting for their URLs, the connection waits too, so that none goes unchanged.
+/// When this many lists are waiting for their URLs, the connection pauses, so that none passes without being rewritten.
 const MAX_AWAITING: usize = 128;
 
 pub struct Rewriter {
@@ -41,7 +41,7 @@ pub enum Admission {
 
 pub enum Backlog {
     Clear,
-    /// Said once for each list: one that is answered at once then keeps its place among the frames.
+    /// Returned once for each list. If its URLs are ready at once, the list keeps its place among the frames.
     NewList,
     AwaitsUrls,
     AwaitsWindow,
@@ -49,7 +49,7 @@ pub enum Backlog {
 
 /// The frames of a header block that came while its reply's body waited, and must follow it.
 pub struct Trailers {
-    /// For an app whose HPACK table is still in step with the member's.
+    /// The frames as they came, which are sent if the app's HPACK table still matches the member's.
     pub in_step: Vec<u8>,
     pub recoded: Vec<u8>,
     pub changes_table: bool,
@@ -57,7 +57,7 @@ pub struct Trailers {
 
 #[derive(Clone, Copy)]
 struct Window {
-    /// What the app will really accept.
+    /// The app's real flow-control window.
     open: i64,
     deficit: usize,
 }
@@ -90,7 +90,7 @@ enum Origin {
     WholeReply,
     /// The start of a reply that is too large. The member's next frames wait behind it.
     StartOfReply,
-    /// One frame that overran a window. They wait too, and the member has had no credit back.
+    /// One frame that overran a window. The member's next frames wait behind it, and it gets no credit back.
     Overrun,
 }
 
@@ -161,7 +161,7 @@ impl Rewriter {
         }
     }
 
-    /// Whether trailers wait that the member's later header blocks may build on.
+    /// Whether held trailers change the HPACK table, so that the member's later header blocks may depend on them.
     pub fn withholds_table_change(&self) -> bool {
         self.deliveries.iter().any(Delivery::changes_table)
     }
@@ -184,7 +184,8 @@ impl Rewriter {
         self.window(stream).is_some_and(|window| window.deficit > 0)
     }
 
-    /// Notes the app's WINDOW_UPDATE. Of one that was `cut`, what exceeds the deficit is sent on.
+    /// Records the app's WINDOW_UPDATE. If it was `cut` from the stream, the credit that exceeds the deficit is sent
+    /// on.
     pub fn credit(&mut self, stream: u32, increment: u32, cut: bool) {
         let Some(window) = self.window(stream) else { return };
         window.open = window.open.saturating_add(increment.into());
@@ -268,7 +269,7 @@ impl Rewriter {
         self.deliveries.iter().any(|delivery| delivery.awaiting.is_none() && self.room(delivery.stream) > 0)
     }
 
-    /// Whether the member's next frame must wait, given whether it is the end of the connection.
+    /// Whether the member's next frame must wait for a delivery. The rule is stricter at the end of the connection.
     pub fn backlog(&mut self, at_eof: bool) -> Backlog {
         let Some(last) = self.deliveries.last() else { return Backlog::Clear };
         let awaiting = self.deliveries.iter().filter(|delivery| delivery.awaiting.is_some());

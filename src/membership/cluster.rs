@@ -240,6 +240,13 @@ impl Cluster {
         true
     }
 
+    /// For when the cluster has answered. Who has taken an address that it has left says nothing about a later outage.
+    pub(super) fn drop_former_addresses(&mut self) -> bool {
+        let (before, resolved) = (self.observed.len(), &self.resolved);
+        self.observed.retain(|address, occupant| occupant.is_some() || resolved.iter().any(|(own, _)| own == address));
+        self.observed.len() != before
+    }
+
     pub(super) fn add_certificate(&mut self, member: MemberId, certificate: Certificate) -> bool {
         let is_same = |shown: &Certificate| shown.fingerprint == certificate.fingerprint;
         if self.certificates().find(|(_, by)| *by == member).is_some_and(|(last, _)| is_same(last)) {

@@ -52,11 +52,11 @@ struct Followed {
 }
 
 impl Fence {
-    pub fn is_closed(&self) -> bool {
+    pub fn is_fenced(&self) -> bool {
         *self.0.borrow()
     }
 
-    pub async fn closed(&mut self) {
+    pub async fn fenced(&mut self) {
         if self.0.wait_for(|is_fenced| *is_fenced).await.is_err() {
             std::future::pending().await
         }
@@ -124,7 +124,10 @@ impl LeaderWatch {
             loop {
                 sleep(LINGER).await;
                 let mut all = self.followed.lock();
-                if all.get(&member).is_none_or(|own| own.is_fenced.is_closed() && own.last_used.elapsed() >= LINGER) {
+                if all
+                    .get(&member)
+                    .is_none_or(|own| own.is_fenced.receiver_count() == 0 && own.last_used.elapsed() >= LINGER)
+                {
                     break all.remove(&member);
                 }
             }
@@ -168,7 +171,7 @@ impl LeaderWatch {
         loop {
             let (since, mut rounds_with_quorum) = (Instant::now(), 0);
             while probe::ask(channel).await?.state == State::NoLeader {
-                // It waits and asks twice, so that the end of an election is not taken for a partition.
+                // Fence only after two rounds in which others have a quorum, so that an election is not taken for a partition.
                 self.set(member, Some(false), rounds_with_quorum >= 2);
                 rounds_with_quorum =
                     if self.fences && self.has_quorum_elsewhere(member).await { rounds_with_quorum + 1 } else { 0 };

@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 
 use super::cluster::{Cluster, Sighting};
 use super::keys::{ClusterKey, MemberKey};
-use super::replacement::Silence;
+use super::replacement::{Silence, Successor};
 use super::snapshot::Snapshot;
 use crate::etcd::{Member, Responder};
 use crate::net::HostPort;
 use crate::pki::Certificate;
 
-/// How often a cluster's list is read again when nothing else prompts it.
+/// How often a cluster's list is read again when nothing else prompts it. Other slow, periodic work keeps the same pace.
 pub const REFRESH_INTERVAL: Duration = Duration::from_secs(60);
 /// How long probes are waited for, and how long a new list waits for DNS before its members count as settled.
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
@@ -154,7 +154,7 @@ impl Machine {
         let (cluster, timers) = self.entry(member.cluster, now);
         timers.last_heard = now;
         timers.probes.take_if(|probes| probes.is_search);
-        self.has_changed |= std::mem::take(&mut cluster.is_silent);
+        self.has_changed |= std::mem::take(&mut cluster.is_silent) | cluster.drop_former_addresses();
         for cluster in self.snapshot.clusters.values_mut() {
             self.has_changed |= cluster.observe(address, (cluster.key == member.cluster).then_some(member.member));
         }
@@ -243,8 +243,9 @@ impl Machine {
             taken: cluster.taken_addresses(),
         };
         let newer = self.snapshot.clusters().filter(|other| self.timers[&other.key].last_heard > last_heard);
-        let newer: Vec<_> = newer.map(Cluster::members).collect();
-        if silence.members.is_empty() || silence.is_final(&newer) {
+        let successors: Vec<_> =
+            newer.map(|other| Successor { members: other.members(), is_twin: other.key.id == key.id }).collect();
+        if silence.is_final(&successors) {
             self.forget(key);
         } else {
             self.has_changed |= !std::mem::replace(&mut self.entry(key, now).0.is_silent, true);

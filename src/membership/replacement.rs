@@ -16,18 +16,28 @@ pub struct Silence<'a> {
     pub taken: usize,
 }
 
+/// A cluster that has answered since the silence began.
+#[derive(Clone, Copy)]
+pub struct Successor<'a> {
+    pub members: &'a [Member],
+    pub is_twin: bool,
+}
+
 impl Silence<'_> {
-    /// `others` are the lists of the clusters that have answered since.
-    pub fn is_final(&self, others: &[&[Member]]) -> bool {
-        self.taken > 0 && self.taken == self.addresses || others.iter().any(|list| self.is_replaced_by(list))
+    pub fn is_final(&self, successors: &[Successor<'_>]) -> bool {
+        self.taken > 0 && self.taken == self.addresses
+            // With no list to compare, time is all there is to go by.
+            || self.members.is_empty() && self.duration >= NAMESAKE_TIMEOUT
+            || successors.iter().any(|successor| self.is_replaced_by(*successor))
     }
 
-    fn is_replaced_by(&self, list: &[Member]) -> bool {
+    fn is_replaced_by(&self, Successor { members: list, is_twin }: Successor<'_>) -> bool {
         let most = |holds: &dyn Fn(&Member) -> bool| {
             self.members.iter().filter(|member| holds(member)).count() * 2 > self.members.len()
         };
         let endpoints: Vec<_> = list.iter().flat_map(Member::endpoints).filter(|url| !url.is_local()).collect();
-        most(&|member| member.endpoints().iter().any(|endpoint| endpoints.contains(endpoint)))
+        // Twins always have the same peer URLs, so for them that proves nothing.
+        !is_twin && most(&|member| member.endpoints().iter().any(|endpoint| endpoints.contains(endpoint)))
             || (self.taken > 0 || self.duration >= NAMESAKE_TIMEOUT)
                 && most(&|member| list.iter().any(|other| other.name == member.name))
     }
@@ -37,22 +47,33 @@ impl Silence<'_> {
 mod tests {
     use super::*;
 
-    fn list(name: &str, host: &str) -> &'static [Member] {
+    fn list(name: &str, host: &str) -> Successor<'static> {
         let member = |n: u8| Member {
             name: format!("{name}-{n}"),
             client_urls: vec![format!("https://{host}-{n}:2379"), "https://localhost:2379".into()],
             ..Member::default()
         };
-        Vec::from_iter((0..3).map(member)).leak()
+        Successor { members: Vec::from_iter((0..3).map(member)).leak(), is_twin: false }
     }
 
     fn silence(taken: usize, duration: Duration) -> Silence<'static> {
-        Silence { members: list("etcd", "old"), duration, addresses: 3, taken }
+        Silence { members: list("etcd", "old").members, duration, addresses: 3, taken }
     }
 
     #[test]
     fn a_cluster_at_the_same_urls_replaces_it_at_once() {
         assert!(silence(0, Duration::ZERO).is_final(&[list("other", "old")]));
+    }
+
+    #[test]
+    fn a_twin_does_not_replace_it_by_its_urls() {
+        assert!(!silence(0, NAMESAKE_TIMEOUT / 2).is_final(&[Successor { is_twin: true, ..list("etcd", "old") }]));
+    }
+
+    #[test]
+    fn a_cluster_with_no_list_outlasts_a_short_outage() {
+        let is_final = |duration| Silence { members: &[], ..silence(0, duration) }.is_final(&[list("etcd", "old")]);
+        assert!(!is_final(NAMESAKE_TIMEOUT / 2) && is_final(NAMESAKE_TIMEOUT));
     }
 
     #[test]

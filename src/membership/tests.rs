@@ -191,6 +191,20 @@ fn an_address_is_not_its_members_while_a_stranger_answers_there() {
 }
 
 #[test]
+fn a_namesake_that_took_a_former_address_does_not_end_it_in_a_later_outage() {
+    let mut world = World::new();
+    world.start("a", 0xa, 3, 10);
+    let own = world.visit(12).cluster;
+    world.add("a", 2, 3, 20);
+    world.start("b", 0xb, 3, 12);
+    world.visit(12);
+    world.pass(3 * REFRESH_INTERVAL);
+    world.servers.retain(|_, (cluster, ..)| *cluster != "a");
+    world.pass(3 * REFRESH_INTERVAL);
+    assert!(world.published.get(own).unwrap().is_silent);
+}
+
+#[test]
 fn a_learner_is_named_and_is_no_voter_until_it_is_promoted() {
     let mut world = World::new();
     world.start("a", 0xa, 2, 10);

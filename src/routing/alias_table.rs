@@ -18,7 +18,7 @@ pub struct AliasTable {
     /// The cluster that `--endpoints` last led to. It is kept here because it is saved with the aliases, and because a
     /// change withdraws the previous cluster's aliases.
     pub default_cluster: Option<DefaultCluster>,
-    /// The clusters that `--endpoints` led to earlier.
+    /// The cluster that `--endpoints` led to before that.
     pub former_default: Option<ClusterKey>,
 }
 
@@ -61,7 +61,7 @@ impl AliasTable {
             }
             true
         });
-        // The next election then starts with no cluster to prefer.
+        // If the default cluster has been forgotten, the next election has no incumbent.
         self.default_cluster.take_if(|default| default.key().is_some_and(|key| snapshot.get(key).is_none()));
     }
 

@@ -98,11 +98,13 @@ impl Aliases {
 
     /// The member's alias, which is made if it has none.
     pub(super) fn assign(&self, cluster: Option<ClusterKey>, member: &Member) -> Result<SocketAddr, NoAlias> {
-        if member.id == MemberId::NONE {
-            return Err(NoAlias::UnknownMember);
-        }
         let (mut table, snapshot) = (self.table(), self.membership.snapshot());
         let cluster = cluster.and_then(|key| snapshot.get(key));
+        // Twins have the same member ids, so an id alone could lead to the wrong one.
+        let is_in_twins = || snapshot.clusters().filter(|cluster| cluster.member(member.id).is_some()).count() > 1;
+        if member.id == MemberId::NONE || cluster.is_none() && is_in_twins() {
+            return Err(NoAlias::UnknownMember);
+        }
         let key = cluster.map(|cluster| cluster.key);
         if let Some(address) = table.address_of(key, member.id) {
             return Ok(address);

@@ -1,4 +1,4 @@
-//! The call that every front end produces, and the one place where it is sent to the member.
+//! The call that every front end produces, and the one place where such a call is sent to the member.
 
 use bytes::Bytes;
 use futures_util::future::Fuse;

@@ -84,7 +84,8 @@ async fn answer(
     Ok(())
 }
 
-/// Gives `abort` back if the member's connection is gone: only a TCP reset makes every client fail over.
+/// Returns `Err` if the member's connection is gone. The app's is then reset, since only that makes every client fail
+/// over.
 fn reset_reason(session: &Session<'_>, abort: Abort) -> Result<Reason, Abort> {
     match abort {
         Abort::Reset(reason) => Ok(reason),

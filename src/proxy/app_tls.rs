@@ -35,7 +35,7 @@ pub async fn terminate(
     let http1 = Protocol::Http1.alpn().into_iter().find(|http1| hello.alpn.contains(http1));
     let takes_http1 = http1.is_some() || hello.alpn.is_empty();
     let (upstream, mut member) = route.secure(hello.server_name.as_deref(), &hello.alpn, takes_http1).await?;
-    if upstream.translated.is_some() && upstream.protocol == Protocol::Http1 {
+    if upstream.gateway_route.is_some() && upstream.protocol == Protocol::Http1 {
         member.alpn = http1;
     }
     if let Err(failure) = answer(proxy, server, app, bytes, &hello, &upstream, member).await {

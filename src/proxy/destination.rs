@@ -43,13 +43,16 @@ pub struct Upstream {
     pub trusted: Option<(Arc<Trusted>, Duration)>,
     pub is_http_proxy: bool,
     /// Set if the gateway may serve the connection. The member then speaks HTTP/2, even if the app does not.
-    pub translated: Option<Box<(Intent, Target, Verified)>>,
+    pub gateway_route: Option<GatewayRoute>,
     /// Set if the app says whom it meant only with its first call.
     pub unjudged: Option<Box<Unjudged>>,
     /// The listener that the app dialled, and whom that stands for.
     pub listener: Option<(SocketAddr, Expected)>,
     pub _hello_mark: Option<Box<LoopMark>>,
 }
+
+/// What the gateway needs in order to dial the same member again.
+pub type GatewayRoute = Box<(Intent, Target, Verified)>;
 
 /// Tries a destination's addresses in turn. None of the app's bytes has been sent yet, so no request is repeated.
 pub struct Route<'a> {
@@ -168,9 +171,9 @@ impl<'a> Route<'a> {
                 _ => None,
             };
             let may_translate = translates || protocol == Protocol::Http2 && !self.proxy.settings.translate.is_empty();
-            let translated = may_translate.then(|| Box::new((intent, target, server.clone())));
+            let gateway_route = may_translate.then(|| Box::new((intent, target, server.clone())));
             return Some((
-                Upstream { name, is_nameless, trusted, translated, unjudged, ..self.arrive(connected, protocol) },
+                Upstream { name, is_nameless, trusted, gateway_route, unjudged, ..self.arrive(connected, protocol) },
                 server,
             ));
         }
@@ -292,7 +295,7 @@ impl<'a> Route<'a> {
             is_nameless: false,
             trusted: None,
             is_http_proxy,
-            translated: None,
+            gateway_route: None,
             unjudged: None,
             listener: self.listener(),
             _hello_mark: None,

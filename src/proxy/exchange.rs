@@ -11,13 +11,13 @@ use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
-use super::destination::Upstream;
+use super::destination::{GatewayRoute, Upstream};
 use super::first_call::{Unjudged, ask_to_reconnect, turn_away};
 use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
 use super::{Proxy, app_socket};
 use crate::capture::original_destination;
-use crate::client::{Connected, Target, Verified};
+use crate::client::Connected;
 use crate::config::{Mode, Translate};
 use crate::etcd::ClientUrls;
 use crate::gateway::{Dialer, Gateway, Opening};
@@ -68,9 +68,6 @@ struct Ending {
     app_closed_first: bool,
 }
 
-/// What the gateway needs to know of the member's connection.
-type Routed = Box<(Intent, Target, Verified)>;
-
 pub async fn exchange(
     proxy: &Arc<Proxy>,
     app: &mut Link,
@@ -86,7 +83,7 @@ pub async fn exchange(
         name,
         is_nameless,
         trusted,
-        translated,
+        gateway_route,
         unjudged,
         _hello_mark,
     } = upstream;
@@ -119,7 +116,7 @@ pub async fn exchange(
             .as_ref()
             .is_some_and(|(trusted, _)| proxy.leader_watch.fences_certificate(trusted.chain.leaf().fingerprint))
     };
-    if fences && exchange.fence.as_ref().map_or_else(has_fenced_certificate, Fence::is_closed) {
+    if fences && exchange.fence.as_ref().map_or_else(has_fenced_certificate, Fence::is_fenced) {
         proxy.telemetry.refused(Refusal::Fenced, Some(&address.to_string()));
         return Outcome::Reset;
     }
@@ -138,13 +135,15 @@ pub async fn exchange(
     let mut recorder = Recorder::new(proxy.telemetry.clone(), connection);
     recorder.label(label);
 
-    let outcome = match translated {
-        Some(routed) if protocol == Protocol::Http1 => {
+    let outcome = match gateway_route {
+        Some(gateway_route) if protocol == Protocol::Http1 => {
             let leg = if let Observer::Http1(observer) = observer { observer.into_leg() } else { None };
             let opening = Opening::Http1(first_bytes, leg);
-            Box::pin(exchange.gateway(app, opening, Some(connected), routed, &mut recorder)).await
+            Box::pin(exchange.gateway(app, opening, Some(connected), gateway_route, &mut recorder)).await
         }
-        routed => exchange.relay(app, (first_bytes, observer), connected, (unjudged, routed), &mut recorder).await,
+        gateway_route => {
+            exchange.relay(app, (first_bytes, observer), connected, (unjudged, gateway_route), &mut recorder).await
+        }
     };
     // The connection ended before its member's name was known. Its calls are counted once it is.
     if let Some(lookup) = exchange.naming.into_lookup().filter(|_| recorder.awaits_label()) {
@@ -155,17 +154,17 @@ pub async fn exchange(
 
 impl Exchange<'_> {
     /// An HTTP/2 connection stops at its first call if routing needs its authority (`unjudged`), or if it may have to
-    /// be translated (`routed`). In the second case it moves to the gateway, unless that call is gRPC.
+    /// be translated (`gateway_route`). In the second case it moves to the gateway, unless that call is gRPC.
     async fn relay(
         &mut self,
         app: &mut Link,
         (first_bytes, observer): (Vec<u8>, Observer),
         mut member: Connected,
-        (mut unjudged, mut routed): (Option<Box<Unjudged>>, Option<Routed>),
+        (mut unjudged, mut gateway_route): (Option<Box<Unjudged>>, Option<GatewayRoute>),
         recorder: &mut Recorder,
     ) -> Outcome {
         let mut relay = Relay::new(Sides { app: &mut *app, member: &mut member.link }, first_bytes, observer, recorder);
-        if unjudged.is_some() || routed.is_some() {
+        if unjudged.is_some() || gateway_route.is_some() {
             relay.hold_first_call();
         }
         let mut refusal = None;
@@ -177,9 +176,11 @@ impl Exchange<'_> {
             let intent = Intent::of_authority(&authority);
             let names_member = unjudged.is_some();
             refusal = Box::pin(self.judge_first_call(unjudged.take(), &intent, &mut relay)).await.err();
-            if let Some(mut routed) = routed.take().filter(|_| refusal.is_none() && relay.first_call_is_http()) {
+            if let Some(mut gateway_route) =
+                gateway_route.take().filter(|_| refusal.is_none() && relay.first_call_is_http())
+            {
                 if names_member {
-                    routed.0 = intent;
+                    gateway_route.0 = intent;
                 }
                 // A member that has had the app's SETTINGS cannot be given the sidecar's own preface.
                 let is_unused = relay.member_is_unused();
@@ -188,7 +189,7 @@ impl Exchange<'_> {
                     return Outcome::Close;
                 };
                 let (opening, member) = (Opening::Http2(takeover), is_unused.then_some(member));
-                return Box::pin(self.gateway(app, opening, member, routed, recorder)).await;
+                return Box::pin(self.gateway(app, opening, member, gateway_route, recorder)).await;
             }
             if refusal.is_none() && !relay.send_first_call() {
                 refusal = Some(self.app_left());
@@ -212,10 +213,10 @@ impl Exchange<'_> {
         app: &mut Link,
         opening: Opening,
         member: Option<Connected>,
-        routed: Routed,
+        gateway_route: GatewayRoute,
         recorder: &mut Recorder,
     ) -> Outcome {
-        let (proxy, (intent, target, server)) = (self.proxy, *routed);
+        let (proxy, (intent, target, server)) = (self.proxy, *gateway_route);
         let dialer =
             Dialer { connector: proxy.membership.connector.clone(), router: proxy.router.clone(), intent, target };
         let member = match member {
@@ -225,7 +226,11 @@ impl Exchange<'_> {
                     self.app_left();
                     return Outcome::Reset;
                 }
-                Ok(member) => member,
+                Ok((connected, server)) => {
+                    // Behind a Service, this may be another member than the first.
+                    self.trusted = Some(server.trusted.clone());
+                    (connected, server)
+                }
                 Err(failure) => {
                     proxy.count_failure(self.at.address, &failure);
                     return Outcome::Reset;
@@ -235,7 +240,11 @@ impl Exchange<'_> {
         let ending = {
             let starting =
                 Box::pin(Gateway::start(&proxy.settings, (&mut *app, opening), member, dialer, &mut *recorder));
-            let Ok(mut gateway) = starting.await else { return Outcome::Reset };
+            // It fails only if the HTTP/2 preface cannot be written.
+            let Ok(mut gateway) = starting.await else {
+                proxy.count_failure(self.at.address, &classify::closed_after_handshake());
+                return Outcome::Reset;
+            };
             loop {
                 if let ControlFlow::Break(ending) = self.run(&mut gateway).await {
                     break ending;
@@ -260,7 +269,7 @@ impl Exchange<'_> {
                     path.rewrite(list, urls);
                     self.check_ambiguity();
                 }
-                Some(()) = OptionFuture::from(fence.map(Fence::closed)) => {
+                Some(()) = OptionFuture::from(fence.map(Fence::fenced)) => {
                     (self.fence, self.is_explained) = (None, true);
                     path.sink().lost(Loss::Fenced);
                     path.abort();

@@ -104,7 +104,11 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
     let is_healthy = |checks: &[Check]| checks.iter().all(|check| check.status == Status::Ok);
     let healthy = results.iter().filter(|(_, checks)| is_healthy(checks)).count();
     checks.extend(results.into_iter().flat_map(|(_, checks)| checks));
-    checks.push(Check::new(Topic::Pod, "", format!("pods that should have a sidecar: {total}; with no problem: {healthy}")));
+    checks.push(Check::new(
+        Topic::Pod,
+        "",
+        format!("pods that should have a sidecar: {total}; with no problem: {healthy}"),
+    ));
     Ok(checks)
 }
 

@@ -140,8 +140,8 @@ fn start_b(twin: bool) -> Process {
         name = name(B),
     );
     if twin {
-        // By its second election it has written the founding members to its log.
-        spawn(&command).wait_for("became candidate at term 3");
+        // By its second election it has written the founding members to its log. With pre-votes it would hold none.
+        spawn(&format!("{command} --pre-vote=false")).wait_for("became candidate at term 3");
     }
     let b = spawn(&format!("{command} --force-new-cluster={twin}"));
     b.wait_for("serving client traffic");

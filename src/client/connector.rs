@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use rustls::ProtocolVersion;
 use rustls::client::UnbufferedClientConnection;
 use rustls::pki_types::ServerName;
+use rustls::{HandshakeKind, ProtocolVersion};
 use tokio::sync::watch;
 use tokio::time;
 
@@ -65,6 +65,8 @@ pub struct Verified {
     /// The name that it was asked for.
     pub sni: Option<String>,
     pub is_tls13: bool,
+    /// If so, the certificate is the one that the server had when the session began.
+    pub is_resumed: bool,
     pub alpn: Option<Vec<u8>>,
     pub handshake_duration: Duration,
 }
@@ -227,12 +229,13 @@ impl Connector {
             .inspect_err(|_| self.sessions.lock().start_over(server, &identity))
             .map_err(Miss::Failed)?;
         let is_tls13 = connection.protocol_version() == Some(ProtocolVersion::TLSv1_3);
+        let is_resumed = connection.handshake_kind() == Some(HandshakeKind::Resumed);
         let alpn = connection.alpn_protocol().map(Vec::from);
         let mut link = Link::plain(socket);
         link.encrypt(Session::Client(connection), in_kernel).map_err(broke)?;
         Ok((
             Connected { link, address, mark },
-            Verified { trusted, sni: server.name.clone(), is_tls13, alpn, handshake_duration },
+            Verified { trusted, sni: server.name.clone(), is_tls13, is_resumed, alpn, handshake_duration },
         ))
     }
 

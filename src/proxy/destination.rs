@@ -187,10 +187,19 @@ impl<'a> Route<'a> {
         alpn: &[Vec<u8>],
     ) -> Result<(Connected, Verified), Failure> {
         let Proxy { membership, router, .. } = self.proxy;
-        let (connected, server) = membership.connector.handshake_for_app(dialled, target, alpn.to_vec()).await?;
-        let candidate = Candidate { target, server: &server };
-        if self.awaits_name { router.admit_for_now(candidate) } else { router.admit(intent, candidate).await }?;
-        Ok((connected, server))
+        let (connector, mut dialled, mut is_first) = (&membership.connector, dialled, true);
+        loop {
+            let (connected, server) = connector.handshake_for_app(dialled, target, alpn.to_vec()).await?;
+            let candidate = Candidate { target, server: &server };
+            match if self.awaits_name { router.admit_for_now(candidate) } else { router.admit(intent, candidate).await }
+            {
+                Ok(()) => return Ok((connected, server)),
+                // The server may have a better certificate by now, which only a full handshake shows.
+                Err(_) if server.is_resumed && is_first => connector.forget_sessions(target.at.address, &server),
+                Err(failure) => return Err(failure),
+            }
+            (dialled, is_first) = (connector.dial(target.at.address).await?, false);
+        }
     }
 
     /// Refuses a ClientHello that the sidecar itself has sent. Another proxy in the pod has looped it back.

@@ -131,7 +131,9 @@ fn auto_uses_the_kernel_and_member_lists_are_still_rewritten() {
     let _cluster = lab.cluster(1);
     let sidecar = lab.sidecar("");
     sidecar.expect("ktls_enabled", 1);
-    for list in ["etcdctl --endpoints $M0 --dial-timeout 60s member list", "curl -fsS $M0/v2/members"] {
+    for list in
+        ["etcdctl --endpoints $M0 --dial-timeout 60s --command-timeout 60s member list", "curl -fsS $M0/v2/members"]
+    {
         assert!(sh(list).ok().contains("http://10.79.0.10:2379"));
     }
 }

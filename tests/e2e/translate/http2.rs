@@ -12,13 +12,13 @@ use tokio::time::sleep;
 use super::grpc_only;
 use crate::lab::grpc::{Client, WatchReply};
 use crate::lab::http1::base64;
-use crate::lab::{Cluster, Lab, eventually, sh};
+use crate::lab::{Cluster, Lab, SERVICE, eventually, sh};
 
 const MIB: usize = 1 << 20;
 
 /// With `waits`, the app exchanges SETTINGS and a ping with the member before its first request.
-async fn connect(waits: bool) -> SendRequest<Bytes> {
-    let socket = TcpStream::connect(Cluster::address(0)).await.unwrap();
+async fn connect(address: &str, waits: bool) -> SendRequest<Bytes> {
+    let socket = TcpStream::connect(address).await.unwrap();
     socket.set_nodelay(true).unwrap();
     let mut builder = h2::client::Builder::new();
     builder.initial_connection_window_size(1 << 30).data_frame_budget(1 << 30);
@@ -55,7 +55,7 @@ async fn fetch(sender: &SendRequest<Bytes>, path: &str, body: impl ToString) -> 
 
 /// A gRPC client on a connection that has taken the gateway.
 async fn grpc_through_gateway() -> (SendRequest<Bytes>, Client) {
-    let sender = connect(true).await;
+    let sender = connect(&Cluster::address(0), true).await;
     assert_eq!(fetch(&sender, "/v3/maintenance/status", "{}").await.0, 200);
     (sender.clone(), Client::over(sender))
 }
@@ -66,7 +66,7 @@ async fn json_and_v2_are_translated_whether_or_not_the_app_waits_for_settings() 
     let _cluster = lab.cluster_with(grpc_only());
     let sidecar = lab.sidecar("--translate=json,v2");
     for waits in [false, true] {
-        let (app, value) = (connect(waits).await, "v".repeat(MIB));
+        let (app, value) = (connect(&Cluster::address(0), waits).await, "v".repeat(MIB));
         assert_eq!(fetch(&app, "/v3/kv/put", json!({"key": base64("/a"), "value": base64(&value)})).await.0, 200);
         assert!(fetch(&app, "/v2/keys/a", "").await.1.contains(&value));
         assert!(fetch(&app, "/v3/cluster/member/list", "{}").await.1.contains(r#"["http://10.79.0.10:2379"]"#));
@@ -189,4 +189,42 @@ fn requests_to_a_proxy_may_change_their_target_on_one_connection() {
     assert_eq!((output.matches(r#""value":"b""#).count(), output.matches("new=1").count()), (4, 1), "{output}");
     sidecar.expect("requests_total member=etcd-0 api=v2 code=200", 3);
     sidecar.expect("requests_total member=etcd-1 api=v2 code=200", 1);
+}
+
+#[tokio::test]
+async fn a_second_dial_that_reaches_another_member_does_not_make_it_a_twin() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(3);
+    cluster.add_service();
+    let sidecar = lab.sidecar("--translate=json");
+    // The sidecar must have seen each member's own certificate, to find another one wrong for it.
+    for number in 0..3 {
+        sh(&format!("etcdctl --endpoints $M{number} get k")).ok();
+        sidecar.expect(&format!("member_has_leader member=etcd-{number}"), 1);
+    }
+    for _ in 0..12 {
+        let app = connect(SERVICE, true).await;
+        assert_eq!(fetch(&app, "/v3/kv/put", json!({"key": base64("k")})).await.0, 200);
+    }
+    sidecar.expect("requests_total method=Put code=200", 12);
+    let counted =
+        (0..3).map(|number| sidecar.metrics().sum(&format!("requests_total method=Put member=etcd-{number}")));
+    assert_eq!(counted.sum::<f64>(), 12.0, "{}", sidecar.get("/members"));
+}
+
+#[tokio::test]
+async fn a_translated_watch_on_a_member_without_a_leader_is_fenced() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(3);
+    let sidecar = lab.sidecar("--translate=json --fence-leaderless");
+    let app = connect(&Cluster::address(0), true).await;
+    let request = json!({"create_request": {"key": base64("k")}}).to_string();
+    let mut watch = start(&app, "/v3/watch", request).await.unwrap().into_body();
+    watch.data().await.unwrap().unwrap();
+    sidecar.expect("member_has_leader member=etcd-0", 1);
+
+    cluster.cut_off_from_peers(0);
+    let end = tokio::time::timeout(crate::lab::patience(), watch.data()).await.unwrap();
+    assert!(end.unwrap().unwrap_err().is_io());
+    sidecar.expect("connections_lost_total member=etcd-0 reason=fenced", 1);
 }

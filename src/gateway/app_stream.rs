@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::protocol::{AckFilter, LegReader, Malformed, ProxyLeg, Side, Sides, Takeover};
+use crate::protocol::{AckFilter, LegReader, Malformed, PREFACE, ProxyLeg, Side, Sides, Takeover};
 use crate::relay::{Link, LinkStatus, LinkStream};
 
 /// Small pieces are joined into one write of up to this size. It is also the size of a filtered read.
@@ -27,6 +27,9 @@ pub struct AppStream<'a> {
     link: LinkStream<&'a mut Link>,
     /// Filtered already, and not yet given to the server.
     unread: Bytes,
+    /// Reading pauses once, when this much of `unread` is left: right after the HTTP/2 preface. h2 opens its
+    /// connection window only while a read is pending, and the app may already have used the member's larger one.
+    pause_at: Option<usize>,
     acks: Sides<AckFilter>,
     leg: Option<LegReader>,
     /// Set when the next proxy request is for another upstream. Reads then stay pending.
@@ -39,13 +42,16 @@ impl<'a> AppStream<'a> {
     pub fn new(link: &'a mut Link, opening: Opening) -> (Self, Arc<LinkStatus>) {
         let (link, status) = LinkStream::to(Side::App, link);
         let (unread, acks, is_diverted) = Default::default();
-        let mut stream = Self { link, unread, acks, leg: None, is_diverted, malformed: None };
+        let mut stream = Self { link, unread, pause_at: None, acks, leg: None, is_diverted, malformed: None };
         match opening {
             Opening::Http1(bytes, leg) => {
                 stream.leg = leg.map(LegReader::new);
                 stream.filter(&bytes);
             }
-            Opening::Http2(Takeover { replay, filters }) => (stream.unread, stream.acks) = (replay.into(), filters),
+            Opening::Http2(Takeover { replay, filters }) => {
+                stream.pause_at = replay.len().checked_sub(PREFACE.len());
+                (stream.unread, stream.acks) = (replay.into(), filters);
+            }
         }
         (stream, status)
     }
@@ -67,6 +73,11 @@ impl<'a> AppStream<'a> {
 
 impl AsyncRead for AppStream<'_> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.pause_at == Some(self.unread.len()) {
+            self.pause_at = None;
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         while self.unread.is_empty() {
             self.unread = Bytes::new();
             match (&self.leg, self.malformed) {

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use super::grpc_only;
 use crate::lab::grpc::{Client, WatchReply};
 use crate::lab::http1::base64;
-use crate::lab::{Cluster, Lab, SERVICE, eventually, sh};
+use crate::lab::{Cluster, ClusterPlan, Lab, SERVICE, eventually, sh};
 
 const MIB: usize = 1 << 20;
 
@@ -194,7 +194,8 @@ fn requests_to_a_proxy_may_change_their_target_on_one_connection() {
 #[tokio::test]
 async fn a_second_dial_that_reaches_another_member_does_not_make_it_a_twin() {
     let lab = Lab::new();
-    let cluster = lab.cluster(3);
+    let cluster =
+        lab.cluster_with(ClusterPlan { names: &["etcd-#.lab", "10.79.0.1#", "10.79.0.100"], ..Default::default() });
     cluster.add_service();
     let sidecar = lab.sidecar("--translate=json");
     // The sidecar must have seen each member's own certificate, to find another one wrong for it.

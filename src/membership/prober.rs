@@ -131,9 +131,19 @@ impl Membership {
             if !wanted.is_empty() && (!is_shared || attempt > 0) {
                 return Ok(());
             }
-            match self.probe_anew(target).await?.responder {
-                Some(responder) if is_wanted(responder) => {}
-                other => return Err(Unconfirmed::Other(other)),
+            let answer = self.probe_anew(target).await?;
+            if !answer.responder.is_some_and(&is_wanted) {
+                return Err(Unconfirmed::Other(answer.responder));
+            }
+            // After a renewal, full handshakes show the new certificate, and resumed ones go on showing the old.
+            let (own, probed) = (server.certificate(), answer.server.certificate());
+            if own.fingerprint != probed.fingerprint {
+                if server.is_resumed && own.is_like(probed) {
+                    return Ok(());
+                }
+                if answer.server.is_resumed {
+                    self.connector.forget_sessions(target.at.address, &answer.server);
+                }
             }
         }
         Err(Unconfirmed::UnknownCertificate)

@@ -1,6 +1,8 @@
 //! A connection reaches the cluster that the app meant, or none.
 
-use crate::lab::{Cluster, ClusterPlan, Lab, http_get, sh, write};
+use std::time::Duration;
+
+use crate::lab::{Cluster, ClusterPlan, Lab, Leaf, http_get, sh, spawn, write};
 
 const NAMES: &str = "10.79.0.10 etcd-0.lab\n10.79.0.11 etcd-1.lab\n10.79.0.12 etcd-2.lab";
 
@@ -73,7 +75,7 @@ fn an_address_stays_with_its_cluster_unless_the_certificate_proves_it() {
     assert!(sidecar.wait_for("other_cluster").contains("10.79.0.12:2379 has led to DNS:etcd-2.lab"));
     assert_stranger_is_empty(&lab, &cluster);
 
-    lab.ca.issue("etcd-2", crate::lab::Leaf::server(&["stranger.lab", "10.79.0.12"]));
+    lab.ca.issue("etcd-2", Leaf::server(&["stranger.lab", "10.79.0.12"]));
     sh("curl -fsS $M2/version").ok();
 }
 
@@ -111,6 +113,29 @@ fn grpc_may_name_any_member_of_the_cluster_and_http_1_only_the_one_that_it_reach
     call("--http1.1", "etcd-2.lab").fails();
     call("--http2-prior-knowledge", "elsewhere.lab").fails();
     sidecar.expect("tls_errors_total reason=app_name_mismatch", 2);
+}
+
+#[test]
+fn a_member_with_a_renewed_certificate_is_served_while_its_old_sessions_are_still_resumed() {
+    let lab = Lab::new();
+    let cluster = named(&lab, 3);
+    let call = |name: &str| format!("curl -fsS --http2-prior-knowledge -H 'Host: {name}:2379' $M1/version");
+    for _ in 0..10 {
+        let sidecar = lab.sidecar("");
+        sh(&format!("{0}; {0}", call("etcd-1.lab"))).ok();
+        lab.ca.issue("etcd-1", Leaf::server(&["etcd-1.lab"]));
+        // The handshakes overlap, so the first ones take the tickets that there are, and the last is a full one.
+        cluster.freeze(1);
+        let calls = ["etcd-1.lab", "etcd-1.lab", "etcd-0.lab"].map(|name| {
+            let call = spawn(&call(name));
+            std::thread::sleep(Duration::from_millis(40));
+            call
+        });
+        cluster.thaw(1);
+        for mut call in calls {
+            assert!(call.wait().success(), "{}", sidecar.output());
+        }
+    }
 }
 
 #[test]

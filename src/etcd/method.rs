@@ -58,7 +58,7 @@ methods! {
         Hash = "maintenance/hash",
         HashKV = "maintenance/hashkv",
         Snapshot = "maintenance/snapshot",
-        MoveLeader = "maintenance/transfer-leader_watch",
+        MoveLeader = "maintenance/transfer-leadership",
         Downgrade = "maintenance/downgrade",
     }
     "v3lockpb.Lock" {

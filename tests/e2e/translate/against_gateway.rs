@@ -225,8 +225,11 @@ async fn both_ways(script: &str) -> [Transcript; 2] {
     drop(sidecar);
 
     cluster.wipe();
-    let _sidecar = lab.sidecar("--translate=json");
-    [gateway, play(script).await]
+    let sidecar = lab.sidecar("--translate=json");
+    let translated = play(script).await;
+    // A path that the sidecar does not know would reach etcd's gateway, and so get the same reply.
+    sidecar.expect("requests_total api=json method=other", script.matches("no/such/path").count() as u64);
+    [gateway, translated]
 }
 
 async fn play(script: &str) -> Transcript {

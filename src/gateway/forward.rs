@@ -19,7 +19,7 @@ use super::reply::Reply;
 use crate::client::{CallError, Connected, Connector, Target, Verified};
 use crate::protocol::Protocol;
 use crate::relay::LinkStream;
-use crate::routing::{Candidate, Intent, Router};
+use crate::routing::{Intent, Router};
 use crate::telemetry::Failure;
 
 /// Opens another connection to the address that the app's connection was routed to.
@@ -46,10 +46,7 @@ impl Dialer {
     /// The server is checked against the app's intent again, since another may have the address by now.
     pub async fn connect(&self, protocol: Protocol) -> Result<(Connected, Verified), Failure> {
         let Self { connector, router, intent, target } = self;
-        let dialled = connector.dial(target.at.address).await?;
-        let (connected, server) = connector.handshake_for_app(dialled, target, protocol.alpn()).await?;
-        router.admit(intent, Candidate { target, server: &server }).await?;
-        Ok((connected, server))
+        router.secure(connector.dial(target.at.address).await?, Some(intent), target, &protocol.alpn()).await
     }
 }
 

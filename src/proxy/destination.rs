@@ -16,11 +16,8 @@ use crate::membership::ClusterKey;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::pki::Trusted;
 use crate::protocol::Protocol;
-use crate::routing::{Candidate, DefaultCluster, Expected, Intent};
+use crate::routing::{DefaultCluster, Expected, Intent, STAGGER};
 use crate::telemetry::{Failure, MemberLabel, Refusal};
-
-/// How long an address has to answer before the next is dialled as well. Go's dialler waits as long.
-const STAGGER: Duration = Duration::from_millis(300);
 
 pub enum Destination {
     Address(SocketAddr),
@@ -152,7 +149,8 @@ impl<'a> Route<'a> {
             self.dial().await?;
             let dialled = *self.dialled.take()?;
             let (intent, target) = (self.intent(), self.target()?);
-            let (connected, server) = match self.handshake(dialled, &intent, &target, alpn).await {
+            let securing = self.proxy.router.secure(dialled, (!self.awaits_name).then_some(&intent), &target, alpn);
+            let (connected, server) = match securing.await {
                 Ok(secured) => secured,
                 Err(failure) => {
                     self.failed(target.at.address, &failure);
@@ -176,29 +174,6 @@ impl<'a> Route<'a> {
                 Upstream { name, is_nameless, trusted, gateway_route, unjudged, ..self.arrive(connected, protocol) },
                 server,
             ));
-        }
-    }
-
-    async fn handshake(
-        &self,
-        dialled: Dialled,
-        intent: &Intent,
-        target: &Target,
-        alpn: &[Vec<u8>],
-    ) -> Result<(Connected, Verified), Failure> {
-        let Proxy { membership, router, .. } = self.proxy;
-        let (connector, mut dialled, mut is_first) = (&membership.connector, dialled, true);
-        loop {
-            let (connected, server) = connector.handshake_for_app(dialled, target, alpn.to_vec()).await?;
-            let candidate = Candidate { target, server: &server };
-            match if self.awaits_name { router.admit_for_now(candidate) } else { router.admit(intent, candidate).await }
-            {
-                Ok(()) => return Ok((connected, server)),
-                // The server may have a better certificate by now, which only a full handshake shows.
-                Err(_) if server.is_resumed && is_first => connector.forget_sessions(target.at.address, &server),
-                Err(failure) => return Err(failure),
-            }
-            (dialled, is_first) = (connector.dial(target.at.address).await?, false);
         }
     }
 

@@ -21,8 +21,8 @@ use crate::membership::{ANSWER_TTL, Cluster, ClusterKey, Event, Membership, Prob
 use crate::net::{Age, Cache, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Telemetry};
 
-/// How long one member may keep a connection waiting before the next is asked as well.
-pub(super) const STAGGER: Duration = Duration::from_millis(250);
+/// How long one server may keep a connection waiting before the next is tried as well, as in RFC 8305.
+pub const STAGGER: Duration = Duration::from_millis(250);
 
 pub struct Balancer {
     membership: Arc<Membership>,

@@ -11,10 +11,10 @@ use tokio::time::timeout;
 use super::history::{History, Visit};
 use super::proof::proves;
 use super::{Expected, Intent};
-use crate::client::{CallError, Target, Verified};
+use crate::client::{CallError, Connected, Target, Verified};
 use crate::etcd::Member;
 use crate::membership::{ANSWER_TTL, MemberKey, Membership, Unconfirmed};
-use crate::net::{Age, HostPort, NamedAddress};
+use crate::net::{Age, Dialled, HostPort, NamedAddress};
 use crate::pki::Certificate;
 use crate::telemetry::{Failure, TlsReason};
 
@@ -48,8 +48,34 @@ impl Router {
         Arc::new(Self { membership, history: Mutex::default() })
     }
 
+    /// Makes the handshake for an app's connection, and decides. `intent` is `None` if the app has yet to give its name.
+    pub async fn secure(
+        &self,
+        mut dialled: Dialled,
+        intent: Option<&Intent>,
+        target: &Target,
+        alpn: &[Vec<u8>],
+    ) -> Result<(Connected, Verified), Failure> {
+        let (connector, mut is_first) = (&self.membership.connector, true);
+        loop {
+            let (connected, server) = connector.handshake_for_app(dialled, target, alpn.to_vec()).await?;
+            let candidate = Candidate { target, server: &server };
+            let verdict = match intent {
+                Some(intent) => self.admit(intent, candidate).await,
+                None => self.admit_for_now(candidate),
+            };
+            match verdict {
+                Ok(()) => return Ok((connected, server)),
+                // The server may have a better certificate by now, which only a full handshake shows.
+                Err(_) if server.is_resumed && is_first => connector.forget_sessions(target.at.address, &server),
+                Err(failure) => return Err(failure),
+            }
+            (dialled, is_first) = (connector.dial(target.at.address).await?, false);
+        }
+    }
+
     /// Decides, and remembers where the name and the address have led.
-    pub async fn admit(&self, intent: &Intent, candidate: Candidate<'_>) -> Result<(), Failure> {
+    pub(super) async fn admit(&self, intent: &Intent, candidate: Candidate<'_>) -> Result<(), Failure> {
         let verdict = self.decide(intent, candidate).await.map(|accepted| self.remember(accepted, candidate));
         // A resumed session would go on showing this certificate after the server has got a better one.
         verdict

@@ -20,7 +20,7 @@ impl Router {
 
     /// Before the first call. A server that has just been refused, and that no app is known to want, is refused
     /// at once: the client then leaves it out, as it would after a failed handshake of its own.
-    pub fn admit_for_now(&self, candidate: Candidate<'_>) -> Result<(), Failure> {
+    pub(super) fn admit_for_now(&self, candidate: Candidate<'_>) -> Result<(), Failure> {
         let (history, own) = (self.history.lock(), candidate.server.certificate().fingerprint);
         match history.refusal(candidate.target.at.address, Instant::now()) {
             Some(LateRefusal::WrongServer { fingerprint, failure, .. })

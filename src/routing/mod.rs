@@ -17,7 +17,7 @@ mod urls;
 
 pub use alias_table::may_be_alias;
 pub use aliases::{Aliases, NewAlias};
-pub use balancer::Balancer;
+pub use balancer::{Balancer, STAGGER};
 pub use decision::{Candidate, Router};
 pub use election::DefaultCluster;
 pub use expected::Expected;

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 
 use crate::config::CaptureSettings;
-use crate::net::{HostPort, ProxyAddress};
+use crate::net::{HostPort, ProxyAddress, is_local};
 
 /// The first clause that matches decides.
 #[derive(Clone)]
@@ -74,7 +74,7 @@ impl Policy {
 
     pub fn verdict(&self, destination: SocketAddr, own_addresses: &[IpAddr]) -> Verdict {
         let ip = destination.ip();
-        self.decide(destination, ip.is_loopback() || ip.is_unspecified() || own_addresses.contains(&ip))
+        self.decide(destination, is_local(ip) || own_addresses.contains(&ip))
     }
 
     /// For a destination that has reached the sidecar, by capture or in a proxy request, local or not.

@@ -9,7 +9,7 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::time;
 
 use crate::config::ClusterSettings;
-use crate::net::{Age, Dns};
+use crate::net::{Age, Dns, with_short_form};
 use crate::pki::Certificate;
 use crate::telemetry::{Failure, TlsReason};
 
@@ -93,10 +93,8 @@ impl NameCheck<'_> {
     async fn fitting_reverse_name(&self, tried: &mut Vec<String>) -> Option<String> {
         for age in [Age::Recent, Age::Fresh] {
             let Some(name) = self.dns.name_of(self.ip, age).await else { continue };
-            // Certificates in Kubernetes usually leave out the cluster's suffix.
-            let short = name.rfind(".svc.").map(|at| &name[..at + ".svc".len()]);
             tried.truncate(1);
-            tried.extend([name.as_str()].into_iter().chain(short).map(str::to_owned));
+            tried.extend(with_short_form(&name).map(str::to_owned));
             if let Some(form) = self.first_valid(tried) {
                 return self.leads_here(&name).await.then_some(form);
             }

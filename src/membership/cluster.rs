@@ -8,7 +8,7 @@ use super::keys::ClusterKey;
 use super::machine::List;
 use crate::client::Claim;
 use crate::etcd::{Member, MemberId};
-use crate::net::HostPort;
+use crate::net::{HostPort, is_local};
 use crate::pki::Certificate;
 
 const MAX_MEMBERS: usize = 64;
@@ -94,7 +94,7 @@ impl Cluster {
 
     /// A member that advertises `localhost` means its own machine, so loopback counts only once it has answered there.
     pub fn may_be_at(&self, member: MemberId, address: SocketAddr) -> bool {
-        !(address.ip().is_loopback() || address.ip().is_unspecified()) || self.observed_at(address) == Some(member)
+        !is_local(address.ip()) || self.observed_at(address) == Some(member)
     }
 
     /// Where its own URLs lead, but for the addresses that someone else has taken.
@@ -234,7 +234,7 @@ impl Cluster {
             self.observed.retain(|address, _| self.resolved.iter().any(|(resolved, _)| resolved == address));
         }
         self.observed.insert(address, occupant);
-        if address.ip().is_loopback() || address.ip().is_unspecified() {
+        if is_local(address.ip()) {
             self.derive_addresses();
         }
         true

@@ -91,10 +91,17 @@ struct Timers {
 
 struct Probes {
     round: Round,
-    /// Whether they go to all of the cluster's addresses. Otherwise there is one, to refresh the list.
-    is_search: bool,
+    purpose: Purpose,
     pending: usize,
     until: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// One probe, which reads the list again.
+    Refresh,
+    /// A probe to each of the cluster's addresses.
+    Search,
 }
 
 impl Machine {
@@ -153,7 +160,7 @@ impl Machine {
     fn heard(&mut self, member: MemberKey, address: SocketAddr, now: Instant) {
         let (cluster, timers) = self.entry(member.cluster, now);
         timers.last_heard = now;
-        timers.probes.take_if(|probes| probes.is_search);
+        timers.probes.take_if(|probes| probes.purpose == Purpose::Search);
         self.has_changed |= std::mem::take(&mut cluster.is_silent) | cluster.drop_former_addresses();
         for cluster in self.snapshot.clusters.values_mut() {
             self.has_changed |= cluster.observe(address, (cluster.key == member.cluster).then_some(member.member));
@@ -164,7 +171,7 @@ impl Machine {
         let (cluster, timers) = self.entry(key, now);
         if list.is_current {
             timers.last_listed = Some(now);
-            timers.probes.take_if(|probes| !probes.is_search);
+            timers.probes.take_if(|probes| probes.purpose == Purpose::Refresh);
         }
         let is_first = cluster.list.is_none();
         if !cluster.set_list(list) {
@@ -175,7 +182,7 @@ impl Machine {
         self.resolve(key);
         if is_first {
             let others: Vec<_> = self.timers.keys().copied().filter(|other| *other != key).collect();
-            others.into_iter().for_each(|other| self.probe(other, true, now));
+            others.into_iter().for_each(|other| self.probe(other, Purpose::Search, now));
         }
     }
 
@@ -188,11 +195,16 @@ impl Machine {
             while let Some(timers) = self.timers.get_mut(&key)
                 && let Some(probes) = timers.probes.take_if(|probes| probes.pending == 0 || probes.until <= now)
             {
-                if probes.is_search { self.not_found(key, now) } else { self.probe(key, true, now) }
+                match probes.purpose {
+                    Purpose::Refresh => self.probe(key, Purpose::Search, now),
+                    Purpose::Search => self.not_found(key, now),
+                }
             }
         }
-        let is_searching =
-            self.timers.values().any(|timers| timers.probes.as_ref().is_some_and(|probes| probes.is_search));
+        let is_searching = self
+            .timers
+            .values()
+            .any(|timers| timers.probes.as_ref().is_some_and(|probes| probes.purpose == Purpose::Search));
         for (cluster, timers) in self.snapshot.clusters.values_mut().zip(self.timers.values_mut()) {
             let Some(deadline) = timers.settle_at else { continue };
             if !cluster.is_compared && (!is_searching || deadline <= now) {
@@ -209,9 +221,10 @@ impl Machine {
         self.resolve(key);
         let (cluster, timers) = self.entry(key, now);
         timers.refresh_at = now + REFRESH_INTERVAL;
-        let is_search = cluster.list.is_none() && !cluster.remembered.is_empty();
+        let purpose =
+            if cluster.list.is_none() && !cluster.remembered.is_empty() { Purpose::Search } else { Purpose::Refresh };
         if timers.probes.is_none() && timers.last_listed.is_none_or(|listed| now >= listed + REFRESH_INTERVAL / 2) {
-            self.probe(key, is_search, now);
+            self.probe(key, purpose, now);
         }
     }
 
@@ -220,16 +233,16 @@ impl Machine {
         self.actions.extend(endpoints.into_iter().map(Action::Resolve));
     }
 
-    fn probe(&mut self, key: ClusterKey, is_search: bool, now: Instant) {
+    fn probe(&mut self, key: ClusterKey, purpose: Purpose, now: Instant) {
         self.rounds += 1;
         let (round, (cluster, timers)) = (Round(self.rounds), self.entry(key, now));
         let mut places: Vec<_> = cluster.addresses().into_iter().map(Place::Address).collect();
-        match (is_search, &cluster.list) {
-            (false, _) => places.truncate(1),
-            (true, None) => places.extend(cluster.remembered.iter().cloned().map(Place::UrlsOf)),
-            (true, Some(_)) => {}
+        match (purpose, &cluster.list) {
+            (Purpose::Refresh, _) => places.truncate(1),
+            (Purpose::Search, None) => places.extend(cluster.remembered.iter().cloned().map(Place::UrlsOf)),
+            (Purpose::Search, Some(_)) => {}
         }
-        timers.probes = Some(Probes { round, is_search, pending: places.len(), until: now + PATIENCE });
+        timers.probes = Some(Probes { round, purpose, pending: places.len(), until: now + PATIENCE });
         self.actions.extend(places.into_iter().map(|place| Action::Probe(key, round, place)));
     }
 

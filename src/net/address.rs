@@ -61,11 +61,18 @@ impl HostPort {
 
     /// Whether the host means "this machine", whoever reads it.
     pub fn is_local(&self) -> bool {
-        match self.ip() {
-            Some(ip) => ip.is_loopback() || ip.is_unspecified(),
-            None => self.host == "localhost",
-        }
+        self.ip().map_or(self.host == "localhost", is_local)
     }
+}
+
+/// Whether the address means "this machine", whoever reads it.
+pub fn is_local(ip: IpAddr) -> bool {
+    ip.is_loopback() || ip.is_unspecified()
+}
+
+/// The name, and the same without what follows `.svc`. Certificates in Kubernetes usually leave that suffix out.
+pub fn with_short_form(name: &str) -> impl Iterator<Item = &str> {
+    [name].into_iter().chain(name.rfind(".svc.").map(|at| &name[..at + ".svc".len()]))
 }
 
 impl From<SocketAddr> for HostPort {

@@ -15,7 +15,7 @@ mod signals;
 mod source_ports;
 pub mod sys;
 
-pub use address::{BadValue, HostPort, NamedAddress, ProxyAddress, port};
+pub use address::{BadValue, HostPort, NamedAddress, ProxyAddress, is_local, port, with_short_form};
 pub use buffers::{ReceiveBuffer, room_to_send};
 pub use cache::Cache;
 pub use dial::{DialError, Dialer, Dialled};

@@ -45,7 +45,10 @@ impl History {
     }
 
     pub fn add_visit(&mut self, dialled: HostPort, visit: Visit) {
-        self.visits.retain(|(known, _)| *known != dialled);
+        // The search usually ends at one of the first entries.
+        if let Some(position) = self.visits.iter().position(|(known, _)| *known == dialled) {
+            self.visits.remove(position);
+        }
         self.visits.truncate(MAX_VISITS - 1);
         self.visits.push_front((dialled, visit));
     }

@@ -1,12 +1,11 @@
 //! Whether a certificate alone proves a name that an app gave.
 
+use crate::net::with_short_form;
 use crate::pki::Certificate;
 
-/// It is valid for the name, or for a host directly beneath it, as a headless Service's members are. Certificates
-/// in Kubernetes usually leave out the cluster's suffix, so the name is also tried without what follows `.svc`.
+/// It is valid for the name, or for a host directly beneath it, as a headless Service's members are.
 pub fn proves(certificate: &Certificate, name: &str) -> bool {
-    let short = name.rfind(".svc.").map(|at| &name[..at + ".svc".len()]);
-    [name].into_iter().chain(short).any(|name| {
+    with_short_form(name).any(|name| {
         certificate.is_valid_for(name)
             || certificate.hosts().any(|own| own.split_once('.').is_some_and(|(_, parent)| parent == name))
     })

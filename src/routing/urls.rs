@@ -11,7 +11,7 @@ use super::Aliases;
 use crate::capture::{Monitor, Observed, Verdict};
 use crate::etcd::{ClientUrls, Member, MemberId, MemberList};
 use crate::membership::{ANSWER_TTL, Cluster, ClusterKey, Event, MemberKey, Membership, ServerNames};
-use crate::net::{Age, HostPort, NamedAddress};
+use crate::net::{self, Age, HostPort, NamedAddress};
 use crate::telemetry::{Finding, Telemetry};
 
 /// How long a reply waits for DNS and for members to say who they are.
@@ -158,7 +158,7 @@ impl UrlChooser {
         if addresses.is_empty() {
             return unresolvable("does not resolve");
         }
-        let is_local = addresses.iter().any(|address| address.ip().is_loopback() || address.ip().is_unspecified());
+        let is_local = addresses.iter().any(|address| net::is_local(address.ip()));
         let is_captured = addresses.iter().all(|address| {
             !address.ip().is_unspecified()
                 && job.rules.as_ref().is_some_and(|rules| rules.verdict(*address) == Verdict::Etcd)

@@ -48,7 +48,7 @@ async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Re
     let identity = contents.iter().map(|contents| contents.parse().map(Arc::new)).collect::<Result<Identities, _>>()?;
     let without_ktls = match settings.ktls {
         Ktls::Off => Some("--ktls off".to_owned()),
-        Ktls::Auto | Ktls::On => tls::probe_kernel_tls().err(),
+        Ktls::Auto | Ktls::On => tls::probe_kernel_tls().err().map(|problem| problem.to_string()),
     };
     if let (Ktls::On, Some(problem)) = (settings.ktls, &without_ktls) {
         return Err(format!(

@@ -1,6 +1,7 @@
 //! The two halves of one gRPC call. Dropping both cancels it.
 
 use std::future::poll_fn;
+use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use h2::client::ResponseFuture;
@@ -115,6 +116,10 @@ impl Replies {
 impl CallError {
     pub fn too_large(limit: usize) -> Self {
         Self::Unreadable(format!("the reply is larger than {} MiB", limit >> 20))
+    }
+
+    pub fn timeout(after: Duration) -> Self {
+        Self::Broken(format!("no reply in {after:?}"))
     }
 
     pub fn not_etcds() -> Self {

@@ -111,7 +111,7 @@ impl Channel {
         match time::timeout(timeout, self.exchange(request, leader, MAX_REPLY)).await {
             Ok(Err(error @ CallError::Broken(_))) => Err(self.tls_failure().map_or(error, CallError::Unreachable)),
             Ok(reply) => reply,
-            Err(_) => Err(CallError::broken(format!("no reply in {timeout:?}"))),
+            Err(_) => Err(CallError::timeout(timeout)),
         }
     }
 

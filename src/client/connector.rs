@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time;
 
 use super::sessions::{Sessions, Setup};
-use super::{Claim, NameCheck};
+use super::{CallError, Claim, NameCheck};
 use crate::config::ClusterSettings;
 use crate::net::http::{Reply, fetch};
 use crate::net::{Age, DialError, Dialer, Dialled, Dns, HostPort, LoopMark, NamedAddress, Signature};
@@ -170,11 +170,11 @@ impl Connector {
     }
 
     /// Makes one HTTP/1 request on a connection of its own: a POST if there is a body, else a GET.
-    pub async fn request(&self, target: &Target, path: &str, body: &str, limit: usize) -> Result<Reply, String> {
-        let (connected, _) = self.connect(target, Protocol::Http1).await.map_err(|failure| failure.to_string())?;
+    pub async fn request(&self, target: &Target, path: &str, body: &str, limit: usize) -> Result<Reply, CallError> {
+        let (connected, _) = self.connect(target, Protocol::Http1).await?;
         let fetching = fetch(LinkStream::new(connected.link).0, target.at.address, path, body, limit);
-        let fetching = async { fetching.await.map_err(|error| error.to_string()) };
-        time::timeout(self.timeout, fetching).await.unwrap_or_else(|_| Err(format!("no reply in {:?}", self.timeout)))
+        let fetched = time::timeout(self.timeout, fetching).await.map_err(|_| CallError::timeout(self.timeout))?;
+        fetched.map_err(CallError::broken)
     }
 
     /// The current trust store. It is built anew after every change to an identity.

@@ -94,11 +94,18 @@ impl AliasFile {
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<Vec<Entry>, String> {
-    let Contents::<Vec<Entry>> { aliases, .. } =
-        state::parse_versioned(bytes, VERSION).map_err(|error| error.to_string())?;
+#[derive(Debug, thiserror::Error)]
+enum Damage {
+    #[error(transparent)]
+    Format(#[from] state::FormatError),
+    #[error("an alias has no port or no member")]
+    Incomplete,
+}
+
+fn parse(bytes: &[u8]) -> Result<Vec<Entry>, Damage> {
+    let Contents::<Vec<Entry>> { aliases, .. } = state::parse_versioned(bytes, VERSION)?;
     match aliases.iter().any(|entry| entry.port == 0 || entry.member.id == MemberId::NONE) {
-        true => Err("an alias has no port or no member".to_owned()),
+        true => Err(Damage::Incomplete),
         false => Ok(aliases),
     }
 }

@@ -40,12 +40,21 @@ pub fn load_kernel_tls() {
     }
 }
 
+/// Why the kernel cannot be given a connection's keys.
+#[derive(Debug, thiserror::Error)]
+pub enum NoKernelTls {
+    #[error("the kernel's tls module or one of its ciphers is not loaded")]
+    NotLoaded,
+    #[error("the kernel's TLS cannot decrypt TLS 1.3 and splice it ({0})")]
+    Unfit(io::Error),
+}
+
 /// Tests kernel TLS with every cipher now, since a connection cannot fall back once its keys are in the kernel.
-pub fn probe_kernel_tls() -> Result<(), String> {
+pub fn probe_kernel_tls() -> Result<(), NoKernelTls> {
     for cipher in [Cipher::Aes128, Cipher::Aes256, Cipher::ChaCha20] {
         try_cipher(cipher).map_err(|error| match error.raw_os_error().map(Errno::from_raw) {
-            Some(Errno::ENOENT) => "the kernel's tls module or one of its ciphers is not loaded".to_owned(),
-            _ => format!("the kernel's TLS cannot decrypt TLS 1.3 and splice it ({error})"),
+            Some(Errno::ENOENT) => NoKernelTls::NotLoaded,
+            _ => NoKernelTls::Unfit(error),
         })?;
     }
     Ok(())

@@ -17,7 +17,7 @@ pub use app_server::AppServer;
 pub use client_config::{Rejection, client_config};
 pub use client_hello::ClientHello;
 pub use fault::Fault;
-pub use kernel_keys::{attach as attach_kernel_tls, load_kernel_tls, probe_kernel_tls};
+pub use kernel_keys::{NoKernelTls, attach as attach_kernel_tls, load_kernel_tls, probe_kernel_tls};
 pub use kernel_records::KernelTls;
 pub use key_usage::KeyState;
 pub use session::Session;

@@ -22,8 +22,8 @@ const MAX_REPLY: usize = 64 * 1024;
 pub struct Apis {
     pub version: Option<String>,
     grpc: Result<RangeReply, CallError>,
-    gateway: Result<Reply, String>,
-    v2: Result<Reply, String>,
+    gateway: Result<Reply, CallError>,
+    v2: Result<Reply, CallError>,
 }
 
 /// One line for each API, and more only where the members differ.
@@ -57,7 +57,7 @@ pub fn checks(members: &[(String, &Apis)], sidecar: Option<&admin::Status>) -> V
 
 impl Apis {
     pub async fn probe(connector: &Connector, target: &Target, channel: &Channel, deadline: Instant) -> Self {
-        let late = || "doctor's time ran out".to_owned();
+        let late = || CallError::broken("doctor's time ran out");
         let request = async |path: &str, body: &str| {
             timeout_at(deadline, connector.request(target, path, body, MAX_REPLY)).await.unwrap_or_else(|_| Err(late()))
         };
@@ -71,7 +71,7 @@ impl Apis {
             request("/version", ""),
         );
         let version = version.ok().and_then(|reply| json_text(&reply, "etcdserver"));
-        Self { version, grpc: grpc.unwrap_or_else(|_| Err(CallError::Broken(late()))), gateway, v2 }
+        Self { version, grpc: grpc.unwrap_or_else(|_| Err(late())), gateway, v2 }
     }
 
     fn grpc_check(&self) -> Check {
@@ -139,7 +139,7 @@ impl Apis {
     }
 }
 
-fn no_http(topic: Topic, problem: &str, app_has_hit: &dyn Fn(Finding) -> bool) -> Check {
+fn no_http(topic: Topic, problem: &CallError, app_has_hit: &dyn Fn(Finding) -> bool) -> Check {
     match app_has_hit(Finding::GrpcOnlyPort) {
         true => Check::new(topic, "", "this port serves only gRPC, and the app sends it HTTP")
             .failing(Finding::GrpcOnlyPort.cause()),

@@ -6,6 +6,7 @@ use super::sidecar::{AdminError, Sidecar};
 use crate::capture::{NotInEffect, Observed, Policy, Verdict, canary};
 use crate::config::CaptureSettings;
 use crate::telemetry::{Diagnosis, Finding};
+use crate::tls::NoKernelTls;
 use crate::tools::report::{Check, Status, Topic};
 
 pub struct Pod<'a> {
@@ -14,7 +15,7 @@ pub struct Pod<'a> {
     pub capture: Capture,
     pub policy: Policy,
     in_kubernetes: bool,
-    kernel_tls: Result<(), String>,
+    kernel_tls: Result<(), NoKernelTls>,
 }
 
 pub enum Capture {
@@ -41,7 +42,7 @@ impl<'a> Pod<'a> {
             },
         };
         let probed = tokio::task::spawn_blocking(crate::tls::probe_kernel_tls).await;
-        let kernel_tls = probed.unwrap_or_else(|error| Err(error.to_string()));
+        let kernel_tls = probed.unwrap_or_else(|error| Err(NoKernelTls::Unfit(error.into())));
         let in_kubernetes = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
         Self { settings, sidecar, capture, policy: Policy::new(settings), in_kubernetes, kernel_tls }
     }

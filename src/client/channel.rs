@@ -1,5 +1,6 @@
 //! One gRPC connection that the sidecar itself speaks on. It closes when its last clone is dropped.
 
+use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use h2::client::{ResponseFuture, SendRequest};
 use http::uri::{Authority, Scheme};
 use http::{HeaderMap, HeaderValue, Uri, header};
 use prost::Message;
+use tokio::sync::Notify;
 use tokio::time;
 
 use super::call::{CallError, Replies, Requests};
@@ -39,6 +41,8 @@ pub struct Channel {
     token: Option<HeaderValue>,
     sender: SendRequest<Bytes>,
     status: Arc<LinkStatus>,
+    /// h2 does not announce a GOAWAY, so this tells when to look for one.
+    progress: Arc<Notify>,
     connector: Arc<Connector>,
 }
 
@@ -56,7 +60,12 @@ impl Channel {
 
     pub async fn over(connector: &Arc<Connector>, connected: (Connected, Verified)) -> Result<Self, CallError> {
         let (channel, connection) = Self::driven(connector, connected).await?;
-        tokio::spawn(connection);
+        let (progress, mut connection) = (channel.progress.clone(), Box::pin(connection));
+        tokio::spawn(poll_fn(move |cx| {
+            let polled = connection.as_mut().poll(cx);
+            progress.notify_waiters();
+            polled
+        }));
         Ok(channel)
     }
 
@@ -85,6 +94,7 @@ impl Channel {
                 token: None,
                 sender,
                 status,
+                progress: Arc::default(),
                 connector: connector.clone(),
             },
             connection,
@@ -172,6 +182,18 @@ impl Channel {
     /// False once the server has sent GOAWAY, or the connection has ended.
     pub fn accepts_calls(&mut self) -> bool {
         !matches!(self.sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_)))
+    }
+
+    /// Resolves once it no longer accepts calls. It is not for a channel from [`Self::driven`].
+    pub async fn going_away(&mut self) {
+        let progress = self.progress.clone();
+        loop {
+            let next = progress.notified();
+            if !self.accepts_calls() {
+                return;
+            }
+            next.await;
+        }
     }
 
     pub fn status(&self) -> Arc<LinkStatus> {

@@ -88,6 +88,11 @@ impl Cluster {
         self.observed.get(&address).is_none_or(|seen| *seen == Some(owner)).then_some(owner)
     }
 
+    /// Whether the URLs of exactly one member lead to the address.
+    pub fn is_members_own(&self, address: SocketAddr) -> bool {
+        self.resolved_at(address).count() == 1
+    }
+
     pub fn observed_at(&self, address: SocketAddr) -> Option<MemberId> {
         *self.observed.get(&address)?
     }

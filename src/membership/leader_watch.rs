@@ -7,19 +7,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::keys::MemberKey;
-use super::{Membership, REFRESH_INTERVAL};
-use crate::client::probe::{self, State, WATCHED_KEY};
+use super::quorum::Others;
+use super::{Membership, REFRESH_INTERVAL, Snapshot};
+use crate::client::probe::{self, State};
 use crate::client::{CallError, Channel, Leader};
 use crate::etcd::Method;
 use crate::etcd::errors::EtcdError;
-use crate::etcd::messages::RangeRequest;
 use crate::net::NamedAddress;
 use crate::pki::Certificate;
 use crate::telemetry::{Diagnosis, MemberLabel, Problem, Telemetry};
@@ -28,9 +26,10 @@ use crate::telemetry::{Diagnosis, MemberLabel, Problem, Telemetry};
 const LINGER: Duration = Duration::from_secs(60);
 /// How often a member without a leader is asked, at first and after a minute.
 const RECHECK: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
+/// How often an app's connection may cut short the pause before the next try.
+const SHORTCUT_INTERVAL: Duration = Duration::from_secs(10);
 /// With five members behind a Service, this many tries reach a given one 97 times in 100.
 const SERVICE_TRIES: usize = 16;
-const QUORUM_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct LeaderWatch {
     membership: Arc<Membership>,
@@ -49,6 +48,8 @@ struct Followed {
     has_leader: Option<bool>,
     is_fenced: watch::Sender<bool>,
     last_used: Instant,
+    /// Tells that an app has reached it, so that a member which is back is watched at once.
+    reached: Arc<Notify>,
 }
 
 impl Fence {
@@ -72,8 +73,10 @@ impl LeaderWatch {
     pub fn follow(self: &Arc<Self>, member: MemberKey, label: &MemberLabel, at: &NamedAddress) -> Fence {
         let mut all = self.followed.lock();
         let followed = all.entry(member).or_insert_with(|| {
-            tokio::spawn(self.clone().run(member));
+            let reached = Arc::new(Notify::new());
+            tokio::spawn(self.clone().run(member, reached.clone()));
             Followed {
+                reached,
                 label: label.clone(),
                 at: at.clone(),
                 has_leader: None,
@@ -81,12 +84,14 @@ impl LeaderWatch {
                 last_used: Instant::now(),
             }
         });
-        if followed.label != *label && matches!(label, MemberLabel::Name(_)) {
-            self.telemetry.set_has_leader(&std::mem::replace(&mut followed.label, label.clone()), None);
-            self.telemetry.set_has_leader(label, followed.has_leader);
-        }
         (followed.at, followed.last_used) = (at.clone(), Instant::now());
-        Fence(followed.is_fenced.subscribe())
+        followed.reached.notify_waiters();
+        let fence = Fence(followed.is_fenced.subscribe());
+        if followed.label != *label && matches!(label, MemberLabel::Name(_)) {
+            let before = std::mem::replace(&mut followed.label, label.clone());
+            [&before, label].into_iter().for_each(|label| self.export(&all, label));
+        }
+        fence
     }
 
     /// Whether only a fenced member is known to have this certificate. Behind a Service, that is the only way to
@@ -107,34 +112,54 @@ impl LeaderWatch {
         fenced.map(|(_, followed)| followed.last_used = Instant::now()).is_some()
     }
 
-    async fn run(self: Arc<Self>, member: MemberKey) {
-        let following = async {
-            let mut pause = RECHECK[0];
-            loop {
-                let started = Instant::now();
-                if let Some(channel) = self.connect(member).await {
-                    _ = self.watch(member, &channel).await;
-                }
-                self.set(member, None, false);
-                pause = if started.elapsed() > REFRESH_INTERVAL { RECHECK[0] } else { REFRESH_INTERVAL.min(pause * 2) };
-                sleep(pause).await;
-            }
+    /// Follows a member until the app no longer uses it, or it has left its cluster.
+    async fn run(self: Arc<Self>, member: MemberKey, reached: Arc<Notify>) {
+        let is_listed =
+            |snapshot: &Snapshot| snapshot.get(member.cluster).is_some_and(|own| own.member(member.member).is_some());
+        let left = async {
+            self.membership.wait_for(|snapshot| is_listed(snapshot).then_some(())).await;
+            self.membership.wait_for(|snapshot| (!is_listed(snapshot)).then_some(())).await;
+            self.followed.lock().remove(&member)
         };
         let unused = async {
             loop {
                 sleep(LINGER).await;
                 let mut all = self.followed.lock();
-                if all
-                    .get(&member)
-                    .is_none_or(|own| own.is_fenced.receiver_count() == 0 && own.last_used.elapsed() >= LINGER)
-                {
+                let is_unused =
+                    |own: &Followed| own.is_fenced.receiver_count() == 0 && own.last_used.elapsed() >= LINGER;
+                if all.get(&member).is_none_or(is_unused) {
                     break all.remove(&member);
                 }
             }
         };
-        tokio::select! {
-            () = following => {}
-            removed = unused => removed.into_iter().for_each(|followed| self.telemetry.set_has_leader(&followed.label, None)),
+        let removed = tokio::select! {
+            () = self.keep_watching(member, &reached) => None,
+            removed = left => removed,
+            removed = unused => removed,
+        };
+        removed.inspect(|removed| self.export(&self.followed.lock(), &removed.label));
+    }
+
+    async fn keep_watching(&self, member: MemberKey, reached: &Notify) {
+        let (mut pause, mut next_shortcut) = (RECHECK[0], Instant::now());
+        loop {
+            let started = Instant::now();
+            if let Some(mut channel) = self.connect(member).await {
+                let own = channel.clone();
+                // A member that shuts down waits for its open streams.
+                tokio::select! {
+                    _ = self.watch(member, &own) => {}
+                    () = channel.going_away() => {}
+                }
+            }
+            self.set(member, None, false);
+            pause = if started.elapsed() > REFRESH_INTERVAL { RECHECK[0] } else { REFRESH_INTERVAL.min(pause * 2) };
+            // The shortcut is rationed, since apps may reach a member that the sidecar's own calls keep failing at.
+            if Instant::now() < next_shortcut {
+                sleep(pause).await;
+            } else if timeout(pause, reached.notified()).await.is_ok() {
+                (pause, next_shortcut) = (RECHECK[0] / 2, Instant::now() + SHORTCUT_INTERVAL);
+            }
         }
     }
 
@@ -157,7 +182,9 @@ impl LeaderWatch {
                 return Some(channel);
             }
         }
-        for _ in 0..SERVICE_TRIES {
+        // A member's own address leads to the same server every time.
+        let is_shared = membership.snapshot().clusters().all(|cluster| !cluster.is_members_own(apps.address));
+        for _ in (0..SERVICE_TRIES).filter(|_| is_shared) {
             let target = membership.target(apps.clone());
             if let Some(channel) = is_member(Channel::open(&membership.connector, &target).await).await.ok()? {
                 return Some(channel);
@@ -170,15 +197,16 @@ impl LeaderWatch {
     async fn watch(&self, member: MemberKey, channel: &Channel) -> Result<(), CallError> {
         loop {
             let (since, mut rounds_with_quorum) = (Instant::now(), 0);
+            let mut others = Others::of(&self.membership, member);
             while probe::ask(channel).await?.state == State::NoLeader {
                 // Fence only after two rounds in which others have a quorum, so that an election is not taken for a partition.
                 self.set(member, Some(false), rounds_with_quorum >= 2);
-                rounds_with_quorum =
-                    if self.fences && self.has_quorum_elsewhere(member).await { rounds_with_quorum + 1 } else { 0 };
+                rounds_with_quorum = if self.fences && others.have_quorum().await { rounds_with_quorum + 1 } else { 0 };
                 if rounds_with_quorum != 2 {
                     sleep(RECHECK[usize::from(since.elapsed() > REFRESH_INTERVAL)]).await;
                 }
             }
+            drop(others);
             self.set(member, Some(true), false);
             let (_requests, mut replies) = channel.start(Method::Watch, Leader::Required.metadata(), 0).await?;
             match replies.next().await {
@@ -190,53 +218,24 @@ impl LeaderWatch {
         }
     }
 
-    /// A linearizable read proves it, even if it is then denied. A member's own belief in a leader may be old.
-    async fn has_quorum_elsewhere(&self, member: MemberKey) -> bool {
-        let (membership, snapshot) = (&self.membership, self.membership.snapshot());
-        let Some(cluster) = snapshot.get(member.cluster) else { return false };
-        let read = async |at: NamedAddress| {
-            // A kept connection through a Service may lead to the member in doubt every time.
-            let channel = match snapshot.member_at(at.address).is_some() || at.name.is_some() {
-                true => membership.channel(&at).await.ok()?,
-                false => Channel::open(&membership.connector, &membership.target(at)).await.ok()?,
-            };
-            let answer = membership.ask_on(&channel).await.ok().filter(|answer| answer.state == State::Serving)?;
-            answer.responder.filter(|other| other.cluster == member.cluster && *other != member)?;
-            let request = RangeRequest { serializable: false, ..RangeRequest::count(WATCHED_KEY.into(), Vec::new()) };
-            let refusal = channel.call(&request, Leader::Required).await.err();
-            refusal.is_none_or(|error| error.is_about_user()).then_some(())
-        };
-        let mut reads = FuturesUnordered::new();
-        let named = |address| membership.names_at(address).by_members(|any| any.cluster == member.cluster);
-        for at in cluster.addresses().into_iter().flat_map(named) {
-            match snapshot.member_at(at.address) {
-                Some(owner) if owner == member => {}
-                owner => reads.extend(vec![at; if owner.is_some() { 1 } else { 3 }].into_iter().map(read)),
-            }
-        }
-        let any = async {
-            while let Some(read) = reads.next().await {
-                if read.is_some() {
-                    return true;
-                }
-            }
-            false
-        };
-        timeout(QUORUM_TIMEOUT, any).await.unwrap_or(false)
+    /// A member and its replacement can share a label. The gauge shows whichever is known.
+    fn export(&self, all: &HashMap<MemberKey, Followed>, label: &MemberLabel) {
+        let has_leader =
+            all.values().filter(|followed| followed.label == *label).find_map(|followed| followed.has_leader);
+        self.telemetry.set_has_leader(label, has_leader);
     }
 
     fn set(&self, member: MemberKey, has_leader: Option<bool>, is_fenced: bool) {
         let mut all = self.followed.lock();
         let Some(followed) = all.get_mut(&member) else { return };
         followed.is_fenced.send_if_modified(|current| std::mem::replace(current, is_fenced) != is_fenced);
-        self.telemetry.set_has_leader(&followed.label, has_leader);
-        match (std::mem::replace(&mut followed.has_leader, has_leader), has_leader) {
+        let (before, label) = (std::mem::replace(&mut followed.has_leader, has_leader), followed.label.clone());
+        self.export(&all, &label);
+        match (before, has_leader) {
             (None | Some(true), Some(false)) => {
-                self.telemetry.warn_of(Problem::Seen(Diagnosis::NoLeader), followed.label.as_str(), None)
+                self.telemetry.warn_of(Problem::Seen(Diagnosis::NoLeader), label.as_str(), None)
             }
-            (Some(false), Some(true)) => {
-                tracing::info!(member = followed.label.as_str(), "the member has a leader again")
-            }
+            (Some(false), Some(true)) => tracing::info!(member = label.as_str(), "the member has a leader again"),
             _ => {}
         }
     }

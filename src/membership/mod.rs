@@ -10,6 +10,7 @@ mod leader_watch;
 mod machine;
 mod member_info;
 mod prober;
+mod quorum;
 mod replacement;
 mod server_names;
 mod snapshot;

@@ -29,6 +29,7 @@ mod inject;
 mod intent;
 mod key_usage;
 mod ktls;
+mod leader_watch;
 mod limits;
 mod listen;
 mod mesh;

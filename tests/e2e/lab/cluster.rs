@@ -171,6 +171,27 @@ impl Cluster<'_> {
         self.wait_until_serving(number);
     }
 
+    /// Takes a member out of the cluster, and adds a new one with the same name and URLs.
+    pub fn replace(&mut self, number: usize) {
+        let (id, other) = (self.id(number), (number + 1) % self.plan.size);
+        self.members[number].kill();
+        eventually(|| self.admin(other, &format!("member remove {id:x}")).result());
+        eventually(|| {
+            self.admin(other, &format!("member add etcd-{number} --peer-urls {}", self.peer_url(number))).result()
+        });
+        sh(&format!("rm -r data-{number}")).ok();
+        self.restart(number);
+    }
+
+    /// The sum of the member's own series whose names and labels match a regular expression.
+    pub fn metric(&self, number: usize, pattern: &str) -> f64 {
+        let url = format!("https://{}/metrics", Self::address(number));
+        let lines = self
+            .lab
+            .outside(|| sh(&format!("curl -fsSk --cert root.crt --key root.key {url} | grep -E '^{pattern}'")).ok());
+        lines.lines().map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum()
+    }
+
     /// Adds a member, with `flags` for `etcdctl member add`.
     pub fn grow(&mut self, flags: &str) {
         let number = self.plan.size;

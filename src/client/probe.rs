@@ -10,7 +10,7 @@ use crate::protocol::Code;
 pub const WATCHED_KEY: &[u8] = b"/etcd-sidecar";
 
 pub struct Report {
-    /// `None` for a server that has no ids, such as kine or etcd's grpc-proxy.
+    /// `None` for a server that has no ids, such as kine or etcd's grpc-proxy, and for a learner that does not give them.
     pub ids: Option<Responder>,
     pub state: State,
     /// An error if the server refused to give the list.
@@ -38,9 +38,11 @@ pub async fn ask(channel: &Channel) -> Result<Report, CallError> {
     }
     let (header, list) = match listed {
         Ok(reply) => (reply.header, Ok(reply.members.into_iter().map(Member::from).collect())),
-        Err(refusal) if state == State::Learner => {
-            (channel.call(&StatusRequest {}, Leader::Optional).await?.header, Err(refusal))
-        }
+        Err(refusal) if state == State::Learner => match channel.call(&StatusRequest {}, Leader::Optional).await {
+            // Some releases allow Status only to root.
+            Err(error) if error.is_about_user() => return Ok(Report { ids: None, state, list: Err(refusal) }),
+            status => (status?.header, Err(refusal)),
+        },
         // Even a watch that is refused gets a header.
         Err(refusal @ CallError::Status { code, .. }) if code != Code::UNIMPLEMENTED => {
             let watch = WatchRequest::create(WatchCreateRequest { key: WATCHED_KEY.into(), ..Default::default() });

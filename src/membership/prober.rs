@@ -13,7 +13,7 @@ use super::keys::{ClusterKey, MemberKey};
 use super::machine::{Event, List, REFRESH_INTERVAL};
 use crate::client::probe::{self, State};
 use crate::client::{CallError, Channel, Channels, Connector, Target, Verified};
-use crate::etcd::{Member, MemberId};
+use crate::etcd::{Member, MemberId, Responder};
 use crate::net::{Age, Cache, NamedAddress};
 
 /// How long an answer is good for where it decides a route.
@@ -192,6 +192,12 @@ impl Membership {
 
     pub async fn ask_on(&self, channel: &Channel) -> Probe {
         let probe::Report { ids, state, list } = probe::ask(channel).await?;
+        let ids = match (ids, state, &list) {
+            (None, State::Learner, Err(refusal)) => {
+                Some(self.learner_at(channel.address).ok_or_else(|| refusal.clone())?)
+            }
+            _ => ids,
+        };
         let mut answer = Answer { responder: None, state, server: channel.server.clone(), refusal: list.clone().err() };
         if let Some(ids) = ids {
             let (certificate, list) =
@@ -199,6 +205,13 @@ impl Membership {
             answer.responder = self.apply(Event::Answered { ids, address: channel.address, certificate, list }).await;
         }
         Ok(answer)
+    }
+
+    /// The ids of the learner whose URLs lead to this address, by the other members' list.
+    fn learner_at(&self, address: SocketAddr) -> Option<Responder> {
+        let snapshot = self.snapshot();
+        let MemberKey { cluster, member } = snapshot.member_at(address)?;
+        snapshot.get(cluster)?.member(member)?.is_learner.then_some(Responder { cluster: cluster.id, member })
     }
 
     async fn ask(self: Arc<Self>, target: Target) -> Probe {

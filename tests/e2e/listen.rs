@@ -92,6 +92,19 @@ fn members_that_join_are_used_once_they_vote_and_those_that_leave_are_not() {
 }
 
 #[test]
+fn a_learner_is_known_as_one_with_auth_on() {
+    let lab = Lab::new();
+    let mut cluster =
+        lab.cluster_with(crate::lab::ClusterPlan { size: 1, flags: "--bcrypt-cost 4", ..Default::default() });
+    cluster.grow("--learner");
+    cluster.enable_auth();
+    let _sidecar = lab.sidecar("--listen=127.0.0.1:2379 --endpoints=10.79.0.11,10.79.0.10");
+    sh("for n in {1..6}; do etcdctl put /app/a b; done").ok();
+    let report = sh("etcd-sidecar doctor").ok();
+    assert!(report.lines().any(|line| line.contains("etcd-1") && line.contains("a learner")), "{report}");
+}
+
+#[test]
 fn with_no_member_to_reach_the_app_is_reset_and_the_cause_is_counted() {
     let lab = Lab::new();
     for (endpoint, reason) in [("10.79.0.10", "refused"), ("nowhere.lab", "dns"), ("10.80.0.1", "unreachable")] {

@@ -218,6 +218,7 @@ impl MemberReport {
                 let leader = name_of(MemberKey { member: MemberId(*leader), ..own });
                 format!("{} {leader}", if *is_learner { "a learner that follows" } else { "follows" })
             }
+            (Some(_), None) if *state == State::Learner => "a learner".to_owned(),
             (Some(_), None) => "has a leader".to_owned(),
         };
         let answerer = responder.map(name_of).filter(|name| name != subject);

@@ -4,19 +4,19 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::Arc;
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, PublicKeyData, SanType,
+    KeyUsagePurpose, PublicKeyData,
 };
+use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
-use rustls::sign::{CertifiedKey, SigningKey};
+use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
+use super::{LeafKey, LeafNames};
 use crate::state::{self, Loaded, StateError};
 
 const FILE: &str = "app-ca.json";
@@ -31,9 +31,6 @@ const BACKDATING: Duration = Duration::days(7);
 pub struct LocalCa {
     pub certificate_pem: String,
     issuer: Issuer<'static, KeyPair>,
-    /// All leaves share it, and it is never stored.
-    leaf_key: KeyPair,
-    leaf_signer: Arc<dyn SigningKey>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,8 +52,6 @@ enum Damage {
     Mismatch,
     #[error(transparent)]
     Issuer(#[from] rcgen::Error),
-    #[error(transparent)]
-    Signer(#[from] rustls::Error),
 }
 
 impl LocalCa {
@@ -65,14 +60,14 @@ impl LocalCa {
         Self::open_file(&directory.join(FILE)).map_err(|source| StateError { directory: directory.to_owned(), source })
     }
 
-    pub fn issue(&self, names: Vec<SanType>) -> Result<CertifiedKey, rcgen::Error> {
-        let mut params = params("etcd-sidecar", LEAF_LIFETIME);
-        params.subject_alt_names = names;
+    pub fn issue(&self, names: LeafNames, key: &LeafKey) -> Result<CertifiedKey, rcgen::Error> {
+        let mut params = params(names.subject, LEAF_LIFETIME);
+        params.subject_alt_names = names.alternatives;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        Ok(CertifiedKey::new(vec![params.signed_by(&self.leaf_key, &self.issuer)?.into()], self.leaf_signer.clone()))
+        Ok(CertifiedKey::new(vec![params.signed_by(&key.pair, &self.issuer)?.into()], key.signer.clone()))
     }
 
     fn open_file(path: &Path) -> io::Result<Self> {
@@ -104,27 +99,23 @@ impl LocalCa {
         if !is_whole {
             return Err(Damage::Mismatch);
         }
-        let issuer = Issuer::from_ca_cert_der(&der, key)?;
-        let leaf_key = KeyPair::generate()?;
-        let leaf_signer = rustls::crypto::aws_lc_rs::sign::any_supported_type(
-            &PrivatePkcs8KeyDer::from(leaf_key.serialize_der()).into(),
-        );
-        Ok(Self { certificate_pem: certificate, issuer, leaf_key, leaf_signer: leaf_signer? })
+        Ok(Self { issuer: Issuer::from_ca_cert_der(&der, key)?, certificate_pem: certificate })
     }
 }
 
 fn generate() -> Result<Contents, rcgen::Error> {
-    let mut params = params(&format!("etcd-sidecar local CA {:08x}", fastrand::u32(..)), CA_LIFETIME);
+    let mut subject = DistinguishedName::new();
+    subject.push(DnType::CommonName, format!("etcd-sidecar local CA {:08x}", fastrand::u32(..)));
+    let mut params = params(subject, CA_LIFETIME);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     let key = KeyPair::generate()?;
     Ok(Contents { version: VERSION, certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
 }
 
-fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
+fn params(subject: DistinguishedName, lifetime: Duration) -> CertificateParams {
     let (mut params, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
-    params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, common_name);
+    params.distinguished_name = subject;
     params.serial_number = Some(fastrand::u64(1..).into());
     (params.not_before, params.not_after) = (now - BACKDATING, now + lifetime);
     params

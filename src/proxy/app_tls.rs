@@ -31,8 +31,10 @@ pub async fn terminate(
     let hello = hello.unwrap_or(Err("it is cut short"));
     let hello = hello.inspect_err(|problem| proxy.telemetry.refused(Refusal::BadClientHello, Some(problem))).ok()?;
     route.refuse_loop(hello_random(&bytes))?;
-    // etcd's own gRPC clients do not offer HTTP/1.
-    let http1 = Protocol::Http1.alpn().into_iter().find(|http1| hello.alpn.contains(http1));
+    hello.prepare(&mut bytes);
+    let offered = |protocol: Protocol| protocol.alpn().into_iter().find(|own| hello.alpn.contains(own));
+    // Like etcd, the sidecar prefers HTTP/2, since an app that offers both may be a gRPC client.
+    let http1 = offered(Protocol::Http1).filter(|_| offered(Protocol::Http2).is_none());
     let takes_http1 = http1.is_some() || hello.alpn.is_empty();
     let (upstream, mut member) = route.secure(hello.server_name.as_deref(), &hello.alpn, takes_http1).await?;
     if upstream.gateway_route.is_some() && upstream.protocol == Protocol::Http1 {
@@ -58,7 +60,8 @@ async fn answer(
     let failed = |problem: &dyn ToString| Some(Failure::tls(TlsReason::AppHandshakeFailed, problem.to_string()));
     let dialled = upstream.listener.map_or(upstream.connected.address, |(listener, _)| listener).ip();
     let (mut connection, shown) = server
-        .connection(member.certificate(), dialled, member.alpn.clone())
+        .connection(hello, member.certificate(), dialled, member.alpn.clone())
+        .await
         .map_err(|error| failed(&Fault::Tls(error)))?;
     let in_kernel = proxy.membership.connector.ktls && attach_kernel_tls(app.socket()).is_ok();
     let timeout = proxy.settings.connect_timeout;

@@ -9,6 +9,7 @@ pub mod handshake;
 mod kernel_keys;
 mod kernel_records;
 mod key_usage;
+mod odd_sni;
 mod post_handshake;
 mod session;
 mod user_records;

@@ -5,6 +5,7 @@ mod lab;
 
 mod abandoned;
 mod aliases;
+mod app_hellos;
 mod app_tls;
 mod capture;
 mod certificates;

@@ -13,6 +13,8 @@ mod exposition;
 mod harness;
 #[path = "../../src/net/address.rs"]
 mod net;
+#[path = "../../src/tls/odd_sni.rs"]
+mod odd_sni;
 #[path = "../../src/tls/post_handshake.rs"]
 mod post_handshake;
 #[path = "../../src/protocol/mod.rs"]

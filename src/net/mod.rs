@@ -14,6 +14,7 @@ mod pipe;
 mod signals;
 mod source_ports;
 pub mod sys;
+mod turns;
 
 pub use address::{BadValue, HostPort, NamedAddress, ProxyAddress, is_local, port, with_short_form};
 pub use buffers::{ReceiveBuffer, room_to_send};
@@ -26,3 +27,4 @@ pub use loops::{LoopMark, Loops, Signature};
 pub use owner::{Owner, socket_owner};
 pub use pipe::{Pipe, allow_pipes};
 pub use signals::StopSignals;
+pub use turns::{Turns, Work};

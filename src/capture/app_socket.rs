@@ -2,7 +2,7 @@
 
 use tokio::net::TcpStream;
 
-use crate::capture::original_destination;
+use super::original_destination;
 use crate::net::sys::tcp_info;
 use crate::net::{Owner, canonical, socket_owner};
 

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use h2::client::ResponseFuture;
 use h2::{RecvStream, SendStream};
 use http::HeaderMap;
@@ -35,21 +35,47 @@ pub struct Requests(pub(super) SendStream<Bytes>);
 pub struct Replies {
     response: ResponseFuture,
     opened: Option<(Parts, RecvStream)>,
+    /// Received, and not yet handed out.
+    unread: Bytes,
+    /// As much of the next message's prefix as has come.
+    prefix: Vec<u8>,
+    /// The length of the message that is being handed out, and how much of it has been.
+    message: Option<(usize, usize)>,
+    /// The pieces so far of a message that is wanted whole.
     buffer: BytesMut,
     max_reply: usize,
 }
 
+/// The next bytes of a reply.
+pub struct Piece {
+    pub data: Bytes,
+    /// Of the whole message.
+    pub length: usize,
+    offset: usize,
+}
+
+impl Piece {
+    pub fn is_first(&self) -> bool {
+        self.offset == 0
+    }
+
+    /// How much of the message there is from this piece on.
+    pub fn left(&self) -> usize {
+        self.length - self.offset
+    }
+}
+
 impl Requests {
-    /// Queues a message without waiting for the server's window.
-    pub fn send_now(&mut self, is_compressed: bool, message: &[u8], is_last: bool) {
-        _ = self.0.send_data(grpc::frame(is_compressed, message).into(), is_last);
+    /// Queues a message, with its prefix, without waiting for the server's window.
+    pub fn send_now(&mut self, frame: Bytes, is_last: bool) {
+        _ = self.0.send_data(frame, is_last);
     }
 
     /// Waits until the server has taken what went before.
-    pub async fn send(&mut self, is_compressed: bool, message: &[u8]) {
+    pub async fn send(&mut self, frame: Bytes) {
         self.0.reserve_capacity(1);
         while self.0.capacity() == 0 && matches!(poll_fn(|cx| self.0.poll_capacity(cx)).await, Some(Ok(_))) {}
-        self.send_now(is_compressed, message, false);
+        self.send_now(frame, false);
     }
 
     pub fn end(mut self) {
@@ -59,7 +85,8 @@ impl Requests {
 
 impl Replies {
     pub(super) fn new(response: ResponseFuture, max_reply: usize) -> Self {
-        Self { response, opened: None, buffer: BytesMut::new(), max_reply }
+        let (unread, prefix, buffer) = Default::default();
+        Self { response, opened: None, unread, prefix, message: None, buffer, max_reply }
     }
 
     /// The raw HTTP/2 response, for a caller that has not read any reply.
@@ -67,38 +94,74 @@ impl Replies {
         self.response
     }
 
-    /// `None` once the call has ended with status OK. Cancelling it loses nothing.
+    /// Waits until the next message begins, and returns its length. `None` once the call has ended with status OK.
+    /// Cancelling this, or any other read, loses nothing.
+    pub async fn next_length(&mut self) -> Result<Option<usize>, CallError> {
+        while self.message.is_none() {
+            if self.unread.is_empty() && !self.receive().await? {
+                return if self.prefix.is_empty() { Ok(None) } else { Err(CallError::not_etcds()) };
+            }
+            let missing = grpc::MESSAGE_PREFIX - self.prefix.len();
+            self.prefix.extend_from_slice(&self.unread.split_to(missing.min(self.unread.len())));
+            if let Some(length) = grpc::message_length(&self.prefix) {
+                // The sidecar asks for no compression.
+                self.message = Some((self.prefix[0] == 0).then_some((length, 0)).ok_or_else(CallError::not_etcds)?);
+                self.prefix.clear();
+            }
+        }
+        Ok(self.message.map(|(length, _)| length))
+    }
+
+    /// As much of a message as has come.
+    pub async fn next_piece(&mut self) -> Result<Option<Piece>, CallError> {
+        self.next_length().await?;
+        let Some((length, offset)) = self.message else { return Ok(None) };
+        while self.unread.is_empty() && offset < length {
+            self.receive().await?.then_some(()).ok_or_else(CallError::not_etcds)?;
+        }
+        // An idle stream must not keep a reference to h2's buffer.
+        let data = if self.unread.len() <= length - offset {
+            std::mem::take(&mut self.unread)
+        } else {
+            self.unread.split_to(length - offset)
+        };
+        self.message = Some((length, offset + data.len())).filter(|(_, offset)| *offset < length);
+        Ok(Some(Piece { data, length, offset }))
+    }
+
+    /// A whole message.
     pub async fn next(&mut self) -> Result<Option<Bytes>, CallError> {
+        while let Some(piece) = self.next_piece().await? {
+            if piece.length > self.max_reply {
+                return Err(CallError::too_large(self.max_reply));
+            }
+            if piece.data.len() == piece.length {
+                return Ok(Some(piece.data));
+            }
+            self.buffer.reserve(piece.left());
+            self.buffer.extend_from_slice(&piece.data);
+            if self.buffer.len() == piece.length {
+                return Ok(Some(std::mem::take(&mut self.buffer).freeze()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// False once the call has ended with status OK.
+    async fn receive(&mut self) -> Result<bool, CallError> {
         let (head, body) = match &mut self.opened {
             Some(opened) => opened,
             unopened => unopened.insert((&mut self.response).await?.into_parts()),
         };
         if !head.status.is_success() {
-            return check_status(&head.headers, head).map(|()| None);
+            return check_status(&head.headers, head).map(|()| false);
         }
-        loop {
-            if let Some((_, message, _)) = grpc::split_message(&self.buffer) {
-                let length = message.len();
-                self.buffer.advance(grpc::MESSAGE_PREFIX);
-                let message = self.buffer.split_to(length).freeze();
-                // An idle stream does not keep its largest message's memory.
-                if self.buffer.is_empty() {
-                    self.buffer = BytesMut::new();
-                }
-                return Ok(Some(message));
-            }
-            if let Some(length) = grpc::message_length(&self.buffer) {
-                if length > self.max_reply {
-                    return Err(CallError::too_large(self.max_reply));
-                }
-                self.buffer.reserve((grpc::MESSAGE_PREFIX + length).saturating_sub(self.buffer.len()));
-            }
-            let Some(data) = body.data().await.transpose()? else {
-                return check_status(body.trailers().await?.as_ref().unwrap_or(&head.headers), head).map(|()| None);
-            };
-            self.buffer.extend_from_slice(&data);
-            body.flow_control().release_capacity(data.len())?;
-        }
+        let Some(data) = body.data().await.transpose()? else {
+            return check_status(body.trailers().await?.as_ref().unwrap_or(&head.headers), head).map(|()| false);
+        };
+        body.flow_control().release_capacity(data.len())?;
+        self.unread = data;
+        Ok(true)
     }
 
     /// The next reply of a stream that is not meant to end.

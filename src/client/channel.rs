@@ -20,7 +20,7 @@ use super::connector::{Connected, Connector, Target, Verified};
 use crate::etcd::Method;
 use crate::etcd::messages::Request;
 use crate::net::HostPort;
-use crate::protocol::Protocol;
+use crate::protocol::{Protocol, grpc};
 use crate::relay::{LinkStatus, LinkStream};
 use crate::telemetry::Failure;
 use crate::tls::{Fault, classify};
@@ -28,7 +28,7 @@ use crate::tls::{Fault, classify};
 /// For the sidecar's own calls.
 const MAX_REPLY: usize = 1024 * 1024;
 /// What a member may send ahead of a slow reader.
-const WINDOW: u32 = 1024 * 1024;
+pub const WINDOW: u32 = 1024 * 1024;
 /// In effect unlimited, so that stalled streams never block the others. Each stream's own window applies.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
@@ -142,7 +142,7 @@ impl Channel {
     /// Starts a call with its one request. A stream stays open.
     pub async fn send<R: Request>(&self, request: &R, leader: Leader, max_reply: usize) -> Result<Replies, CallError> {
         let (mut requests, replies) = self.start(R::METHOD, leader.metadata(), max_reply).await?;
-        requests.send_now(false, &request.encode_to_vec(), !R::METHOD.is_long_lived());
+        requests.send_now(grpc::frame(false, &request.encode_to_vec()).into(), !R::METHOD.is_long_lived());
         Ok(replies)
     }
 

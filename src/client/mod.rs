@@ -8,8 +8,8 @@ mod names;
 pub mod probe;
 mod sessions;
 
-pub use call::{CallError, Replies};
-pub use channel::{Channel, Leader};
+pub use call::{CallError, Piece, Replies};
+pub use channel::{Channel, Leader, WINDOW};
 pub use channels::Channels;
 pub use connector::{Connected, Connector, Target, Verified};
 pub use names::Claim;

@@ -5,6 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
+use bytesize::ByteSize;
+
 use super::{AppCaSettings, CaptureSettings, ClusterSettings, Conflict};
 use crate::net::{BadValue, HostPort, port};
 
@@ -56,6 +58,10 @@ pub struct RunSettings {
     /// Serve these APIs here, over gRPC: json, so that the CN is the user; v2, as a read-only view of the v3 store
     #[arg(long, value_enum, value_name = "API,…", value_delimiter = ',')]
     pub translate: Vec<Translate>,
+
+    /// The memory that the gateway may use for large messages; calls wait their turn for it
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = memory_size)]
+    pub gateway_memory: usize,
 
     /// Reset and refuse connections to a member that has no leader while another has, so that clients fail over
     #[arg(long)]
@@ -256,6 +262,12 @@ pub enum Output {
 fn is_same_file(one: &Path, other: &Path) -> bool {
     let id = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     id(one).is_some_and(|one| id(other) == Some(one))
+}
+
+fn memory_size(text: &str) -> Result<usize, BadValue> {
+    let size = text.trim().parse().ok().filter(|size| (ByteSize::mb(8)..=ByteSize::gib(64)).contains(size));
+    size.and_then(|size| size.as_u64().try_into().ok())
+        .ok_or(BadValue::Expected("a size from 8MiB to 64GiB, such as 64MiB"))
 }
 
 fn bucket(text: &str) -> Result<f64, BadValue> {

@@ -104,6 +104,11 @@ impl Operation {
         }
     }
 
+    /// Whether its replies come when something happens in etcd, and not one for each request.
+    pub fn waits_for_events(self) -> bool {
+        self.is_long_lived() && self.method() != Some(Method::LeaseKeepAlive)
+    }
+
     /// Whether it is a stream that an app opens again where it left off.
     pub fn is_resumable(self) -> bool {
         self.is_long_lived() && !matches!(self.method(), Some(Method::Snapshot | Method::Lock | Method::Campaign))

@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::capture::app_socket;
 use crate::protocol::{AckFilter, LegReader, Malformed, PREFACE, ProxyLeg, Side, Sides, Takeover};
 use crate::relay::{Link, LinkStatus, LinkStream};
 
@@ -30,6 +31,8 @@ pub struct AppStream<'a> {
     /// Reading pauses once, when this much of `unread` is left: right after the HTTP/2 preface. h2 opens its
     /// connection window only while a read is pending, and the app may already have used the member's larger one.
     pause_at: Option<usize>,
+    is_http1: bool,
+    pub status: Arc<LinkStatus>,
     acks: Sides<AckFilter>,
     leg: Option<LegReader>,
     /// Set when the next proxy request is for another upstream. Reads then stay pending.
@@ -42,7 +45,18 @@ impl<'a> AppStream<'a> {
     pub fn new(link: &'a mut Link, opening: Opening) -> (Self, Arc<LinkStatus>) {
         let (link, status) = LinkStream::to(Side::App, link);
         let (unread, acks, is_diverted) = Default::default();
-        let mut stream = Self { link, unread, pause_at: None, acks, leg: None, is_diverted, malformed: None };
+        let is_http1 = matches!(opening, Opening::Http1(..));
+        let mut stream = Self {
+            link,
+            unread,
+            pause_at: None,
+            is_http1,
+            status: status.clone(),
+            acks,
+            leg: None,
+            is_diverted,
+            malformed: None,
+        };
         match opening {
             Opening::Http1(bytes, leg) => {
                 stream.leg = leg.map(LegReader::new);
@@ -58,7 +72,21 @@ impl<'a> AppStream<'a> {
 
     /// Stops looking for proxy requests, and returns the bytes that the server has not read.
     pub fn take_unread(&mut self) -> Vec<u8> {
-        [&std::mem::take(&mut self.unread)[..], &self.leg.take().map(LegReader::into_held).unwrap_or_default()].concat()
+        let held = self.leg.take().map(LegReader::into_held).unwrap_or_default();
+        [&std::mem::take(&mut self.unread)[..], &held, &self.link.take_unread()].concat()
+    }
+
+    /// hyper does not read while it answers, since it is told that apps may half-close. An app that has closed its socket
+    /// must be noticed all the same, so that its call is cancelled.
+    fn check_for_close(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        if self.link.poll_ahead(cx)?.is_ready() {
+            if self.status.has_ended() && app_socket::has_left(self.link.link().socket()) {
+                return Err(io::ErrorKind::ConnectionReset.into());
+            }
+            // This read has used up the wake-up that hyper may be waiting for.
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
     }
 
     fn filter(&mut self, input: &[u8]) {
@@ -133,7 +161,11 @@ impl AsyncWrite for AppStream<'_> {
         true
     }
 
+    /// hyper calls this whenever it is polled.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.is_http1 {
+            self.check_for_close(cx)?;
+        }
         Pin::new(&mut self.link).poll_flush(cx)
     }
 

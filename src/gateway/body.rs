@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, Fuse};
+use futures_util::future::{BoxFuture, Fuse, OptionFuture};
 use futures_util::{FutureExt, stream};
 use h2::client::ResponseFuture;
 use h2::{Reason, RecvStream, SendStream};
@@ -13,6 +13,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame};
 
+use super::memory::Memory;
 use super::reply::Reply;
 use crate::client::CallError;
 use crate::etcd::json::BadRequest;
@@ -55,7 +56,8 @@ pub fn receive(stream: RecvStream, on_error: fn(h2::Error) -> Abort) -> Body {
 }
 
 /// Sends `body` as fast as the peer's window allows. Stops early, with no error, if the peer resets the stream.
-pub async fn send(mut body: Body, stream: &mut SendStream<Bytes>) -> Result<(), Abort> {
+/// `memory` is for a reply, whose member goes on sending while the app does not read.
+pub async fn send(mut body: Body, stream: &mut SendStream<Bytes>, memory: Option<&Memory>) -> Result<(), Abort> {
     loop {
         let frame = tokio::select! {
             biased;
@@ -73,7 +75,7 @@ pub async fn send(mut body: Body, stream: &mut SendStream<Bytes>) -> Result<(), 
         stream.reserve_capacity(data.len());
         while stream.capacity() < data.len() {
             match stream.capacity() {
-                0 if !matches!(poll_fn(|cx| stream.poll_capacity(cx)).await, Some(Ok(_))) => return Ok(()),
+                0 if !Box::pin(wait_for_window(stream, memory)).await => return Ok(()),
                 0 => {}
                 room if stream.send_data(data.split_to(room), false).is_err() => return Ok(()),
                 _ => {}
@@ -82,6 +84,15 @@ pub async fn send(mut body: Body, stream: &mut SendStream<Bytes>) -> Result<(), 
         if stream.send_data(data, is_last).is_err() || is_last {
             return Ok(());
         }
+    }
+}
+
+/// False if the stream has been reset.
+async fn wait_for_window(stream: &mut SendStream<Bytes>, memory: Option<&Memory>) -> bool {
+    tokio::select! {
+        biased;
+        capacity = poll_fn(|cx| stream.poll_capacity(cx)) => matches!(capacity, Some(Ok(_))),
+        Some(never) = OptionFuture::from(memory.map(Memory::while_stalled)) => never,
     }
 }
 

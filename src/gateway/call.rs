@@ -1,5 +1,7 @@
 //! The call that every front end produces, and the one place where such a call is sent to the member.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use futures_util::future::Fuse;
 use futures_util::stream::BoxStream;
@@ -9,9 +11,12 @@ use prost::Message as _;
 
 use super::MAX_REPLY;
 use super::body::{Abort, Sending};
+use super::budget::{Charge, Charged};
+use super::memory::Memory;
 use crate::client::{CallError, Channel, Replies};
 use crate::etcd::Method;
 use crate::etcd::messages::Request;
+use crate::protocol::grpc;
 
 /// A gRPC call to etcd, whichever API the app used.
 pub struct Call {
@@ -28,29 +33,44 @@ pub struct Call {
 pub struct Message {
     pub bytes: Bytes,
     pub is_compressed: bool,
+    /// Kept until the member has taken the message.
+    pub charge: Option<Charge>,
 }
 
 /// The gRPC connection that belongs to one app connection.
 #[derive(Clone)]
-pub struct Backend(pub Channel);
+pub struct Backend {
+    pub channel: Channel,
+    pub memory: Arc<Memory>,
+}
 
 impl From<Vec<u8>> for Message {
     fn from(bytes: Vec<u8>) -> Self {
-        Self { bytes: bytes.into(), is_compressed: false }
+        Self { bytes: bytes.into(), is_compressed: false, charge: None }
+    }
+}
+
+impl Message {
+    fn into_frame(self) -> Bytes {
+        let frame = grpc::frame(self.is_compressed, &self.bytes);
+        match self.charge.filter(|charge| !charge.is_empty()) {
+            Some(charge) => Bytes::from_owner(Charged(frame, charge)),
+            None => frame.into(),
+        }
     }
 }
 
 impl Backend {
     /// Dropping both results cancels the call.
     pub async fn start(&self, Call { method, metadata, first, rest }: Call) -> Result<(Replies, Sending), CallError> {
-        let (mut requests, replies) = self.0.start(method, metadata, MAX_REPLY).await?;
+        let (mut requests, replies) = self.channel.start(method, metadata, MAX_REPLY).await?;
         if let Some(first) = first {
-            requests.send_now(first.is_compressed, &first.bytes, rest.is_none());
+            requests.send_now(first.into_frame(), rest.is_none());
         }
         let Some(mut rest) = rest else { return Ok((replies, Fuse::terminated())) };
         let sending = async move {
             while let Some(message) = rest.try_next().await? {
-                requests.send(message.is_compressed, &message.bytes).await;
+                requests.send(message.into_frame()).await;
             }
             requests.end();
             Ok(())
@@ -71,10 +91,10 @@ impl Backend {
 
     /// The same connection, with its calls made as another user.
     pub fn with_token(&self, token: HeaderValue) -> Self {
-        Self(self.0.with_token(token))
+        Self { channel: self.channel.with_token(token), memory: self.memory.clone() }
     }
 
     pub fn token(&self) -> Option<&HeaderValue> {
-        self.0.token()
+        self.channel.token()
     }
 }

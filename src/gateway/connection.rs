@@ -7,22 +7,29 @@ use std::task::{Context, Poll};
 use futures_util::FutureExt;
 
 use super::app_stream::{AppStream, Opening};
+use super::budget::Budget;
 use super::call::Backend;
 use super::child::Child;
 use super::events::Events;
 use super::forward::{Dialer, Forwarder};
+use super::memory::Memory;
 use super::session::Session;
 use super::{http1, http2};
 use crate::client::{CallError, Channel, Connected, Verified};
 use crate::config::RunSettings;
-use crate::etcd::ClientUrls;
+use crate::etcd::{ClientUrls, Operation};
+use crate::net::{Turns, Work};
 use crate::protocol::{ListId, Side, Sides};
-use crate::relay::{CloseReason, DataPath, EventSink, Link, LinkStatus, Progress};
+use crate::relay::{Backlog, CloseReason, DataPath, EventSink, Link, LinkStatus, Progress};
 use crate::telemetry::Path;
 use crate::tls::Fault;
 
 /// How often the server and the client may wake each other before other connections get their turn.
 const MAX_ROUNDS: usize = 4;
+/// How much is read from the member in one poll. It is also about what an app that stops reading leaves behind here.
+const QUOTA: usize = 64 * 1024;
+/// The same, while many apps have stopped reading.
+const SMALL_QUOTA: usize = 16 * 1024;
 
 /// Dropping it closes the member's connection, which cancels every call.
 pub struct Gateway<'a, S> {
@@ -33,6 +40,9 @@ pub struct Gateway<'a, S> {
     client: Child<'static, ()>,
     is_http2: bool,
     links: Sides<Arc<LinkStatus>>,
+    turns: Turns,
+    /// The bytes that the app has been sent since it last sent any.
+    unasked: usize,
     first_closed: Option<Side>,
     /// Set while the last events are being published.
     close_reason: Option<CloseReason>,
@@ -41,7 +51,7 @@ pub struct Gateway<'a, S> {
 impl<'a, S: EventSink> Gateway<'a, S> {
     /// `member` must have negotiated HTTP/2, and nothing may have been sent on it.
     pub async fn start(
-        settings: &'a RunSettings,
+        (settings, budget): (&'a RunSettings, Arc<Budget>),
         (app, opening): (&'a mut Link, Opening),
         member: (Connected, Verified),
         dialer: Dialer,
@@ -52,23 +62,36 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         let (app, app_status) = AppStream::new(app, opening);
         let (events, links) = (Events::new(app_status.clone()), Sides { app: app_status, member: channel.status() });
         let forwarder = Forwarder::new(dialer);
-        let session =
-            Arc::new(Session { settings, backend: Backend(channel), forwarder, events, v2: Default::default() });
+        let backend = Backend { channel, memory: Memory::new(budget, is_http2) };
+        let session = Arc::new(Session { settings, backend, forwarder, events, v2: Default::default() });
         let shared = session.clone();
         let server = match is_http2 {
             true => async move { http2::serve(app, &shared).await }.boxed(),
             false => async move { http1::serve(app, &shared).await }.boxed(),
         };
         let (server, client) = (Child::new(server), Child::new(client.boxed()));
-        Ok(Self { sink, session, server, client, is_http2, links, first_closed: None, close_reason: None })
+        let turns = Turns::new(Work::Bulk);
+        Ok(Self {
+            sink,
+            session,
+            server,
+            client,
+            is_http2,
+            links,
+            turns,
+            unasked: 0,
+            first_closed: None,
+            close_reason: None,
+        })
     }
 
     /// Returns a reason once the connection must end.
     fn drive(&mut self, cx: &mut Context<'_>) -> Option<CloseReason> {
         self.session.events.set_wants_keys(self.sink.wants_keys());
-        let served = self.poll_connections(cx);
+        let served = self.poll_in_turn(cx);
         let Sides { app, member } = &self.links;
         let traffic = app.take_traffic();
+        self.unasked = if traffic.read > 0 { 0 } else { self.unasked + traffic.written };
         for (from, count) in [(Side::App, traffic.read), (Side::Member, traffic.written)] {
             if count > 0 {
                 self.sink.moved(from, Path::Copy, count);
@@ -91,9 +114,29 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         }
     }
 
-    fn poll_connections(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+    /// Reads from the member only as fast as the app takes it. Events and large replies also wait for their turn.
+    fn poll_in_turn(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+        let needs_turn = self.unasked > QUOTA || self.session.events.has_only(Operation::waits_for_events);
+        let turn = (needs_turn || self.turns.is_waiting()).then(|| self.turns.poll_next(cx));
+        let has_turn = || !needs_turn || matches!(turn, Some(Poll::Ready(_)));
+        let quota = if Backlog::is_over_limit() { SMALL_QUOTA } else { QUOTA };
+        let served = self.poll_connections(cx, if has_turn() && !self.is_stalled() { quota } else { 0 });
+        if has_turn() && self.links.member.wants_quota() && !self.is_stalled() {
+            cx.waker().wake_by_ref();
+        }
+        served
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.links.app.is_writing() || self.session.backend.memory.is_paused()
+    }
+
+    fn poll_connections(&mut self, cx: &mut Context<'_>, quota: usize) -> Poll<CloseReason> {
         self.client.unpark();
         self.server.unpark();
+        if self.links.member.set_quota(quota) {
+            self.client.wake();
+        }
         for _ in 0..MAX_ROUNDS {
             // The servers get no wake-up when the member closes or sends GOAWAY: they look for it when polled.
             if self.client.poll_if_woken().is_some_and(|client| client.is_ready() || self.is_http2) {

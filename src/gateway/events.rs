@@ -16,8 +16,9 @@ use tokio::sync::oneshot;
 
 use super::body::{Abort, Body};
 use super::reply::Reply;
+use crate::client::Piece;
 use crate::etcd::errors::EtcdError;
-use crate::etcd::{Api, ClientUrls, MemberList};
+use crate::etcd::{Api, ClientUrls, MemberList, Operation};
 use crate::protocol::{Code, Event, ListId, Notice, OpenCall, Report, Side};
 use crate::relay::{EventSink, LinkStatus};
 
@@ -100,6 +101,12 @@ impl Events {
         !state.app.is_writing() && state.lists.is_empty() && state.calls.values().all(may_stay)
     }
 
+    /// Whether there are open calls, and `holds` is true of them all.
+    pub fn has_only(&self, holds: impl Fn(Operation) -> bool) -> bool {
+        let calls = &self.0.lock().calls;
+        !calls.is_empty() && calls.values().all(|call| holds(call.operation()))
+    }
+
     /// Ends the calls that are still open, because `gone` has left.
     pub fn abandon(&self, gone: Side) {
         let State { report, calls, .. } = &mut *self.0.lock();
@@ -117,6 +124,15 @@ impl CallEvents {
     /// A request or reply of a translated call, in protobuf.
     pub fn message(&self, from: Side, message: &[u8]) {
         self.with(|call, report| call.read_message(from, message, report));
+    }
+
+    pub fn reply_piece(&self, piece: &Piece) {
+        self.with(|call, report| {
+            if piece.is_first() {
+                call.start_message(Side::Member, piece.length, report);
+            }
+            call.read(Side::Member, &piece.data, report);
+        });
     }
 
     pub fn error(&self, error: Option<EtcdError>) {

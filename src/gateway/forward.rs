@@ -61,9 +61,9 @@ impl Forwarder {
         }
         let (head, body) = request.into_parts();
         let has_body = !body.is_end_stream();
-        let opened = backend.0.open_stream(Request::from_parts(head, ()), has_body).await;
+        let opened = backend.channel.open_stream(Request::from_parts(head, ()), has_body).await;
         let (response, mut stream) = opened.map_err(Abort::from_member)?;
-        let sending = async move { body::send(body, &mut stream).await };
+        let sending = async move { body::send(body, &mut stream, None).await };
         body::member_reply(response, if has_body { sending.boxed().fuse() } else { Fuse::terminated() }).await
     }
 

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::Ordering;
+use std::task::Poll;
 
 use futures_util::FutureExt;
 use http::Request;
@@ -17,17 +18,19 @@ use tokio::io::{AsyncWriteExt, copy, split};
 use super::app_stream::AppStream;
 use super::body::Abort;
 use super::session::Session;
+use crate::etcd::Operation;
 use crate::protocol::{Malformed, Notice, Side};
 use crate::relay::CloseReason;
 use crate::tls::Fault;
 
 pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
-    let is_diverted = app.is_diverted.clone();
+    let (is_diverted, app_status) = (app.is_diverted.clone(), app.status.clone());
     let service = service_fn(|request: Request<Incoming>| {
         session.answer(request.map(|body| body.map_err(Abort::cut_short).boxed_unsync())).boxed()
     });
     let mut builder = Builder::new();
     builder.header_read_timeout(None).auto_date_header(false).preserve_header_case(true).title_case_headers(true);
+    builder.half_close(true);
     let mut server = builder.serve_connection(TokioIo::new(app), service);
     let (mut is_closing, mut diverts) = (false, false);
     // Neither condition needs a waker: this future is polled after its own reads and writes, and when the member closes.
@@ -36,8 +39,12 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
         if served.is_ready() || is_closing {
             return served;
         }
+        // Like etcd, it takes a half-close as the end of a watch or of a wait for a lock.
+        if app_status.has_ended() && session.events.has_only(Operation::waits_for_events) {
+            return Poll::Ready(Ok(()));
+        }
         diverts = is_diverted.load(Ordering::Relaxed) && session.events.is_quiet(|_| false);
-        is_closing = diverts || !session.backend.0.is_open() && session.events.is_quiet(|_| true);
+        is_closing = diverts || !session.backend.channel.is_open() && session.events.is_quiet(|_| true);
         if !is_closing {
             return served;
         }

@@ -33,7 +33,7 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
         Ok(server) => server,
         Err(error) => return app_failure(session, &error),
     };
-    let (mut calls, mut channel, mut is_going_away) = (FuturesUnordered::new(), session.backend.0.clone(), false);
+    let (mut calls, mut channel, mut is_going_away) = (FuturesUnordered::new(), session.backend.channel.clone(), false);
     poll_fn(|cx| {
         if !is_going_away && !channel.accepts_calls() {
             is_going_away = true;
@@ -77,7 +77,7 @@ async fn answer(
     let has_body = !is_head && !body.is_end_stream();
     if let Ok(mut stream) = respond.send_response(Response::from_parts(head, ()), !has_body)
         && has_body
-        && let Err(abort) = body::send(body, &mut stream).await
+        && let Err(abort) = body::send(body, &mut stream, Some(&session.backend.memory)).await
     {
         stream.send_reset(reset_reason(session, abort)?);
     }
@@ -91,7 +91,7 @@ fn reset_reason(session: &Session<'_>, abort: Abort) -> Result<Reason, Abort> {
         Abort::Reset(reason) => Ok(reason),
         // gRPC clients report this as ResourceExhausted.
         Abort::BadRequest(BadRequest::TooLarge(_)) => Ok(Reason::ENHANCE_YOUR_CALM),
-        Abort::Member(_) if !session.backend.0.is_open() => Err(abort),
+        Abort::Member(_) if !session.backend.channel.is_open() => Err(abort),
         Abort::BadRequest(_) | Abort::Member(_) => Ok(Reason::INTERNAL_ERROR),
     }
 }

@@ -5,6 +5,7 @@
 
 mod app_stream;
 mod body;
+mod budget;
 mod call;
 mod child;
 mod connection;
@@ -14,14 +15,15 @@ mod grpc;
 mod http1;
 mod http2;
 mod json;
+mod memory;
 mod reply;
 mod session;
-mod status;
 mod v2;
 
 pub use app_stream::Opening;
+pub use budget::Budget;
 pub use connection::Gateway;
 pub use forward::Dialer;
 
-/// The limit on one message from a member, and on all that one v2 read gathers.
+/// The limit on a message from a member that is held whole, and on all that one v2 read gathers.
 const MAX_REPLY: usize = 1024 * 1024 * 1024;

@@ -77,7 +77,7 @@ impl Session<'_> {
         if let Some(Abort::Member(CallError::Unreachable(failure))) = abort {
             return CloseReason::Unreachable(failure.clone().into());
         }
-        let channel = &self.backend.0;
+        let channel = &self.backend.channel;
         match (channel.tls_failure(), channel.io_error().unwrap_or(ErrorKind::ConnectionReset)) {
             (Some(failure), _) => CloseReason::Unreachable(failure.into()),
             (None, kind) => CloseReason::Failed(Side::Member, Fault::Io(kind.into())),
@@ -89,8 +89,8 @@ impl Session<'_> {
         let translates = |api| self.settings.translate.contains(&api);
         match operation {
             Operation::Grpc(method) if request.method() == http::Method::POST => method.map(FrontEnd::Grpc),
-            Operation::Json(Some(method)) if translates(Translate::Json) => {
-                json::Route::of(method, request).map(FrontEnd::Json)
+            Operation::Json(Some(method)) if translates(Translate::Json) && request.method() == http::Method::POST => {
+                json::Route::of(method, request.uri().path()).map(FrontEnd::Json)
             }
             Operation::V2 { .. } if translates(Translate::V2) => v2::Route::of(request.uri().path()).map(FrontEnd::V2),
             _ => None,

@@ -110,9 +110,14 @@ impl OpenCall {
 
     /// Reads one protobuf message of a translated call.
     pub fn read_message(&mut self, from: Side, message: &[u8], report: &mut Report) {
-        let [a, b, c, d] = (message.len() as u32).to_be_bytes();
-        self.read(from, &[0, a, b, c, d], report);
+        self.start_message(from, message.len(), report);
         self.read(from, message, report);
+    }
+
+    /// The same, for a message whose bytes are then given to [`Self::read`].
+    pub fn start_message(&mut self, from: Side, length: usize, report: &mut Report) {
+        let [a, b, c, d] = (length as u32).to_be_bytes();
+        self.read(from, &[0, a, b, c, d], report);
     }
 
     pub fn set_error(&mut self, error: Option<EtcdError>) {

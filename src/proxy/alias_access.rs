@@ -2,7 +2,8 @@
 
 use tokio::net::TcpStream;
 
-use super::{Proxy, app_socket};
+use super::Proxy;
+use crate::capture::app_socket;
 use crate::net::Owner;
 use crate::telemetry::Refusal;
 

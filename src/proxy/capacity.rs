@@ -29,14 +29,14 @@ pub struct Slot {
 }
 
 impl Capacity {
-    pub(super) fn new(max_connections: u32) -> Self {
+    pub(super) fn new(max_connections: u32, has_gateway: bool) -> Self {
         let wanted = u64::from(max_connections);
         let descriptors = raise_descriptor_limit();
-        // A connection and a pipe take two descriptors each.
-        let pairs = descriptors.saturating_sub(RESERVED_DESCRIPTORS.min(descriptors / 2)) / 2;
-        let pipes = (pairs / 8).clamp(1, MAX_PIPES);
+        let usable = descriptors.saturating_sub(RESERVED_DESCRIPTORS.min(descriptors / 2));
+        let pipes = (usable / 16).clamp(1, MAX_PIPES);
         allow_pipes(pipes as usize);
-        let limit = wanted.min(pairs.saturating_sub(pipes));
+        // A connection and a pipe take two descriptors each. The gateway opens one more for the paths that it sends on.
+        let limit = wanted.min(usable.saturating_sub(2 * pipes) / if has_gateway { 3 } else { 2 });
         let refusal = if limit < wanted { Refusal::FileDescriptors } else { Refusal::MaxConnections };
         if limit < wanted {
             let fix = refusal.cause().fix;

@@ -10,6 +10,7 @@ use super::capacity::Capacity;
 use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
 use crate::config::RunSettings;
+use crate::gateway::Budget;
 use crate::membership::{LeaderWatch, Listing, Membership};
 use crate::routing::{Aliases, Balancer, Locator, Router, UrlChooser};
 use crate::telemetry::{Failure, Finding, Reason, Telemetry, TlsReason};
@@ -25,6 +26,7 @@ pub struct Proxy {
     pub(super) app_server: Option<AppServer>,
     /// When an app last finished a TLS handshake with the sidecar.
     pub(super) last_app_handshake: Mutex<Option<Instant>>,
+    pub(super) budget: Arc<Budget>,
     pub(super) policy: Policy,
     pub(super) router: Arc<Router>,
     pub(super) balancer: Arc<Balancer>,
@@ -45,7 +47,8 @@ impl Proxy {
         let capture = (!settings.no_capture).then(|| Monitor::new(settings.capture.clone()));
         let router = Router::new(membership.clone());
         Arc::new(Self {
-            capacity: Capacity::new(settings.max_connections),
+            capacity: Capacity::new(settings.max_connections, !settings.translate.is_empty()),
+            budget: Budget::new(settings.gateway_memory, telemetry.gateway_memory()),
             policy: Policy::new(&settings.capture),
             balancer: Balancer::new(router.clone(), aliases.clone(), telemetry.clone()),
             router,

@@ -11,12 +11,12 @@ use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
+use super::Proxy;
 use super::destination::{GatewayRoute, Upstream};
 use super::first_call::{Unjudged, ask_to_reconnect, turn_away};
 use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
-use super::{Proxy, app_socket};
-use crate::capture::original_destination;
+use crate::capture::{app_socket, original_destination};
 use crate::client::Connected;
 use crate::config::{Mode, Translate};
 use crate::etcd::ClientUrls;
@@ -238,8 +238,13 @@ impl Exchange<'_> {
             },
         };
         let ending = {
-            let starting =
-                Box::pin(Gateway::start(&proxy.settings, (&mut *app, opening), member, dialer, &mut *recorder));
+            let starting = Box::pin(Gateway::start(
+                (&proxy.settings, proxy.budget.clone()),
+                (&mut *app, opening),
+                member,
+                dialer,
+                &mut *recorder,
+            ));
             // It fails only if the HTTP/2 preface cannot be written.
             let Ok(mut gateway) = starting.await else {
                 proxy.count_failure(self.at.address, &classify::closed_after_handshake());

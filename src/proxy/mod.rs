@@ -1,7 +1,6 @@
 //! The listeners, and each connection's life.
 
 mod alias_access;
-mod app_socket;
 mod app_tls;
 mod call_recorder;
 mod capacity;

@@ -20,6 +20,8 @@ use crate::net::reset_on_close;
 use crate::protocol::Side;
 use crate::tls::{Fault, KeyState};
 
+const READ_AHEAD: usize = 4096;
+
 pub struct LinkStream<L: BorrowMut<Link> = Link> {
     link: L,
     peer: Side,
@@ -35,9 +37,19 @@ pub struct LinkStatus {
     is_writing: AtomicBool,
     key_is_near_limit: AtomicBool,
     resets_on_close: AtomicBool,
+    quota: Mutex<Quota>,
     traffic: Mutex<Traffic>,
     /// Set when the stream ends: to `None` for a clean end.
     end: OnceLock<Option<Fault>>,
+}
+
+/// Lets a stream's owner limit how much a library reads from it.
+#[derive(Default)]
+struct Quota {
+    /// `None` for no limit.
+    left: Option<usize>,
+    /// A read has found none left. It has registered no waker.
+    is_wanted: bool,
 }
 
 /// Plaintext byte counts, and the newest round-trip time.
@@ -59,6 +71,49 @@ impl<L: BorrowMut<Link>> LinkStream<L> {
     pub fn to(peer: Side, link: L) -> (Self, Arc<LinkStatus>) {
         let status = Arc::<LinkStatus>::default();
         (Self { link, peer, unread: Bytes::new(), liveness: Liveness::default(), status: status.clone() }, status)
+    }
+
+    /// Reads ahead a little, so that the stream's end shows in its status while nobody else reads.
+    pub fn poll_ahead(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.unread.is_empty() || self.status.has_ended() {
+            return Poll::Pending;
+        }
+        self.poll_link(cx, &mut ReadBuf::new(&mut []), READ_AHEAD)
+    }
+
+    /// The bytes that have been read from the link, and not from this stream.
+    pub fn take_unread(&mut self) -> Bytes {
+        std::mem::take(&mut self.unread)
+    }
+
+    pub fn link(&self) -> &Link {
+        self.link.borrow()
+    }
+
+    fn poll_link(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>, limit: usize) -> Poll<io::Result<()>> {
+        let link: &mut Link = self.link.borrow_mut();
+        let read = ready!(SCRATCH.with_borrow_mut(|scratch| {
+            link.poll_read(cx, &mut scratch.wire, limit).map_ok(|data| {
+                let (now, later) = data.split_at(data.len().min(buffer.remaining()));
+                buffer.put_slice(now);
+                self.unread = Bytes::copy_from_slice(later);
+                data.len()
+            })
+        }));
+        match read {
+            Ok(0) => _ = self.status.end.set(None),
+            Ok(length) => {
+                self.status.has_data.store(true, Relaxed);
+                self.status.quota.lock().left.iter_mut().for_each(|left| *left = left.saturating_sub(length));
+                let mut traffic = self.status.traffic.lock();
+                traffic.read += length;
+                if self.peer == Side::Member {
+                    traffic.rtt = self.liveness.sample_rtt(link.socket(), Instant::now()).or(traffic.rtt);
+                }
+            }
+            Err(fault) => return Poll::Ready(Err(self.fail(fault))),
+        }
+        Poll::Ready(Ok(()))
     }
 
     fn check_liveness(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
@@ -111,6 +166,17 @@ impl LinkStatus {
         self.key_is_near_limit.load(Relaxed)
     }
 
+    /// Sets how many more bytes may be read. True if the reader has been waiting for that, and must now be woken.
+    pub fn set_quota(&self, bytes: usize) -> bool {
+        let quota = &mut *self.quota.lock();
+        quota.left = Some(bytes);
+        bytes > 0 && std::mem::take(&mut quota.is_wanted)
+    }
+
+    pub fn wants_quota(&self) -> bool {
+        self.quota.lock().is_wanted
+    }
+
     /// The traffic since the last call.
     pub fn take_traffic(&self) -> Traffic {
         std::mem::take(&mut self.traffic.lock())
@@ -135,28 +201,12 @@ impl<L: BorrowMut<Link> + Unpin> AsyncRead for LinkStream<L> {
             }
             return Poll::Ready(Ok(()));
         }
-        let link: &mut Link = this.link.borrow_mut();
-        let read = ready!(SCRATCH.with_borrow_mut(|scratch| {
-            link.poll_read(cx, &mut scratch.wire, READ_SIZE).map_ok(|data| {
-                let (now, later) = data.split_at(data.len().min(buffer.remaining()));
-                buffer.put_slice(now);
-                this.unread = Bytes::copy_from_slice(later);
-                data.len()
-            })
-        }));
-        match read {
-            Ok(0) => _ = this.status.end.set(None),
-            Ok(length) => {
-                this.status.has_data.store(true, Relaxed);
-                let mut traffic = this.status.traffic.lock();
-                traffic.read += length;
-                if this.peer == Side::Member {
-                    traffic.rtt = this.liveness.sample_rtt(link.socket(), Instant::now()).or(traffic.rtt);
-                }
-            }
-            Err(fault) => return Poll::Ready(Err(this.fail(fault))),
-        }
-        Poll::Ready(Ok(()))
+        let limit = {
+            let quota = &mut *this.status.quota.lock();
+            quota.is_wanted = quota.left == Some(0);
+            quota.left.unwrap_or(READ_SIZE)
+        };
+        if limit == 0 { Poll::Pending } else { this.poll_link(cx, buffer, limit) }
     }
 }
 

@@ -42,6 +42,7 @@ pub struct Families {
     pub certificate_info: IntGaugeVec,
     pub identity_reloads: IntCounterVec,
     pub findings: IntCounterVec,
+    pub gateway_memory: IntGauge,
     pub ktls_enabled: IntGauge,
     pub tasks: IntGauge,
 }
@@ -126,6 +127,10 @@ impl Families {
             log_lines_dropped: add(
                 &registry,
                 IntCounter::with_opts(opts("log_lines_dropped_total", "Log lines that standard error did not take.")),
+            ),
+            gateway_memory: add(
+                &registry,
+                IntGauge::with_opts(opts("gateway_memory_bytes", "How much of --gateway-memory is in use.")),
             ),
             bytes: counter(
                 "bytes_total",

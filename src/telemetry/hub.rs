@@ -92,6 +92,10 @@ impl Telemetry {
         prometheus::TextEncoder::new().encode_to_string(&self.families.gather()).unwrap_or_default()
     }
 
+    pub fn gateway_memory(&self) -> prometheus::IntGauge {
+        self.families.gateway_memory.clone()
+    }
+
     pub fn failure(&self, member: &MemberLabel, address: &str, failure: &Failure) {
         let Cause { label: reason, cause, fix } = failure.cause();
         let (family, problem) = match failure.reason {

@@ -57,10 +57,7 @@ fn a_closed_apps_request_is_dropped_and_a_half_closed_ones_is_answered() {
         drop(send(post("/v3/kv/put", &format!(r#"{{"key":"{}"}}"#, base64("late")))));
         let waiting = send(post("/v2/keys/waiting", "value=v"));
         let half_closed = send("GET /version HTTP/1.0\r\n\r\n".to_owned());
-        // The gateway does not serve an app that has half-closed.
-        if !flags.contains("translate") {
-            half_closed.shutdown(Shutdown::Write).unwrap();
-        }
+        half_closed.shutdown(Shutdown::Write).unwrap();
         cluster.restore_network();
 
         assert!(std::io::read_to_string(waiting).unwrap().contains("201 Created"), "{flags}");

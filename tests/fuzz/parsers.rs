@@ -128,11 +128,16 @@ pub fn json(input: &[u8]) {
     };
     let objects = split(usize::MAX);
     assert_eq!(objects.first(), split(usize::from(*piece) + 1).first());
-    objects.iter().for_each(|object| _ = signature.request(object));
-    let mut json = Vec::new();
-    if signature.reply(bytes, &mut json).is_ok() {
+    objects.iter().for_each(|object| _ = signature.request(&object.json));
+    let reply = |piece: usize| {
+        let mut json = Vec::new();
+        let mut writer = signature.reply(bytes.len(), &mut json);
+        bytes.chunks(piece).chain([&[][..]]).try_for_each(|piece| writer.write(piece, &mut json)).ok()?;
+        assert!(writer.is_done());
         serde_json::from_slice::<serde::de::IgnoredAny>(&json).expect("what is written is JSON");
-    }
+        Some(json)
+    };
+    assert_eq!(reply(usize::MAX), reply(usize::from(*piece) + 1));
 }
 
 /// The sniffer, and the readers of addresses.

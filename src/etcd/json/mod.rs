@@ -6,6 +6,7 @@ mod request;
 mod schema;
 
 pub use objects::{MAX_REQUEST, Objects};
+pub use reply::ReplyWriter;
 pub use request::BadRequest;
 pub use schema::Signature;
 

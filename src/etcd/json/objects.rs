@@ -6,13 +6,22 @@ use super::{BadRequest, MAX_DEPTH};
 
 /// The largest request that the gateway reads. etcd takes 1.5 MiB by default, which is 2 MiB in base64.
 pub const MAX_REQUEST: usize = 32 * 1024 * 1024;
-/// Fields and list items. Once parsed, each takes some hundred bytes, however short its text.
+/// Fields and list items.
 const MAX_ITEMS: usize = 200_000;
+/// The bytes that one of them takes once it is parsed, however short its text.
+const ITEM_COST: usize = 250;
 
 #[derive(Default)]
 pub struct Objects {
     buffer: BytesMut,
     scan: Scan,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Object {
+    pub json: Bytes,
+    /// The most memory that converting it takes, in bytes.
+    pub cost: usize,
 }
 
 /// How far the first object in the buffer has been followed.
@@ -29,8 +38,12 @@ impl Objects {
         self.buffer.extend_from_slice(bytes);
     }
 
+    pub fn buffered(&self) -> usize {
+        self.buffer.len()
+    }
+
     /// `None` until the next one is whole.
-    pub fn next(&mut self) -> Result<Option<Bytes>, BadRequest> {
+    pub fn next(&mut self) -> Result<Option<Object>, BadRequest> {
         let Self { buffer, scan } = self;
         if scan.position == 0 {
             buffer.advance(buffer.len() - buffer.trim_ascii_start().len());
@@ -42,7 +55,13 @@ impl Objects {
         if !is_whole && buffer.len() > MAX_REQUEST {
             return Err(BadRequest::too_long());
         }
-        Ok(is_whole.then(|| buffer.split_to(std::mem::take(scan).position).freeze()))
+        if !is_whole {
+            return Ok(None);
+        }
+        let Scan { position, items, .. } = std::mem::take(scan);
+        // An idle stream must not keep the memory of its largest request.
+        let json = if position == buffer.len() { std::mem::take(buffer) } else { buffer.split_to(position) };
+        Ok(Some(Object { json: json.freeze(), cost: 5 * position + ITEM_COST * items }))
     }
 
     /// At the end of the body, once [`Self::next`] has no more.
@@ -93,7 +112,7 @@ mod tests {
         for piece in body.chunks(piece) {
             objects.push(piece);
             while let Some(object) = objects.next()? {
-                found.push(object);
+                found.push(object.json);
             }
         }
         objects.finish().map(|()| found)

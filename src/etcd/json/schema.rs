@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use prost_reflect::MethodDescriptor;
 
-use super::{BadRequest, reply, request};
+use super::{BadRequest, ReplyWriter, request};
 use crate::etcd::Method;
 use crate::etcd::messages::DESCRIPTORS;
 
@@ -35,9 +35,9 @@ impl Signature {
         request::encode(self.0.input(), object)
     }
 
-    /// Appends a protobuf reply to `json`.
-    pub fn reply(&self, message: &[u8], json: &mut Vec<u8>) -> serde_json::Result<()> {
-        reply::write(self.0.output(), message, json)
+    /// Begins to append a protobuf reply of `length` bytes to `json`.
+    pub fn reply(&self, length: usize, json: &mut Vec<u8>) -> ReplyWriter {
+        ReplyWriter::start(self.0.output(), length, json)
     }
 }
 

@@ -3,10 +3,10 @@
 use http::StatusCode;
 use serde_json::json;
 
-use super::body::Abort;
-use super::reply::{self, Reply};
 use crate::client::CallError;
 use crate::etcd::json::BadRequest;
+use crate::gateway::body::Abort;
+use crate::gateway::reply::{self, Reply};
 use crate::protocol::Code;
 
 pub enum Error {
@@ -56,6 +56,16 @@ impl Status {
         let (http_code, http_status) = (self.http.as_u16(), self.http.canonical_reason());
         let error = json!({"grpc_code": self.grpc, "http_code": http_code, "message": self.message, "http_status": http_status});
         json!({"error": error}).to_string() + "\n"
+    }
+}
+
+impl Error {
+    /// For an error that comes after a part of the reply has been sent.
+    pub fn into_abort(self) -> Abort {
+        match self {
+            Self::Status(status) => CallError::Unreadable(status.message).into(),
+            Self::Lost(abort) => abort,
+        }
     }
 }
 

@@ -112,6 +112,7 @@ const SCRIPT: &str = r#"
     auth/user/list
     auth/authenticate {"name":"<app>","password":"two"}
     auth/enable
+    kv/range {"key":"@a"}
     auth/authenticate {"name":"<app>","password":"one"}
     auth/authenticate {"name":"<app>","password":"two"}
     kv/put {"key":"@a"}

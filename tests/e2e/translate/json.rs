@@ -138,6 +138,65 @@ async fn an_app_that_leaves_gives_up_its_place_in_a_locks_queue() {
 }
 
 #[test]
+fn an_app_that_half_closes_gets_its_replies_and_ends_its_watch() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(grpc_only());
+    let _sidecar = lab.sidecar("--translate=json,v2");
+    let post =
+        |path: &str, body: &str| format!("POST /v3/{path} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    let half_closed = |requests: &str| {
+        let mut socket = connect(&Cluster::address(0));
+        socket.write_all(requests.as_bytes()).unwrap();
+        socket.shutdown(std::net::Shutdown::Write).unwrap();
+        std::io::read_to_string(socket).unwrap().matches("HTTP/1.1 200").count()
+    };
+    let others = "GET /version HTTP/1.1\r\nHost: etcd\r\n\r\nGET /v2/keys/a HTTP/1.1\r\n\r\n";
+    assert_eq!(
+        half_closed(&(post("kv/put", r#"{"key":"L2E="}"#) + others + &post("lease/keepalive", r#"{"ID":1}"#))),
+        4
+    );
+    assert!(half_closed(&post("watch", r#"{"create_request":{"key":"YQ=="}}"#)) <= 1);
+    assert_eq!(half_closed(&post("kv/put", r#"{"key":"L2E="}    "#).replace("}  ", "}")), 0);
+}
+
+#[tokio::test]
+async fn watches_and_renewals_work_through_etcds_grpc_proxy() {
+    let lab = Lab::new();
+    let cluster = lab.cluster_with(grpc_only());
+    lab.ca.issue("front", Leaf::server(&["10.79.0.200"]));
+    lab.ca.issue("back", Leaf::client(""));
+    let _proxy = lab.outside(|| {
+        spawn("etcd grpc-proxy start --endpoints https://10.79.0.10:2379 --listen-addr 10.79.0.200:2379 --data-dir proxy \
+               --cacert ca.crt --cert back.crt --key back.key --trusted-ca-file ca.crt --cert-file front.crt --key-file front.key")
+    });
+    let _sidecar = lab.sidecar("--translate=json");
+    eventually(|| sh("etcdctl --endpoints http://10.79.0.200:2379 put k v").result());
+    let mut client = Http1::connect("10.79.0.200:2379").await;
+    client.post("lease/grant", json!({"ID": 1, "TTL": 600})).await;
+    for _ in 0..5 {
+        let (status, replies) = client.post("lease/keepalive", r#"{"ID":1}{"ID":1}"#).await;
+        let ttls: Vec<_> = replies.as_array().unwrap().iter().map(|reply| &reply["result"]["TTL"]).collect();
+        assert!(status == 200 && ttls == ["600", "600"], "{replies}");
+    }
+    let mut watch = client.send("POST", "/v3/watch", json!({"create_request": {"key": base64("k")}})).await.unwrap();
+    assert_eq!(watch.next().await.unwrap().unwrap()["result"]["created"], true);
+    cluster.admin(0, "put k later").ok();
+    assert_eq!(watch.next().await.unwrap().unwrap()["result"]["events"][0]["kv"]["value"], base64("later"));
+}
+
+#[tokio::test]
+async fn a_deadline_holds_also_when_the_member_hangs() {
+    let lab = Lab::new();
+    let cluster = lab.cluster_with(grpc_only());
+    let _sidecar = lab.sidecar("--translate=json");
+    let mut client = client().await;
+    client.post("maintenance/status", "").await;
+    cluster.freeze(0);
+    client.headers.insert("grpc-timeout", "100m".parse().unwrap());
+    assert_eq!(client.post("maintenance/status", "").await.0, 504);
+}
+
+#[test]
 fn a_streams_requests_are_answered_while_its_body_is_still_open() {
     let lab = Lab::new();
     let _cluster = lab.cluster_with(grpc_only());

@@ -3,6 +3,7 @@
 mod against_gateway;
 mod http2;
 mod json;
+mod load;
 mod patroni;
 mod v2;
 

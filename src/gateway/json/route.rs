@@ -1,0 +1,56 @@
+//! One JSON call, from its request to its reply's head.
+
+use http::{Request, Version};
+
+use super::metadata::{deadline, metadata};
+use super::replies::JsonReplies;
+use super::requests::JsonRequests;
+use super::status::Error;
+use crate::etcd::Method;
+use crate::etcd::json::Signature;
+use crate::gateway::body::{Abort, Body};
+use crate::gateway::call::{Backend, Call};
+use crate::gateway::events::CallEvents;
+use crate::gateway::reply::Reply;
+
+#[derive(Clone, Copy)]
+pub struct Route {
+    method: Method,
+    signature: &'static Signature,
+}
+
+impl Route {
+    pub fn of(method: Method, path: &str) -> Option<Self> {
+        Some(Self { method, signature: Signature::of(method).filter(|_| !path.starts_with("/v3alpha/"))? })
+    }
+
+    pub async fn answer(self, request: Request<Body>, backend: &Backend, events: CallEvents) -> Result<Reply, Abort> {
+        let is_chunked = request.version() == Version::HTTP_11;
+        let answered = match self.start(request, backend, events).await {
+            Ok(replies) if self.signature.streams_replies() => return replies.stream(is_chunked).await,
+            Ok(replies) => replies.unary().await,
+            Err(error) => Err(error),
+        };
+        answered.or_else(|error| match error {
+            Error::Status(status) => Ok(status.reply()),
+            Error::Lost(error) => Err(error),
+        })
+    }
+
+    async fn start(self, request: Request<Body>, backend: &Backend, events: CallEvents) -> Result<JsonReplies, Error> {
+        let (Self { method, signature }, (head, body)) = (self, request.into_parts());
+        let mut requests = JsonRequests::new(signature, body, backend.memory.clone(), events.clone());
+        let (first, (rest, renewals)) = match signature.streams_requests() {
+            true => {
+                let first = requests.next().await?;
+                let (rest, renewals) = requests.rest(method, first.is_some());
+                (first, (Some(rest), renewals))
+            }
+            false => (Some(requests.only().await?), (None, None)),
+        };
+        let deadline = deadline(&head.headers)?;
+        let metadata = metadata(&head.headers, backend.channel.server.trusted.identity.user().is_some());
+        let started = backend.start(Call { method, metadata, first, rest }).await?;
+        Ok(JsonReplies::new(signature, started, deadline, renewals, backend.memory.clone(), events))
+    }
+}

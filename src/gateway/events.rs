@@ -12,12 +12,14 @@ use http::HeaderMap;
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Frame, SizeHint};
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::sync::oneshot;
 
 use super::body::{Abort, Body};
 use super::reply::Reply;
 use crate::client::Piece;
 use crate::etcd::errors::EtcdError;
+use crate::etcd::messages::{Done, ResponseHeader};
 use crate::etcd::{Api, ClientUrls, MemberList, Operation};
 use crate::protocol::{Code, Event, ListId, Notice, OpenCall, Report, Side};
 use crate::relay::{EventSink, LinkStatus};
@@ -124,6 +126,15 @@ impl CallEvents {
     /// A request or reply of a translated call, in protobuf.
     pub fn message(&self, from: Side, message: &[u8]) {
         self.with(|call, report| call.read_message(from, message, report));
+    }
+
+    /// Tells which member has answered a v2 request.
+    pub fn header(&self, header: ResponseHeader) {
+        self.message(Side::Member, &Done { header }.encode_to_vec());
+    }
+
+    pub fn notice(&self, notice: Notice) {
+        self.events.notice(notice);
     }
 
     pub fn reply_piece(&self, piece: &Piece) {

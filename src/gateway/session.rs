@@ -53,11 +53,12 @@ impl Session<'_> {
                 call
             }
         });
+        let is_view = matches!(front_end, Some(FrontEnd::V2(_)));
         let request = request.map(|body| guard.call.watch_request(body));
         let reply = match front_end {
             Some(FrontEnd::Grpc(method)) => grpc::answer(method, request, &self.backend).await,
             Some(FrontEnd::Json(route)) => route.answer(request, &self.backend, guard.call.clone()).await,
-            Some(FrontEnd::V2(route)) => Box::pin(route.answer(request, &self.backend, &self.v2)).await,
+            Some(FrontEnd::V2(route)) => Box::pin(route.answer(request, &self.backend, &self.v2, &guard.call)).await,
             None => Box::pin(self.forwarder.forward(request, &self.backend)).await,
         };
         let reply = reply.inspect_err(|abort| guard.abort(abort))?;
@@ -66,7 +67,7 @@ impl Session<'_> {
             Some(format)
                 if !self.settings.no_rewrite && reply.status().is_success() && !reply.body().is_end_stream() =>
             {
-                Box::pin(self.rewrite_members(format, reply)).await
+                Box::pin(self.rewrite_members(format, is_view, reply)).await
             }
             _ => Ok(reply),
         }
@@ -98,7 +99,7 @@ impl Session<'_> {
     }
 
     /// A list that cannot be read passes unchanged, with a finding.
-    async fn rewrite_members(&self, format: ListFormat, reply: Reply) -> Result<Reply, Abort> {
+    async fn rewrite_members(&self, format: ListFormat, is_view: bool, reply: Reply) -> Result<Reply, Abort> {
         let (mut head, mut body) = reply.into_parts();
         let (mut data, mut trailers) = (BytesMut::new(), None);
         while let Some(frame) = body.frame().await.transpose()? {
@@ -118,7 +119,9 @@ impl Session<'_> {
         let encoding = Encoding::named(encoding.map_or(&[], |name| name.as_bytes()));
         let mut data = data.freeze();
         match ListBody::parse(format, encoding, &data) {
-            Ok((list, members)) => {
+            Ok((list, mut members)) => {
+                // The v2 view leaves learners out.
+                members.is_complete &= !is_view;
                 if let Some(urls) = self.events.urls_for(members).await {
                     data = list.rewritten(&urls).into();
                     head.headers.remove(CONTENT_LENGTH);

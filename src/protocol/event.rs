@@ -79,6 +79,7 @@ pub enum Notice {
     GrpcOnlyPort,
     V2Disabled,
     V2KeyNotFound(Vec<u8>),
+    V2HidesData,
 }
 
 /// Tells apart the member lists that wait on one connection.

@@ -361,6 +361,7 @@ impl Exchange<'_> {
             Notice::GatewayBroken => telemetry.finding(Finding::GatewayBroken, ""),
             Notice::V2Disabled | Notice::V2KeyNotFound(_) if translates(Translate::V2) => {}
             Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
+            Notice::V2HidesData => telemetry.finding(Finding::V2HidesData, ""),
             Notice::V2KeyNotFound(key) => v2_check.consider(self.at.clone(), key),
         }
     }

@@ -268,6 +268,9 @@ causes! {
         V2KeyInV3 = "v2_key_in_v3",
             "a v2 client was told \"Key not found\" for a key or prefix that the v3 store holds; the two stores are separate",
             r#"use --translate v2 if the client only reads, or use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key, or to the prefix with a / at its end, and run: curl -s "$ENDPOINT/v3/kv/range" -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s "$KEY" | sed -n 's,/$,0,p' | base64 -w0)'"}'"#;
+        V2HidesData = "v2_hides_data",
+            "a v2 client has read a folder with a value that v2 cannot show: its key is also a folder, or has an empty name, . or ..",
+            "find the read with etcd-sidecar tap, and rename that key";
         V2Disabled = "v2_disabled",
             "a client uses the v2 API, which this member does not serve",
             "use --translate v2 if the client only reads, or use a v3 client (ETCDCTL_API=3), or start etcd 3.4 or 3.5 with --enable-v2";

@@ -190,8 +190,10 @@ fn write_number(kind: &Kind, number: u64, json: &mut Vec<u8>) {
         Kind::Int64 => write!(json, "\"{}\"", number as i64),
         Kind::Uint64 => write!(json, "\"{number}\""),
         Kind::Uint32 => write!(json, "{}", number as u32),
-        Kind::Enum(names) if let Some(value) = names.get_value(number as i32) => write!(json, "\"{}\"", value.name()),
-        _ => write!(json, "{}", number as i32),
+        _ => match kind.as_enum().and_then(|names| names.get_value(number as i32)) {
+            Some(value) => write!(json, "\"{}\"", value.name()),
+            None => write!(json, "{}", number as i32),
+        },
     };
 }
 

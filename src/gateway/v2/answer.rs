@@ -1,23 +1,13 @@
 //! v2's replies and errors, with the headers that its clients read.
 
 use http::{HeaderValue, StatusCode};
-use serde::Serialize;
 use serde_json::json;
 
-use super::node::Node;
+use super::index::Index;
 use crate::client::CallError;
 use crate::etcd::ClusterId;
 use crate::etcd::messages::ResponseHeader;
 use crate::gateway::reply::{self, Reply};
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Event {
-    pub action: &'static str,
-    pub node: Node,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub prev_node: Option<Node>,
-}
 
 pub enum Error {
     V2 { code: ErrorCode, cause: String, header: ResponseHeader },
@@ -33,13 +23,6 @@ pub enum ErrorCode {
     InvalidField = 209,
     Internal = 300,
     IndexCleared = 401,
-}
-
-impl Event {
-    pub fn reply(&self, header: ResponseHeader) -> Reply {
-        let json = serde_json::to_string(self).expect("a node is only text and numbers") + "\n";
-        with_headers(reply::json(StatusCode::OK, json), header)
-    }
 }
 
 impl ErrorCode {
@@ -71,8 +54,7 @@ impl Error {
         match self {
             Self::V2 { code, cause, header } => {
                 let (status, message) = code.status_and_message();
-                let error =
-                    json!({"errorCode": code as u16, "message": message, "cause": cause, "index": header.revision});
+                let error = json!({"errorCode": code as u16, "message": message, "cause": cause, "index": Index::end_of(header.revision)});
                 Ok(with_headers(reply::json(status, error.to_string() + "\n"), header))
             }
             Self::Call(error @ (CallError::Unreachable(_) | CallError::Broken(_))) => Err(error),
@@ -88,15 +70,21 @@ impl From<CallError> for Error {
     }
 }
 
-pub fn with_headers(mut reply: Reply, header: ResponseHeader) -> Reply {
+pub fn with_headers(reply: Reply, header: ResponseHeader) -> Reply {
+    with_index(reply, header, Index::end_of(header.revision))
+}
+
+/// What is not known is left out, and not sent as 0: clients compare the id with the last, and wait from the index.
+pub fn with_index(mut reply: Reply, header: ResponseHeader, Index(index): Index) -> Reply {
     let headers = reply.headers_mut();
     let cluster = HeaderValue::try_from(ClusterId(header.cluster_id).to_string());
-    // Clients compare the id with the previous one, so an unknown id is left out and not sent as 0.
     if let Some(cluster) = cluster.ok().filter(|_| header.cluster_id != 0) {
         headers.insert("x-etcd-cluster-id", cluster);
     }
-    headers.insert("x-etcd-index", header.revision.into());
-    headers.insert("x-raft-index", header.revision.into());
-    headers.insert("x-raft-term", header.raft_term.into());
+    if header.revision != 0 {
+        headers.insert("x-etcd-index", index.into());
+        headers.insert("x-raft-index", index.into());
+        headers.insert("x-raft-term", header.raft_term.into());
+    }
     reply
 }

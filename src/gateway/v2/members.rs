@@ -21,6 +21,17 @@ pub async fn leader(backend: &Backend) -> Result<Reply, Error> {
     Ok(answer(&list, in_v2(leader).to_string() + "\n"))
 }
 
+/// Without v2's counters of raft messages, and its times, which v3 does not give.
+pub async fn own_stats(backend: &Backend) -> Result<Reply, Error> {
+    let (status, list) = (backend.unary(&StatusRequest {}).await?, backend.unary(&MemberListRequest::default()).await?);
+    let (id, leader) = (status.header.member_id, status.leader);
+    let name = list.members.iter().find(|member| member.id == id).map_or("", |own| &own.name);
+    let state = if id == leader { "StateLeader" } else { "StateFollower" };
+    let leader = if leader == 0 { String::new() } else { MemberId(leader).to_string() };
+    let stats = json!({"name": name, "id": MemberId(id).to_string(), "state": state, "leaderInfo": {"leader": leader}});
+    Ok(answer(&list, stats.to_string()))
+}
+
 pub async fn machines(backend: &Backend) -> Result<Reply, Error> {
     let list = read(backend).await?;
     let mut urls: Vec<_> = list.members.iter().flat_map(|member| &member.client_urls).map(String::as_str).collect();
@@ -30,8 +41,11 @@ pub async fn machines(backend: &Backend) -> Result<Reply, Error> {
     Ok(reply)
 }
 
+/// v2 clients use every member, and cannot tell a learner, which would refuse their waits.
 async fn read(backend: &Backend) -> Result<MemberListReply, Error> {
-    Ok(backend.unary(&MemberListRequest::default()).await?)
+    let mut list = backend.unary(&MemberListRequest::default()).await?;
+    list.members.retain(|member| !member.is_learner);
+    Ok(list)
 }
 
 fn answer(list: &MemberListReply, body: String) -> Reply {

@@ -12,6 +12,7 @@ use super::{members, read};
 use crate::etcd::errors::EtcdError;
 use crate::gateway::body::{Abort, Body};
 use crate::gateway::call::Backend;
+use crate::gateway::events::CallEvents;
 use crate::gateway::reply::Reply;
 
 /// What one connection keeps between its requests.
@@ -27,6 +28,7 @@ pub enum Route {
     Members,
     Leader,
     Machines,
+    OwnStats,
 }
 
 impl Route {
@@ -37,15 +39,28 @@ impl Route {
             ("members", "") => Some(Self::Members),
             ("members", "leader") => Some(Self::Leader),
             ("machines", "") => Some(Self::Machines),
+            ("stats", "self") => Some(Self::OwnStats),
             _ => None,
         }
     }
 
-    pub async fn answer(self, request: Request<Body>, backend: &Backend, session: &Session) -> Result<Reply, Abort> {
-        Ok(self.try_answer(request, backend, session).await.or_else(Error::reply)?)
+    pub async fn answer(
+        self,
+        request: Request<Body>,
+        backend: &Backend,
+        session: &Session,
+        events: &CallEvents,
+    ) -> Result<Reply, Abort> {
+        Ok(self.try_answer(request, backend, session, events).await.or_else(Error::reply)?)
     }
 
-    async fn try_answer(self, request: Request<Body>, backend: &Backend, session: &Session) -> Result<Reply, Error> {
+    async fn try_answer(
+        self,
+        request: Request<Body>,
+        backend: &Backend,
+        session: &Session,
+        events: &CallEvents,
+    ) -> Result<Reply, Error> {
         let (head, mut body) = request.into_parts();
         // hyper closes a connection whose request body is left unread.
         while let Some(Ok(_)) = body.frame().await {}
@@ -54,7 +69,7 @@ impl Route {
         }
         let as_user = async || {
             let backend = session.login.backend(head.headers.get(AUTHORIZATION), backend).await?;
-            self.read(&head.uri, &backend, &session.waiter).await
+            self.read(&head.uri, &backend, &session.waiter, events).await
         };
         match as_user().await {
             // A v2 client sends its password every time, and knows nothing of tokens that expire.
@@ -66,15 +81,16 @@ impl Route {
         }
     }
 
-    async fn read(self, uri: &Uri, backend: &Backend, waiter: &Waiter) -> Result<Reply, Error> {
+    async fn read(self, uri: &Uri, backend: &Backend, waiter: &Waiter, events: &CallEvents) -> Result<Reply, Error> {
         match self {
             Self::Keys => match Query::parse(uri)? {
-                query if query.wait => waiter.wait(query, backend).await,
-                query => read::read(&query, backend).await,
+                query if query.wait => waiter.wait(query, backend, events).await,
+                query => read::read(&query, backend, events).await,
             },
             Self::Members => members::list(backend).await,
             Self::Leader => members::leader(backend).await,
             Self::Machines => members::machines(backend).await,
+            Self::OwnStats => members::own_stats(backend).await,
         }
     }
 }

@@ -6,6 +6,7 @@ mod json;
 mod load;
 mod patroni;
 mod v2;
+mod v2_waits;
 
 use crate::lab::ClusterPlan;
 

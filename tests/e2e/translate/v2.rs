@@ -5,11 +5,14 @@ use serde_json::{Value, json};
 use super::grpc_only;
 use crate::lab::grpc::Client;
 use crate::lab::http1::{Http1, base64};
-use crate::lab::{Cluster, ClusterPlan, Lab, sh, spawn, write};
+use crate::lab::{Cluster, ClusterPlan, Lab, eventually, sh, spawn, write};
 
 const V2_ETCDCTL: &str = "env ETCDCTL_API=2 etcdctl --endpoints $M0";
 
-async fn client() -> Http1 {
+/// The index of revision 1.
+pub const M: u64 = 1_000_000;
+
+pub async fn client() -> Http1 {
     Http1::connect(&Cluster::address(0)).await
 }
 
@@ -49,7 +52,8 @@ async fn it_answers_as_a_v2_store_with_the_same_tree() {
         let value = if key == "/empty" { String::new() } else { format!("<{number}>\"ü") };
         let (_, set) = v2.send("PUT", &escaped(key), format!("value={value}")).await.unwrap().whole().await;
         cluster.admin(0, &format!("put '{key}' '{value}'")).ok();
-        indexes = [set["node"]["modifiedIndex"].as_u64().unwrap(), number as u64 + 2].map(|index| [index, index + 1]);
+        indexes =
+            [set["node"]["modifiedIndex"].as_u64().unwrap(), (number as u64 + 2) * M].map(|index| [index, index + 1]);
     }
     v2.send("DELETE", "/v2/keys/a0", "").await.unwrap();
     cluster.admin(0, "del /a0").ok();
@@ -100,7 +104,7 @@ fn real_clients_read_and_wait_where_v2_is_off_and_cannot_write() {
     assert_eq!(sh(&format!("{V2_ETCDCTL} ls -r -p /app")).ok(), "/app/db/\n/app/db/host\n/app/db/port\n/app/name");
     assert_eq!(sh(&format!("{V2_ETCDCTL} get --quorum /app/name")).ok(), "n");
     assert!(sh(&format!("{V2_ETCDCTL} member list")).ok().contains("clientURLs=http://10.79.0.10:2379 isLeader=true"));
-    assert!(sh(&format!("{V2_ETCDCTL} get /app/none")).fails().contains("100: Key not found (/app/none) [5]"));
+    assert!(sh(&format!("{V2_ETCDCTL} get /app/none")).fails().contains("100: Key not found (/app/none) [5000000]"));
     assert!(sh(&format!("{V2_ETCDCTL} get /other")).fails().contains("110"));
     assert!(sh(&format!("{V2_ETCDCTL} watch /other")).fails().contains("110"));
     for write in ["set /app/name m", "rm /app/name", "mkdir /app/new"] {
@@ -109,14 +113,14 @@ fn real_clients_read_and_wait_where_v2_is_off_and_cannot_write() {
 
     let script = "import etcd\nclient = etcd.Client('10.79.0.10', 2379, allow_reconnect=True)\n\
         tree = client.read('/app', recursive=True)\nprint({leaf.key: leaf.value for leaf in tree.leaves}, flush=True)\n\
-        event = client.watch('/app', index=tree.etcd_index + 1, recursive=True)\nprint(event.action, event.key, event.value)";
+        event = client.watch('/app', index=tree.etcd_index + 1, recursive=True)\nprint(event.action, event.key, event.value, client.leader['name'])";
     write("client.py", script);
     let (python, etcdctl) =
         (spawn("/usr/bin/python3 client.py"), spawn(&format!("{V2_ETCDCTL} watch -r --forever /app")));
     python.wait_for("{'/app/db/host': 'a', '/app/db/port': '1', '/app/name': 'n'}");
     sidecar.expect("streams_active method=GET", 2);
     cluster.admin(0, "put /app/db/port 2").ok();
-    python.wait_for("set /app/db/port 2");
+    python.wait_for("set /app/db/port 2 etcd-0");
     cluster.admin(0, "del /app/name").ok();
     etcdctl.wait_for("[delete] /app/name");
     sidecar.expect("findings_total", 0);
@@ -136,64 +140,10 @@ fn the_recipes_for_curl_and_v2_run_as_written() {
 }
 
 #[tokio::test]
-async fn a_wait_misses_nothing_or_has_the_client_read_again() {
-    let lab = Lab::new();
-    let _cluster = lab.cluster_with(grpc_only());
-    let _sidecar = lab.sidecar("--translate=json,v2");
-    let mut client = client().await;
-    // Revisions 2 to 6.
-    for changed in [&["/d/a"][..], &["/d-sibling", "/d/_hidden"], &["/d/a", "/d/b"], &["/d/c", "/elsewhere"], &["/d/a"]]
-    {
-        let puts: Value = changed.iter().map(|key| json!({"request_put": {"key": base64(key)}})).collect();
-        client.post("kv/txn", json!({"success": puts})).await;
-    }
-    let mut wait = async |target: &str| {
-        let reply = client.send("GET", &format!("/v2/keys{target}&wait=true"), "").await.unwrap();
-        let index = reply.headers["x-etcd-index"].to_str().unwrap().parse::<u64>().unwrap();
-        let (status, mut body) = reply.whole().await;
-        (status, index, if status == 200 { body["node"]["key"].take() } else { body["errorCode"].take() })
-    };
-    assert_eq!(wait("/d?recursive=true&waitIndex=1").await, (200, 2, json!("/d/a")));
-    assert_eq!(wait("/d?recursive=true&waitIndex=3").await, (400, 4, json!(401)));
-    assert_eq!(wait("/d/b?waitIndex=3").await, (200, 4, json!("/d/b")));
-    assert_eq!(wait("/d?recursive=true&waitIndex=5").await, (200, 5, json!("/d/c")));
-
-    sh("etcdctl --endpoints $M0 compact --physical 5").ok();
-    assert_eq!(wait("/d/a?waitIndex=5").await, (400, 6, json!(401)));
-    assert_eq!(wait("/d/a?waitIndex=6").await, (200, 6, json!("/d/a")));
-}
-
-#[tokio::test]
-async fn a_client_that_is_behind_catches_up_on_one_watch_and_a_refused_write_keeps_the_connection() {
-    let lab = Lab::new();
-    let _cluster = lab.cluster_with(grpc_only());
-    let sidecar = lab.sidecar("--translate=json,v2");
-    let (mut client, grpc) = (client().await, Client::connect(&Cluster::address(0)).await.unwrap());
-    // Revisions 2 to 41, and then one whose two events come in fragments.
-    for number in 0..40 {
-        grpc.put(&format!("/d/{}", number % 2), &[b'x'; 1 << 20]).await.unwrap();
-    }
-    client.post("kv/deleterange", json!({"key": base64("/d/"), "range_end": base64("/d0")})).await;
-    let before = sidecar.peak_bytes();
-    for index in 2..=42 {
-        let (_, reply) = client.get(&format!("/v2/keys/d?wait=true&recursive=true&waitIndex={index}")).await;
-        assert_eq!(
-            if index < 42 { &reply["node"]["modifiedIndex"] } else { &reply["errorCode"] },
-            if index < 42 { index } else { 401 }
-        );
-        assert_eq!(client.send("PUT", "/v2/keys/a", "value=x".repeat(20_000)).await.unwrap().whole().await.0, 403);
-    }
-    assert!(sidecar.peak_bytes() < before + (30 << 20), "{before} to {}", sidecar.peak_bytes());
-    let watches = sh("curl -fsS $M0/metrics | grep '^grpc_server_started_total.*\"Watch\".*etcdserverpb'").ok();
-    // One for all of the waits, and one that learns of a lost leader.
-    assert!(watches.ends_with(" 2"), "{watches}");
-}
-
-#[tokio::test]
 async fn what_v2_cannot_hold_is_shown_as_documented() {
     let lab = Lab::new();
     let _cluster = lab.cluster_with(grpc_only());
-    let _sidecar = lab.sidecar("--translate=json,v2");
+    let sidecar = lab.sidecar("--translate=json,v2");
     let (mut client, deep) = (client().await, format!("/deep{}", "/a".repeat(300)));
     for key in ["/t/both", "/t/both-", "/t/both/in", "/t/bytes", "/t/slash/", "/t//double", "t/bare", &deep] {
         client.post("kv/put", json!({"key": base64(key), "value": base64(b"a\xffb")})).await;
@@ -204,16 +154,30 @@ async fn what_v2_cannot_hold_is_shown_as_documented() {
         keys(&client.get("/v2/keys/t").await.1["node"]),
         ["/t/", "/t/both/", "/t/both-", "/t/bytes", "/t/slash/"]
     );
-    assert_eq!(client.get("/v2/keys/t/both").await.1["node"]["dir"], true);
+    sidecar.expect("findings_total kind=v2_hides_data", 2);
+    let both = client.get("/v2/keys/t/both").await.1["node"].take();
+    assert_eq!((&both["dir"], &both["value"]), (&json!(true), &json!("a\u{fffd}b")));
     assert_eq!(client.get("/v2/keys/../t//x/../bytes").await.1["node"]["value"], "a\u{fffd}b");
-    assert_eq!(client.get("/v2/keys/deep?recursive=true").await.1["cause"], "a key is more than 256 folders deep");
-    assert_eq!(client.get("/v2/keys/t?wait=true&stream=true").await.1["errorCode"], 209);
+    assert_eq!(keys(&client.get("/v2/keys/deep?recursive=true").await.1["node"]).last(), Some(&deep));
+    sidecar.expect("findings_total", 3);
+}
+
+#[test]
+fn lists_leave_learners_out() {
+    let lab = Lab::new();
+    let mut cluster = lab.cluster_with(grpc_only());
+    cluster.grow("--learner");
+    eventually(|| cluster.admin(0, "member list | grep 10.79.0.11:2379").result());
+    let sidecar = lab.sidecar("--translate=v2");
+    assert_eq!(sh("curl -fsS $M0/v2/machines").ok(), "http://10.79.0.10:2379");
+    assert!(!sh("curl -fsS $M0/v2/members").ok().contains("etcd-1"));
+    sidecar.expect("member_info", 2);
 }
 
 #[tokio::test]
 async fn a_large_folder_is_read_at_one_revision_and_a_listing_leaves_subfolders_unread() {
     let lab = Lab::new();
-    let _cluster = lab.cluster_with(ClusterPlan { flags: "--max-txn-ops 5000", ..grpc_only() });
+    let cluster = lab.cluster_with(ClusterPlan { flags: "--max-txn-ops 5000", ..grpc_only() });
     let sidecar = lab.sidecar("--translate=json,v2");
     let mut client = client().await;
     let name = |number: usize| if number % 700 == 1 { format!("/f/{number:04}/in") } else { format!("/f/{number:04}") };
@@ -237,6 +201,11 @@ async fn a_large_folder_is_read_at_one_revision_and_a_listing_leaves_subfolders_
         }
     };
     tokio::join!(writing, reading);
+    // etcd counts all remaining keys for each range, so a folder must not be read in many.
+    let ranges = || cluster.metric(0, r#"grpc_server_started_total.*"Range""#);
+    let before = ranges();
+    client.get("/v2/keys/f?recursive=true").await;
+    assert_eq!(ranges() - before, 2.0, "the folder, and the key of its name");
 
     let grpc = Client::connect(&Cluster::address(0)).await.unwrap();
     for key in (0..8).map(|number| format!("/g/m/{number}")) {
@@ -270,10 +239,10 @@ fn a_request_that_names_a_user_is_served_as_that_user_or_refused() {
     let users =
         ["", "-u root:secret", "-u root:wrong", "-u nobody:secret", "-u app:secret", "-H Authorization:junk", ""];
     assert_eq!(statuses(&users.map(|user| (user, "/secret"))), "200 200 401 401 401 401 200");
-    // The first user's watch is kept, and must not answer the second.
+    // The first user's watch has more to tell, and must not tell it to the second.
     sh("etcdctl --endpoints $M0 put /secret w").ok();
     assert_eq!(
-        statuses(&[("", "/secret?wait=true&waitIndex=2"), ("-u app:secret", "/secret?wait=true&waitIndex=3")]),
+        statuses(&[("", "/secret?wait=true&waitIndex=2"), ("-u app:secret", "/secret?wait=true&waitIndex=2000001")]),
         "200 401"
     );
     // The token expires between the two.

@@ -63,7 +63,8 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         let (events, links) = (Events::new(app_status.clone()), Sides { app: app_status, member: channel.status() });
         let forwarder = Forwarder::new(dialer);
         let backend = Backend { channel, memory: Memory::new(budget, is_http2) };
-        let session = Arc::new(Session { settings, backend, forwarder, events, v2: Default::default() });
+        let (v2, websocket) = Default::default();
+        let session = Arc::new(Session { settings, backend, forwarder, events, v2, websocket });
         let shared = session.clone();
         let server = match is_http2 {
             true => async move { http2::serve(app, &shared).await }.boxed(),

@@ -18,6 +18,7 @@ use tokio::io::{AsyncWriteExt, copy, split};
 use super::app_stream::AppStream;
 use super::body::Abort;
 use super::session::Session;
+use super::websocket;
 use crate::etcd::Operation;
 use crate::protocol::{Malformed, Notice, Side};
 use crate::relay::CloseReason;
@@ -65,9 +66,16 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
     let parts = server.into_parts();
     let mut app = parts.io.into_inner();
     let unread = [&parts.read_buf[..], &app.take_unread()].concat();
+    let upgraded = session.websocket.lock().take();
+    if let Some(call) = upgraded {
+        return match Box::pin(websocket::serve(app, unread, *call, session)).await {
+            Err(abort @ (Abort::Member(_) | Abort::Reset(_))) => session.member_failure(Some(&abort)),
+            _ => CloseReason::Closed,
+        };
+    }
     match (app.malformed, session.forwarder.take_upgrade()) {
         (Some(problem), _) => CloseReason::Malformed(problem),
-        (None, Some(member)) => match tunnel(app, unread, member).await {
+        (None, Some(member)) => match Box::pin(tunnel(app, unread, member)).await {
             Ok(()) => CloseReason::Closed,
             Err(error) => CloseReason::Failed(Side::Member, Fault::Io(error)),
         },

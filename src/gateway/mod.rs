@@ -19,6 +19,7 @@ mod memory;
 mod reply;
 mod session;
 mod v2;
+mod websocket;
 
 pub use app_stream::Opening;
 pub use budget::Budget;

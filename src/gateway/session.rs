@@ -8,12 +8,14 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::{Request, Version};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::{Body as _, Frame};
+use parking_lot::Mutex;
 
 use super::body::{Abort, Body};
 use super::call::Backend;
 use super::events::Events;
 use super::forward::Forwarder;
 use super::reply::{self, Reply};
+use super::websocket::{self, Upgraded};
 use super::{grpc, json, v2};
 use crate::client::CallError;
 use crate::config::{RunSettings, Translate};
@@ -29,6 +31,8 @@ pub struct Session<'a> {
     pub forwarder: Forwarder,
     pub events: Events,
     pub v2: v2::Session,
+    /// Set once a request has been answered with a switch to a WebSocket.
+    pub websocket: Mutex<Option<Box<Upgraded>>>,
 }
 
 enum FrontEnd {
@@ -44,6 +48,12 @@ impl Session<'_> {
         let is_grpc = request.version() == Version::HTTP_2
             && headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
         let operation = Operation::of(verb, target, is_grpc);
+        if let Some((reply, upgraded)) =
+            self.json_route(operation, &request).and_then(|route| websocket::accept(&request, route.streams_requests()))
+        {
+            *self.websocket.lock() = Some(upgraded.into());
+            return Ok(reply);
+        }
         let front_end = self.front_end(operation, &request);
         let guard = self.events.start(|report| match front_end {
             Some(FrontEnd::Json(_) | FrontEnd::V2(_)) => OpenCall::translated(operation, target, report),
@@ -85,13 +95,18 @@ impl Session<'_> {
         }
     }
 
-    /// `None` for a request that is forwarded. That includes WebSockets, since they start with a GET.
+    fn json_route(&self, operation: Operation, request: &Request<Body>) -> Option<json::Route> {
+        let Operation::Json(Some(method)) = operation else { return None };
+        json::Route::of(method, request.uri().path()).filter(|_| self.settings.translate.contains(&Translate::Json))
+    }
+
+    /// `None` for a request that is forwarded.
     fn front_end(&self, operation: Operation, request: &Request<Body>) -> Option<FrontEnd> {
         let translates = |api| self.settings.translate.contains(&api);
         match operation {
             Operation::Grpc(method) if request.method() == http::Method::POST => method.map(FrontEnd::Grpc),
-            Operation::Json(Some(method)) if translates(Translate::Json) && request.method() == http::Method::POST => {
-                json::Route::of(method, request.uri().path()).map(FrontEnd::Json)
+            Operation::Json(_) if request.method() == http::Method::POST => {
+                self.json_route(operation, request).map(FrontEnd::Json)
             }
             Operation::V2 { .. } if translates(Translate::V2) => v2::Route::of(request.uri().path()).map(FrontEnd::V2),
             _ => None,

@@ -24,6 +24,10 @@ impl Route {
         Some(Self { method, signature: Signature::of(method).filter(|_| !path.starts_with("/v3alpha/"))? })
     }
 
+    pub fn streams_requests(self) -> bool {
+        self.signature.streams_requests()
+    }
+
     pub async fn answer(self, request: Request<Body>, backend: &Backend, events: CallEvents) -> Result<Reply, Abort> {
         let is_chunked = request.version() == Version::HTTP_11;
         let answered = match self.start(request, backend, events).await {

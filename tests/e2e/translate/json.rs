@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 
 use serde_json::{Value, json};
+use tokio_tungstenite::tungstenite::{self, client::IntoClientRequest};
 
 use super::grpc_only;
 use crate::lab::grpc::Client;
@@ -81,11 +82,13 @@ fn it_works_from_https_through_a_proxy_and_a_listener_with_a_broken_gateway() {
 fn other_paths_and_a_websocket_reach_the_member_on_the_same_connection() {
     let lab = Lab::new();
     let cluster = lab.cluster(1);
-    let sidecar = lab.sidecar("--translate=json");
+    let sidecar = lab.sidecar("--translate=v2");
     let mut socket = connect(&Cluster::address(0));
     for _ in 0..2 {
         assert!(keep_alive_call(&socket).unwrap().contains("etcdserver"));
-        socket.write_all(b"POST /v3/kv/put HTTP/1.1\r\nContent-Length: 14\r\n\r\n{\"key\":\"YQ==\"}").unwrap();
+        socket
+            .write_all(b"POST /v3/kv/put HTTP/1.1\r\nHost: etcd\r\nContent-Length: 14\r\n\r\n{\"key\":\"YQ==\"}")
+            .unwrap();
         let mut reply = Vec::new();
         let mut reader = BufReader::new(&socket);
         while !reply.ends_with(b"}}") {
@@ -107,8 +110,52 @@ fn other_paths_and_a_websocket_reach_the_member_on_the_same_connection() {
     sidecar.expect("connections_total protocol=http1", 1);
     sidecar.expect("requests_total api=json method=Put code=200", 2);
 
+    drop(sidecar);
+    let _sidecar = lab.sidecar("--translate=json");
     assert!(sh("curl -fsS -X PUT $M0/v2/keys/a -d value=own").ok().contains("own"));
     assert!(sh("curl -sS $M0/v3/kv/range").ok().contains("Method Not Allowed"));
+}
+
+#[test]
+fn a_websocket_acts_as_the_cn_or_as_its_token() {
+    let lab = Lab::new();
+    let cluster = lab.cluster_with(grpc_only());
+    cluster.enable_auth();
+    let sidecar = lab.sidecar("--translate=json");
+    let open = |path: &str, header: Option<(&'static str, String)>, request: Value| {
+        let mut upgrade = format!("ws://10.79.0.10:2379/v3/{path}").into_client_request().unwrap();
+        upgrade
+            .headers_mut()
+            .extend(header.map(|(name, value)| (name.parse::<http::HeaderName>().unwrap(), value.parse().unwrap())));
+        let (mut socket, _) = tungstenite::client(upgrade, connect(&Cluster::address(0))).unwrap();
+        socket.send(request.to_string().into()).unwrap();
+        socket
+    };
+    let next = |socket: &mut tungstenite::WebSocket<_>| {
+        serde_json::from_str::<Value>(socket.read().unwrap().to_text().unwrap()).unwrap()
+    };
+    let create = |key| json!({"create_request": {"key": base64(key)}});
+
+    let mut watch = open("watch", None, create("/app/a"));
+    assert_eq!(next(&mut watch)["result"]["created"], true);
+    watch.send(create("/other").to_string().into()).unwrap();
+    assert_eq!(next(&mut watch)["result"]["canceled"], true);
+    sh("head -c 900000 /dev/zero | etcdctl --endpoints $M0 put /app/a").ok();
+    let value = json!(base64(vec![0; 900_000]));
+    assert!(next(&mut watch)["result"]["events"][0]["kv"]["value"] == value);
+    assert!(next(&mut open("kv/range", None, json!({"key": base64("/app/a")})))["kvs"][0]["value"] == value);
+    drop(watch);
+    sidecar.expect("watches_active", 0);
+
+    let login = next(&mut open("auth/authenticate", None, json!({"name": "root", "password": "secret"})));
+    let token = login["token"].as_str().unwrap();
+    for header in [
+        ("sec-websocket-protocol", format!("Bearer, {token}")),
+        ("cookie", format!("a=b; token={token}")),
+        ("authorization", token.into()),
+    ] {
+        assert_eq!(next(&mut open("watch", Some(header), create("/other")))["result"]["canceled"], Value::Null);
+    }
 }
 
 #[tokio::test]
@@ -261,14 +308,9 @@ async fn a_member_that_is_gone_or_refuses_the_identity_is_a_reset() {
     cluster.restart(0);
     let (mut stopped, mut waiting) = (client().await.send("POST", "/v3/watch", &watch).await.unwrap(), client().await);
     stopped.next().await.unwrap();
-    let stopping = async {
-        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
-        cluster.members[0].signal(nix::sys::signal::Signal::SIGTERM);
-    };
-    // Unless etcd itself has something to say.
-    if let (Ok(reply), ()) = tokio::join!(waiting.send("GET", "/v2/keys/a?wait=true", ""), stopping) {
-        assert!(!reply.whole().await.1.to_string().contains("not gRPC"));
-    }
+    let mut wait = waiting.send("GET", "/v2/keys/a?wait=true", "").await.unwrap();
+    cluster.members[0].signal(nix::sys::signal::Signal::SIGTERM);
+    assert_eq!(wait.next().await.ok().flatten(), None);
     assert!(stopped.next().await.ok().is_none_or(|last| last.unwrap()["error"]["grpc_code"] != 13));
 
     cluster.restart(0);

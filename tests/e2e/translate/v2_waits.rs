@@ -102,8 +102,8 @@ async fn every_index_that_is_handed_out_can_be_waited_from() {
         assert_eq!([wait(from).await, wait(index).await], [(index, json!(key)), (index, json!(key))]);
     }
     sh("etcdctl --endpoints $M0 compact --physical 5").ok();
-    assert_eq!(wait(4 * M + 1).await, (5 * M, json!(401)));
     assert_eq!(wait(5 * M).await, (5 * M, json!("/d/c")));
+    assert_eq!(wait(4 * M + 1).await, (5 * M, json!(401)));
     sh("etcdctl --endpoints $M0 del /d/c").ok();
     assert_eq!(wait(5 * M + 1).await, (6 * M, json!("/d/c")));
     assert_eq!(wait(5 * M + 900_001).await, (6 * M, json!(401)));

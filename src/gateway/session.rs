@@ -108,7 +108,9 @@ impl Session<'_> {
             Operation::Json(_) if request.method() == http::Method::POST => {
                 self.json_route(operation, request).map(FrontEnd::Json)
             }
-            Operation::V2 { .. } if translates(Translate::V2) => v2::Route::of(request.uri().path()).map(FrontEnd::V2),
+            Operation::V2 { verb, .. } if translates(Translate::V2) && verb != "OPTIONS" => {
+                v2::Route::of(request.uri().path()).map(FrontEnd::V2)
+            }
             _ => None,
         }
     }

@@ -36,5 +36,13 @@ pub fn timeout(value: &[u8]) -> Option<Duration> {
         b'n' => Duration::from_nanos(1),
         _ => return None,
     };
-    unit.checked_mul(decimal(digits)?.try_into().ok()?)
+    let nanoseconds = unit.as_nanos().checked_mul(decimal(digits)?.into())?;
+    Some(Duration::from_nanos(nanoseconds.try_into().unwrap_or(u64::MAX)))
+}
+
+/// The reverse, in the finest unit that fits gRPC's eight digits.
+pub fn timeout_value(timeout: Duration) -> String {
+    let units = [(timeout.as_micros(), 'u'), (timeout.as_millis(), 'm'), (timeout.as_secs().into(), 'S')];
+    let (count, unit) = units.into_iter().find(|(count, _)| *count < 100_000_000).unwrap_or((99_999_999, 'S'));
+    format!("{count}{unit}")
 }

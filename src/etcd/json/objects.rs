@@ -15,6 +15,9 @@ const ITEM_COST: usize = 250;
 pub struct Objects {
     buffer: BytesMut,
     scan: Scan,
+    has_had_one: bool,
+    /// Something that is no object has followed one. etcd's gateway ignores the rest of such a body.
+    is_over: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -35,7 +38,9 @@ struct Scan {
 
 impl Objects {
     pub fn push(&mut self, bytes: &[u8]) {
-        self.buffer.extend_from_slice(bytes);
+        if !self.is_over {
+            self.buffer.extend_from_slice(bytes);
+        }
     }
 
     pub fn buffered(&self) -> usize {
@@ -44,11 +49,14 @@ impl Objects {
 
     /// `None` until the next one is whole.
     pub fn next(&mut self) -> Result<Option<Object>, BadRequest> {
-        let Self { buffer, scan } = self;
+        let Self { buffer, scan, has_had_one, is_over } = self;
         if scan.position == 0 {
             buffer.advance(buffer.len() - buffer.trim_ascii_start().len());
             if buffer.first().is_some_and(|first| *first != b'{') {
-                return Err(BadRequest::Malformed("the request is not a JSON object".to_owned()));
+                if !*has_had_one {
+                    return Err(BadRequest::Malformed("the request is not a JSON object".to_owned()));
+                }
+                (*buffer, *is_over) = (BytesMut::new(), true);
             }
         }
         let is_whole = scan.follow(&buffer[..buffer.len().min(MAX_REQUEST)])?;
@@ -58,6 +66,7 @@ impl Objects {
         if !is_whole {
             return Ok(None);
         }
+        *has_had_one = true;
         let Scan { position, items, .. } = std::mem::take(scan);
         // An idle stream must not keep the memory of its largest request.
         let json = if position == buffer.len() { std::mem::take(buffer) } else { buffer.split_to(position) };
@@ -121,7 +130,7 @@ mod tests {
     #[test]
     fn objects_are_found_however_the_body_is_split() {
         let objects = [r#"{"a":"}\"\\","b":[{},"["]}"#, "{}", "{ \"\":{} }"];
-        let body = format!("\r\n{} {}{}\n", objects[0], objects[1], objects[2]);
+        let body = format!("\r\n{} {}{}\n,{{}}", objects[0], objects[1], objects[2]);
         for piece in 1..=body.len() {
             assert_eq!(split(body.as_bytes(), piece).unwrap(), objects);
         }
@@ -134,7 +143,6 @@ mod tests {
             (format!("{{{}", ",".repeat(MAX_ITEMS)), "200000 fields"),
             (format!("{{\"{}\"}}", "a".repeat(MAX_REQUEST)), "32 MiB"),
             ("[]".to_owned(), "not a JSON object"),
-            ("{}}".to_owned(), "not a JSON object"),
             ("{\"a}".to_owned(), "ends inside"),
         ] {
             let problem = split(body.as_bytes(), 1 << 20).unwrap_err().to_string();

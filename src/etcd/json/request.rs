@@ -1,9 +1,11 @@
 //! From JSON to a request.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use prost::Message;
 use prost_reflect::{DynamicMessage, Kind, MessageDescriptor};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::MAX_REQUEST;
 
@@ -25,7 +27,8 @@ impl BadRequest {
 }
 
 pub fn encode(descriptor: MessageDescriptor, object: &[u8]) -> Result<Vec<u8>, BadRequest> {
-    let mut parser = serde_json::Deserializer::from_slice(object);
+    let object = String::from_utf8_lossy(object);
+    let mut parser = serde_json::Deserializer::from_str(&object);
     parser.disable_recursion_limit();
     let mut value = tracked(|track| Value::deserialize(serde_path_to_error::Deserializer::new(&mut parser, track)))?;
     tidy(&Kind::Message(descriptor.clone()), &mut value);
@@ -47,18 +50,61 @@ fn tracked<T>(parse: impl FnOnce(&mut serde_path_to_error::Track) -> serde_json:
     })
 }
 
-/// Takes out what the gateway ignores: unknown fields, and line breaks in base64. The parser could skip the
-/// fields itself, but would then also take a misspelt enum value for the default.
+/// Rewrites what the gateway of some etcd release takes, and a strict parser does not.
 fn tidy(kind: &Kind, value: &mut Value) {
-    match (kind, value) {
+    match (kind, &mut *value) {
+        (Kind::Message(message), Value::Object(fields)) => tidy_fields(message, fields),
+        (Kind::Bytes, Value::Array(items)) => {
+            let bytes: Option<Vec<u8>> = items.iter().map(|item| item.as_u64()?.try_into().ok()).collect();
+            bytes.into_iter().for_each(|bytes| *value = STANDARD.encode(bytes).into());
+        }
         (_, Value::Array(items)) => items.iter_mut().for_each(|item| tidy(kind, item)),
-        (Kind::Message(message), Value::Object(fields)) => fields.retain(|name, value| {
-            let field = message.get_field_by_name(name).or_else(|| message.get_field_by_json_name(name));
-            field.inspect(|field| tidy(&field.kind(), value)).is_some()
-        }),
-        (Kind::Bytes, Value::String(text)) if memchr::memchr(b'\n', text.as_bytes()).is_some() => {
+        (Kind::Bytes, Value::String(text)) if memchr::memchr2(b'\r', b'\n', text.as_bytes()).is_some() => {
             text.retain(|symbol| !matches!(symbol, '\r' | '\n'));
         }
+        // The text may be any JSON for a number, such as `1e3`.
+        (Kind::Int64 | Kind::Uint64, Value::String(text)) => {
+            if let Ok(number @ (Value::Number(_) | Value::Null)) = serde_json::from_str(text) {
+                *value = number;
+            }
+        }
         _ => {}
+    }
+}
+
+fn tidy_fields(message: &MessageDescriptor, fields: &mut Map<String, Value>) {
+    // Of a field's two spellings, the one in camel case wins.
+    for field in message.fields().filter(|field| field.name() != field.json_name()) {
+        if fields.contains_key(field.json_name()) {
+            fields.remove(field.name());
+        }
+    }
+    fields.retain(|name, value| {
+        let Some(field) = message.get_field_by_name(name).or_else(|| message.get_field_by_json_name(name)) else {
+            return false;
+        };
+        let kind = field.kind();
+        tidy(&kind, value);
+        kind.as_enum().zip(value.as_str()).is_none_or(|(names, name)| names.get_value_by_name(name).is_some())
+    });
+    if message.name() == "Compare" {
+        keep_targets_operand(message, fields);
+    }
+}
+
+/// Some clients send every operand of a comparison. Only the one that `target` names means anything.
+fn keep_targets_operand(compare: &MessageDescriptor, fields: &mut Map<String, Value>) {
+    let targets = compare.get_field_by_name("target").map(|field| field.kind());
+    let target = match fields.get("target") {
+        Some(Value::String(name)) => {
+            targets.and_then(|targets| Some(targets.as_enum()?.get_value_by_name(name)?.number().into()))
+        }
+        number => number.and_then(Value::as_i64),
+    };
+    // The operands are in the order of the targets.
+    for (position, operand) in compare.oneofs().flat_map(|oneof| oneof.fields().collect::<Vec<_>>()).enumerate() {
+        if position as i64 != target.unwrap_or(0) {
+            fields.retain(|name, _| name != operand.name() && name != operand.json_name());
+        }
     }
 }

@@ -1,8 +1,9 @@
 //! One JSON call, from its request to its reply's head.
 
 use http::{Request, Version};
+use tokio::time::Instant;
 
-use super::metadata::{deadline, metadata};
+use super::metadata::{metadata, timeout};
 use super::replies::JsonReplies;
 use super::requests::JsonRequests;
 use super::status::Error;
@@ -52,8 +53,9 @@ impl Route {
             }
             false => (Some(requests.only().await?), (None, None)),
         };
-        let deadline = deadline(&head.headers)?;
-        let metadata = metadata(&head.headers, backend.channel.server.trusted.identity.user().is_some());
+        let timeout = timeout(&head.headers)?;
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let metadata = metadata(&head.headers, timeout, backend.channel.server.trusted.identity.user().is_some());
         let started = backend.start(Call { method, metadata, first, rest }).await?;
         Ok(JsonReplies::new(signature, started, deadline, renewals, backend.memory.clone(), events))
     }

@@ -329,7 +329,7 @@ async fn a_bad_request_names_its_field_and_the_connection_goes_on() {
     for (path, body, words) in [
         ("kv/put", r#"{"key":"YQ==","value":"hello world"}"#, "field value: invalid base64"),
         ("kv/txn", r#"{"success":[{},{"request_put":{"lease":"x"}}]}"#, "field success[1].request_put.lease"),
-        ("kv/range", r#"{"sort_order":"UP"}"#, "field sort_order"),
+        ("kv/range", r#"{"sort_order":true}"#, "field sort_order"),
         ("kv/range", r#"{"key":YQ}"#, "field key: expected value at line 1 column 8"),
         ("watch", r#"{"create_request":{"key":"!"}}"#, "field create_request.key"),
     ] {
@@ -340,6 +340,32 @@ async fn a_bad_request_names_its_field_and_the_connection_goes_on() {
     assert_eq!(client.post("maintenance/status", "").await.0, 200);
     client.headers.insert("grpc-timeout", "soon".parse().unwrap());
     assert!(client.post("maintenance/status", "").await.1.to_string().contains("Grpc-Timeout"));
+}
+
+#[tokio::test]
+async fn a_body_that_the_gateway_of_any_release_takes_is_taken() {
+    let lab = Lab::new();
+    let cluster = lab.cluster_with(grpc_only());
+    cluster.admin(0, "put a b").ok();
+    let _sidecar = lab.sidecar("--translate=json");
+    let mut client = client().await;
+    client.headers.insert("grpc-timeout", "5000000000000n".parse().unwrap());
+    for body in [
+        r#"{"key":[97]}"#,
+        r#"{"key":"YQ==\r","limit":" 1e1","revision":"null","sort_order":"ascend"}"#,
+        r#"{"key":"YA==","rangeEnd":"Yg==","range_end":"YQ=="}"#,
+    ] {
+        assert_eq!(client.post("kv/range", body).await.1["count"], "1", "{body}");
+    }
+    for (target, succeeds) in [(json!("VALUE"), json!(true)), (json!(3), json!(true)), (json!("VERSION"), Value::Null)]
+    {
+        let compare = json!({"key": "YQ==", "target": target, "version": 0, "value": "Yg==", "modRevision": 0});
+        let (status, reply) = client.post("kv/txn", json!({"compare": [compare]})).await;
+        assert_eq!((status, &reply["succeeded"]), (200, &succeeds));
+    }
+    assert!(client.post("lease/keepalive", "{\"ID\":1},\0").await.1["result"].is_object());
+    write("body", b"{\"key\":\"YQ==\",\"note\":\"\xff\"}");
+    assert!(sh("curl -fsS $M0/v3/kv/range --data-binary @body").ok().contains("kvs"));
 }
 
 #[test]

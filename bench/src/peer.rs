@@ -78,6 +78,7 @@ impl Kind {
         match (workload, self.class()) {
             (Workload::StandIn, class) => class == Class::StandIn,
             (_, Class::StandIn) => false,
+            _ if workload.presses_gateway() => self.is_l7_sidecar(),
             (Workload::BesideBulk | Workload::SlowReaders, _) => self.is_l7_sidecar() || self == Self::HaproxyTcp,
             (Workload::Idle1k | Workload::Idle10k, class) => !matches!(class, Class::Floor | Class::NoProxy),
             (Workload::Translated, _) => self.is_l7_sidecar() || self == Self::Direct,

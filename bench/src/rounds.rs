@@ -17,7 +17,6 @@ use crate::workload::Workload;
 
 /// Enough to show that many connections work.
 const CHECK_CONNECTIONS: u64 = 50;
-const SLOW_READERS: u64 = 200;
 /// Room in a proxy's connection limit for the timed workloads, and for connections that are closing.
 const SPARE_CONNECTIONS: u64 = 128;
 
@@ -100,6 +99,16 @@ impl Bench<'_> {
                 Workload::Idle1k | Workload::Idle10k => {
                     alone(&|app| app.measure_idle(connections, self.options.time() / 2))
                 }
+                Workload::LargeReads | Workload::ManyLargeReads => {
+                    let mib = if workload == Workload::LargeReads && !self.options.check { 15 } else { 4 };
+                    alone(&|app| app.measure_large_reads(connections, mib, brief(Duration::from_secs(3))))
+                }
+                Workload::StalledWatchers | Workload::ManyStalledWatchers => {
+                    alone(&|app| app.measure_stalled_watchers(connections, brief(Duration::from_secs(5))))
+                }
+                Workload::IdleJson => alone(&|app| app.measure_idle_watchers(connections, self.options.time() / 2)),
+                Workload::BesideConnects => alone(&|app| app.measure_beside_connects(connections)),
+                Workload::BesideWatchers => alone(&|app| app.measure_beside_watchers(connections)),
                 _ => self.measure_calls(row, &order, &proxies),
             }
             eprintln!("{}", if order.iter().all(|number| row[*number].is_running()) { "" } else { " failed" });
@@ -113,7 +122,7 @@ impl Bench<'_> {
             programs: &self.lab.programs,
             templates: &self.options.repository.join("bench/peers"),
             wire,
-            translates: cell.workload == Workload::Translated,
+            translates: cell.workload.translates(),
             is_under_pressure: matches!(cell.workload, Workload::BesideBulk | Workload::SlowReaders),
             connections: self.connections(cell.workload) + SPARE_CONNECTIONS,
         };
@@ -180,9 +189,7 @@ impl Bench<'_> {
 
     /// For the workloads that open many.
     fn connections(&self, workload: Workload) -> u64 {
-        let wanted =
-            if workload == Workload::SlowReaders { SLOW_READERS } else { workload.idle_connections().unwrap_or(0) };
-        wanted.min(if self.options.check { CHECK_CONNECTIONS } else { self.host.max_connections() })
+        workload.connections().min(if self.options.check { CHECK_CONNECTIONS } else { self.host.max_connections() })
     }
 }
 

@@ -13,7 +13,7 @@ const HAPROXY: Rivals = Rivals::One(Kind::HaproxyTcp);
 const KTLS: Subject = Subject::Emulated(Kind::SidecarKtls);
 const KTLS_L4: Subject = Subject::Emulated(Kind::SidecarL4Ktls);
 
-const TARGETS: [Target; 21] = [
+const TARGETS: [Target; 28] = [
     Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(1.20, FLOOR)),
@@ -37,6 +37,13 @@ const TARGETS: [Target; 21] = [
     Target::new("peak RSS over serial, busy and bulk", Bulk, PeakRssMib, Within(10.0, "MiB")),
     Target::new("per idle connection: idle-1k", Idle1k, KibPerConnection, Within(14.0, "KiB")),
     Target::new("per idle connection: idle-10k", Idle10k, KibPerConnection, Flat(1.10, Idle1k)),
+    Target::new("peak RSS: large-reads", LargeReads, PeakRssMib, Within(40.0, "MiB")),
+    Target::new("peak RSS: many-large-reads", ManyLargeReads, PeakRssMib, Within(40.0, "MiB")),
+    Target::new("peak RSS: stalled-watchers", StalledWatchers, PeakRssMib, Within(40.0, "MiB")),
+    Target::new("peak RSS: many-stalled-watchers", ManyStalledWatchers, PeakRssMib, Within(40.0, "MiB")),
+    Target::new("per idle watcher: idle-json", IdleJson, KibPerConnection, Within(25.0, "KiB")),
+    Target::new("worst wait: beside-connects", BesideConnects, WorstWaitMs, Within(100.0, "ms")),
+    Target::new("worst wait: beside-watchers", BesideWatchers, WorstWaitMs, Within(100.0, "ms")),
 ];
 
 #[derive(Serialize)]

@@ -30,6 +30,13 @@ pub enum Workload {
     #[value(name = "idle-10k")]
     #[serde(rename = "idle-10k")]
     Idle10k,
+    LargeReads,
+    ManyLargeReads,
+    StalledWatchers,
+    ManyStalledWatchers,
+    IdleJson,
+    BesideConnects,
+    BesideWatchers,
 }
 
 /// What the app sends.
@@ -64,23 +71,54 @@ impl Workload {
             Self::BesideBulk => "serial beside 16 streams of 1 MiB Ranges, on 5% of a core",
             Self::SlowReaders => "200 connections that each read 5 MiB at 40 KiB/s, and leave",
             Self::Idle1k | Self::Idle10k => "idle connections with one watch each",
+            Self::LargeReads => "16 translated Ranges of 15 MiB at once, whose readers start late",
+            Self::ManyLargeReads => "160 translated Ranges of 4 MiB at once, whose readers start late",
+            Self::StalledWatchers | Self::ManyStalledWatchers => "translated watchers that leave 2 MB of events unread",
+            Self::IdleJson => "idle translated watchers",
+            Self::BesideConnects => "an open connection beside 1,000 new ones",
+            Self::BesideWatchers => "an open connection beside a burst of 150 events to 500 translated watchers",
         }
     }
 
     pub fn wire(self) -> Wire {
         match self {
-            Self::Json | Self::Translated => Wire::Json,
+            _ if self == Self::Json || self.translates() => Wire::Json,
             Self::OwnTls => Wire::OwnTls,
             Self::HttpsSerial | Self::HttpsBusy => Wire::Https,
             _ => Wire::Grpc,
         }
     }
 
-    pub fn idle_connections(self) -> Option<u64> {
+    pub fn translates(self) -> bool {
+        self == Self::Translated || self.presses_gateway()
+    }
+
+    /// Only the sidecar takes part in these.
+    pub fn presses_gateway(self) -> bool {
+        use Workload::*;
+        matches!(
+            self,
+            LargeReads
+                | ManyLargeReads
+                | StalledWatchers
+                | ManyStalledWatchers
+                | IdleJson
+                | BesideConnects
+                | BesideWatchers
+        )
+    }
+
+    /// For the workloads that open many.
+    pub fn connections(self) -> u64 {
         match self {
-            Self::Idle1k => Some(1_000),
-            Self::Idle10k => Some(10_000),
-            _ => None,
+            Self::LargeReads => 16,
+            Self::ManyLargeReads => 160,
+            Self::SlowReaders | Self::StalledWatchers => 200,
+            Self::BesideWatchers => 500,
+            Self::Idle1k | Self::IdleJson | Self::BesideConnects => 1_000,
+            Self::ManyStalledWatchers => 2_000,
+            Self::Idle10k => 10_000,
+            _ => 0,
         }
     }
 
@@ -88,7 +126,8 @@ impl Workload {
     pub fn max_rounds(self, idle_rounds: Option<u32>) -> u32 {
         match self {
             Self::Idle1k | Self::SlowReaders => idle_rounds.unwrap_or(3),
-            Self::Idle10k => idle_rounds.unwrap_or(1),
+            Self::Idle10k | Self::ManyLargeReads | Self::ManyStalledWatchers => idle_rounds.unwrap_or(1),
+            _ if self.presses_gateway() => idle_rounds.unwrap_or(3),
             _ => u32::MAX,
         }
     }

@@ -45,9 +45,7 @@ impl Caller {
                 }
                 Ok(vec![Self::Watchers(writer, put, watches)])
             }
-            Workload::BesideBulk | Workload::SlowReaders | Workload::Idle1k | Workload::Idle10k => {
-                unreachable!("{workload} is not taken in turns")
-            }
+            _ => unreachable!("{workload} is not taken in turns"),
         }
     }
 

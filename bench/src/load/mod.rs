@@ -2,6 +2,7 @@
 
 mod callers;
 mod dial;
+mod gateway;
 mod grpc;
 mod json;
 mod messages;

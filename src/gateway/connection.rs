@@ -20,7 +20,7 @@ use crate::config::RunSettings;
 use crate::etcd::{ClientUrls, Operation};
 use crate::net::{Turns, Work};
 use crate::protocol::{ListId, Side, Sides};
-use crate::relay::{Backlog, CloseReason, DataPath, EventSink, Link, LinkStatus, Progress};
+use crate::relay::{CloseReason, DataPath, EventSink, Link, LinkStatus, Progress};
 use crate::telemetry::Path;
 use crate::tls::Fault;
 
@@ -28,8 +28,8 @@ use crate::tls::Fault;
 const MAX_ROUNDS: usize = 4;
 /// How much is read from the member in one poll. It is also about what an app that stops reading leaves behind here.
 const QUOTA: usize = 64 * 1024;
-/// The same, while many apps have stopped reading.
-const SMALL_QUOTA: usize = 16 * 1024;
+/// The same for watches, of which there may be thousands.
+const EVENTS_QUOTA: usize = 16 * 1024;
 
 /// Dropping it closes the member's connection, which cancels every call.
 pub struct Gateway<'a, S> {
@@ -117,10 +117,11 @@ impl<'a, S: EventSink> Gateway<'a, S> {
 
     /// Reads from the member only as fast as the app takes it. Events and large replies also wait for their turn.
     fn poll_in_turn(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
-        let needs_turn = self.unasked > QUOTA || self.session.events.has_only(Operation::waits_for_events);
+        let only_events = self.session.events.has_only(Operation::waits_for_events);
+        let needs_turn = only_events || self.unasked > QUOTA;
         let turn = (needs_turn || self.turns.is_waiting()).then(|| self.turns.poll_next(cx));
         let has_turn = || !needs_turn || matches!(turn, Some(Poll::Ready(_)));
-        let quota = if Backlog::is_over_limit() { SMALL_QUOTA } else { QUOTA };
+        let quota = if only_events { EVENTS_QUOTA } else { QUOTA };
         let served = self.poll_connections(cx, if has_turn() && !self.is_stalled() { quota } else { 0 });
         if has_turn() && self.links.member.wants_quota() && !self.is_stalled() {
             cx.waker().wake_by_ref();

@@ -2,10 +2,12 @@
 
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::SockRef;
 use tokio::io::{AsyncRead, Interest, ReadBuf};
 use tokio::net::TcpStream;
@@ -299,6 +301,15 @@ impl Link {
                 _ => return Poll::Ready(Ok(())),
             }
         }
+    }
+
+    /// Waits until the socket counts as writable, which is when at least half of its room for unsent bytes is free.
+    pub(super) fn poll_room(&self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        let check = || match poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO)? {
+            0 => Err(io::ErrorKind::WouldBlock.into()),
+            _ => Ok(()),
+        };
+        poll_io(&self.socket, cx, Interest::WRITABLE, check).map_err(Fault::Io)
     }
 
     /// Tells the peer that nothing more will be sent.

@@ -21,11 +21,16 @@ use crate::protocol::Side;
 use crate::tls::{Fault, KeyState};
 
 const READ_AHEAD: usize = 4096;
+/// Once this much has been written to an app, a flush also waits for room in its socket. The next reply then fits in
+/// there, and is not left here if the app has stopped reading.
+const ROOM_CHECK: usize = 16 * 1024;
 
 pub struct LinkStream<L: BorrowMut<Link> = Link> {
     link: L,
     peer: Side,
     unread: Bytes,
+    /// Bytes written since the last check for room.
+    unchecked: usize,
     liveness: Liveness,
     status: Arc<LinkStatus>,
 }
@@ -70,7 +75,7 @@ impl LinkStream {
 impl<L: BorrowMut<Link>> LinkStream<L> {
     pub fn to(peer: Side, link: L) -> (Self, Arc<LinkStatus>) {
         let status = Arc::<LinkStatus>::default();
-        (Self { link, peer, unread: Bytes::new(), liveness: Liveness::default(), status: status.clone() }, status)
+        (Self { link, peer, unread: Bytes::new(), unchecked: 0, liveness: Liveness::default(), status: status.clone() }, status)
     }
 
     /// Reads ahead a little, so that the stream's end shows in its status while nobody else reads.
@@ -226,11 +231,16 @@ impl<L: BorrowMut<Link> + Unpin> AsyncWrite for LinkStream<L> {
         let is_near_limit = link.key_state() != KeyState::Fresh;
         self.status.key_is_near_limit.store(is_near_limit, Relaxed);
         self.status.traffic.lock().written += data.len();
+        self.unchecked += data.len();
         Poll::Ready(self.after_write(written).map(|()| data.len()))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let flushed = ready!(self.link.borrow_mut().poll_flush(cx));
+        let mut flushed = ready!(self.link.borrow_mut().poll_flush(cx));
+        if self.peer == Side::App && self.unchecked >= ROOM_CHECK && flushed.is_ok() {
+            flushed = ready!(self.link().poll_room(cx));
+            self.unchecked = 0;
+        }
         self.status.is_writing.store(false, Relaxed);
         Poll::Ready(self.after_write(flushed))
     }

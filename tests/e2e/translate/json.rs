@@ -213,7 +213,7 @@ async fn watches_and_renewals_work_through_etcds_grpc_proxy() {
     lab.ca.issue("front", Leaf::server(&["10.79.0.200"]));
     lab.ca.issue("back", Leaf::client(""));
     let _proxy = lab.outside(|| {
-        spawn("etcd grpc-proxy start --endpoints https://10.79.0.10:2379 --listen-addr 10.79.0.200:2379 --data-dir proxy \
+        spawn("etcd grpc-proxy start --endpoints https://10.79.0.10:2379 --listen-addr 10.79.0.200:2379 --advertise-client-url 10.79.0.200:2379 --data-dir proxy \
                --cacert ca.crt --cert back.crt --key back.key --trusted-ca-file ca.crt --cert-file front.crt --key-file front.key")
     });
     let _sidecar = lab.sidecar("--translate=json");

@@ -15,6 +15,7 @@ mod proxy;
 
 mod gateway;
 
+
 mod routing;
 
 mod membership;
@@ -37,6 +38,7 @@ mod etcd;
 
 mod config;
 mod state;
+mod yaml;
 
 mod net;
 

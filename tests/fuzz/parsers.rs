@@ -19,7 +19,7 @@ mod odd_sni;
 mod post_handshake;
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;
-#[path = "../../src/kubernetes/inject/yaml/mod.rs"]
+#[path = "../../src/yaml/mod.rs"]
 mod yaml;
 
 use etcd::json::{Objects, Signature};

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::settings::{InjectSettings, SidecarSettings};
 use super::workload::{self, DefaultType, WorkloadError};
-use super::yaml;
+use crate::yaml;
 
 const MAX_FILE: u64 = 32 * 1024 * 1024;
 

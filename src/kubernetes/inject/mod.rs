@@ -13,7 +13,6 @@ mod proxies;
 mod resources;
 mod settings;
 mod workload;
-mod yaml;
 
 pub use annotations::secret_name;
 pub use containers::{INIT, SIDECAR};

@@ -8,6 +8,7 @@
 //! saphyr-parser and yaml-rust2 refuse what kubectl takes: `[cat, -]`, `"a"# comment`, and tabs that indent inside `{}`.
 
 mod document;
+pub mod located;
 mod read;
 mod scalar;
 #[cfg(test)]

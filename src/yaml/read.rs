@@ -133,16 +133,21 @@ impl Builder<'_, '_> {
     }
 
     fn next(&mut self) -> Result<EventData, Problem> {
-        let parsed = catch_parser_panic(|| self.parser.parse())
-            .ok_or(Problem::Rule("not valid YAML: check the tags that start with `!`"))?;
-        let event = parsed.map_err(|error| {
-            self.line = error.problem_mark().map_or(self.line, |mark| mark.line as usize);
-            let words = format!("{} {}", error.problem(), error.context().unwrap_or_default());
-            Problem::Syntax(words.trim_end().to_owned())
-        })?;
-        self.line = event.start_mark.line as usize;
-        Ok(event.data)
+        next_event(&mut self.parser, &mut self.line)
     }
+}
+
+/// Sets `line`, from 0, to where the event or the problem is.
+pub(super) fn next_event(parser: &mut Parser<&[u8]>, line: &mut usize) -> Result<EventData, Problem> {
+    let parsed = catch_parser_panic(|| parser.parse())
+        .ok_or(Problem::Rule("not valid YAML: check the tags that start with `!`"))?;
+    let event = parsed.map_err(|error| {
+        *line = error.problem_mark().map_or(*line, |mark| mark.line as usize);
+        let words = format!("{} {}", error.problem(), error.context().unwrap_or_default());
+        Problem::Syntax(words.trim_end().to_owned())
+    })?;
+    *line = event.start_mark.line as usize;
+    Ok(event.data)
 }
 
 /// libyaml-safer panics on a tag that a comma follows, as in `[!!str, a]`. The hook keeps that error to one line.

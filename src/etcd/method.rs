@@ -2,7 +2,7 @@
 
 macro_rules! methods {
     ($($service:literal { $($method:ident = $($gateway:literal)|+,)* })*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Method { $($($method,)*)* }
 
         impl Method {
@@ -14,6 +14,12 @@ macro_rules! methods {
 
             pub fn grpc_path(self) -> &'static str {
                 match self { $($(Self::$method => concat!("/", $service, "/", stringify!($method)),)*)* }
+            }
+
+            /// Without its package.
+            pub fn service(self) -> &'static str {
+                let full = match self { $($(Self::$method => $service,)*)* };
+                full.split_once('.').map_or(full, |(_, service)| service)
             }
 
             /// What follows `/v3/`.
@@ -106,6 +112,15 @@ impl Method {
     pub fn is_long_lived(self) -> bool {
         use Method::*;
         matches!(self, Watch | LeaseKeepAlive | Snapshot | Observe | Lock | Campaign)
+    }
+
+    pub fn streams_requests(self) -> bool {
+        matches!(self, Self::Watch | Self::LeaseKeepAlive)
+    }
+
+    /// Whether it reads or changes the keys that it names.
+    pub fn has_keys(self) -> bool {
+        matches!(self.service(), "KV" | "Watch" | "Lock" | "Election") && self != Self::Compact
     }
 
     pub fn lists_members(self) -> bool {

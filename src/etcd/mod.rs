@@ -1,5 +1,6 @@
 //! All that is known about etcd's API: its methods, messages, member lists and errors.
 
+pub mod access;
 pub mod errors;
 mod fields;
 pub mod json;
@@ -7,6 +8,7 @@ mod member;
 mod member_list;
 pub mod messages;
 mod method;
+pub mod needs;
 mod operation;
 mod reply_start;
 mod request_start;
@@ -16,6 +18,6 @@ pub use member::{ClusterId, Member, MemberId};
 pub use member_list::{ClientUrls, ListFormat, MemberList};
 pub use method::Method;
 pub use operation::{Api, Operation, v2_key};
-pub use reply_start::{Content, ReplyStart};
+pub use reply_start::{Content, ReplyStart, WatchStart};
 pub use request_start::{Key, RequestStart, Scope};
 pub use responder::Responder;

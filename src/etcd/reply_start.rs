@@ -1,7 +1,10 @@
 //! What the first bytes of a reply say.
 
+use prost::Message;
+
 use super::errors::EtcdError;
 use super::fields::{Json, Proto, Value};
+use super::messages::ResponseHeader;
 use super::{Method, Responder};
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -23,6 +26,25 @@ pub enum Content {
     Lease { id: i64, ttl: i64 },
     /// The gateway's form of a status. `None` is an error that is not etcd's own.
     Error(Option<EtcdError>),
+}
+
+/// The fields of a watch's reply that come before its reason and its events.
+pub struct WatchStart {
+    pub header: ResponseHeader,
+    pub id: i64,
+    pub created: bool,
+    pub canceled: bool,
+}
+
+impl WatchStart {
+    /// They are within this many bytes.
+    pub const SIZE: usize = 72;
+
+    pub fn of(start: &[u8]) -> Self {
+        let message = Proto(start);
+        let header = message.bytes(1).and_then(|header| ResponseHeader::decode(header).ok()).unwrap_or_default();
+        Self { header, id: message.number(2) as i64, created: message.number(3) != 0, canceled: message.number(4) != 0 }
+    }
 }
 
 impl ReplyStart {
@@ -83,6 +105,8 @@ impl ReplyStart {
 fn watch_error(is_compacted: bool, reason: Option<&str>) -> Option<EtcdError> {
     match reason {
         _ if is_compacted => Some(EtcdError::Compacted),
+        // The policy's refusal is not etcd's error.
+        Some(reason) if reason.starts_with("etcd-sidecar:") => None,
         Some(reason) => Some(EtcdError::of_watch(reason).unwrap_or(EtcdError::Other)),
         None => None,
     }

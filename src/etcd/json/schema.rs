@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use prost_reflect::MethodDescriptor;
+use prost_reflect::{MessageDescriptor, MethodDescriptor};
 
 use super::{BadRequest, ReplyWriter, request};
 use crate::etcd::Method;
@@ -22,8 +22,8 @@ impl Signature {
         METHODS.get(method.name())
     }
 
-    pub fn streams_requests(&self) -> bool {
-        self.0.is_client_streaming()
+    pub fn input(&self) -> MessageDescriptor {
+        self.0.input()
     }
 
     pub fn streams_replies(&self) -> bool {

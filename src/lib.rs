@@ -15,6 +15,7 @@ mod proxy;
 
 mod gateway;
 
+mod policy;
 
 mod routing;
 

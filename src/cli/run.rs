@@ -10,12 +10,13 @@ use tokio::time;
 
 use crate::client::Connector;
 use crate::config::{Ktls, RunSettings, UncapturedProxy};
+use crate::gateway::{Guard, PolicyFile};
 use crate::membership::{Membership, export_member_info};
 use crate::net::{Dns, Listener, StopSignals};
 use crate::pki::{AppBundle, Contents, Identities, LocalCa};
 use crate::proxy::{Listeners, Proxy};
 use crate::routing::Aliases;
-use crate::telemetry::{Health, Log, Telemetry};
+use crate::telemetry::{Health, Log, LogFile, Telemetry};
 use crate::tls::{self, AppServer};
 use crate::tools::doctor;
 use crate::{admin, pki};
@@ -56,6 +57,8 @@ async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Re
         )
         .into());
     }
+    let policy = settings.policy.as_deref().map(PolicyFile::open).transpose()?;
+    let access_log = settings.access_log.as_deref().map(LogFile::open).transpose()?;
     let admin_listener = Listener::bind(settings.admin, "--admin")?;
     let listeners = Listeners::bind(&settings)?;
     let _log = Log::start(settings.log_format);
@@ -72,7 +75,10 @@ async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Re
     telemetry.health.spawn("state file", aliases.clone().keep_current());
     telemetry.health.spawn("alias search", aliases.clone().find_clusters());
     pki::keep_loaded(identities, sources.into_iter().zip(contents), &telemetry)?;
-    let proxy = Proxy::new(settings.clone(), telemetry, membership, aliases, app_ca.map(|ca| AppServer::new(ca, ktls)));
+    access_log.map(|file| telemetry.start_access_log(file)).transpose()?;
+    let guard = settings.judges_calls().then(|| Guard::start(policy, &telemetry)).transpose()?;
+    let app_server = app_ca.map(|ca| AppServer::new(ca, ktls));
+    let proxy = Proxy::new(settings.clone(), telemetry, membership, aliases, app_server, guard);
     listeners.start(&proxy, alias_listeners);
     settings.state_dir.iter().for_each(|state_dir| admin::tap::start(state_dir, &proxy.telemetry));
     proxy.telemetry.health.spawn("admin", admin::serve(admin_listener, proxy.clone(), doctor::checkup));
@@ -94,6 +100,7 @@ async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Re
         _ = time::timeout(settings.drain_timeout, proxy.capacity.idle()) => {}
         () = stop_signals.next() => {}
     }
+    proxy.telemetry.flush_access_log();
     tracing::info!(connections = proxy.capacity.in_use(), "stopped");
     Ok(())
 }

@@ -55,6 +55,10 @@ pub struct Piece {
 }
 
 impl Piece {
+    pub fn whole(data: Bytes) -> Self {
+        Self { length: data.len(), data, offset: 0 }
+    }
+
     pub fn is_first(&self) -> bool {
         self.offset == 0
     }
@@ -112,6 +116,15 @@ impl Replies {
         Ok(self.message.map(|(length, _)| length))
     }
 
+    /// Up to `size` bytes from the start of the next message. They are read again afterwards.
+    pub async fn peek(&mut self, size: usize) -> Result<Option<Bytes>, CallError> {
+        let Some(size) = self.next_length().await?.map(|length| length.min(size)) else { return Ok(None) };
+        while self.unread.len() < size {
+            self.receive().await?.then_some(()).ok_or_else(CallError::not_etcds)?;
+        }
+        Ok(Some(self.unread.slice(..size)))
+    }
+
     /// As much of a message as has come.
     pub async fn next_piece(&mut self) -> Result<Option<Piece>, CallError> {
         self.next_length().await?;
@@ -160,7 +173,7 @@ impl Replies {
             return check_status(body.trailers().await?.as_ref().unwrap_or(&head.headers), head).map(|()| false);
         };
         body.flow_control().release_capacity(data.len())?;
-        self.unread = data;
+        self.unread = if self.unread.is_empty() { data } else { [&self.unread[..], &data].concat().into() };
         Ok(true)
     }
 

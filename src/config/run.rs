@@ -59,6 +59,14 @@ pub struct RunSettings {
     #[arg(long, value_enum, value_name = "API,…", value_delimiter = ',')]
     pub translate: Vec<Translate>,
 
+    /// The keys and calls that apps may use, and their limits; it is reloaded when it changes
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+
+    /// Write a line of JSON for each call, with its keys, to this file; - is standard output
+    #[arg(long, value_name = "FILE")]
+    pub access_log: Option<PathBuf>,
+
     /// The memory that the gateway may use for large messages; calls wait their turn for it
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = memory_size)]
     pub gateway_memory: usize,
@@ -145,6 +153,12 @@ impl RunSettings {
         if self.mode == Mode::L4 && !self.translate.is_empty() {
             return Err(Conflict::Flags("--translate needs --mode l7, since it reads every request"));
         }
+        if self.mode == Mode::L4 && self.judges_calls() {
+            return Err(Conflict::Flags("--policy and --access-log need --mode l7, since they read every request"));
+        }
+        if self.policy.as_ref().zip(self.access_log.as_ref()).is_some_and(|(policy, log)| is_same_file(policy, log)) {
+            return Err(Conflict::Flags("--access-log is the --policy file, which it would damage: name a new one"));
+        }
         let mut files =
             self.cluster.identities().into_iter().flat_map(|source| [source.cacert, source.cert, source.key]);
         if self.app_ca_path().is_some_and(|path| files.any(|file| is_same_file(&file, &path))) {
@@ -161,6 +175,20 @@ impl RunSettings {
             return Err(Conflict::EndpointIsListener(endpoint.clone()));
         }
         self.cluster.check().and(self.capture.check())
+    }
+
+    /// Whether every call goes through the gateway, to be judged or logged.
+    pub fn judges_calls(&self) -> bool {
+        self.policy.is_some() || self.access_log.is_some()
+    }
+
+    /// A JSON call can be judged only by decoding it, so that translates it too.
+    pub fn translates(&self, api: Translate) -> bool {
+        self.translate.contains(&api) || api == Translate::Json && self.judges_calls()
+    }
+
+    pub fn has_gateway(&self) -> bool {
+        !self.translate.is_empty() || self.judges_calls()
     }
 
     /// The CA file that apps must trust. `None` unless the sidecar terminates their TLS.

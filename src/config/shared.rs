@@ -41,7 +41,7 @@ impl Published {
             no_capture: settings.no_capture,
             listen: settings.listen.clone(),
             app_ca_file: settings.app_ca_path().as_deref().map(absolute),
-            translate: settings.translate.clone(),
+            translate: [Translate::Json, Translate::V2].into_iter().filter(|api| settings.translates(*api)).collect(),
             flags: SharedSettings {
                 capture: settings.capture.clone(),
                 cluster: with_absolute_paths(&settings.cluster),

@@ -11,7 +11,7 @@ use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::capture::app_socket;
-use crate::protocol::{AckFilter, LegReader, Malformed, PREFACE, ProxyLeg, Side, Sides, Takeover};
+use crate::protocol::{AckFilter, AuthorityFilter, LegReader, Malformed, PREFACE, ProxyLeg, Side, Sides, Takeover};
 use crate::relay::{Link, LinkStatus, LinkStream};
 
 /// Small pieces are joined into one write of up to this size. It is also the size of a filtered read.
@@ -34,10 +34,11 @@ pub struct AppStream<'a> {
     is_http1: bool,
     pub status: Arc<LinkStatus>,
     acks: Sides<AckFilter>,
+    authority: Option<Box<AuthorityFilter>>,
     leg: Option<LegReader>,
     /// Set when the next proxy request is for another upstream. Reads then stay pending.
     pub is_diverted: Arc<AtomicBool>,
-    /// Why a proxy request could not be read.
+    /// Why a proxy request, or a header block, could not be read.
     pub malformed: Option<Malformed>,
 }
 
@@ -53,6 +54,7 @@ impl<'a> AppStream<'a> {
             is_http1,
             status: status.clone(),
             acks,
+            authority: None,
             leg: None,
             is_diverted,
             malformed: None,
@@ -62,9 +64,10 @@ impl<'a> AppStream<'a> {
                 stream.leg = leg.map(LegReader::new);
                 stream.filter(&bytes);
             }
-            Opening::Http2(Takeover { replay, filters }) => {
-                stream.pause_at = replay.len().checked_sub(PREFACE.len());
-                (stream.unread, stream.acks) = (replay.into(), filters);
+            Opening::Http2(Takeover { replay, filters, authority }) => {
+                (stream.acks, stream.authority) = (filters, authority.map(Box::new));
+                let frames = stream.without_authority(replay[PREFACE.len()..].to_vec());
+                (stream.unread, stream.pause_at) = ([PREFACE, &frames].concat().into(), Some(frames.len()));
             }
         }
         (stream, status)
@@ -89,8 +92,16 @@ impl<'a> AppStream<'a> {
         Ok(())
     }
 
+    fn without_authority(&mut self, frames: Vec<u8>) -> Vec<u8> {
+        let Some(filter) = &mut self.authority else { return frames };
+        filter.apply(&frames).inspect_err(|problem| self.malformed = Some(*problem)).unwrap_or_default()
+    }
+
     fn filter(&mut self, input: &[u8]) {
-        let Some(leg) = &mut self.leg else { return self.unread = self.acks.app.apply(input).into() };
+        let Some(leg) = &mut self.leg else {
+            let frames = self.acks.app.apply(input);
+            return self.unread = self.without_authority(frames).into();
+        };
         match leg.push(input) {
             Ok(requests) => self.unread = requests.into(),
             Err(problem) => self.malformed = Some(problem),
@@ -111,7 +122,9 @@ impl AsyncRead for AppStream<'_> {
             match (&self.leg, self.malformed) {
                 (_, Some(problem)) => return Poll::Ready(Err(io::Error::other(problem))),
                 (Some(leg), _) if leg.is_diverted() => return Poll::Pending,
-                (None, _) if self.acks.app.is_done() => return Pin::new(&mut self.link).poll_read(cx, buffer),
+                (None, _) if self.acks.app.is_done() && self.authority.is_none() => {
+                    return Pin::new(&mut self.link).poll_read(cx, buffer);
+                }
                 _ => {}
             }
             let mut space = vec![MaybeUninit::uninit(); BATCH];

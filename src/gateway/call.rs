@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::future::Fuse;
+use futures_util::future::{Fuse, OptionFuture};
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, TryStreamExt};
 use http::{HeaderMap, HeaderValue};
-use prost::Message as _;
 
 use super::MAX_REPLY;
 use super::body::{Abort, Sending};
 use super::budget::{Charge, Charged};
+use super::guard::{Conditions, ReplyFilter, Review};
 use super::memory::Memory;
-use crate::client::{CallError, Channel, Replies};
+use crate::client::{CallError, Channel, Leader, Piece, Replies};
 use crate::etcd::Method;
 use crate::etcd::messages::Request;
 use crate::protocol::grpc;
@@ -35,6 +35,12 @@ pub struct Message {
     pub is_compressed: bool,
     /// Kept until the member has taken the message.
     pub charge: Option<Charge>,
+}
+
+/// A call's replies, as the app is to get them.
+pub struct Answers {
+    pub replies: Replies,
+    pub filter: Option<ReplyFilter>,
 }
 
 /// The gRPC connection that belongs to one app connection.
@@ -60,33 +66,58 @@ impl Message {
     }
 }
 
+impl Answers {
+    pub async fn next_piece(&mut self) -> Result<Option<Piece>, CallError> {
+        match &mut self.filter {
+            Some(filter) => Box::pin(filter.next_piece(&mut self.replies)).await,
+            None => self.replies.next_piece().await,
+        }
+    }
+}
+
 impl Backend {
-    /// Dropping both results cancels the call.
-    pub async fn start(&self, Call { method, metadata, first, rest }: Call) -> Result<(Replies, Sending), CallError> {
+    /// Dropping both results cancels the call. With a `review`, nothing is sent before that has let it through.
+    pub async fn start(&self, mut call: Call, review: Option<&Review>) -> Result<(Answers, Sending), CallError> {
+        let Conditions { filter, revoked } = match review {
+            Some(review) => review.admit(&mut call).await?,
+            None => Conditions::default(),
+        };
+        let Call { method, metadata, first, rest } = call;
         let (mut requests, replies) = self.channel.start(method, metadata, MAX_REPLY).await?;
         if let Some(first) = first {
             requests.send_now(first.into_frame(), rest.is_none());
         }
-        let Some(mut rest) = rest else { return Ok((replies, Fuse::terminated())) };
-        let sending = async move {
+        let sending = rest.map(|mut rest| async move {
             while let Some(message) = rest.try_next().await? {
                 requests.send(message.into_frame()).await;
             }
             requests.end();
             Ok(())
+        });
+        let sending = match (sending, revoked) {
+            (None, None) => Fuse::terminated(),
+            (Some(sending), None) => sending.boxed().fuse(),
+            (sending, Some(revoked)) => {
+                let until_revoked = async move {
+                    tokio::select! {
+                        biased;
+                        denial = revoked => Err(CallError::from(denial).into()),
+                        Some(sent) = OptionFuture::from(sending) => sent,
+                    }
+                };
+                until_revoked.boxed().fuse()
+            }
         };
-        Ok((replies, sending.boxed().fuse()))
+        Ok((Answers { replies, filter }, sending))
     }
 
-    /// Starts a call that has one request. If the method is a stream, it stays open.
+    /// Starts a call of the v2 view's, which has been judged as a whole. If the method is a stream, it stays open.
     pub async fn send<R: Request>(&self, request: &R) -> Result<Replies, CallError> {
-        let rest = R::METHOD.is_long_lived().then(|| Box::pin(futures_util::stream::pending()) as _);
-        let first = Some(request.encode_to_vec().into());
-        Ok(self.start(Call { method: R::METHOD, metadata: HeaderMap::new(), first, rest }).await?.0)
+        self.channel.send(request, Leader::Optional, MAX_REPLY).await
     }
 
     pub async fn unary<R: Request>(&self, request: &R) -> Result<R::Reply, CallError> {
-        R::Reply::decode(self.send(request).await?.only().await?).map_err(|_| CallError::not_etcds())
+        self.channel.exchange(request, Leader::Optional, MAX_REPLY).await
     }
 
     /// The same connection, with its calls made as another user.

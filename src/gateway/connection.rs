@@ -12,6 +12,7 @@ use super::call::Backend;
 use super::child::Child;
 use super::events::Events;
 use super::forward::{Dialer, Forwarder};
+use super::guard::Guard;
 use super::memory::Memory;
 use super::session::Session;
 use super::{http1, http2};
@@ -30,6 +31,14 @@ const MAX_ROUNDS: usize = 4;
 const QUOTA: usize = 64 * 1024;
 /// The same for watches, of which there may be thousands.
 const EVENTS_QUOTA: usize = 16 * 1024;
+
+/// What a connection gets from the sidecar as a whole.
+pub struct Shared<'a> {
+    pub settings: &'a RunSettings,
+    pub budget: Arc<Budget>,
+    /// With the owner of the app's socket, if that is known.
+    pub guard: Option<(Arc<Guard>, Option<u32>)>,
+}
 
 /// Dropping it closes the member's connection, which cancels every call.
 pub struct Gateway<'a, S> {
@@ -51,7 +60,7 @@ pub struct Gateway<'a, S> {
 impl<'a, S: EventSink> Gateway<'a, S> {
     /// `member` must have negotiated HTTP/2, and nothing may have been sent on it.
     pub async fn start(
-        (settings, budget): (&'a RunSettings, Arc<Budget>),
+        Shared { settings, budget, guard }: Shared<'a>,
         (app, opening): (&'a mut Link, Opening),
         member: (Connected, Verified),
         dialer: Dialer,
@@ -64,7 +73,7 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         let forwarder = Forwarder::new(dialer);
         let backend = Backend { channel, memory: Memory::new(budget, is_http2) };
         let (v2, websocket) = Default::default();
-        let session = Arc::new(Session { settings, backend, forwarder, events, v2, websocket });
+        let session = Arc::new(Session { settings, backend, forwarder, events, guard, v2, websocket });
         let shared = session.clone();
         let server = match is_http2 {
             true => async move { http2::serve(app, &shared).await }.boxed(),

@@ -18,10 +18,11 @@ use tokio::sync::oneshot;
 use super::body::{Abort, Body};
 use super::reply::Reply;
 use crate::client::Piece;
+use crate::etcd::access::Access;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::{Done, ResponseHeader};
 use crate::etcd::{Api, ClientUrls, MemberList, Operation};
-use crate::protocol::{Code, Event, ListId, Notice, OpenCall, Report, Side};
+use crate::protocol::{Code, Event, Fact, ListId, Notice, OpenCall, Report, Side};
 use crate::relay::{EventSink, LinkStatus};
 
 /// One connection's open calls, and its events that have not been published yet.
@@ -128,6 +129,20 @@ impl CallEvents {
         self.with(|call, report| call.read_message(from, message, report));
     }
 
+    pub fn access(&self, access: Access) {
+        self.with(|call, _| *call.access.get_or_insert_default().as_mut() = access);
+    }
+
+    /// The same for one watch of a stream, which gets a line of its own in the access log.
+    pub fn watch_access(&self, access: Access) {
+        self.with(|call, report| report.events.push(Event::Fact(Fact::WatchJudged(call.operation(), access.into()))));
+    }
+
+    /// The time until the result is dropped is not the member's, and is left out of the call's duration.
+    pub fn pause_clock(&self) -> PausedClock {
+        PausedClock(self.clone(), Instant::now())
+    }
+
     /// Tells which member has answered a v2 request.
     pub fn header(&self, header: ResponseHeader) {
         self.message(Side::Member, &Done { header }.encode_to_vec());
@@ -160,6 +175,14 @@ impl CallEvents {
             report.now = Instant::now();
             action(call, report);
         }
+    }
+}
+
+pub struct PausedClock(CallEvents, Instant);
+
+impl Drop for PausedClock {
+    fn drop(&mut self) {
+        self.0.with(|call, report| call.discount(self.1.elapsed(), report.now));
     }
 }
 

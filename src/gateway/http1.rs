@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use std::task::Poll;
 
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use http::Request;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -75,7 +76,7 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
     }
     match (app.malformed, session.forwarder.take_upgrade()) {
         (Some(problem), _) => CloseReason::Malformed(problem),
-        (None, Some(member)) => match Box::pin(tunnel(app, unread, member)).await {
+        (None, Some(member)) => match Box::pin(tunnel(app, unread, member, session)).await {
             Ok(()) => CloseReason::Closed,
             Err(error) => CloseReason::Failed(Side::Member, Fault::Io(error)),
         },
@@ -84,8 +85,13 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
     }
 }
 
-/// After an upgrade, copies bytes both ways until the member closes.
-async fn tunnel(app: AppStream<'_>, unread: Vec<u8>, member: hyper::upgrade::OnUpgrade) -> std::io::Result<()> {
+/// After an upgrade, copies bytes both ways until the member closes. An enforced policy ends that, since it cannot judge them.
+async fn tunnel(
+    app: AppStream<'_>,
+    unread: Vec<u8>,
+    member: hyper::upgrade::OnUpgrade,
+    session: &Session<'_>,
+) -> std::io::Result<()> {
     let member = TokioIo::new(member.await.map_err(std::io::Error::other)?);
     let ((mut from_app, mut to_app), (mut from_member, mut to_member)) = (split(app), split(member));
     let requests = async {
@@ -94,6 +100,8 @@ async fn tunnel(app: AppStream<'_>, unread: Vec<u8>, member: hyper::upgrade::OnU
         to_member.shutdown().await
     };
     tokio::select! {
+        biased;
+        Some(()) = OptionFuture::from(session.guard.as_ref().map(|(guard, _)| guard.denies(|_| false))) => Ok(()),
         Err(error) = requests => Err(error),
         copied = copy(&mut from_member, &mut to_app) => copied.map(drop),
     }

@@ -12,10 +12,12 @@ mod connection;
 mod events;
 mod forward;
 mod grpc;
+mod guard;
 mod http1;
 mod http2;
 mod json;
 mod memory;
+mod other_paths;
 mod reply;
 mod session;
 mod v2;
@@ -23,8 +25,9 @@ mod websocket;
 
 pub use app_stream::Opening;
 pub use budget::Budget;
-pub use connection::Gateway;
+pub use connection::{Gateway, Shared};
 pub use forward::Dialer;
+pub use guard::{Guard, PolicyFile};
 
 /// The limit on a message from a member that is held whole, and on all that one v2 read gathers.
 const MAX_REPLY: usize = 1024 * 1024 * 1024;

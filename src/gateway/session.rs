@@ -1,6 +1,7 @@
 //! Answers the requests of one app connection, whichever HTTP version carries them.
 
 use std::io::ErrorKind;
+use std::sync::Arc;
 
 use bytes::BytesMut;
 use futures_util::{StreamExt, stream};
@@ -14,9 +15,10 @@ use super::body::{Abort, Body};
 use super::call::Backend;
 use super::events::Events;
 use super::forward::Forwarder;
+use super::guard::{Guard, Review};
 use super::reply::{self, Reply};
 use super::websocket::{self, Upgraded};
-use super::{grpc, json, v2};
+use super::{grpc, json, other_paths, v2};
 use crate::client::CallError;
 use crate::config::{RunSettings, Translate};
 use crate::etcd::{ListFormat, Method, Operation};
@@ -30,6 +32,8 @@ pub struct Session<'a> {
     pub backend: Backend,
     pub forwarder: Forwarder,
     pub events: Events,
+    /// Set with a policy or an access log, with the owner of the app's socket if that is known.
+    pub guard: Option<(Arc<Guard>, Option<u32>)>,
     pub v2: v2::Session,
     /// Set once a request has been answered with a switch to a WebSocket.
     pub websocket: Mutex<Option<Box<Upgraded>>>,
@@ -55,24 +59,38 @@ impl Session<'_> {
             return Ok(reply);
         }
         let front_end = self.front_end(operation, &request);
-        let guard = self.events.start(|report| match front_end {
-            Some(FrontEnd::Json(_) | FrontEnd::V2(_)) => OpenCall::translated(operation, target, report),
-            _ => {
-                let mut call = OpenCall::new(operation, target, report);
-                call.timeout = headers.get("grpc-timeout").and_then(|value| protocol::grpc::timeout(value.as_bytes()));
-                call
-            }
+        let open = self.events.start(|report| {
+            let mut call = match front_end {
+                Some(FrontEnd::Json(_) | FrontEnd::V2(_)) => OpenCall::translated(operation, target, report),
+                _ => {
+                    let mut call = OpenCall::new(operation, target, report);
+                    call.timeout =
+                        headers.get("grpc-timeout").and_then(|value| protocol::grpc::timeout(value.as_bytes()));
+                    call
+                }
+            };
+            call.access = self.guard.is_some().then(Box::default);
+            call
         });
         let is_view = matches!(front_end, Some(FrontEnd::V2(_)));
-        let request = request.map(|body| guard.call.watch_request(body));
-        let reply = match front_end {
-            Some(FrontEnd::Grpc(method)) => grpc::answer(method, request, &self.backend).await,
-            Some(FrontEnd::Json(route)) => route.answer(request, &self.backend, guard.call.clone()).await,
-            Some(FrontEnd::V2(route)) => Box::pin(route.answer(request, &self.backend, &self.v2, &guard.call)).await,
-            None => Box::pin(self.forwarder.forward(request, &self.backend)).await,
+        let (request, backend) = (request.map(|body| open.call.watch_request(body)), &self.backend);
+        let reply = {
+            // It ends with the reply's head, so an app that reads slowly keeps no place under the policy's limits.
+            let review = self.guard.clone().map(|(guard, uid)| Review::new(guard, uid, operation, open.call.clone()));
+            match (front_end, review.as_ref()) {
+                (Some(FrontEnd::Grpc(method)), review) => grpc::answer(method, request, backend, review).await,
+                (Some(FrontEnd::Json(route)), review) => {
+                    route.answer(request, backend, open.call.clone(), review).await
+                }
+                (Some(FrontEnd::V2(route)), review) => {
+                    Box::pin(route.answer(request, backend, &self.v2, (&open.call, review))).await
+                }
+                (None, Some(review)) => Box::pin(other_paths::forward(request, operation, self, review)).await,
+                (None, None) => Box::pin(self.forwarder.forward(request, backend)).await,
+            }
         };
-        let reply = reply.inspect_err(|abort| guard.abort(abort))?;
-        let reply = guard.watch_reply(reply);
+        let reply = reply.inspect_err(|abort| open.abort(abort))?;
+        let reply = open.watch_reply(reply);
         match operation.list_format() {
             Some(format)
                 if !self.settings.no_rewrite && reply.status().is_success() && !reply.body().is_end_stream() =>
@@ -97,18 +115,21 @@ impl Session<'_> {
 
     fn json_route(&self, operation: Operation, request: &Request<Body>) -> Option<json::Route> {
         let Operation::Json(Some(method)) = operation else { return None };
-        json::Route::of(method, request.uri().path()).filter(|_| self.settings.translate.contains(&Translate::Json))
+        json::Route::of(method, request.uri().path()).filter(|_| self.settings.translates(Translate::Json))
     }
 
     /// `None` for a request that is forwarded.
     fn front_end(&self, operation: Operation, request: &Request<Body>) -> Option<FrontEnd> {
-        let translates = |api| self.settings.translate.contains(&api);
         match operation {
-            Operation::Grpc(method) if request.method() == http::Method::POST => method.map(FrontEnd::Grpc),
+            Operation::Grpc(method)
+                if request.method() == http::Method::POST && grpc::is_protobuf(request.headers()) =>
+            {
+                method.map(FrontEnd::Grpc)
+            }
             Operation::Json(_) if request.method() == http::Method::POST => {
                 self.json_route(operation, request).map(FrontEnd::Json)
             }
-            Operation::V2 { verb, .. } if translates(Translate::V2) && verb != "OPTIONS" => {
+            Operation::V2 { verb, .. } if self.settings.translates(Translate::V2) && verb != "OPTIONS" => {
                 v2::Route::of(request.uri().path()).map(FrontEnd::V2)
             }
             _ => None,

@@ -10,7 +10,9 @@ use crate::net::BadValue;
 use crate::telemetry::printable;
 
 /// Injection sets these itself, or they make no sense in a pod.
-const UNSAFE: [&str; 14] = [
+const UNSAFE: [&str; 16] = [
+    "policy",
+    "access-log",
     "proxy-uid",
     "dry-run",
     "remove",

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::deframer::{Deframer, Follow};
 use super::dialogue::Dialogue;
-use super::{Call, Code, Event, Report, Side, Sides};
+use super::{Call, Code, Event, Report, Side, Sides, grpc};
+use crate::etcd::access::Access;
 use crate::etcd::errors::EtcdError;
 use crate::etcd::{self, Api, Key, Method, Operation};
 
@@ -19,6 +20,8 @@ pub struct OpenCall {
     pub timeout: Option<Duration>,
     /// By sender.
     pub bytes: Sides<u64>,
+    /// Set where the gateway judges calls.
+    pub access: Option<Box<Access>>,
     started: Instant,
     deframers: Sides<Deframer>,
 }
@@ -59,7 +62,7 @@ impl OpenCall {
             (_, None) => Deframer::default(),
         };
         let deframers = Sides { app: requests, member: Deframer::default() };
-        Self { dialogue, timeout: None, bytes: Sides::default(), started: report.now, deframers }
+        Self { dialogue, timeout: None, bytes: Sides::default(), access: None, started: report.now, deframers }
     }
 
     pub fn operation(&self) -> Operation {
@@ -116,8 +119,7 @@ impl OpenCall {
 
     /// The same, for a message whose bytes are then given to [`Self::read`].
     pub fn start_message(&mut self, from: Side, length: usize, report: &mut Report) {
-        let [a, b, c, d] = (length as u32).to_be_bytes();
-        self.read(from, &[0, a, b, c, d], report);
+        self.read(from, &grpc::prefix(false, length), report);
     }
 
     pub fn set_error(&mut self, error: Option<EtcdError>) {
@@ -168,7 +170,7 @@ impl OpenCall {
     }
 
     fn end(self, code: Code, error: Option<EtcdError>, by_app: bool, report: &mut Report) {
-        let Self { mut dialogue, mut deframers, bytes, started, .. } = self;
+        let Self { mut dialogue, mut deframers, bytes, started, access, .. } = self;
         deframers.member.finish(|piece| dialogue.reply(piece, report));
         dialogue.error = dialogue.error.or(error);
         dialogue.end(by_app, report);
@@ -177,6 +179,7 @@ impl OpenCall {
             code,
             error: dialogue.error,
             key: dialogue.key,
+            access,
             duration: report.now.saturating_duration_since(started),
             request_bytes: bytes.app,
             response_bytes: bytes.member,

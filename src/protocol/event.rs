@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Code, Malformed};
+use crate::etcd::access::{Access, Verdict};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::{Key, MemberList, Operation, Responder};
 
@@ -28,6 +29,8 @@ pub enum Fact {
         operation: Operation,
         key: Option<Box<Key>>,
     },
+    /// The gateway has judged one watch of a stream.
+    WatchJudged(Operation, Box<Access>),
     WatchEvents(u32),
     WatchEnded(WatchId, WatchEnd),
     LeaseGranted {
@@ -93,9 +96,30 @@ pub struct Call {
     pub code: Code,
     pub error: Option<EtcdError>,
     pub key: Option<Box<Key>>,
+    /// Set where the gateway judges calls.
+    pub access: Option<Box<Access>>,
     pub duration: Duration,
     pub request_bytes: u64,
     pub response_bytes: u64,
+}
+
+impl Call {
+    /// One watch or renewal, inside a stream that goes on.
+    pub fn inner(operation: Operation, error: Option<EtcdError>, duration: Duration) -> Self {
+        let code = if matches!(operation, Operation::Grpc(_)) { Code::OK } else { Code::Http(200) };
+        Self { operation, code, error, key: None, access: None, duration, request_bytes: 0, response_bytes: 0 }
+    }
+
+    /// Something that has been judged, and has no outcome of its own.
+    pub fn judged(operation: Operation, access: Box<Access>) -> Self {
+        let call = Self::inner(operation, None, Duration::ZERO);
+        let code = match (access.verdict, operation) {
+            (Verdict::Denied, Operation::Grpc(_)) => Code::PERMISSION_DENIED,
+            (Verdict::Denied, _) => Code::Http(403),
+            _ => call.code,
+        };
+        Self { code, access: Some(access), ..call }
+    }
 }
 
 /// Hands an observer the time and collects what it saw.

@@ -21,7 +21,12 @@ pub fn message_length(body: &[u8]) -> Option<usize> {
 }
 
 pub fn frame(compressed: bool, message: &[u8]) -> Vec<u8> {
-    [&[u8::from(compressed)][..], &(message.len() as u32).to_be_bytes(), message].concat()
+    [&prefix(compressed, message.len())[..], message].concat()
+}
+
+pub fn prefix(compressed: bool, length: usize) -> [u8; MESSAGE_PREFIX] {
+    let [a, b, c, d] = (length as u32).to_be_bytes();
+    [compressed.into(), a, b, c, d]
 }
 
 /// The value of `grpc-timeout`.

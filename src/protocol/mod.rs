@@ -22,7 +22,7 @@ pub use call::OpenCall;
 pub use code::Code;
 pub use event::{Call, Event, Fact, ListId, Notice, Report, WatchEnd, WatchId};
 pub use http1::{Http1, LegReader, ProxyLeg, ProxyRequest};
-pub use http2::{AckFilter, FirstCall, Http2, PREFACE, Takeover, go_away};
+pub use http2::{AckFilter, AuthorityFilter, FirstCall, Http2, PREFACE, Takeover, go_away};
 pub use observer::Observer;
 pub use parsing::Malformed;
 use parsing::{MAX_HEAD, decimal, recycle};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::etcd::Operation;
 use crate::etcd::errors::EtcdError;
-use crate::protocol::{Call, Code, Fact, WatchEnd, WatchId};
+use crate::protocol::{Call, Fact, WatchEnd, WatchId};
 use crate::telemetry::activity::{Caller, Holder, OpenWatch};
 use crate::telemetry::{ConnectionSeries, Diagnosis, Problem, Renewal, Telemetry};
 
@@ -42,6 +42,7 @@ impl CallRecorder {
                 self.watches.insert(id, activity.list_watch(watch));
                 self.series.count_watches(1);
             }
+            Fact::WatchJudged(operation, access) => self.tell(&Call::judged(operation, access), true),
             Fact::WatchEvents(count) => self.series.watch_events(count),
             Fact::WatchEnded(id, end) => self.watch_ended(id, end),
             Fact::LeaseGranted { id, ttl, at } => _ = activity.leases.lock().renew(id, ttl, self.holder(), at),
@@ -59,7 +60,7 @@ impl CallRecorder {
         if let WatchEnd::Cancelled(error) = end {
             self.telemetry.etcd_error(self.series.member(), watch.operation.label(), error);
             self.tell(
-                &Call { key: watch.key.clone(), ..inner_call(watch.operation, Some(error), watch.since.elapsed()) },
+                &Call { key: watch.key.clone(), ..Call::inner(watch.operation, Some(error), watch.since.elapsed()) },
                 true,
             );
         }
@@ -74,25 +75,19 @@ impl CallRecorder {
             Renewal::Expired => self.telemetry.etcd_error(member, method, EtcdError::LeaseNotFound),
         }
         let error = (renewal == Renewal::Expired).then_some(EtcdError::LeaseNotFound);
-        self.tell(&inner_call(operation, error, duration.unwrap_or_default()), false);
+        self.tell(&Call::inner(operation, error, duration.unwrap_or_default()), false);
     }
 
     fn tell(&self, call: &Call, is_long_lived: bool) {
         if call.duration > self.slow_call && !is_long_lived {
             self.telemetry.slow_call(self.series.member(), call);
         }
-        if self.telemetry.activity.has_subscribers() {
-            self.telemetry.activity.publish(&self.holder(), call, is_long_lived);
+        if call.access.is_some() || self.telemetry.activity.has_subscribers() {
+            self.telemetry.publish_call(&self.holder(), call, is_long_lived);
         }
     }
 
     fn holder(&self) -> Holder {
         Holder { caller: self.caller.clone(), member: self.series.member().clone() }
     }
-}
-
-/// One watch or renewal, inside a stream that goes on.
-fn inner_call(operation: Operation, error: Option<EtcdError>, duration: Duration) -> Call {
-    let code = if matches!(operation, Operation::Grpc(_)) { Code::OK } else { Code::Http(200) };
-    Call { operation, code, error, key: None, duration, request_bytes: 0, response_bytes: 0 }
 }

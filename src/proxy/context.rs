@@ -10,7 +10,7 @@ use super::capacity::Capacity;
 use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
 use crate::config::RunSettings;
-use crate::gateway::Budget;
+use crate::gateway::{Budget, Guard};
 use crate::membership::{LeaderWatch, Listing, Membership};
 use crate::routing::{Aliases, Balancer, Locator, Router, UrlChooser};
 use crate::telemetry::{Failure, Finding, Reason, Telemetry, TlsReason};
@@ -27,7 +27,9 @@ pub struct Proxy {
     /// When an app last finished a TLS handshake with the sidecar.
     pub(super) last_app_handshake: Mutex<Option<Instant>>,
     pub(super) budget: Arc<Budget>,
-    pub(super) policy: Policy,
+    /// Set with a policy or an access log.
+    pub(super) guard: Option<Arc<Guard>>,
+    pub(super) capture_policy: Policy,
     pub(super) router: Arc<Router>,
     pub(super) balancer: Arc<Balancer>,
     pub(super) leader_watch: Arc<LeaderWatch>,
@@ -43,13 +45,15 @@ impl Proxy {
         membership: Arc<Membership>,
         aliases: Arc<Aliases>,
         app_server: Option<AppServer>,
+        guard: Option<Arc<Guard>>,
     ) -> Arc<Self> {
         let capture = (!settings.no_capture).then(|| Monitor::new(settings.capture.clone()));
         let router = Router::new(membership.clone());
         Arc::new(Self {
-            capacity: Capacity::new(settings.max_connections, !settings.translate.is_empty()),
+            capacity: Capacity::new(settings.max_connections, settings.has_gateway()),
+            guard,
             budget: Budget::new(settings.gateway_memory, telemetry.gateway_memory()),
-            policy: Policy::new(&settings.capture),
+            capture_policy: Policy::new(&settings.capture),
             balancer: Balancer::new(router.clone(), aliases.clone(), telemetry.clone()),
             router,
             leader_watch: LeaderWatch::new(membership.clone(), telemetry.clone(), settings.fence_leaderless),

@@ -142,8 +142,7 @@ impl<'a> Route<'a> {
         takes_http1: bool,
     ) -> Option<(Upstream, Verified)> {
         self.name = name.map(str::to_owned);
-        let (membership, translates) =
-            (&self.proxy.membership, takes_http1 && !self.proxy.settings.translate.is_empty());
+        let (membership, translates) = (&self.proxy.membership, takes_http1 && self.proxy.settings.has_gateway());
         let alpn = if translates { &Protocol::Http2.alpn() } else { alpn };
         loop {
             self.dial().await?;
@@ -168,7 +167,7 @@ impl<'a> Route<'a> {
                 }
                 _ => None,
             };
-            let may_translate = translates || protocol == Protocol::Http2 && !self.proxy.settings.translate.is_empty();
+            let may_translate = translates || protocol == Protocol::Http2 && self.proxy.settings.has_gateway();
             let gateway_route = may_translate.then(|| Box::new((intent, target, server.clone())));
             return Some((
                 Upstream { name, is_nameless, trusted, gateway_route, unjudged, ..self.arrive(connected, protocol) },

@@ -20,14 +20,15 @@ use crate::capture::{app_socket, original_destination};
 use crate::client::Connected;
 use crate::config::{Mode, Translate};
 use crate::etcd::ClientUrls;
-use crate::gateway::{Dialer, Gateway, Opening};
+use crate::etcd::access::Verdict;
+use crate::gateway::{Dialer, Gateway, Opening, Shared};
 use crate::membership::{Fence, MemberKey, Sighting};
 use crate::net::{NamedAddress, reset_on_close};
 use crate::pki::Trusted;
 use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
 use crate::relay::{CloseReason, DataPath, Link, Progress, Relay};
 use crate::routing::{Expected, Intent, Origin};
-use crate::telemetry::activity::Caller;
+use crate::telemetry::activity::{Caller, Holder};
 use crate::telemetry::{Cause, Finding, Handshake, Loss, MemberLabel, Refusal};
 use crate::tls::{Fault, classify};
 
@@ -53,6 +54,10 @@ struct Exchange<'a> {
     scheme: &'static str,
     naming: Naming<'a>,
     fence: Option<Fence>,
+    /// The owner of the app's socket, if calls are judged.
+    uid: Option<u32>,
+    /// Set for a connection that cannot be judged. It resolves once a policy is enforced.
+    enforced: Option<BoxFuture<'a, ()>>,
     rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
     /// The app gave no name. Cleared once the `ambiguous_address` finding has been raised.
     is_nameless: bool,
@@ -105,6 +110,8 @@ pub async fn exchange(
         listener,
         scheme: if app.is_encrypted() { "https" } else { "http" },
         fence: None,
+        uid: None,
+        enforced: None,
         rewrites: FuturesUnordered::new(),
         is_nameless,
         is_explained: is_http_proxy,
@@ -120,9 +127,22 @@ pub async fn exchange(
         proxy.telemetry.refused(Refusal::Fenced, Some(&address.to_string()));
         return Outcome::Reset;
     }
+    let caller = Caller::new(app.socket().peer_addr().ok().zip(original_destination(app.socket()).ok()));
+    if let Some(guard) = proxy.guard.as_ref().filter(|_| !is_http_proxy) {
+        // Looked up now, while the app has its socket open.
+        exchange.uid = caller.uid();
+        if gateway_route.is_none() {
+            let member = label.as_ref().map_or_else(|| address.to_string(), |label| label.as_str().to_owned());
+            if guard.judge_connection(&Holder { caller: caller.clone(), member: member.into() }) == Verdict::Denied {
+                proxy.telemetry.refused(Refusal::CannotBeJudged, Some(&address.to_string()));
+                return Outcome::Reset;
+            }
+            exchange.enforced = Some(guard.denies(|_| false).boxed());
+        }
+    }
     let connection = Connection {
         address,
-        caller: Caller::new(app.socket().peer_addr().ok().zip(original_destination(app.socket()).ok())),
+        caller,
         protocol,
         handshake: trusted.as_ref().map(|(trusted, duration)| Handshake {
             duration: *duration,
@@ -154,7 +174,8 @@ pub async fn exchange(
 
 impl Exchange<'_> {
     /// An HTTP/2 connection stops at its first call if routing needs its authority (`unjudged`), or if it may have to
-    /// be translated (`gateway_route`). In the second case it moves to the gateway, unless that call is gRPC.
+    /// be translated (`gateway_route`). In the second case it moves to the gateway, unless that call is gRPC and need
+    /// not be judged.
     async fn relay(
         &mut self,
         app: &mut Link,
@@ -176,8 +197,9 @@ impl Exchange<'_> {
             let intent = Intent::of_authority(&authority);
             let names_member = unjudged.is_some();
             refusal = Box::pin(self.judge_first_call(unjudged.take(), &intent, &mut relay)).await.err();
-            if let Some(mut gateway_route) =
-                gateway_route.take().filter(|_| refusal.is_none() && relay.first_call_is_http())
+            if let Some(mut gateway_route) = gateway_route
+                .take()
+                .filter(|_| refusal.is_none() && (self.proxy.guard.is_some() || relay.first_call_is_http()))
             {
                 if names_member {
                     gateway_route.0 = intent;
@@ -238,13 +260,9 @@ impl Exchange<'_> {
             },
         };
         let ending = {
-            let starting = Box::pin(Gateway::start(
-                (&proxy.settings, proxy.budget.clone()),
-                (&mut *app, opening),
-                member,
-                dialer,
-                &mut *recorder,
-            ));
+            let guard = proxy.guard.clone().map(|guard| (guard, self.uid));
+            let shared = Shared { settings: &proxy.settings, budget: proxy.budget.clone(), guard };
+            let starting = Box::pin(Gateway::start(shared, (&mut *app, opening), member, dialer, &mut *recorder));
             // It fails only if the HTTP/2 preface cannot be written.
             let Ok(mut gateway) = starting.await else {
                 proxy.count_failure(self.at.address, &classify::closed_after_handshake());
@@ -277,6 +295,11 @@ impl Exchange<'_> {
                 Some(()) = OptionFuture::from(fence.map(Fence::fenced)) => {
                     (self.fence, self.is_explained) = (None, true);
                     path.sink().lost(Loss::Fenced);
+                    path.abort();
+                }
+                Some(()) = OptionFuture::from(self.enforced.as_mut()) => {
+                    (self.enforced, self.is_explained) = (None, true);
+                    self.proxy.telemetry.refused(Refusal::CannotBeJudged, Some(&self.at.address.to_string()));
                     path.abort();
                 }
                 label = self.naming.next() => {
@@ -325,7 +348,7 @@ impl Exchange<'_> {
 
     fn act_on(&mut self, notice: Notice, path: &mut impl DataPath<Sink = Recorder>) {
         let Proxy { telemetry, membership, settings, urls, v2_check, .. } = &**self.proxy;
-        let translates = |api| settings.translate.contains(&api);
+        let translates = |api| settings.translates(api);
         match notice {
             Notice::Identified(ids) => {
                 let Some(trusted) = &self.trusted else { return };

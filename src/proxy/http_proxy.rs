@@ -134,6 +134,6 @@ async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Des
         proxy.telemetry.failure(&MemberLabel::Address(target.to_string()), &target.to_string(), &failure);
         return Err(Outcome::Reset);
     }
-    addresses.retain(|address| proxy.policy.classify(*address) == Verdict::Etcd);
+    addresses.retain(|address| proxy.capture_policy.classify(*address) == Verdict::Etcd);
     Ok((!addresses.is_empty()).then(|| Destination::Host(target.host.clone(), addresses)))
 }

@@ -93,7 +93,9 @@ fn destination(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<
         Kind::Own(address) => Destination::Listener(address),
         Kind::Capture if on_loopback(capture.canary_port()) => return Ok(None),
         Kind::Capture if on_loopback(capture.capture_port) => return Err(Refusal::NotRedirected),
-        Kind::Capture if proxy.policy.classify(dialled) == Verdict::HttpProxy => Destination::HttpProxy(dialled),
+        Kind::Capture if proxy.capture_policy.classify(dialled) == Verdict::HttpProxy => {
+            Destination::HttpProxy(dialled)
+        }
         Kind::Capture if dialled.ip().is_loopback() && proxy.listens_at(dialled) => Destination::Listener(dialled),
         Kind::Capture => Destination::Address(dialled),
     }))

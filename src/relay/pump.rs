@@ -262,10 +262,8 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.note_arrival(Side::App, input.len());
         let Some(first_call) = &mut self.first_call else { return Poll::Pending };
         self.lanes.app.unread = first_call.push(input);
-        // The app closed inside its first headers. The held bytes are no request, so they may pass.
-        if let Some(first_call) = self.first_call.take_if(|_| input.is_empty()) {
-            self.lanes.app.unread.extend(first_call.into_held());
-        }
+        // The app closed inside its first headers. The held bytes are no request.
+        self.first_call.take_if(|_| input.is_empty());
         Poll::Ready(Ok(()))
     }
 

@@ -75,7 +75,17 @@ impl LinkStream {
 impl<L: BorrowMut<Link>> LinkStream<L> {
     pub fn to(peer: Side, link: L) -> (Self, Arc<LinkStatus>) {
         let status = Arc::<LinkStatus>::default();
-        (Self { link, peer, unread: Bytes::new(), unchecked: 0, liveness: Liveness::default(), status: status.clone() }, status)
+        (
+            Self {
+                link,
+                peer,
+                unread: Bytes::new(),
+                unchecked: 0,
+                liveness: Liveness::default(),
+                status: status.clone(),
+            },
+            status,
+        )
     }
 
     /// Reads ahead a little, so that the stream's end shows in its status while nobody else reads.

@@ -1,4 +1,4 @@
-//! The calls, watches and leases that `tap` and `top` show. Nothing else in the sidecar outputs etcd keys.
+//! The calls, watches and leases that `tap`, `top` and the access log show. Nothing else in the sidecar outputs etcd keys.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 
 use super::leases::Leases;
 use super::printable;
+use crate::etcd::access::{Need, Verdict};
 use crate::etcd::{Key, Operation, Scope};
 use crate::net::socket_owner;
 use crate::protocol::Call;
@@ -73,6 +74,11 @@ pub struct CallRecord {
     pub code: String,
     /// etcd's error if there is one, or else the status code if the call failed.
     pub error: Option<String>,
+    /// These two are set with a policy or an access log.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operations: Option<Vec<Need>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -123,23 +129,8 @@ impl Activity {
     }
 
     /// Never waits for a listener.
-    pub fn publish(&self, holder: &Holder, call: &Call, long_lived: bool) {
-        let record = Arc::new(CallRecord {
-            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            subject: holder.subject(call.key.as_deref()),
-            api: call.operation.api().label().to_owned(),
-            method: call.operation.label().to_owned(),
-            request_bytes: call.request_bytes,
-            response_bytes: call.response_bytes,
-            seconds: call.duration.as_secs_f64(),
-            long_lived,
-            code: call.code.to_string(),
-            error: call
-                .error
-                .map(|error| error.cause().label.to_owned())
-                .or(call.code.is_error().then(|| call.code.to_string())),
-        });
-        let mut subscribers = self.subscribers.lock();
+    pub(super) fn publish(&self, record: CallRecord) {
+        let (record, mut subscribers) = (Arc::new(record), self.subscribers.lock());
         subscribers.retain(|(sender, lost)| {
             lost.fetch_add(sender.try_send(record.clone()).is_err().into(), Ordering::Relaxed);
             !sender.is_closed()
@@ -187,6 +178,36 @@ impl Activity {
             lease_count: leases.len(),
             leases: leases.iter().take(MAX_LISTED).map(lease).collect(),
         }
+    }
+}
+
+impl CallRecord {
+    pub(super) fn new(holder: &Holder, call: &Call, long_lived: bool) -> Self {
+        let needs = call.access.as_ref().map(|access| &access.operations);
+        let first_keyed =
+            || needs?.iter().find(|need| need.op.has_keys()).map(|need| Key::new(&need.key.0, Some(&need.range_end.0)));
+        Self {
+            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            subject: holder.subject(call.key.as_deref().cloned().or_else(first_keyed).as_ref()),
+            api: call.operation.api().label().to_owned(),
+            method: call.operation.label().to_owned(),
+            request_bytes: call.request_bytes,
+            response_bytes: call.response_bytes,
+            seconds: call.duration.as_secs_f64(),
+            long_lived,
+            code: call.code.to_string(),
+            error: call
+                .error
+                .map(|error| error.cause().label.to_owned())
+                .or(call.code.is_error().then(|| call.code.to_string())),
+            operations: needs.cloned(),
+            verdict: call.access.as_ref().map(|access| access.verdict),
+        }
+    }
+
+    /// The verdict, if the policy has denied the call or would.
+    pub fn denial(&self) -> Option<&'static str> {
+        self.verdict.filter(|verdict| *verdict != Verdict::Allowed).map(Verdict::label)
     }
 }
 

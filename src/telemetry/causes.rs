@@ -216,7 +216,7 @@ causes! {
             "find the client that leaks connections, or raise --max-connections";
         FileDescriptors = "file_descriptors",
             "the sidecar is out of file descriptors",
-            "raise the limit on open files to twice --max-connections (three times, with --translate) and 500 more";
+            "raise the limit on open files to twice --max-connections (three times, with --translate, --policy or --access-log) and 500 more";
         Loop = "loop",
             "the sidecar's own connection came back to it",
             "run the sidecar as the uid that init was given in --proxy-uid, give init any mesh proxy's uid in --exempt-uids, and keep the sidecar's own listeners out of --endpoints";
@@ -229,6 +229,9 @@ causes! {
         Fenced = "fenced",
             "the member has no leader while another has, so --fence-leaderless refused the connection",
             "repair that member's peer network";
+        CannotBeJudged = "cannot_be_judged",
+            "the policy is enforced, and this connection's calls cannot be read: it has the app's own TLS, or is not HTTP",
+            "use --app-tls terminate, or have the app dial http://";
         OtherUser = "other_user",
             "the app showed the certificate of another etcd user than the mounted identity, and would have got that one's rights",
             "mount the app's certificate as the identity, or use --app-tls pass; if it is meant to act as the mounted user, give --app-identity replace (in a pod, the annotation app-identity)";
@@ -268,6 +271,15 @@ causes! {
         V2KeyInV3 = "v2_key_in_v3",
             "a v2 client was told \"Key not found\" for a key or prefix that the v3 store holds; the two stores are separate",
             r#"use --translate v2 if the client only reads, or use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key, or to the prefix with a / at its end, and run: curl -s "$ENDPOINT/v3/kv/range" -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s "$KEY" | sed -n 's,/$,0,p' | base64 -w0)'"}'"#;
+        PolicyDenied = "policy_denied",
+            "the policy has denied a call",
+            "find its keys in the access log or with etcd-sidecar tap, and add a rule if the app should have them";
+        PolicyWouldDeny = "policy_would_deny",
+            "the policy would deny a call, and lets it through since its mode is audit",
+            "find its keys in the access log or with etcd-sidecar tap, and add a rule before the policy is enforced";
+        PolicyNotReloaded = "policy_not_reloaded",
+            "the changed policy cannot be used, so the last good one stays in force, and a new sidecar would not start",
+            "run etcd-sidecar policy check on the file, and correct the line that it names";
         V2HidesData = "v2_hides_data",
             "a v2 client has read a folder with a value that v2 cannot show: its key is also a folder, or has an empty name, . or ..",
             "find the read with etcd-sidecar tap, and rename that key";

@@ -43,6 +43,11 @@ pub struct Families {
     pub identity_reloads: IntCounterVec,
     pub findings: IntCounterVec,
     pub gateway_memory: IntGauge,
+    pub policy_decisions: IntCounterVec,
+    pub policy_reloads: IntCounterVec,
+    pub calls_delayed: IntCounterVec,
+    pub call_delay: HistogramVec,
+    pub access_log_lines_dropped: IntCounter,
     pub ktls_enabled: IntGauge,
     pub tasks: IntGauge,
 }
@@ -131,6 +136,25 @@ impl Families {
             gateway_memory: add(
                 &registry,
                 IntGauge::with_opts(opts("gateway_memory_bytes", "How much of --gateway-memory is in use.")),
+            ),
+            policy_decisions: counter(
+                "policy_decisions_total",
+                "Calls and watches that the policy has judged.",
+                &["method", "verdict"],
+            ),
+            policy_reloads: counter("policy_reloads_total", "Changes to the policy file.", &["result"]),
+            calls_delayed: counter(
+                "calls_delayed_total",
+                "Calls that had to wait for one of the policy's limits.",
+                &["limit"],
+            ),
+            call_delay: histogram("call_delay_seconds", "How long those calls waited.", &[], latency_buckets),
+            access_log_lines_dropped: add(
+                &registry,
+                IntCounter::with_opts(opts(
+                    "access_log_lines_dropped_total",
+                    "Lines that the access log did not take.",
+                )),
             ),
             bytes: counter(
                 "bytes_total",

@@ -1,12 +1,14 @@
 //! Metrics and findings. One call yields both the count and the log line.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::io;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::activity::Activity;
+use super::access_log::{AccessLog, LogFile};
+use super::activity::{Activity, CallRecord, Holder};
 use super::expiry::Expiries;
 use super::families::Families;
 use super::labels::LabelSet;
@@ -14,6 +16,7 @@ use super::limiter::Limiter;
 use super::{
     Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal, log,
 };
+use crate::etcd::access::Verdict;
 use crate::etcd::errors::EtcdError;
 use crate::protocol::Call;
 
@@ -31,6 +34,7 @@ pub struct Telemetry {
     pub(super) expiries: Expiries,
     labels: Mutex<Labels>,
     limiter: Limiter,
+    access_log: OnceLock<Arc<AccessLog>>,
 }
 
 /// How often a problem has occurred since the sidecar started.
@@ -76,6 +80,7 @@ impl Telemetry {
             expiries: Expiries::default(),
             labels: Mutex::default(),
             limiter: Limiter::default(),
+            access_log: OnceLock::new(),
         })
     }
 
@@ -90,6 +95,52 @@ impl Telemetry {
         counter.inc_by(dropped.saturating_sub(counter.get()));
         drop(labels);
         prometheus::TextEncoder::new().encode_to_string(&self.families.gather()).unwrap_or_default()
+    }
+
+    pub fn start_access_log(&self, file: LogFile) -> io::Result<()> {
+        let log = AccessLog::start(file, self.families.access_log_lines_dropped.clone(), &self.health)?;
+        _ = self.access_log.set(log);
+        Ok(())
+    }
+
+    pub fn flush_access_log(&self) {
+        self.access_log.get().inspect(|log| log.flush());
+    }
+
+    /// Tells the access log, if the call was judged, and `tap`.
+    pub fn publish_call(&self, holder: &Holder, call: &Call, is_long_lived: bool) {
+        let (log, is_tapped) =
+            (self.access_log.get().filter(|_| call.access.is_some()), self.activity.has_subscribers());
+        if log.is_some() || is_tapped {
+            let record = CallRecord::new(holder, call, is_long_lived);
+            log.inspect(|log| log.write(&record));
+            if is_tapped {
+                self.activity.publish(record);
+            }
+        }
+    }
+
+    /// The log's line has no key, since keys reach only the access log and `tap`.
+    pub fn policy_decision(&self, method: &'static str, verdict: Verdict) {
+        self.families.policy_decisions.with_label_values(&[method, verdict.label()]).inc();
+        match verdict {
+            Verdict::Allowed => {}
+            Verdict::Denied => self.finding(Finding::PolicyDenied, method),
+            Verdict::WouldDeny => self.finding(Finding::PolicyWouldDeny, method),
+        }
+    }
+
+    /// `None` when the first policy is loaded, so that `rate()` sees the first change.
+    pub fn policy_reloaded(&self, ok: Option<bool>) {
+        for (result, is_it) in [("ok", ok == Some(true)), ("error", ok == Some(false))] {
+            self.families.policy_reloads.with_label_values(&[result]).inc_by(is_it.into());
+        }
+    }
+
+    /// The delay ends when the result is dropped.
+    pub fn call_delayed(&self, limit: &'static str) -> prometheus::HistogramTimer {
+        self.families.calls_delayed.with_label_values(&[limit]).inc();
+        self.families.call_delay.with_label_values::<&str>(&[]).start_timer()
     }
 
     pub fn gateway_memory(&self) -> prometheus::IntGauge {

@@ -1,5 +1,6 @@
 //! Metric families, labels, the log, and the message and fix for every known problem.
 
+mod access_log;
 pub mod activity;
 mod causes;
 mod connection;
@@ -14,6 +15,7 @@ mod limiter;
 mod log;
 mod text;
 
+pub use access_log::LogFile;
 pub use causes::{
     Cause, ConnectReason, Diagnosis, Failure, Finding, FleetProblem, Loss, Problem, Reason, Refusal, TlsReason,
 };

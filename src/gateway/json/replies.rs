@@ -12,10 +12,11 @@ use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
 use super::requests::Renewals;
 use super::status::{Error, Status};
-use crate::client::{CallError, Piece, Replies};
+use crate::client::{CallError, Piece};
 use crate::etcd::json::{ReplyWriter, Signature};
 use crate::gateway::body::{Abort, Sending};
 use crate::gateway::budget::Charged;
+use crate::gateway::call::Answers;
 use crate::gateway::events::CallEvents;
 use crate::gateway::memory::Memory;
 use crate::gateway::reply::{self, CHUNK, Reply};
@@ -26,7 +27,7 @@ const WHOLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct JsonReplies {
     signature: &'static Signature,
-    replies: Replies,
+    replies: Answers,
     sending: Sending,
     deadline: Option<Pin<Box<Sleep>>>,
     renewals: Option<Renewals>,
@@ -39,7 +40,7 @@ pub struct JsonReplies {
 impl JsonReplies {
     pub fn new(
         signature: &'static Signature,
-        (replies, sending): (Replies, Sending),
+        (replies, sending): (Answers, Sending),
         deadline: Option<Instant>,
         renewals: Option<Renewals>,
         memory: Arc<Memory>,

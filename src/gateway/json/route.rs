@@ -12,6 +12,7 @@ use crate::etcd::json::Signature;
 use crate::gateway::body::{Abort, Body};
 use crate::gateway::call::{Backend, Call};
 use crate::gateway::events::CallEvents;
+use crate::gateway::guard::Review;
 use crate::gateway::reply::Reply;
 
 #[derive(Clone, Copy)]
@@ -26,12 +27,18 @@ impl Route {
     }
 
     pub fn streams_requests(self) -> bool {
-        self.signature.streams_requests()
+        self.method.streams_requests()
     }
 
-    pub async fn answer(self, request: Request<Body>, backend: &Backend, events: CallEvents) -> Result<Reply, Abort> {
+    pub async fn answer(
+        self,
+        request: Request<Body>,
+        backend: &Backend,
+        events: CallEvents,
+        review: Option<&Review>,
+    ) -> Result<Reply, Abort> {
         let is_chunked = request.version() == Version::HTTP_11;
-        let answered = match self.start(request, backend, events).await {
+        let answered = match self.start(request, backend, events, review).await {
             Ok(replies) if self.signature.streams_replies() => return replies.stream(is_chunked).await,
             Ok(replies) => replies.unary().await,
             Err(error) => Err(error),
@@ -42,10 +49,16 @@ impl Route {
         })
     }
 
-    async fn start(self, request: Request<Body>, backend: &Backend, events: CallEvents) -> Result<JsonReplies, Error> {
+    async fn start(
+        self,
+        request: Request<Body>,
+        backend: &Backend,
+        events: CallEvents,
+        review: Option<&Review>,
+    ) -> Result<JsonReplies, Error> {
         let (Self { method, signature }, (head, body)) = (self, request.into_parts());
         let mut requests = JsonRequests::new(signature, body, backend.memory.clone(), events.clone());
-        let (first, (rest, renewals)) = match signature.streams_requests() {
+        let (first, (rest, renewals)) = match method.streams_requests() {
             true => {
                 let first = requests.next().await?;
                 let (rest, renewals) = requests.rest(method, first.is_some());
@@ -56,7 +69,7 @@ impl Route {
         let timeout = timeout(&head.headers)?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let metadata = metadata(&head.headers, timeout, backend.channel.server.trusted.identity.user().is_some());
-        let started = backend.start(Call { method, metadata, first, rest }).await?;
+        let started = backend.start(Call { method, metadata, first, rest }, review).await?;
         Ok(JsonReplies::new(signature, started, deadline, renewals, backend.memory.clone(), events))
     }
 }

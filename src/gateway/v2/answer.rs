@@ -6,8 +6,10 @@ use serde_json::json;
 use super::index::Index;
 use crate::client::CallError;
 use crate::etcd::ClusterId;
+use crate::etcd::errors::EtcdError;
 use crate::etcd::messages::ResponseHeader;
 use crate::gateway::reply::{self, Reply};
+use crate::protocol::Code;
 
 pub enum Error {
     V2 { code: ErrorCode, cause: String, header: ResponseHeader },
@@ -58,6 +60,13 @@ impl Error {
                 Ok(with_headers(reply::json(status, error.to_string() + "\n"), header))
             }
             Self::Call(error @ (CallError::Unreachable(_) | CallError::Broken(_))) => Err(error),
+            Self::Call(CallError::Status { code: Code::PERMISSION_DENIED, message })
+                if EtcdError::of(&message).is_none() =>
+            {
+                let error =
+                    json!({"errorCode": ErrorCode::Unauthorized as u16, "message": message, "cause": "", "index": 0});
+                Ok(reply::json(StatusCode::FORBIDDEN, error.to_string() + "\n"))
+            }
             Self::Call(error) if error.is_about_user() => ErrorCode::Unauthorized.because(error).reply(),
             Self::Call(error) => ErrorCode::Internal.because(error).reply(),
         }

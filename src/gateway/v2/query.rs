@@ -8,8 +8,9 @@ use percent_encoding::percent_decode_str;
 use super::answer::{Error, ErrorCode};
 use super::index::Index;
 use super::keys::{clean, past_folder};
+use crate::etcd::access::{Need, Right};
 
-#[derive(Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Query {
     /// With a `/` before each name, so the root's is empty.
     pub key: Vec<u8>,
@@ -20,6 +21,16 @@ pub struct Query {
     pub wait_index: Index,
     /// Whether a wait goes on after its first change.
     pub stream: bool,
+    pub extent: Extent,
+}
+
+/// The keys that a request may touch. A policy may allow only the key itself, or only those beneath it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Extent {
+    #[default]
+    Both,
+    Beneath,
+    Key,
 }
 
 impl Query {
@@ -48,7 +59,22 @@ impl Query {
                 _ => {}
             }
         }
-        Ok(query)
+        Ok(Self { extent: query.extents()[0], ..query })
+    }
+
+    /// The extents that make sense for it, widest first.
+    pub fn extents(&self) -> &'static [Extent] {
+        match self {
+            _ if self.key.is_empty() => &[Extent::Beneath],
+            Self { wait: true, recursive: false, .. } => &[Extent::Key],
+            _ => &[Extent::Both, Extent::Beneath, Extent::Key],
+        }
+    }
+
+    pub fn needs(&self, extent: Extent) -> Vec<Need> {
+        let right = if self.wait { Right::Watch } else { Right::Read };
+        let key = (extent != Extent::Beneath).then(|| Need::new(right, &self.key, &[]));
+        key.into_iter().chain((extent != Extent::Key).then(|| Need::prefix(right, &self.beneath().0))).collect()
     }
 
     /// The range of the keys beneath it.

@@ -7,7 +7,7 @@ use prost::Message;
 
 use super::answer::{Error, ErrorCode, with_headers};
 use super::keys::{past_folder, past_key};
-use super::query::Query;
+use super::query::{Extent, Query};
 use super::tree::Tree;
 use crate::client::CallError;
 use crate::etcd::errors::EtcdError;
@@ -85,10 +85,11 @@ impl Reader<'_> {
         let is_denied = |error: &CallError| error.etcd_error() == Some(EtcdError::PermissionDenied);
         let (key, range_end) = self.query.beneath();
         let beneath = match self.query.recursive {
+            _ if self.query.extent == Extent::Key => Ok(Vec::new()),
             true => self.range(RangeRequest { key, range_end, ..RangeRequest::default() }).await.map(|reply| reply.kvs),
             false => self.listing(key, range_end).await,
         };
-        if self.query.key.is_empty() || beneath.as_ref().is_err_and(|error| !is_denied(error)) {
+        if self.query.extent == Extent::Beneath || beneath.as_ref().is_err_and(|error| !is_denied(error)) {
             return beneath;
         }
         match self.range(RangeRequest { key: self.query.key.clone(), ..RangeRequest::default() }).await {
@@ -97,7 +98,7 @@ impl Reader<'_> {
                 kvs.splice(..0, own.kvs);
                 Ok(kvs)
             }
-            Err(error) if is_denied(&error) => beneath,
+            Err(error) if is_denied(&error) && self.query.extent == Extent::Both => beneath,
             Err(error) => Err(error),
         }
     }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::answer::{Error, ErrorCode};
 use super::index::{Index, MAX_NUMBERED};
 use super::keys::{is_hidden, names_beneath};
-use super::query::Query;
+use super::query::{Extent, Query};
 use super::tree::Leaf;
 use crate::client::{CallError, Replies};
 use crate::etcd::errors::EtcdError;
@@ -50,10 +50,10 @@ impl Watch {
     /// Watches the widest range that the user's role allows: the key and what is beneath it, or only one of the two.
     pub async fn create(query: Query, backend: &Backend) -> Result<Self, Error> {
         let (key, beneath) = ((query.key.clone(), Vec::new()), query.beneath());
-        let ranges = match (query.key.is_empty(), query.recursive) {
-            (true, _) => vec![beneath],
-            (false, true) => vec![(query.key.clone(), beneath.1.clone()), beneath, key],
-            (false, false) => vec![key],
+        let ranges = match query.extent {
+            Extent::Both => vec![(query.key.clone(), beneath.1.clone()), beneath, key],
+            Extent::Beneath => vec![beneath],
+            Extent::Key => vec![key],
         };
         // Some releases drop a deletion at the very revision that was compacted, and say nothing. Starting one early
         // makes that an error. A client that has a revision's last index has seen that revision, and needs no such care.

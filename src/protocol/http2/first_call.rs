@@ -1,6 +1,7 @@
 //! Holds back an app's first HTTP/2 call until it is known whom the call is for. What comes before it passes,
 //! since gRPC clients send no call until the server has answered their SETTINGS.
 
+use super::authority::AuthorityFilter;
 use super::frame::{CONTINUATION, END_HEADERS, GOAWAY, HEAD, HEADERS, Head, PREFACE, RST_STREAM, SETTINGS, frames};
 use super::hpack::Decoder;
 use super::takeover::Takeover;
@@ -13,13 +14,15 @@ pub struct FirstCall {
     held: Vec<u8>,
     /// What is left of the preface, or of a frame that passes.
     passing: usize,
+    /// How much of the preface has come. `None` if something else has, and then nothing more passes.
+    preface: Option<usize>,
     /// What has passed, by sender, in case the gateway takes over. `None` once that is too much to keep.
     relayed: Option<Sides<Vec<u8>>>,
 }
 
 impl Default for FirstCall {
     fn default() -> Self {
-        Self { held: Vec::new(), passing: PREFACE.len(), relayed: Some(Sides::default()) }
+        Self { held: Vec::new(), passing: PREFACE.len(), preface: Some(0), relayed: Some(Sides::default()) }
     }
 }
 
@@ -27,6 +30,12 @@ impl FirstCall {
     /// Takes the app's next bytes, and returns those that may go to the member now.
     pub fn push(&mut self, input: &[u8]) -> Vec<u8> {
         self.held.extend_from_slice(input);
+        let continues = |seen: &usize| PREFACE[*seen..].iter().zip(input).all(|(expected, byte)| expected == byte);
+        self.preface = self.preface.filter(continues).map(|seen| PREFACE.len().min(seen + input.len()));
+        if self.preface.is_none() {
+            self.relayed = None;
+            return Vec::new();
+        }
         let mut end = 0;
         loop {
             let passed = self.passing.min(self.held.len() - end);
@@ -71,7 +80,8 @@ impl FirstCall {
 
     /// `None` if the frames that were relayed before the call cannot be replayed.
     pub fn into_takeover(self) -> Option<Takeover> {
-        Takeover::new(&self.relayed?, &self.held)
+        let authority = AuthorityFilter::needed_for(&self.authority().unwrap_or_default());
+        Some(Takeover { authority, ..Takeover::new(&self.relayed?, &self.held)? })
     }
 
     fn remember(&mut self, from: Side, bytes: &[u8]) {
@@ -84,6 +94,9 @@ impl FirstCall {
     /// The call's header block, once it is whole. It is empty if it is malformed or too large.
     fn block(&self) -> Option<Vec<u8>> {
         let mut block = Vec::new();
+        if self.preface.is_none() {
+            return Some(block);
+        }
         for (position, (head, payload)) in frames(&self.held).enumerate() {
             let is_in_place = head.kind == if position == 0 { HEADERS } else { CONTINUATION };
             if !is_in_place || (position + 1) * HEAD + block.len() + head.length > MAX_HEAD {
@@ -148,6 +161,13 @@ mod tests {
             }
             assert_eq!((passed, first.into_held()), (before.clone(), call.clone()));
         }
+    }
+
+    #[test]
+    fn nothing_passes_after_a_wrong_preface() {
+        let mut first = FirstCall::default();
+        assert_eq!([first.push(b"P"), first.push(b"OST /v3/kv/put HTTP/1.1\r\nHost: etcd\r\n\r\n")].concat(), b"P");
+        assert!(first.authority().is_some() && first.into_takeover().is_none());
     }
 
     #[test]

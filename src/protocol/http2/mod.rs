@@ -1,5 +1,6 @@
 //! HTTP/2.
 
+mod authority;
 mod calls;
 mod first_call;
 pub(super) mod frame;
@@ -8,6 +9,7 @@ mod observer;
 mod rewriter;
 mod takeover;
 
+pub use authority::AuthorityFilter;
 pub use first_call::{FirstCall, go_away};
 pub use frame::PREFACE;
 pub use observer::Http2;

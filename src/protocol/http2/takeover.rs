@@ -4,6 +4,7 @@
 //! sends SETTINGS of its own, which HTTP/2 allows at any time. Only the acknowledgements must be corrected, since an
 //! unexpected one is a connection error.
 
+use super::authority::AuthorityFilter;
 use super::frame::{ACK, HEAD, Head, PING, PREFACE, SETTINGS, frames};
 use crate::protocol::Sides;
 
@@ -12,6 +13,8 @@ pub struct Takeover {
     pub replay: Vec<u8>,
     /// For the app's further bytes, and for the new server's.
     pub filters: Sides<AckFilter>,
+    /// Set if all that follows the app's preface must pass this too.
+    pub authority: Option<AuthorityFilter>,
 }
 
 /// Removes the first few SETTINGS acknowledgements from a stream of frames.
@@ -47,7 +50,7 @@ impl Takeover {
             }
         }
         replay.extend(filters.app.apply(held));
-        Some(Self { replay, filters })
+        Some(Self { replay, filters, authority: None })
     }
 }
 
@@ -98,7 +101,7 @@ mod tests {
             member: [&settings[..], &ack, &frame(PING, ACK, &[1; 8])].concat(),
         };
         for size in 1..60 {
-            let Takeover { replay, mut filters } = Takeover::new(&relayed, &call).unwrap();
+            let Takeover { replay, mut filters, .. } = Takeover::new(&relayed, &call).unwrap();
             assert_eq!(replay, [PREFACE, &settings, &ack, &call].concat());
             let apply = |filter: &mut AckFilter, frames: &[&[u8]]| -> Vec<u8> {
                 frames.concat().chunks(size).flat_map(|piece| filter.apply(piece)).collect()

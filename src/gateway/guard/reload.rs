@@ -1,0 +1,66 @@
+//! Reads the policy file, and reads it again when it changes.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::pki::on_change;
+use crate::policy::{BadPolicy, MAX_FILE, Policy};
+use crate::telemetry::{Finding, Telemetry};
+
+pub struct PolicyFile {
+    path: PathBuf,
+    bytes: Vec<u8>,
+    pub policy: Policy,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PolicyFileError {
+    #[error("the policy {0:?} cannot be read: {1}")]
+    Unreadable(PathBuf, io::ErrorKind),
+    #[error("the policy {0:?} is not valid: {1}")]
+    Invalid(PathBuf, BadPolicy),
+}
+
+impl PolicyFile {
+    pub fn open(path: &Path) -> Result<Self, PolicyFileError> {
+        let contents = read(path);
+        Ok(Self { policy: parse(path, &contents)?, path: path.to_owned(), bytes: contents.unwrap_or_default() })
+    }
+
+    /// A change that cannot be used leaves the last good policy in force.
+    pub(super) fn keep_loaded(self, telemetry: &Arc<Telemetry>) -> io::Result<watch::Receiver<Arc<Policy>>> {
+        let (Self { path, bytes, policy }, health, telemetry) = (self, &telemetry.health, telemetry.clone());
+        announce(&policy);
+        telemetry.policy_reloaded(None);
+        let ((sender, current), watched) = (watch::channel(policy.into()), path.clone());
+        let reload = move |contents: &Result<Vec<u8>, io::ErrorKind>| {
+            let loaded = parse(&path, contents).inspect(announce).map(|policy| sender.send_replace(policy.into()));
+            telemetry.policy_reloaded(Some(loaded.is_ok()));
+            if let Err(error) = loaded {
+                telemetry.finding(Finding::PolicyNotReloaded, &error.to_string());
+            }
+        };
+        on_change(health, Ok(bytes), move || read(&watched), reload).map(|()| current)
+    }
+}
+
+/// Does not block, so that a named pipe with no writer cannot hang the sidecar.
+fn read(path: &Path) -> Result<Vec<u8>, io::ErrorKind> {
+    let (opened, mut bytes) = (File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path), Vec::new());
+    opened.and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes)).map_err(|error| error.kind())?;
+    Ok(bytes)
+}
+
+fn parse(path: &Path, contents: &Result<Vec<u8>, io::ErrorKind>) -> Result<Policy, PolicyFileError> {
+    let bytes = contents.as_ref().map_err(|kind| PolicyFileError::Unreadable(path.to_owned(), *kind))?;
+    Policy::parse(bytes).map_err(|problem| PolicyFileError::Invalid(path.to_owned(), problem))
+}
+
+fn announce(policy: &Policy) {
+    tracing::info!(mode = policy.mode.label(), rules = policy.rule_count, "policy loaded");
+}

@@ -48,7 +48,7 @@ fn text(call: &CallRecord) -> String {
         &units::bytes(call.request_bytes as f64),
         &units::bytes(call.response_bytes as f64),
         &units::duration(call.seconds),
-        call.error.as_ref().unwrap_or(&call.code),
+        call.denial().or(call.error.as_deref()).unwrap_or(&call.code),
         &units::key(&call.subject),
     ])
 }

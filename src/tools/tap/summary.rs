@@ -36,6 +36,7 @@ pub struct Group {
 struct Totals {
     calls: u64,
     bytes: u64,
+    denied: u64,
     errors: u64,
     last_error: Option<String>,
     samples: Vec<f32>,
@@ -60,6 +61,8 @@ pub struct Row {
     /// `None` for streams.
     pub p99_seconds: Option<f64>,
     pub bytes_per_second: f64,
+    /// By the policy, or that it would deny.
+    pub denied: u64,
     pub errors: u64,
     pub last_error: Option<String>,
 }
@@ -88,6 +91,7 @@ impl Aggregator {
             let sum = groups.entry(group).or_default();
             (sum.calls, sum.bytes, sum.errors) =
                 (sum.calls + totals.calls, sum.bytes + totals.bytes, sum.errors + totals.errors);
+            sum.denied += totals.denied;
             sum.last_error = totals.last_error.clone().or(sum.last_error.take());
             sum.samples.extend(&totals.samples);
         }
@@ -100,6 +104,7 @@ impl Aggregator {
                 calls_per_second: totals.calls as f64 / seconds,
                 p99_seconds: totals.samples.get(totals.samples.len() * 99 / 100).map(|p99| (*p99).into()),
                 bytes_per_second: totals.bytes as f64 / seconds,
+                denied: totals.denied,
                 errors: totals.errors,
                 last_error: totals.last_error,
             }
@@ -114,12 +119,14 @@ impl Aggregator {
             self.seconds.push_back((second, BTreeMap::new()));
         }
         let Some((_, groups)) = self.seconds.back_mut() else { return };
+        let is_denied = call.denial().is_some();
         let mut group = Group { uid: call.subject.uid, prefix: prefix(&call.subject).to_owned(), method: call.method };
         if groups.len() >= MAX_GROUPS && !groups.contains_key(&group) {
             "other".clone_into(&mut group.prefix);
         }
         let totals = groups.entry(group).or_default();
         totals.calls += 1;
+        totals.denied += u64::from(is_denied);
         totals.bytes += call.request_bytes + call.response_bytes;
         totals.errors += u64::from(call.error.is_some());
         totals.last_error = call.error.or(totals.last_error.take());

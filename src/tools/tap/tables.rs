@@ -27,10 +27,11 @@ pub fn tables(Summary { seconds, calls, lost, open }: &Summary) -> [Table; 3] {
             format!("{:.1}", row.calls_per_second),
             row.p99_seconds.map_or("-".to_owned(), units::duration),
             units::bytes(row.bytes_per_second),
+            if row.denied == 0 { "-".to_owned() } else { row.denied.to_string() },
             row.last_error.as_ref().map_or("-".to_owned(), |error| format!("{} {error}", row.errors)),
             row.group.prefix.clone(),
         ],
-        is_alarming: row.errors > 0,
+        is_alarming: row.errors + row.denied > 0,
     });
     let watches = open.watches.iter().map(|watch| TableRow {
         cells: vec![
@@ -54,7 +55,7 @@ pub fn tables(Summary { seconds, calls, lost, open }: &Summary) -> [Table; 3] {
     [
         Table {
             title: format!("Calls in the last {seconds:.0} s{lost}"),
-            headings: &[" UID", "METHOD", " CALLS/S", " P99", " BYTES/S", "ERRORS", "KEY PREFIX"],
+            headings: &[" UID", "METHOD", " CALLS/S", " P99", " BYTES/S", " DENIED", "ERRORS", "KEY PREFIX"],
             rows: calls.collect(),
         },
         Table {

@@ -16,8 +16,9 @@ use crate::kubernetes::webhook::WebhookSettings;
 use crate::kubernetes::{cni, inject, webhook};
 use crate::tools::check::CheckSettings;
 use crate::tools::doctor::DoctorSettings;
+use crate::tools::grants::{GrantsSettings, PolicyCommand};
 use crate::tools::tap::TapSettings;
-use crate::tools::{check, doctor, tap};
+use crate::tools::{check, doctor, grants, tap};
 use crate::{capture, pki, tls};
 
 /// A usage error, as distinct from a failure at work.
@@ -42,6 +43,11 @@ enum Command {
     Tap(TapSettings),
     /// Show a live table of the app's calls, watches and leases
     Top(TapSettings),
+    /// Print the narrowest sensible policy for what an access log shows
+    Grants(GrantsSettings),
+    /// Work with a policy file
+    #[command(subcommand)]
+    Policy(PolicyCommand),
     /// Check the webhook, the CNI plugin and every pod of a cluster; needs kubectl
     Check(CheckSettings),
     /// Keep this binary on a node as a chained CNI plugin
@@ -75,6 +81,8 @@ pub fn main() -> ExitCode {
             doctor::run(settings)
         }
         Command::Tap(settings) => tap::tap(&settings).map(|()| ExitCode::SUCCESS),
+        Command::Grants(settings) => grants::grants(&settings).map(|()| ExitCode::SUCCESS),
+        Command::Policy(command) => grants::policy(&command),
         Command::Check(settings) => check::run(&settings),
         Command::CniInstall(settings) => cni::install(&settings).map(|()| ExitCode::SUCCESS),
         Command::CopyCa { original, bundle } => pki::copy_ca(&original, &bundle).map(|()| ExitCode::SUCCESS),

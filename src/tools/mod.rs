@@ -2,5 +2,6 @@
 
 pub mod check;
 pub mod doctor;
+pub mod grants;
 mod report;
 pub mod tap;

@@ -1,0 +1,93 @@
+//! Reads access logs, a line at a time.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::etcd::access::{Need, Verdict};
+
+/// Longer than the line of any call that the gateway takes from an etcd with default limits.
+const MAX_LINE: u64 = 64 * 1024 * 1024;
+
+/// The fields of a line that matter here.
+#[derive(Deserialize)]
+pub struct Line {
+    pub uid: Option<u32>,
+    #[serde(default)]
+    pub method: String,
+    pub operations: Option<Vec<Need>>,
+    #[serde(default)]
+    pub verdict: Verdict,
+    #[serde(default)]
+    lost: u64,
+}
+
+#[derive(Default)]
+pub struct Totals {
+    pub calls: u64,
+    /// Calls that the sidecar could not log.
+    lost: u64,
+    damaged: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LogError {
+    #[error("{0:?} cannot be read: {1}")]
+    Unreadable(PathBuf, io::Error),
+    #[error("{0:?} has a line of more than 64 MiB, so it is no access log")]
+    LongLine(PathBuf),
+    #[error(
+        "the input has no line of an access log: run the sidecar with --access-log, and give its file, unpacked and in UTF-8"
+    )]
+    NoCalls,
+}
+
+/// Gives every call to `each`. `-`, or no file at all, is standard input.
+pub fn read(files: &[PathBuf], mut each: impl FnMut(&Line, &[Need])) -> Result<Totals, LogError> {
+    let (mut totals, standard_input) = (Totals::default(), [PathBuf::from("-")]);
+    for path in if files.is_empty() { &standard_input } else { files } {
+        let unreadable = |error| LogError::Unreadable(path.clone(), error);
+        let source: Box<dyn Read> = if path == Path::new("-") {
+            Box::new(io::stdin())
+        } else {
+            Box::new(File::open(path).map_err(unreadable)?)
+        };
+        let (mut source, mut text) = (BufReader::with_capacity(64 * 1024, source), Vec::new());
+        while (&mut source).take(MAX_LINE).read_until(b'\n', &mut text).map_err(unreadable)? > 0 {
+            if text.len() as u64 == MAX_LINE {
+                return Err(LogError::LongLine(path.clone()));
+            }
+            totals.add(&text, &mut each);
+            text.clear();
+        }
+    }
+    if totals.calls == 0 { Err(LogError::NoCalls) } else { Ok(totals) }
+}
+
+impl Totals {
+    /// Says so if calls are missing.
+    pub fn gaps(&self) -> Option<String> {
+        let Self { lost, damaged, .. } = self;
+        (lost + damaged > 0).then(|| format!("the log has gaps, so it may not show all that the app does: {lost} lines were dropped, and {damaged} are damaged"))
+    }
+
+    /// `kubectl logs` mixes in the sidecar's other lines, and may put a time or a pod's name before each.
+    pub fn add(&mut self, text: &[u8], each: &mut impl FnMut(&Line, &[Need])) {
+        let json = &text[memchr::memchr(b'{', text).unwrap_or(text.len())..];
+        match serde_json::from_slice::<Line>(json) {
+            Ok(line) => {
+                self.lost = self.lost.saturating_add(line.lost);
+                if let Some(needs) = &line.operations {
+                    each(&line, needs);
+                    self.calls += 1;
+                }
+            }
+            Err(_) => {
+                self.damaged +=
+                    u64::from(json.starts_with(b"{\"time\"") || memchr::memmem::find(text, b"\"verdict\"").is_some())
+            }
+        }
+    }
+}

@@ -37,6 +37,7 @@ mod mesh;
 mod metrics;
 mod monitoring;
 mod passwords;
+mod policy;
 mod pressure;
 mod rotation;
 mod router;

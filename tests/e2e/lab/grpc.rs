@@ -19,7 +19,7 @@ pub struct Replies {
     body: h2::RecvStream,
     status: http::HeaderMap,
     buffer: Vec<u8>,
-    _request: h2::SendStream<Bytes>,
+    requests: h2::SendStream<Bytes>,
 }
 
 impl Client {
@@ -76,28 +76,59 @@ impl Client {
         tokio::time::timeout(self.timeout, call).await?
     }
 
-    async fn start(&self, method: &str, message: &impl Message, end: bool) -> Result<Replies, Error> {
-        let mut request = http::Request::post(format!("http://etcd/etcdserverpb.{method}"))
-            .header("content-type", "application/grpc");
-        if end {
-            request = request.header("grpc-timeout", format!("{}m", self.timeout.as_millis()));
+    /// For a message that is already encoded. It is sent as compressed if `headers` name an encoding.
+    pub async fn call_bytes(&self, path: &str, headers: &[(&str, &str)], message: &[u8]) -> Result<Vec<u8>, Error> {
+        self.open(path, headers, message, true).await?.next_bytes().await
+    }
+
+    /// Starts a call with its first message. `end` says that it is the last.
+    pub async fn open(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        message: &[u8],
+        end: bool,
+    ) -> Result<Replies, Error> {
+        let mut request = http::Request::post(format!("http://etcd{path}"));
+        let has = |name: &str| headers.iter().any(|(given, _)| *given == name);
+        let timeout = format!("{}m", self.timeout.as_millis());
+        let defaults =
+            [("content-type", "application/grpc")].into_iter().chain(end.then_some(("grpc-timeout", &*timeout)));
+        for (name, value) in defaults.filter(|(name, _)| !has(name)).chain(headers.iter().copied()) {
+            request = request.header(name, value);
         }
-        let (response, mut sender) = self.connection.clone().ready().await?.send_request(request.body(())?, false)?;
-        let message = message.encode_to_vec();
-        sender.send_data([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into(), end)?;
+        let (response, mut requests) = self.connection.clone().ready().await?.send_request(request.body(())?, false)?;
+        requests.send_data(framed(has("grpc-encoding"), message), end)?;
         let (head, body) = response.await?.into_parts();
-        Ok(Replies { body, status: head.headers, buffer: Vec::new(), _request: sender })
+        Ok(Replies { body, status: head.headers, buffer: Vec::new(), requests })
+    }
+
+    async fn start(&self, method: &str, message: &impl Message, end: bool) -> Result<Replies, Error> {
+        self.open(&format!("/etcdserverpb.{method}"), &[], &message.encode_to_vec(), end).await
     }
 }
 
+fn framed(is_compressed: bool, message: &[u8]) -> Bytes {
+    [&[is_compressed.into()][..], &(message.len() as u32).to_be_bytes(), message].concat().into()
+}
+
 impl Replies {
+    /// Sends one more request on the stream.
+    pub fn send(&mut self, message: &[u8]) {
+        self.requests.send_data(framed(false, message), false).unwrap();
+    }
+
     pub async fn next<R: Message + Default>(&mut self) -> Result<R, Error> {
+        Ok(R::decode(&*self.next_bytes().await?)?)
+    }
+
+    pub async fn next_bytes(&mut self) -> Result<Vec<u8>, Error> {
         loop {
             if let [_, a, b, c, d, rest @ ..] = self.buffer.as_slice()
                 && let Some(message) = rest.get(..u32::from_be_bytes([*a, *b, *c, *d]) as usize)
             {
-                let reply = R::decode(message)?;
-                self.buffer.drain(..5 + message.len());
+                let reply = message.to_vec();
+                self.buffer.drain(..5 + reply.len());
                 return Ok(reply);
             }
             if !self.fill().await? {
@@ -181,6 +212,14 @@ struct WatchCreate {
 
 #[derive(Message)]
 pub struct WatchReply {
+    #[prost(int64, tag = "2")]
+    pub id: i64,
+    #[prost(bool, tag = "3")]
+    pub created: bool,
+    #[prost(bool, tag = "4")]
+    pub canceled: bool,
+    #[prost(string, tag = "6")]
+    pub cancel_reason: String,
     #[prost(message, repeated, tag = "11")]
     pub events: Vec<WatchEvent>,
 }

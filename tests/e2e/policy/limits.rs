@@ -1,0 +1,69 @@
+//! `inFlight` and `perSecond` make calls wait.
+
+use std::time::{Duration, Instant};
+
+use super::{change_policy, client, number, sidecar_under};
+use crate::lab::Lab;
+
+const ALL: &str = "rules: [{allow: [read, write, lease], prefix: ''}]";
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn calls_wait_in_order_and_one_that_is_given_up_is_never_sent() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(1);
+    let sidecar = sidecar_under(&lab, &format!("{ALL}\nlimits: {{inFlight: 1}}"), "");
+    let (patient, leaver) = (client().await, client().await);
+    for client in [&patient, &leaver] {
+        client.get("a").await.unwrap();
+    }
+    cluster.freeze(0);
+    let put = |client: &crate::lab::grpc::Client, key: &'static str| {
+        let client = client.clone();
+        tokio::spawn(async move { client.put(key, b"value").await.map(|reply| reply.header.revision) })
+    };
+    let mut puts = vec![put(&patient, "first")];
+    sidecar.expect("policy_decisions_total method=Put", 1);
+    let mut waiting = 0;
+    let mut queue = |client, key| {
+        let call = put(client, key);
+        waiting += 1;
+        sidecar.expect("calls_delayed_total limit=inFlight", waiting);
+        call
+    };
+    puts.push(queue(&patient, "second"));
+    queue(&leaver, "left").abort();
+    puts.extend(["third", "fourth"].map(|key| queue(&patient, key)));
+    let (path, headers) = ("/etcdserverpb.KV/Put", [("grpc-timeout", "50m")]);
+    let expired = patient.call_bytes(path, &headers, &super::range("late", "value")).await.unwrap_err().to_string();
+    assert!(expired.contains("the deadline passed while the call waited"), "{expired}");
+    sidecar.expect("call_delay_seconds_count", 2);
+
+    cluster.thaw(0);
+    for (put, revision) in puts.into_iter().zip(2..) {
+        assert_eq!(put.await.unwrap().unwrap(), revision);
+    }
+    assert_eq!(cluster.admin(0, "get --prefix l").ok(), "");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_stampede_is_spread_out_and_holds_up_no_renewal() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = sidecar_under(&lab, &format!("{ALL}\nlimits: {{perSecond: 2}}"), "");
+    let (client, start) = (client().await.with_timeout(Duration::from_secs(900)), Instant::now());
+    client.call_bytes("/etcdserverpb.Lease/LeaseGrant", &[], &[number(1, 600), number(2, 7)].concat()).await.unwrap();
+    let calls = Vec::from_iter((0..200).map(|_| {
+        let client = client.clone();
+        tokio::spawn(async move { client.get("a").await.unwrap() })
+    }));
+    sidecar.expect_that("calls_delayed_total limit=perSecond", |delayed| delayed >= 190.0);
+    let mut renewals = client.open("/etcdserverpb.Lease/LeaseKeepAlive", &[], &number(1, 7), false).await.unwrap();
+    renewals.next_bytes().await.unwrap();
+    let sent = sidecar.metrics().sum("policy_decisions_total method=Range");
+    assert!(sent <= 2.0 + 2.0 * start.elapsed().as_secs_f64() && sent < 200.0, "{sent} calls were sent");
+
+    change_policy(&sidecar, ALL);
+    for call in calls {
+        call.await.unwrap();
+    }
+}

@@ -9,3 +9,4 @@ pub const STATE_DIR: &str = "/var/lib/etcd-sidecar";
 pub const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// Written by injection, for the CNI plugin.
 pub const CNI_POLICY: &str = "etcd-sidecar/cni-policy";
+pub const POLICY: &str = "etcd-sidecar/policy";

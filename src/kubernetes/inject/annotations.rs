@@ -5,24 +5,28 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::identity::{CaSource, IdentitySources};
+use super::policy::{self, PolicySource};
 use super::resources::{Quantity, Resources};
 use super::{PodError, app_ca};
 use crate::config::{InitSettings, RunSettings};
 use crate::kubernetes::flags::{self, FlagError, Flags, boolean, entries};
 use crate::kubernetes::keys::{CNI_POLICY, PREFIX, STATE_DIR};
 use crate::net::{BadValue, ProxyAddress};
+use crate::policy::{BadPolicy, Policy};
 
 const OWN: &str = "secret, secret-cacert, secret-cert, secret-key, ca-configmap, ca-secret, identity-volume, extra-secrets, \
-    capture, app-ca-path, cpu-request, cpu-limit, memory-request, memory-limit";
+    capture, app-ca-path, policy, policy-configmap, access-log, cpu-request, cpu-limit, memory-request, memory-limit";
 const DEFAULT_LISTEN: &str = "127.0.0.1:2379";
 /// Mutually exclusive annotations: a pod that sets one of a pair gets no `--default` for the other.
-const EXCLUSIVE_PAIRS: [[&str; 2]; 2] = [["ca-configmap", "ca-secret"], ["secret", "identity-volume"]];
+const EXCLUSIVE_PAIRS: [[&str; 2]; 3] =
+    [["ca-configmap", "ca-secret"], ["secret", "identity-volume"], ["policy", "policy-configmap"]];
 
 #[derive(Default)]
 pub struct Annotations {
     pub identity: IdentitySources,
     pub no_capture: bool,
     pub app_ca_path: Option<String>,
+    pub policy: Option<PolicySource>,
     /// Replaces what the app's variables say, even if it is empty.
     pub http_proxies: Option<Vec<ProxyAddress>>,
     pub init_flags: Flags,
@@ -39,6 +43,10 @@ pub enum AnnotationError {
     IsALabel,
     #[error("ca-configmap is set too")]
     TwoCaSources,
+    #[error("policy is set too")]
+    TwoPolicies,
+    #[error(transparent)]
+    Policy(#[from] BadPolicy),
     #[error("expected the file that the app names; {}/{} is there anyway", app_ca::DIR, app_ca::FILE)]
     InsideOwnVolume,
     #[error(transparent)]
@@ -67,8 +75,10 @@ impl Annotations {
 
         let mut read = Self::default();
         for (name, text) in all {
-            read.set(name, text.trim())
-                .map_err(|problem| PodError::Annotation { key: format!("{PREFIX}{name}"), problem })?;
+            read.set(name, text).map_err(|problem| PodError::Annotation { key: format!("{PREFIX}{name}"), problem })?;
+        }
+        if read.policy.is_some() {
+            read.run_flags.insert("policy".to_owned(), format!("{}/{}", policy::DIR, policy::FILE));
         }
         if read.no_capture {
             if !read.run_flags.contains_key("endpoints") {
@@ -88,7 +98,7 @@ impl Annotations {
     pub fn default_of(text: &str) -> Result<(String, String), AnnotationError> {
         let (name, value) = text.split_once('=').ok_or(BadValue::Expected("NAME=VALUE, such as translate=json"))?;
         let name = name.strip_prefix(PREFIX).unwrap_or(name);
-        Self::default().set(name, value.trim()).map(|()| (name.to_owned(), value.to_owned()))
+        Self::default().set(name, value).map(|()| (name.to_owned(), value.to_owned()))
     }
 
     pub fn capture_proxies(&mut self, proxies: &[ProxyAddress]) {
@@ -109,8 +119,8 @@ impl Annotations {
         }
     }
 
-    fn set(&mut self, name: &str, text: &str) -> Result<(), AnnotationError> {
-        let (identity, resources) = (&mut self.identity, &mut self.resources);
+    fn set(&mut self, name: &str, untrimmed: &str) -> Result<(), AnnotationError> {
+        let (identity, resources, text) = (&mut self.identity, &mut self.resources, untrimmed.trim());
         match name {
             "secret" => identity.secret = optional(text, secret_name)?,
             "secret-cacert" => identity.cacert = optional(text, secret_key)?,
@@ -130,6 +140,19 @@ impl Annotations {
             // Never quoted back, since a proxy's URL may hold a password.
             "http-proxy" => self.http_proxies = Some(entries(text).map(ProxyAddress::parse).collect::<Result<_, _>>()?),
             "app-ca-path" => self.app_ca_path = optional(text, file_path)?,
+            "policy" | "policy-configmap" if text.is_empty() => {}
+            "policy-configmap" if self.policy.is_some() => return Err(AnnotationError::TwoPolicies),
+            "policy-configmap" => self.policy = optional(text, secret_name)?.map(PolicySource::ConfigMap),
+            // Its indentation counts, so it is not trimmed.
+            "policy" => {
+                self.policy =
+                    Some(Policy::parse(untrimmed.as_bytes()).map(|_| PolicySource::Text(untrimmed.to_owned()))?)
+            }
+            // The container has no other place to write to.
+            "access-log" if text == "-" || optional(text, boolean)? == Some(true) => {
+                _ = self.run_flags.insert(name.to_owned(), "-".to_owned())
+            }
+            "access-log" => {}
             "cpu-request" => resources.cpu.request = optional(text, Quantity::parse)?,
             "cpu-limit" => resources.cpu.limit = optional(text, Quantity::parse)?,
             "memory-request" => resources.memory.request = optional(text, Quantity::parse)?,

@@ -38,7 +38,8 @@ pub struct Sidecar<'a> {
     /// `None` leaves it to the image, the pod or the platform.
     pub uid: Option<u32>,
     pub admin_port: u16,
-    pub identity_mounts: Vec<Value>,
+    /// Of the identity and the policy.
+    pub mounts: Vec<Value>,
     /// Set with `app-tls: terminate`.
     pub app_ca: Option<&'a Bundles>,
 }
@@ -62,10 +63,10 @@ pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
     })
 }
 
-pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, identity_mounts, app_ca }: Sidecar<'_>) -> Value {
+pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, mounts, app_ca }: Sidecar<'_>) -> Value {
     let mut env = vec![variable("state-dir", STATE_DIR)];
     env.extend(variables(flags).chain(common.proxy_env()));
-    let mut mounts = [identity_mounts, own_mounts().into()].concat();
+    let mut mounts = [mounts, own_mounts().into()].concat();
     if let Some(bundles) = app_ca {
         env.push(variable("app-ca-file", &format!("{}/{}", app_ca::DIR, app_ca::FILE)));
         mounts.push(json!({"name": app_ca::VOLUME, "mountPath": app_ca::DIR}));

@@ -9,6 +9,7 @@ mod identity;
 mod manifests;
 mod mesh;
 mod pod;
+mod policy;
 mod proxies;
 mod resources;
 mod settings;

@@ -6,7 +6,8 @@ use super::annotations::Annotations;
 use super::app_ca::{Bundles, MountError};
 use super::containers::{self, COPIER, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLUME, Sidecar};
 use super::error::{BadLabel, PodError};
-use super::identity::{EXTRA_VOLUME, TLS_VOLUME, TRUST_VOLUME};
+use super::identity::{EXTRA_VOLUME, TLS_VOLUME, TRUST_VOLUME, read_only};
+use super::policy::{self, PolicySource};
 use super::proxies::Proxies;
 use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
@@ -14,11 +15,12 @@ use super::{app_ca, mesh, proxies};
 use crate::config::{AppTls, InitSettings, RunSettings};
 use crate::kubernetes::flags;
 use crate::kubernetes::json::{containers_of, items, run_as_user};
-use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, PREFIX};
+use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, POLICY, PREFIX};
 
 /// Here and below, a name that ends in `-` stands for all that start with it.
 const CONTAINERS: [&str; 3] = [INIT, SIDECAR, COPIER];
-const VOLUMES: [&str; 6] = [TLS_VOLUME, TRUST_VOLUME, EXTRA_VOLUME, STATE_VOLUME, NO_TOKEN_VOLUME, app_ca::VOLUME];
+const VOLUMES: [&str; 7] =
+    [TLS_VOLUME, TRUST_VOLUME, EXTRA_VOLUME, STATE_VOLUME, NO_TOKEN_VOLUME, app_ca::VOLUME, policy::VOLUME];
 
 /// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
 pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
@@ -55,7 +57,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
             "the pod is no longer Guaranteed: set {PREFIX}cpu-limit and memory-limit, equal to their requests"
         ));
     }
-    let (uid, mut init_containers, mut policy) =
+    let (uid, mut init_containers, mut cni_policy) =
         (openshift_uid(pod, &app).unwrap_or(settings.proxy_uid), Vec::new(), None);
     if !run.no_capture {
         app.check_uid(uid)?;
@@ -64,7 +66,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
         flags::parse(&flags, InitSettings::check).map_err(PodError::InitFlags)?;
         match settings.capture_by {
             CaptureBy::Init => init_containers.push(containers::init(&common, uid, &annotations.init_flags)),
-            CaptureBy::Cni => policy = Some(json!(flags).to_string()),
+            CaptureBy::Cni => cni_policy = Some(json!(flags).to_string()),
         }
     }
     let mut bundles = (run.app_tls == AppTls::Terminate).then(Bundles::default);
@@ -76,7 +78,11 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
         // Without capture the sidecar needs no particular uid, as long as it is not root.
         uid: (!run.no_capture || pod["spec"]["securityContext"]["runAsUser"] == 0).then_some(uid),
         admin_port: run.admin.port(),
-        identity_mounts: identity.mounts,
+        mounts: identity
+            .mounts
+            .into_iter()
+            .chain(annotations.policy.iter().map(|_| read_only(policy::VOLUME, policy::DIR)))
+            .collect(),
         app_ca: bundles.as_ref(),
     };
     init_containers.push(containers::sidecar(&common, sidecar));
@@ -84,11 +90,16 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     let mut volumes = [app.volumes, identity.volumes].concat();
     volumes.extend([STATE_VOLUME, NO_TOKEN_VOLUME].map(containers::empty_dir));
     volumes.extend(bundles.map(|_| containers::app_ca_volume()));
+    volumes.extend(annotations.policy.as_ref().map(PolicySource::volume));
     pod["spec"]["containers"] = Value::Array(app.containers);
     pod["spec"]["initContainers"] = Value::Array(init_containers);
     pod["spec"]["volumes"] = Value::Array(volumes);
     pod["metadata"]["labels"][INJECTED_LABEL] = json!("true");
-    set_policy(pod, policy);
+    set_cni_policy(pod, cni_policy);
+    // The volume reads the pod's own annotation, which a `--default` has not set.
+    if let Some(PolicySource::Text(text)) = annotations.policy {
+        pod["metadata"]["annotations"][POLICY] = text.into();
+    }
     warnings.extend(mesh::exempt_mesh_proxies(pod));
     Ok(warnings)
 }
@@ -110,7 +121,7 @@ pub fn remove(pod: &mut Value) {
     if let Some(Value::Object(labels)) = pod.pointer_mut("/metadata/labels") {
         labels.shift_remove(INJECTED_LABEL);
     }
-    set_policy(pod, None);
+    set_cni_policy(pod, None);
 }
 
 /// What the pod's own label says, if it has one.
@@ -146,7 +157,7 @@ pub fn sidecar_of(pod: &Value) -> Option<&Value> {
     items(&pod["spec"]["initContainers"]).iter().find(is_sidecar)
 }
 
-fn set_policy(pod: &mut Value, policy: Option<String>) {
+fn set_cni_policy(pod: &mut Value, policy: Option<String>) {
     match (policy, pod.pointer_mut("/metadata/annotations")) {
         (Some(policy), _) => pod["metadata"]["annotations"][CNI_POLICY] = policy.into(),
         (None, Some(Value::Object(annotations))) => _ = annotations.shift_remove(CNI_POLICY),

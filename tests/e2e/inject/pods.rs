@@ -192,3 +192,21 @@ fn another_proxy_uid_ends_a_clash() {
     assert_eq!(pod["spec"]["initContainers"][1]["securityContext"]["runAsUser"], 7);
     assert_eq!(pod["spec"]["volumes"][0]["secret"]["secretName"], "mine");
 }
+
+#[test]
+fn a_policy_is_mounted_in_the_sidecar_alone_and_a_bad_one_refuses_the_pod() {
+    let _lab = Lab::new();
+    let pod = inject(&annotated(&[("policy", "rules: []"), ("access-log", "true")]));
+    assert_eq!(variables(&pod, 1)[1..], ["ACCESS_LOG=-", "POLICY=/etc/etcd-sidecar-policy/policy.yaml"]);
+    let volume = |pod: &serde_json::Value| pod["spec"]["volumes"].as_array().unwrap().last().unwrap().clone();
+    let source = &volume(&pod)["downwardAPI"]["items"][0]["fieldRef"]["fieldPath"];
+    assert_eq!(source, "metadata.annotations['etcd-sidecar/policy']");
+    assert!(names(&pod["spec"]["initContainers"][1]["volumeMounts"]).contains(&"etcd-sidecar-policy"));
+    assert_eq!(pod["spec"]["containers"][0]["volumeMounts"], json!(null));
+    assert_eq!(volume(&inject(&annotated(&[("policy-configmap", "keys")])))["configMap"]["name"], "keys");
+
+    assert_refused(&annotated(&[("policy", "rules:\n- allow: leese")]), &["etcd-sidecar/policy", "line 2", "`lease`"]);
+    assert_refused(&annotated(&[("policy", "rules: []"), ("mode", "l4")]), &["l7"]);
+    assert_refused(&annotated(&[("policy", "rules: []"), ("policy-configmap", "keys")]), &["policy is set too"]);
+    assert_refused(&annotated(&[("access-log", "/var/log/calls")]), &["etcd-sidecar/access-log"]);
+}

@@ -44,6 +44,14 @@ groups:
               and on (job, instance) etcd_sidecar_build_info offset 5m)
             or increase(etcd_sidecar_requests_total[5m])
           )
+      - record: method:etcd_sidecar_policy_denials:increase5m
+        expr: |
+          sum without (verdict) (
+            (etcd_sidecar_policy_decisions_total{verdict="denied"} and on (job, instance) time() - process_start_time_seconds < 300)
+            or ((etcd_sidecar_policy_decisions_total{verdict="denied"} unless etcd_sidecar_policy_decisions_total offset 5m)
+              and on (job, instance) etcd_sidecar_build_info offset 5m)
+            or increase(etcd_sidecar_policy_decisions_total{verdict="denied"}[5m])
+          )
       # A pod that never reached a member knows only its address. Another's member list has the name.
       - record: member_reason:etcd_sidecar_connect_errors:increase5m
         expr: |
@@ -194,6 +202,26 @@ groups:
           summary: etcd refuses writes, because its database is at its quota
           description: >-
             Compact and defragment, or raise --quota-backend-bytes. Then run `etcdctl alarm disarm`.
+
+      - alert: EtcdSidecarPolicyDenials
+        expr: sum by (namespace, method) (method:etcd_sidecar_policy_denials:increase5m) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The policy denies {{ $labels.method }} calls"
+          description: >-
+            Find a pod on the dashboard, and see the keys in its access log or with `etcd-sidecar tap --errors`. If the
+            app should have them, add a rule. If not, find out why it asks.
+
+      - alert: EtcdSidecarPolicyNotReloaded
+        expr: count by (namespace) (increase(etcd_sidecar_policy_reloads_total{result="error"}[30m]) > 0)
+        labels:
+          severity: warning
+        annotations:
+          summary: "A changed policy could not be loaded in {{ $value }} pod(s)"
+          description: >-
+            Correct the line that the sidecar's log names. It goes on with the last good policy, but new pods will not
+            start.
 
       # A finished Job's pod stays, with its sidecar stopped.
       - alert: EtcdSidecarDown

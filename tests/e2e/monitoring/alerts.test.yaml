@@ -166,6 +166,21 @@ tests:
           - {labels: '{alertname="EtcdSidecarNoSpace"}', value: 1}
           - {labels: '{alertname="EtcdSidecarCallsFailing", member="m"}', value: 1}
 
+  - name: a first denial fires and so does a policy that does not load, but not an audit or an old denial
+    interval: 1m
+    input_series:
+      - {series: 'etcd_sidecar_build_info{instance="a"}', values: 1x20}
+      - {series: 'etcd_sidecar_policy_decisions_total{instance="a", method="Put", verdict="denied"}', values: _x12 1x8}
+      - {series: 'etcd_sidecar_policy_decisions_total{instance="a", method="Txn", verdict="denied"}', values: 1x20}
+      - {series: 'etcd_sidecar_policy_decisions_total{instance="a", method="Range", verdict="would_deny"}', values: 1+1x20}
+      - {series: 'etcd_sidecar_policy_reloads_total{instance="a", result="error"}', values: 0x10 1x10}
+    promql_expr_test:
+      - expr: count by (alertname, method) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="EtcdSidecarPolicyDenials", method="Put"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarPolicyNotReloaded"}', value: 1}
+
   - name: a sidecar that stopped or never started fires, but not a finished Job's or another exporter
     interval: 1m
     input_series:

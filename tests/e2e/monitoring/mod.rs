@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::lab::grpc::Client;
-use crate::lab::{Cluster, Lab, Leaf, POD_IP, eventually, http_get, sh, spawn, write};
+use crate::lab::{Cluster, Lab, Leaf, POD_IP, Process, eventually, http_get, sh, spawn, write};
 
 const ALERTS: &str = include_str!("../../../deploy/chart/files/alerts.yaml");
 const DASHBOARD: &str = include_str!("../../../deploy/chart/files/dashboard.json");
@@ -28,16 +28,7 @@ async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {
     lab.ca.issue("tls/tls", Leaf::client("app").valid_for_days(2));
     lab.ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]).valid_for_days(2));
     let sidecar = lab.sidecar("--http-proxy=10.79.0.200:3128");
-    let target = format!("{{targets: ['{POD_IP}:15380'], labels: {{namespace: apps, pod: web}}}}");
-    write("alerts.yaml", ALERTS);
-    write(
-        "prometheus.yml",
-        format!(
-            "global: {{scrape_interval: 1s, evaluation_interval: 1s}}\nrule_files: [alerts.yaml]\n\
-             scrape_configs: [{{job_name: sidecars, static_configs: [{target}]}}]"
-        ),
-    );
-    let _prometheus = lab.outside(|| spawn("prometheus --config.file prometheus.yml --storage.tsdb.path tsdb"));
+    let _prometheus = start_prometheus(&lab);
 
     // Twice, with a scrape between, so that there are rates.
     let mut watches = Vec::new();
@@ -80,16 +71,7 @@ async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {
 
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     let panels = dashboard["panels"].as_array().unwrap();
-    for panel in panels.iter().filter(|panel| panel["type"] != "row") {
-        for target in panel["targets"].as_array().unwrap() {
-            let series = eventually(|| query(&lab, target["expr"].as_str().unwrap()));
-            assert!(series.iter().all(|(labels, _)| labels["member"] != "http-proxy"), "{}", panel["title"]);
-            for label in target["legendFormat"].as_str().unwrap_or_default().split("{{").skip(1) {
-                let label = label.split("}}").next().unwrap();
-                assert!(series[0].0[label].is_string(), "{} has no {label}", panel["title"]);
-            }
-        }
-    }
+    assert_panels_have_data(&lab, split_at_policy_row(panels).0);
     let variables = dashboard["templating"]["list"].as_array().unwrap()[1..].iter().map(|variable| {
         let arguments = variable["query"].as_str().unwrap().strip_prefix("label_values(").unwrap();
         let (selector, label) = arguments.trim_end_matches(')').rsplit_once(", ").unwrap();
@@ -118,6 +100,54 @@ async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {
         (firing == expected).then_some(()).ok_or(firing)
     });
     eventually(|| query(&lab, "ALERTS{alertname='EtcdSidecarMemberSlow', member='etcd-1', alertstate='pending'}"));
+}
+
+// A policy moves every call to the gateway, so it has a test of its own.
+#[test]
+fn denials_and_delays_show_on_the_dashboard_and_a_denial_raises_its_alert() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    write("policy.yaml", "rules: [{allow: read, key: a}]\nlimits: {perSecond: 1}");
+    let _sidecar = lab.sidecar("--policy=policy.yaml");
+    let _prometheus = start_prometheus(&lab);
+    sh("etcdctl --endpoints $M0 put a b").fails();
+    eventually(|| {
+        sh("etcdctl --endpoints $M0 get a; etcdctl --endpoints $M0 get a").ok();
+        query(&lab, "rate(etcd_sidecar_call_delay_seconds_count[5m]) > 0")
+    });
+    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+    assert_panels_have_data(&lab, split_at_policy_row(dashboard["panels"].as_array().unwrap()).1);
+    eventually(|| query(&lab, "ALERTS{alertname='EtcdSidecarPolicyDenials', method='Put', alertstate='firing'}"));
+}
+
+fn start_prometheus(lab: &Lab) -> Process {
+    let target = format!("{{targets: ['{POD_IP}:15380'], labels: {{namespace: apps, pod: web}}}}");
+    write("alerts.yaml", ALERTS);
+    write(
+        "prometheus.yml",
+        format!(
+            "global: {{scrape_interval: 1s, evaluation_interval: 1s}}\nrule_files: [alerts.yaml]\n\
+             scrape_configs: [{{job_name: sidecars, static_configs: [{target}]}}]"
+        ),
+    );
+    lab.outside(|| spawn("prometheus --config.file prometheus.yml --storage.tsdb.path tsdb"))
+}
+
+fn split_at_policy_row(panels: &[Value]) -> (&[Value], &[Value]) {
+    panels.split_at(panels.iter().position(|panel| panel["title"] == "Policy").unwrap())
+}
+
+fn assert_panels_have_data(lab: &Lab, panels: &[Value]) {
+    for panel in panels.iter().filter(|panel| panel["type"] != "row") {
+        for target in panel["targets"].as_array().unwrap() {
+            let series = eventually(|| query(lab, target["expr"].as_str().unwrap()));
+            assert!(series.iter().all(|(labels, _)| labels["member"] != "http-proxy"), "{}", panel["title"]);
+            for label in target["legendFormat"].as_str().unwrap_or_default().split("{{").skip(1) {
+                let label = label.split("}}").next().unwrap();
+                assert!(series[0].0[label].is_string(), "{} has no {label}", panel["title"]);
+            }
+        }
+    }
 }
 
 /// Each series' labels and value, with Grafana's variables filled in. No series with a number is an error.

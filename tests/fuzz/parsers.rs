@@ -3,6 +3,8 @@
 
 #![allow(dead_code, unused_imports, reason = "the modules serve the whole sidecar, which is not here")]
 
+#[path = "../../src/tools/grants/log.rs"]
+mod access_log;
 #[path = "../../src/tls/client_hello.rs"]
 mod client_hello;
 #[path = "../../src/etcd/mod.rs"]
@@ -15,6 +17,8 @@ mod harness;
 mod net;
 #[path = "../../src/tls/odd_sni.rs"]
 mod odd_sni;
+#[path = "../../src/policy/mod.rs"]
+mod policy;
 #[path = "../../src/tls/post_handshake.rs"]
 mod post_handshake;
 #[path = "../../src/protocol/mod.rs"]
@@ -171,6 +175,36 @@ pub fn manifest(input: &[u8]) {
         let [again] = &yaml::split(&written)[..] else { panic!("not one document: {written}") };
         assert_eq!(yaml::Reader::default().read(again), Ok(value), "{written}");
     }
+}
+
+/// As a policy's file, and as a line of an access log.
+pub fn policy(input: &[u8]) {
+    let policy = policy::Policy::parse(input).or_else(|_| policy::Policy::parse(b"rules: [{allow: read, prefix: a}]"));
+    let policy = policy.unwrap();
+    access_log::Totals::default().add(input, &mut |line, needs| {
+        needs.iter().for_each(|need| _ = (policy.allows(line.uid, None, need), need.to_string()));
+    });
+}
+
+/// What is sent on needs exactly what was judged.
+pub fn needs(input: &[u8]) {
+    let Some((method, message)) = input.split_first() else { return };
+    let Some(&method) = etcd::Method::ALL.get(usize::from(*method)) else { return };
+    let Some(judged) = etcd::needs::decode(method, message) else { return };
+    let sent = etcd::needs::decode(method, &judged.encoded).expect("what is sent can be read");
+    assert_eq!((sent.needs, sent.encoded), (judged.needs, judged.encoded));
+}
+
+pub fn authority(input: &[u8]) {
+    let play = |size| {
+        let mut filter = protocol::AuthorityFilter::default();
+        input
+            .chunks(size)
+            .map(|piece| filter.apply(piece).ok())
+            .collect::<Option<Vec<_>>>()
+            .map(|pieces| pieces.concat())
+    };
+    assert_eq!(play(1), play(usize::MAX));
 }
 
 /// A damaged line hides no other.

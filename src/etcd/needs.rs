@@ -1,12 +1,18 @@
 //! Everything that a request can touch or reveal.
 
 use prost::Message;
-use prost_reflect::{DynamicMessage, Value};
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, Value};
 
 use super::access::{Need, Right};
 use super::json::Signature;
 use super::messages::*;
 use super::{Method, messages};
+
+/// A field of two bytes can take a hundred in memory. etcd itself allows 128 operations in a transaction by default.
+const MAX_FIELDS: usize = 100_000;
+/// As in prost.
+const MAX_DEPTH: usize = 100;
 
 /// A request that has been read in full.
 pub struct Decoded {
@@ -15,9 +21,12 @@ pub struct Decoded {
     pub encoded: Vec<u8>,
 }
 
-/// `None` if the message is malformed, or has a field that the sidecar does not know.
+/// `None` if the message is malformed, has too many fields, or has one that the sidecar does not know.
 pub fn decode(method: Method, message: &[u8]) -> Option<Decoded> {
     use Method::*;
+    if message.len() > MAX_FIELDS && count_fields(&descriptor(method)?, message, MAX_DEPTH)? > MAX_FIELDS {
+        return None;
+    }
     let lock = |name: &[u8]| Need::prefix(Right::Lock, &[name, b"/"].concat());
     let leader =
         |leader: &Option<LeaderKey>| Need::new(Right::Lock, leader.as_ref().map_or(&[], |leader| &leader.key), &[]);
@@ -77,9 +86,33 @@ fn known(method: Method, message: &[u8]) -> Option<DynamicMessage> {
             _ => true,
         }
     }
-    let signature = Signature::of(if method == Method::RangeStream { Method::Range } else { method })?;
-    let message = Value::Message(DynamicMessage::decode(signature.input(), message).ok()?);
+    let message = Value::Message(DynamicMessage::decode(descriptor(method)?, message).ok()?);
     is_known(&message).then(|| message.as_message().cloned())?
+}
+
+fn descriptor(method: Method) -> Option<MessageDescriptor> {
+    Some(Signature::of(if method == Method::RangeStream { Method::Range } else { method })?.input())
+}
+
+/// At any depth, and with no allocation. Each byte of a packed list counts as one.
+fn count_fields(descriptor: &MessageDescriptor, mut message: &[u8], depth: usize) -> Option<usize> {
+    let mut count = 0;
+    while !message.is_empty() && count <= MAX_FIELDS {
+        let (tag, wire_type) = decode_key(&mut message).ok()?;
+        count += 1;
+        if wire_type != WireType::LengthDelimited {
+            skip_field(wire_type, tag, &mut message, DecodeContext::default()).ok()?;
+            continue;
+        }
+        let length = usize::try_from(decode_varint(&mut message).ok()?).ok()?;
+        let content = message.split_off(..length)?;
+        count += match descriptor.get_field(tag)?.kind() {
+            Kind::Message(inner) => count_fields(&inner, content, depth.checked_sub(1)?)?,
+            Kind::Bytes | Kind::String => 0,
+            _ => length,
+        };
+    }
+    Some(count)
 }
 
 fn range(request: &RangeRequest, needs: &mut Vec<Need>) {
@@ -167,6 +200,14 @@ mod tests {
                 "{method:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_large_value_is_read_and_a_flood_of_fields_is_not() {
+        let put = PutRequest { key: "a".into(), value: vec![0; 2 * MAX_FIELDS], ..Default::default() };
+        assert!(decode(Method::Put, &put.encode_to_vec()).is_some());
+        assert!(decode(Method::Txn, &b"\x0a\x00".repeat(MAX_FIELDS)).is_some());
+        assert!(decode(Method::Txn, &b"\x0a\x00".repeat(MAX_FIELDS + 1)).is_none());
     }
 
     #[test]

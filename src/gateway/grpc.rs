@@ -13,6 +13,7 @@ use hyper::body::{Body as _, Frame};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::body::{self, Abort, Body, Sending};
+use super::budget::FREE;
 use super::call::{Answers, Backend, Call, Message};
 use super::guard::Review;
 use super::memory::Memory;
@@ -146,19 +147,24 @@ impl Requests {
         // An idle stream must not keep the memory of its largest message.
         let mut bytes = if buffer.len() == length { std::mem::take(buffer) } else { buffer.split_to(length) }.freeze();
         if is_compressed && *unzips {
-            memory.grow(&mut charge, MAX_REQUEST).await;
-            bytes = Box::pin(convert(MAX_REQUEST, move || unzip(&bytes))).await??;
+            // A small message, such as a lease's renewal, must not wait for the budget.
+            bytes = match unzip(&bytes, FREE)? {
+                Some(small) => small,
+                None => {
+                    memory.grow(&mut charge, MAX_REQUEST).await;
+                    let large = Box::pin(convert(MAX_REQUEST, move || unzip(&bytes, MAX_REQUEST))).await??;
+                    large.ok_or_else(BadRequest::too_long)?
+                }
+            };
             charge.shrink_to(bytes.len());
         }
         Ok(Some(Message { bytes, is_compressed: is_compressed && !*unzips, charge: Some(charge) }))
     }
 }
 
-fn unzip(message: &[u8]) -> Result<Bytes, BadRequest> {
+/// `None` if it is longer than `limit`.
+fn unzip(message: &[u8], limit: usize) -> Result<Option<Bytes>, BadRequest> {
     let mut plain = Vec::new();
-    let read = MultiGzDecoder::new(message).take(MAX_REQUEST as u64 + 1).read_to_end(&mut plain);
-    match read.map_err(|error| BadRequest::Malformed(error.to_string()))? {
-        length if length > MAX_REQUEST => Err(BadRequest::too_long()),
-        _ => Ok(plain.into()),
-    }
+    let read = MultiGzDecoder::new(message).take(limit as u64 + 1).read_to_end(&mut plain);
+    Ok((read.map_err(|error| BadRequest::Malformed(error.to_string()))? <= limit).then(|| plain.into()))
 }

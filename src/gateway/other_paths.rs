@@ -60,7 +60,10 @@ pub async fn forward(
 /// `None` for a request that is always allowed.
 fn right_for(operation: Operation, request: &Request<Body>) -> Option<Right> {
     let only_reads = matches!(*request.method(), Method::GET | Method::HEAD);
+    let one_check = ["/livez/", "/readyz/"].iter().find_map(|folder| request.uri().path().strip_prefix(folder));
+    let is_one_check = one_check.is_some_and(|name| name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_'));
     match operation {
+        Operation::Http { .. } if only_reads && is_one_check => None,
         Operation::Http { path: "/health" | "/livez" | "/readyz" | "/version" } if only_reads => None,
         Operation::Http { path: "/metrics" } if only_reads => Some(Right::Metrics),
         Operation::V2 { list: Some(_), .. } if only_reads => None,

@@ -15,6 +15,7 @@ impl Code {
     pub const INVALID_ARGUMENT: Self = Self::Grpc(3);
     pub const DEADLINE_EXCEEDED: Self = Self::Grpc(4);
     pub const PERMISSION_DENIED: Self = Self::Grpc(7);
+    pub const RESOURCE_EXHAUSTED: Self = Self::Grpc(8);
     pub const UNIMPLEMENTED: Self = Self::Grpc(12);
     pub const INTERNAL: Self = Self::Grpc(13);
     pub const UNAVAILABLE: Self = Self::Grpc(14);

@@ -17,6 +17,7 @@ use crate::client::{CallError, Piece, Replies};
 use crate::etcd::access::{Access, Need, Right, Verdict};
 use crate::etcd::messages::TimeToLiveReply;
 use crate::etcd::{Method, Operation, needs};
+use crate::gateway::budget::FREE;
 use crate::gateway::call::{Call, Message};
 use crate::gateway::events::CallEvents;
 use crate::policy::Policy;
@@ -79,7 +80,9 @@ impl Review {
             None => vec![Need::keyless(Right::Unknown)],
         };
         let revoked = (method.is_long_lived() && !needs.is_empty()).then(|| self.revoked(needs.clone()));
-        self.judge_and_wait(needs, &mut call.metadata).await?;
+        // A larger message is charged to the gateway's budget.
+        let size = call.first.as_ref().map_or(0, |message| message.bytes.len().min(FREE));
+        self.judge_and_wait(needs, size, &mut call.metadata).await?;
         let mut filter = None;
         if method.streams_requests() {
             let requests =
@@ -129,8 +132,13 @@ impl Review {
         denial.map_or(Ok(slot), Err)
     }
 
-    /// A deadline in `metadata` is kept, and is shortened by the wait.
-    pub async fn judge_and_wait(&self, needs: Vec<Need>, metadata: &mut http::HeaderMap) -> Result<(), CallError> {
+    /// `size` is the memory that the call's message takes. A deadline in `metadata` is shortened by the wait.
+    pub async fn judge_and_wait(
+        &self,
+        needs: Vec<Need>,
+        size: usize,
+        metadata: &mut http::HeaderMap,
+    ) -> Result<(), CallError> {
         let Judge { guard, events, operation, .. } = &self.judge;
         let limits = guard.current().map(|policy| policy.enforced_limits()).unwrap_or_default();
         let is_limited =
@@ -140,6 +148,10 @@ impl Review {
         };
         // The access log has a line also for a call that is given up while it waits.
         events.access(Access { operations: needs.clone(), verdict: Verdict::Allowed });
+        let _room = guard.limiter.make_room(size).ok_or_else(|| CallError::Status {
+            code: Code::RESOURCE_EXHAUSTED,
+            message: "etcd-sidecar: too many calls are waiting for the policy's limits".into(),
+        })?;
         let (timeout, mut delay) = (metadata.get(TIMEOUT).and_then(|value| grpc::timeout(value.as_bytes())), None);
         let on_delay =
             |limit| delay = Some((Instant::now(), guard.telemetry.call_delayed(limit), events.pause_clock()));

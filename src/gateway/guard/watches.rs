@@ -39,11 +39,14 @@ pub struct Watches {
     passes: Option<bool>,
     /// The member's last, since clients expect one in every reply.
     header: ResponseHeader,
+    /// Set once a request has gone on that could not be read, as it may in an audit. Its watch is not known.
+    has_unread_request: bool,
 }
 
 enum Asked {
     Sent(Watch),
     Denied(Denial),
+    Unread,
 }
 
 struct Watch {
@@ -76,6 +79,7 @@ impl Watches {
                 own_replies,
                 passes: None,
                 header,
+                has_unread_request: false,
             },
             requests,
         )
@@ -91,6 +95,9 @@ impl Watches {
                 }
                 continue;
             }
+            if self.has_unread_request && self.judge.guard.is_enforcing() {
+                return Err(Denial::Need(Need::keyless(Right::Unknown)).into());
+            }
             if let Some(Asked::Denied(denial)) = self.unanswered.front() {
                 self.own_replies.push_back(WatchReply { created: true, ..self.cancelled(NO_WATCH, denial) });
                 self.unanswered.pop_front();
@@ -103,7 +110,10 @@ impl Watches {
                 Some(Ok(())) = OptionFuture::from(self.policy.as_mut().map(watch::Receiver::changed)) => {
                     Vec::from_iter(self.open.keys().copied()).into_iter().for_each(|id| self.check_again(id));
                 }
-                Some(asked) = self.from_requests.recv() => self.unanswered.push_back(asked),
+                Some(asked) = self.from_requests.recv() => match asked {
+                    Asked::Unread => self.has_unread_request = true,
+                    asked => self.unanswered.push_back(asked),
+                },
                 start = replies.peek(WatchStart::SIZE) => match start? {
                     Some(start) => self.passes = Some(self.note(WatchStart::of(&start))),
                     None => return Ok(None),
@@ -172,6 +182,7 @@ fn judge_request(
     match denial {
         Some(denial) if right == Right::Unknown => Err(CallError::from(denial).into()),
         Some(denial) => Ok(asked.send(Asked::Denied(denial)).ok().and(None)),
+        None if right == Right::Unknown => Ok(asked.send(Asked::Unread).ok().map(|()| message)),
         None => Ok(asked.send(Asked::Sent(Watch { needs, _slot })).ok().map(|()| message)),
     }
 }

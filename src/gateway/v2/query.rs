@@ -22,6 +22,8 @@ pub struct Query {
     /// Whether a wait goes on after its first change.
     pub stream: bool,
     pub extent: Extent,
+    /// What the policy allows, which in an audit may be less than `extent`.
+    pub allowed: Extent,
 }
 
 /// The keys that a request may touch. A policy may allow only the key itself, or only those beneath it.

@@ -16,6 +16,7 @@ use crate::gateway::MAX_REPLY;
 use crate::gateway::budget::Charge;
 use crate::gateway::call::Backend;
 use crate::gateway::events::CallEvents;
+use crate::gateway::guard::Review;
 use crate::gateway::reply::{self, CHUNK, Reply, convert};
 use crate::protocol::Notice;
 
@@ -36,12 +37,22 @@ struct Reader<'a> {
     charge: Charge,
 }
 
-pub async fn read(query: &Query, backend: &Backend, events: &CallEvents) -> Result<Reply, Error> {
+pub async fn read(
+    query: &Query,
+    backend: &Backend,
+    events: &CallEvents,
+    review: Option<&Review>,
+) -> Result<Reply, Error> {
     let mut reader =
         Reader { query, backend, header: ResponseHeader::default(), size: 0, charge: backend.memory.for_call() };
     let kvs = reader.keys().await?;
     let Reader { header, size, charge, .. } = reader;
     events.header(header);
+    // An audit must tell of the keys that the policy would hide.
+    let is_hidden = |kv: &KeyValue| query.allowed == if kv.key == query.key { Extent::Beneath } else { Extent::Key };
+    if let Some(review) = review.filter(|_| kvs.iter().any(is_hidden)) {
+        review.judge(query.needs(query.extent)).map_err(CallError::from)?;
+    }
     if kvs.is_empty() && !query.key.is_empty() {
         return Err(ErrorCode::KeyNotFound.at(header, query.shown_key()));
     }

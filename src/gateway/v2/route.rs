@@ -81,7 +81,7 @@ impl Route {
         };
         let as_user = async || {
             let backend = session.login.backend(head.headers.get(AUTHORIZATION), backend).await?;
-            self.read(query.clone(), &backend, &session.waiter, events).await
+            self.read(query.clone(), &backend, &session.waiter, (events, review)).await
         };
         let reply = match as_user().await {
             // A v2 client sends its password every time, and knows nothing of tokens that expire.
@@ -98,10 +98,16 @@ impl Route {
         })
     }
 
-    async fn read(self, query: Query, backend: &Backend, waiter: &Waiter, events: &CallEvents) -> Result<Reply, Error> {
+    async fn read(
+        self,
+        query: Query,
+        backend: &Backend,
+        waiter: &Waiter,
+        (events, review): Call<'_>,
+    ) -> Result<Reply, Error> {
         match self {
             Self::Keys if query.wait => waiter.wait(query, backend, events).await,
-            Self::Keys => read::read(&query, backend, events).await,
+            Self::Keys => read::read(&query, backend, events, review).await,
             Self::Members => members::list(backend).await,
             Self::Leader => members::leader(backend).await,
             Self::Machines => members::machines(backend).await,
@@ -116,11 +122,12 @@ async fn judge(query: &mut Query, review: &Review) -> Result<Option<BoxFuture<'s
     let extent =
         query.extents().iter().copied().find(|extent| review.allows(&query.needs(*extent))).unwrap_or(query.extent);
     let needs = query.needs(extent);
+    query.allowed = extent;
     if review.is_enforcing() {
         query.extent = extent;
     }
     if !query.wait {
-        return review.judge_and_wait(needs, &mut HeaderMap::new()).await.map(|()| None);
+        return review.judge_and_wait(needs, 0, &mut HeaderMap::new()).await.map(|()| None);
     }
     let (slot, revoked) = (review.judge_watch(needs)?, review.revoked(query.needs(query.extent)));
     Ok(Some(revoked.map(move |_| drop(slot)).boxed()))

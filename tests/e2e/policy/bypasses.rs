@@ -137,6 +137,9 @@ async fn no_other_encoding_or_path_is_let_through_unjudged() {
     }
     assert_eq!([status("$M0/health"), status("$M0/version"), status("$M0/v2/members")], ["200"; 3]);
 
+    assert_ne!(status("$M0/readyz/linearizable_read"), "403");
+    assert_eq!(status("--path-as-is $M0/readyz/../metrics"), "403");
+
     // A WebSocket's messages are judged as any other request, and no other upgrade is made.
     let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
         Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\r\n";
@@ -196,6 +199,14 @@ fn no_other_route_to_a_member_is_let_through_unjudged() {
     exchange(&Cluster::address(0), b"\0\0 no protocol that is known\r\n\r\n").unwrap_err();
     sidecar.expect("connections_refused_total reason=cannot_be_judged", 4);
     keep_alive_call(&crate::lab::connect(&Cluster::address(0))).unwrap();
+
+    // A right to a folder's own key shows nothing beneath it, and an audit says so.
+    let (only_the_key, read) = ("rules: [{allow: read, key: /app}]", "curl -sS $M0/v2/keys/app?recursive=true");
+    change_policy(&sidecar, only_the_key);
+    assert!(sh(read).ok().contains("Key not found"));
+    change_policy(&sidecar, &format!("mode: audit\n{only_the_key}"));
+    assert!(sh(read).ok().contains("/app/a"));
+    sidecar.expect("policy_decisions_total method=GET verdict=would_deny", 1);
 }
 
 #[test]

@@ -68,8 +68,13 @@ async fn a_new_policy_ends_the_watches_and_waits_of_every_kind_of_client() {
         tokio::spawn(async move { client.call_bytes("/v3electionpb.Election/Observe", &[], &field(1, "/e")).await });
     // A Watch stream is judged as well as its watch.
     sidecar.expect("policy_decisions_total verdict=allowed", 6);
+    change_policy(&sidecar, "mode: audit\nrules: []");
+    let newer = [create("/a", ""), super::number(99, 1)].concat();
+    let mut unread = super::client().await.open(WATCH, &[], &newer, false).await.unwrap();
+    assert_eq!(next(&mut unread).await, "0 +");
 
     change_policy(&sidecar, "rules: []");
+    assert!(super::is_denied(&unread.next_bytes().await));
     // Go's client shows the reason only for a watch that was never created.
     assert!(!etcdctl.wait().success());
     assert!(sh("etcdctl --endpoints $M0 watch /a").fails().contains("etcd-sidecar: the policy denies watch"));

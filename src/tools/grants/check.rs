@@ -35,7 +35,7 @@ pub fn policy(PolicyCommand::Check { file, against }: &PolicyCommand) -> Result<
     }
     let (mut listed, mut denied, mut unlisted) = (BTreeMap::<_, u64>::new(), 0_u64, 0_u64);
     let totals = log::read(against, |line, needs| {
-        let method = Method::ALL.iter().copied().find(|method| method.name() == line.method);
+        let method = line.method();
         let missing: Vec<_> = needs.iter().filter(|need| !policy.allows(line.uid, method, need)).collect();
         denied += u64::from(!missing.is_empty());
         for need in missing {

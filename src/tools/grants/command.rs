@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use super::fold::Needs;
 use super::{log, output};
-use crate::etcd::access::{Right, Verdict};
+use crate::etcd::access::{Need, Right, Verdict};
 
 /// With more users than this, the rules are for every process.
 const MAX_UIDS: usize = 8;
@@ -47,15 +47,20 @@ pub fn grants(settings: &GrantsSettings) -> Result<(), Box<dyn Error>> {
             return denied += 1;
         }
         for need in needs {
+            // A lease call is granted by its name, since `lease` also lets an app revoke other clients' leases.
+            let call = (need.op == Right::Lease).then(|| line.method().filter(|method| method.service() == "Lease"));
+            let call = call.flatten().map(|method| Need::keyless(Right::Call(method)));
+            let need = call.as_ref().unwrap_or(need);
             all.add(need, depth);
-            by_uid.take_if(|by_uid| line.uid.is_none() || by_uid.len() > MAX_UIDS);
             by_uid.iter_mut().for_each(|by_uid| by_uid.entry(line.uid).or_default().add(need, depth));
+            by_uid.take_if(|by_uid| line.uid.is_none() || by_uid.len() > MAX_UIDS);
         }
     })?;
     let warnings = [
         totals.gaps(),
         (denied > 0).then(|| format!("{denied} calls that a policy denied are left out")),
         all.was_cut.then(|| "there were too many keys to fold by their folders, so some prefixes end inside a name".to_owned()),
+        all.widened.as_ref().map(|need| format!("a rule cannot name a range, so a wider prefix stands for the {need}")),
         all.keyless.contains(&Right::Unknown).then(|| "no rule can allow the lines whose op is \"unknown\", such as a real v2 store or an app's own TLS: try --translate v2 or --app-tls terminate".to_owned()),
     ];
     let mut by_uid = by_uid

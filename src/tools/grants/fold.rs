@@ -26,6 +26,8 @@ pub struct Needs {
     pub keyless: BTreeSet<Right>,
     /// Set if there were too many keys to fold by their folders alone.
     pub was_cut: bool,
+    /// A range that no folder holds, and for which a wider prefix stands.
+    pub widened: Option<Need>,
 }
 
 impl Needs {
@@ -35,7 +37,16 @@ impl Needs {
             self.keyless.insert(need.op);
             return;
         }
+        // etcd refuses the empty key.
+        if need.key.0.is_empty() && need.range_end.0.is_empty() {
+            return;
+        }
         let mut keys = Keys::covering(need);
+        // The later pages of a list start inside their folder.
+        let is_exact = !keys.is_prefix || keys.bytes == need.key.0 || need.key.0 == [0] && need.end().is_none();
+        if !is_exact && folder_ends(&keys.bytes).last() != Some(keys.bytes.len()) {
+            self.widened.get_or_insert_with(|| need.clone());
+        }
         keys.cut(depth.map_or_else(
             || generated_part(&keys.bytes),
             |depth| folder_ends(&keys.bytes).nth(depth.saturating_sub(1)),
@@ -58,9 +69,11 @@ impl Needs {
     }
 
     /// Reading and changing are folded apart, so that an app which reads a whole folder does not get to change it.
+    /// Range deletes are not folded at all.
     pub fn fold(&mut self) {
         for only_reads in [true, false] {
-            let is_in_group = |right: Right| matches!(right, Right::Read | Right::Watch) == only_reads;
+            let is_in_group =
+                |right| right != Right::DeleteRange && matches!(right, Right::Read | Right::Watch) == only_reads;
             let mut children = BTreeMap::<Vec<u8>, (BTreeSet<&[u8]>, BTreeSet<&[u8]>)>::new();
             for (key, is_prefix) in self.keyed.iter().filter(|(right, _)| is_in_group(**right)).flat_map(|(_, set)| set)
             {
@@ -150,16 +163,16 @@ fn folder_ends(key: &[u8]) -> impl Iterator<Item = usize> {
 }
 
 /// Where a name starts that will differ in the next run, such as a lease's id: one with four digits in a row, or
-/// eight hexadecimal ones. Outside any folder, only its last word is cut off.
+/// eight hexadecimal ones. A folder's name must have eight, since many hold a year. Outside any folder, only its last word is cut off.
 fn generated_part(key: &[u8]) -> Option<usize> {
-    let is_generated = |word: &[u8]| {
-        word.windows(4).any(|run| run.iter().all(u8::is_ascii_digit))
+    let last_name = folder_ends(key).last().unwrap_or(0);
+    let is_generated = |at: usize, word: &[u8]| {
+        word.windows(if at < last_name { 8 } else { 4 }).any(|run| run.iter().all(u8::is_ascii_digit))
             || word.len() >= 8 && word.iter().all(u8::is_ascii_hexdigit) && word.iter().any(u8::is_ascii_digit)
     };
-    let words = key.split_inclusive(|byte| !byte.is_ascii_alphanumeric());
-    let plain =
-        words.take_while(|word| !is_generated(word.split(|byte| !byte.is_ascii_alphanumeric()).next().unwrap_or(word)));
-    let start = Some(plain.map(<[u8]>::len).sum()).filter(|start| *start < key.len())?;
+    let words = key.split(|byte| !byte.is_ascii_alphanumeric());
+    let mut words = words.scan(0, |next, word| Some((std::mem::replace(next, *next + word.len() + 1), word)));
+    let (start, _) = words.find(|(at, word)| is_generated(*at, word))?;
     folder_ends(&key[..start]).last().or(Some(start).filter(|start| *start > 1))
 }
 
@@ -193,6 +206,8 @@ mod tests {
             ("write /locks/x/694d9c1a2b, read job:20260101", "[Write] /locks/x/*, [Read] job:*"),
             ("read /pods/a/next\0 /pods0", "[Read] /pods/*"),
             ("read /from \0", "[Read] *"),
+            ("write /pg/a, write /pg/b, deleteRange /pg/tmp/ /pg/tmp0", "[Write] /pg/*, [DeleteRange] /pg/tmp/*"),
+            ("write /svc/prod-2024/leader, lock", "[Write] /svc/prod-2024/leader"),
             ("read /teams/a/x, read /teams/b/x", "[Read] /teams/a/x, [Read] /teams/b/x"),
         ] {
             assert_eq!(folded(entries, None), expected);
@@ -201,6 +216,16 @@ mod tests {
             folded("read /a/b/c/d, read /a/1234, read /a/y", Some(2)),
             "[Read] /a/1234, [Read] /a/b/*, [Read] /a/y"
         );
+    }
+
+    #[test]
+    fn a_range_that_needs_a_wider_prefix_is_told_of() {
+        for (key, end, is_told) in [("a", "c", true), ("/a/next", "/a0", false), ("\0", "\0", false), ("a", "b", false)]
+        {
+            let mut needs = Needs::default();
+            needs.add(&Need::new(Right::Read, key.as_bytes(), end.as_bytes()), None);
+            assert_eq!(needs.widened.is_some(), is_told, "{key}");
+        }
     }
 
     #[test]

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use crate::etcd::Method;
 use crate::etcd::access::{Need, Verdict};
 
-/// Longer than the line of any call that the gateway takes from an etcd with default limits.
+/// Longer than the line of any call that the gateway takes from an etcd with default limits. A longer one is cut.
 const MAX_LINE: u64 = 64 * 1024 * 1024;
 
 /// The fields of a line that matter here.
@@ -24,6 +25,12 @@ pub struct Line {
     lost: u64,
 }
 
+impl Line {
+    pub fn method(&self) -> Option<Method> {
+        Method::ALL.iter().copied().find(|method| method.name() == self.method)
+    }
+}
+
 #[derive(Default)]
 pub struct Totals {
     pub calls: u64,
@@ -36,8 +43,6 @@ pub struct Totals {
 pub enum LogError {
     #[error("{0:?} cannot be read: {1}")]
     Unreadable(PathBuf, io::Error),
-    #[error("{0:?} has a line of more than 64 MiB, so it is no access log")]
-    LongLine(PathBuf),
     #[error(
         "the input has no line of an access log: run the sidecar with --access-log, and give its file, unpacked and in UTF-8"
     )]
@@ -57,7 +62,7 @@ pub fn read(files: &[PathBuf], mut each: impl FnMut(&Line, &[Need])) -> Result<T
         let (mut source, mut text) = (BufReader::with_capacity(64 * 1024, source), Vec::new());
         while (&mut source).take(MAX_LINE).read_until(b'\n', &mut text).map_err(unreadable)? > 0 {
             if text.len() as u64 == MAX_LINE {
-                return Err(LogError::LongLine(path.clone()));
+                source.skip_until(b'\n').map_err(unreadable)?;
             }
             totals.add(&text, &mut each);
             text.clear();

@@ -7,13 +7,16 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 use super::fold::{Keys, Needs};
-use crate::etcd::access::{Right, is_printable};
+use crate::etcd::access::{KeyText, Right, is_printable};
 
 /// `by_uid` has `None` for every process.
 pub fn policy(by_uid: &BTreeMap<Option<u32>, Needs>) -> String {
     let mut rules = String::new();
     for (uid, needs) in by_uid {
-        let keyless: Vec<_> = needs.keyless.iter().copied().filter(|right| *right != Right::Unknown).collect();
+        let is_needed = |right: &Right| {
+            *right != Right::Unknown && !(is_lease_call(*right) && needs.keyless.contains(&Right::Lease))
+        };
+        let keyless: Vec<_> = needs.keyless.iter().copied().filter(is_needed).collect();
         let keyed = needs.rules().into_iter().map(|(keys, rights)| (Some(keys), rights));
         for (keys, rights) in keyed.chain([(None, keyless)]).filter(|(_, rights)| !rights.is_empty()) {
             _ = writeln!(rules, "  - allow: [{}]", Vec::from_iter(rights.iter().map(Right::to_string)).join(", "));
@@ -29,29 +32,31 @@ pub fn policy(by_uid: &BTreeMap<Option<u32>, Needs>) -> String {
 pub fn etcdctl(needs: &Needs, role: &str) -> String {
     let role = in_shell(role.as_bytes());
     let mut granted = BTreeMap::<Keys, (bool, bool)>::new();
-    for (mut keys, rights) in needs.rules() {
-        // No argument of a command can hold a zero byte.
-        if let Some(end) = memchr::memchr(0, &keys.bytes) {
-            keys = Keys { bytes: keys.bytes[..end].to_vec(), is_prefix: true };
+    let mut commands = format!("etcdctl role add -- {role}\n");
+    for (keys, rights) in needs.rules() {
+        if keys.bytes.contains(&0) {
+            _ = writeln!(commands, "# No argument can hold a zero byte, so this is left out: {}", KeyText(keys.bytes));
+            continue;
         }
         let (reads, writes) = granted.entry(keys).or_default();
         *reads |= rights.iter().any(|right| matches!(right, Right::Read | Right::Watch | Right::Lock));
         *writes |= rights.iter().any(|right| !matches!(right, Right::Read | Right::Watch));
     }
-    let mut commands = format!("etcdctl role add -- {role}\n");
-    for (Keys { bytes, is_prefix }, (reads, writes)) in
-        granted.into_iter().filter(|(keys, _)| keys.is_prefix || !keys.bytes.is_empty())
-    {
+    for (Keys { bytes, is_prefix }, (reads, writes)) in granted {
         let (flag, kind) = (
             if is_prefix { " --prefix" } else { "" },
             [if reads { "read" } else { "" }, if writes { "write" } else { "" }].concat(),
         );
         _ = writeln!(commands, "etcdctl role grant-permission{flag} -- {role} {kind} {}", in_shell(&bytes));
     }
-    for right in needs.keyless.iter().filter(|right| matches!(right, Right::Call(_))) {
+    for right in needs.keyless.iter().filter(|right| matches!(right, Right::Call(_)) && !is_lease_call(**right)) {
         _ = writeln!(commands, "# The app also calls {right}, which etcd may allow only to the role root.");
     }
     commands
+}
+
+fn is_lease_call(right: Right) -> bool {
+    matches!(right, Right::Call(method) if method.service() == "Lease")
 }
 
 fn in_yaml(key: &[u8]) -> String {

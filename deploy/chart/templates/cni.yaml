@@ -40,7 +40,8 @@ spec:
             runAsGroup: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            # A folder of plugins that was unpacked from an archive often belongs to another user than root.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
             seccompProfile: {type: RuntimeDefault}
             # SELinux lets no other type write to the node's folders.
             seLinuxOptions: {type: spc_t}
@@ -55,6 +56,9 @@ spec:
 apiVersion: v1
 kind: ServiceAccount
 {{ $metadata }}
+  annotations:
+    # A stopping installer needs its token to learn that it is being uninstalled.
+    helm.sh/resource-policy: keep
 ---
 # Only its own DaemonSet tells the installer an uninstall from an upgrade.
 apiVersion: rbac.authorization.k8s.io/v1

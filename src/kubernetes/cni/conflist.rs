@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use serde_json::{Value, json};
 
-use super::plugin::ANNOTATIONS;
+use super::plugin::{ANNOTATIONS, VERSIONS};
 use super::{InstallError, NAME};
 use crate::state;
 
@@ -28,6 +28,27 @@ pub fn naming_plugin(folder: &Path) -> Result<Vec<PathBuf>, InstallError> {
     Ok(files)
 }
 
+/// Refuses a configuration in which the runtime could not run the plugin, since that would stop every new pod.
+pub fn check_joinable(path: &Path, bin_dir: &Path) -> Result<(), InstallError> {
+    let (_, config) = read(path)?;
+    let plugins = config["plugins"].as_array().ok_or_else(|| InstallError::NotAList(path.into()))?;
+    if !VERSIONS.iter().any(|version| config["cniVersion"] == *version) {
+        return Err(InstallError::Version(path.into(), config["cniVersion"].to_string()));
+    }
+    // One is enough, since a runtime may have several folders. A link may lead out of this container's sight.
+    let mut others = plugins.iter().filter_map(|plugin| plugin["type"].as_str()).filter(|name| *name != NAME);
+    match others.any(|name| bin_dir.join(name).symlink_metadata().is_ok()) {
+        true => Ok(()),
+        false => Err(InstallError::OtherBinDir(bin_dir.into(), path.into())),
+    }
+}
+
+fn read(path: &Path) -> Result<(Vec<u8>, Value), InstallError> {
+    let bytes = fs::read(path).map_err(|error| InstallError::File(path.into(), error))?;
+    let config = serde_json::from_slice(&bytes).map_err(|error| InstallError::NotJson(path.into(), error))?;
+    Ok((bytes, config))
+}
+
 /// A pending change that adds the plugin to one configuration, or removes it.
 pub struct Edit {
     path: PathBuf,
@@ -38,9 +59,7 @@ pub struct Edit {
 impl Edit {
     /// `None` if the file is as it should be.
     pub fn plan(path: &Path, wanted: bool) -> Result<Option<Self>, InstallError> {
-        let before = fs::read(path).map_err(|error| InstallError::File(path.into(), error))?;
-        let mut after: Value =
-            serde_json::from_slice(&before).map_err(|error| InstallError::NotJson(path.into(), error))?;
+        let (before, mut after) = read(path)?;
         let Some(Value::Array(plugins)) = after.get_mut("plugins") else {
             return Err(InstallError::NotAList(path.into()));
         };

@@ -35,8 +35,8 @@ pub async fn is_deleted(name: &str) -> Result<bool, Box<dyn Error>> {
     let reply = send(stream, request.body(String::new())?, MAX_REPLY).await?;
     match reply.status {
         StatusCode::OK => Ok(!serde_json::from_str::<Value>(&reply.body)?["metadata"]["deletionTimestamp"].is_null()),
-        // An uninstall also deletes the service account and its role.
-        StatusCode::NOT_FOUND | StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Ok(true),
+        // An uninstall also deletes the role. A 401 says nothing, since tokens also expire.
+        StatusCode::NOT_FOUND | StatusCode::FORBIDDEN => Ok(true),
         status => Err(format!("HTTP {status}").into()),
     }
 }

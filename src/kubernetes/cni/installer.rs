@@ -1,11 +1,11 @@
 //! The `cni-install` command: keeps the plugin and its entry on a node.
 
 use std::error::Error;
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, io};
 
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::conflist::{self, Edit};
 use super::{InstallError, NAME, daemon_set};
@@ -17,9 +17,6 @@ use crate::telemetry::Log;
 /// A pod that starts between the primary CNI's rewrite and the next look gets no rules.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const API_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long the binary outlives its entry, so that the runtime can reload its configuration and running calls can
-/// finish.
-const REMOVAL_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct InstallSettings {
@@ -39,7 +36,7 @@ pub struct InstallSettings {
     #[arg(long, conflicts_with = "remove")]
     check: bool,
 
-    /// Take the plugin out
+    /// Take the plugin out of the node's configuration; its binary stays
     #[arg(long)]
     remove: bool,
 
@@ -50,21 +47,25 @@ pub struct InstallSettings {
 
 pub fn install(settings: &InstallSettings) -> Result<(), Box<dyn Error>> {
     if settings.check {
-        let is_in_place = settings.plugin().is_file() && settings.needed_edit()?.is_none();
+        let is_in_place = settings.needed_edit()?.is_none() && settings.plugin().is_file();
         return if is_in_place { Ok(()) } else { Err(InstallError::NotInstalled.into()) };
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime
-        .block_on(async { if settings.remove { settings.uninstall().await } else { settings.keep_installed().await } })
+    if settings.remove {
+        return Ok(settings.uninstall()?);
+    }
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(settings.keep_installed())
 }
 
 impl InstallSettings {
     async fn keep_installed(&self) -> Result<(), Box<dyn Error>> {
         let mut stop_signals = StopSignals::catch()?;
-        self.copy_plugin()?;
-        let (_log, mut last) = (Log::start(self.log_format), None);
+        let (_log, mut last, mut has_copied) = (Log::start(self.log_format), None, false);
         loop {
-            let state = Some(self.repair().map_err(|error| error.to_string()));
+            let state = match self.repair(&mut has_copied) {
+                // An earlier release's binary would pass for this one's.
+                Err(error @ InstallError::BinDir(..)) if !has_copied => return Err(error.into()),
+                repaired => Some(repaired.map_err(|error| error.to_string())),
+            };
             match &state {
                 _ if state == last => {}
                 Some(Err(problem)) => tracing::warn!(problem, "the plugin is not in effect"),
@@ -77,43 +78,41 @@ impl InstallSettings {
         }
         let Some(name) = &self.daemon_set else { return Ok(()) };
         match timeout(API_TIMEOUT, daemon_set::is_deleted(name)).await.unwrap_or_else(|late| Err(late.into())) {
-            Ok(true) => return self.uninstall().await,
+            Ok(true) => self.uninstall()?,
             Ok(false) => tracing::info!("leaving the plugin in place for the next installer"),
             Err(error) => {
-                tracing::warn!(%error, fix = "if it is unwanted, run `cni-install --remove`", "leaving the plugin in place, since the API server did not answer")
+                tracing::warn!(%error, fix = "if it is unwanted, run `cni-install --remove`", "leaving the plugin in place, since the API server did not say whether it is wanted")
             }
         }
         Ok(())
     }
 
-    /// The binary first, since an entry without it would stop every pod.
-    fn repair(&self) -> Result<(), InstallError> {
-        if !self.plugin().is_file() {
+    /// Changes nothing unless the configuration can be joined. The binary goes first, since an entry without it would
+    /// stop every pod.
+    fn repair(&self, has_copied: &mut bool) -> Result<(), InstallError> {
+        let edit = self.needed_edit()?;
+        if !*has_copied || !self.plugin().is_file() {
             self.copy_plugin()?;
+            *has_copied = true;
         }
-        self.needed_edit()?.map_or(Ok(()), Edit::apply)
+        edit.map_or(Ok(()), Edit::apply)
     }
 
-    async fn uninstall(&self) -> Result<(), Box<dyn Error>> {
+    /// The binary stays. A runtime tears each pod down with the plugins that set it up, and if one is missing, the pod
+    /// stays Terminating.
+    fn uninstall(&self) -> Result<(), InstallError> {
         // A configuration that used to be first may still have the entry.
         for path in conflist::naming_plugin(&self.conf_dir)? {
             Edit::plan(&path, false)?.map_or(Ok(()), Edit::apply)?;
         }
-        sleep(REMOVAL_DELAY).await;
-        if let Some(path) = conflist::naming_plugin(&self.conf_dir)?.first() {
-            return Err(InstallError::Reappeared(path.clone()).into());
-        }
-        match fs::remove_file(self.plugin()) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                Err(InstallError::File(self.plugin(), error).into())
-            }
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     fn needed_edit(&self) -> Result<Option<Edit>, InstallError> {
         let first = conflist::all(&self.conf_dir)?.into_iter().next();
-        Edit::plan(&first.ok_or_else(|| InstallError::NoConfig(self.conf_dir.clone()))?, true)
+        let first = first.ok_or_else(|| InstallError::NoConfig(self.conf_dir.clone()))?;
+        conflist::check_joinable(&first, &self.bin_dir)?;
+        Edit::plan(&first, true)
     }
 
     /// Replaces the binary atomically, so that a pod that starts meanwhile runs either the old one or the new one.

@@ -32,6 +32,10 @@ enum InstallError {
     NotAList(PathBuf),
     #[error("{0:?} cannot be replaced: {1}")]
     Replace(PathBuf, io::Error),
-    #[error("{0:?} names the plugin again, so its binary stays")]
-    Reappeared(PathBuf),
+    #[error("{0:?} has cniVersion {1}, and the plugin needs 0.3.0 to 1.1.0")]
+    Version(PathBuf, String),
+    #[error(
+        "--bin-dir {0:?} has none of the plugins in {1:?}, so it is not the runtime's folder: in the chart, set cni.binDir"
+    )]
+    OtherBinDir(PathBuf, PathBuf),
 }

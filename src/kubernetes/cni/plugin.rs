@@ -14,7 +14,7 @@ use crate::kubernetes::flags::{self, FlagError, Flags};
 use crate::kubernetes::keys::CNI_POLICY;
 use crate::{capture, tls};
 
-const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+pub(super) const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 /// Far above the 256 KiB that a pod's annotations may have.
 const MAX_INPUT: u64 = 16 * 1024 * 1024;
 const MAX_POLICY: usize = 16 * 1024;

@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{annotated, inject_with};
-use crate::lab::{Lab, Sidecar, eventually, read, sh, spawn, write};
+use crate::lab::{Lab, Leaf, Sidecar, eventually, read, sh, spawn, write};
 
 const INSTALL: &str = "etcd-sidecar cni-install --bin-dir plugins --conf-dir net.d";
 /// As `call` passes it on.
@@ -76,13 +76,13 @@ fn a_forged_policy_and_the_nodes_own_namespace_are_refused() {
 #[test]
 fn the_installer_waits_for_the_primary_keeps_its_settings_and_puts_itself_back() {
     let _lab = Lab::new();
-    sh("mkdir plugins net.d").ok();
+    sh("mkdir plugins net.d; touch plugins/bridge").ok();
     let mut installer = spawn(INSTALL);
     installer.wait_for("has written nothing");
     sh(&format!("{INSTALL} --check")).fails_with_one_line(&["has written nothing"]);
 
     let conflist = || serde_json::from_str::<Value>(&read("net.d/10-pods.conflist")).unwrap();
-    let primary = |mtu| json!({"name": "pods", "plugins": [{"type": "bridge", "mtu": mtu}], "unknown": [1.5]});
+    let primary = |mtu| json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "mtu": mtu}], "unknown": [1.5]});
     for mtu in [1500, 1400] {
         write("net.d/10-pods.conflist", primary(mtu).to_string());
         eventually(|| sh(&format!("{INSTALL} --check")).result());
@@ -96,8 +96,8 @@ fn the_installer_waits_for_the_primary_keeps_its_settings_and_puts_itself_back()
 
     write("net.d/20-half-written.conflist", r#"{"plugins": [{"type": "etcd-sidecar"}"#);
     sh(&format!("{INSTALL} --remove")).fails_with_one_line(&["20-half-written", "not JSON"]);
-    sh("test -x plugins/etcd-sidecar; rm net.d/20-*").ok();
-    sh(&format!("{INSTALL} --remove; test ! -e plugins/etcd-sidecar")).ok();
+    // Running pods are torn down with the plugins that they were set up with.
+    sh(&format!("rm net.d/20-*; {INSTALL} --remove; CNI_COMMAND=DEL plugins/etcd-sidecar </dev/null")).ok();
     assert_eq!(conflist(), primary(1400));
 }
 
@@ -106,9 +106,44 @@ fn a_configuration_that_cannot_be_joined_is_named_and_left_as_it_is() {
     let _lab = Lab::new();
     sh("mkdir plugins net.d").ok();
     let installer = spawn(INSTALL);
-    for (text, words) in [(r#"{"plugins": ["#, "is not JSON"), (r#"{"type": "bridge"}"#, "no list of plugins")] {
+    for (text, words) in [
+        (r#"{"plugins": ["#, "is not JSON"),
+        (r#"{"type": "multus"}"#, "no list of plugins"),
+        (r#"{"cniVersion": "0.2.0", "plugins": [{"type": "bridge"}]}"#, "the plugin needs 0.3.0"),
+        (r#"{"cniVersion": "1.0.0", "plugins": [{"type": "bridge"}]}"#, "not the runtime's folder"),
+    ] {
         write("net.d/10-pods.conf", text);
         installer.wait_for(words);
         assert_eq!(read("net.d/10-pods.conf"), text);
+        sh(&format!("{INSTALL} --check")).fails_with_one_line(&[words]);
+    }
+    assert_eq!(sh("ls plugins").ok(), "");
+}
+
+#[test]
+fn a_stopped_installer_takes_the_plugin_out_only_if_its_daemon_set_is_going() {
+    let lab = Lab::new();
+    lab.ca.issue("api", Leaf::server(&["127.0.0.1"]));
+    sh("mkdir plugins net.d; touch plugins/bridge; account=/var/run/secrets/kubernetes.io/serviceaccount
+        mkdir -p $account; cp ca.crt $account; echo system >$account/namespace; echo token >$account/token")
+    .ok();
+    let api = spawn(
+        "python3 -uc \"import http.server as web, ssl
+class Api(web.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(int(self.path[-3:])); self.send_header('Content-Length', 2); self.end_headers(); self.wfile.write(b'{}')
+server, tls = web.HTTPServer(('127.0.0.1', 6443), Api), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+tls.load_cert_chain('api.crt', 'api.key'); server.socket = tls.wrap_socket(server.socket, server_side=True)
+print('ready'); server.serve_forever()\"",
+    );
+    api.wait_for("ready");
+    for (status, stays) in [(200, true), (401, true), (500, true), (403, false), (404, false)] {
+        write("net.d/10-pods.conflist", r#"{"cniVersion": "1.0.0", "plugins": [{"type": "bridge"}]}"#);
+        let api = "env KUBERNETES_SERVICE_HOST=127.0.0.1 KUBERNETES_SERVICE_PORT=6443";
+        let mut installer = spawn(&format!("{api} {INSTALL} --daemon-set {status}"));
+        installer.wait_for("the plugin is in effect");
+        installer.signal(Signal::SIGTERM);
+        assert!(installer.wait().success());
+        assert_eq!(read("net.d/10-pods.conflist").contains("etcd-sidecar"), stays, "{status}");
     }
 }

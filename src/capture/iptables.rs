@@ -116,6 +116,7 @@ fn missing_module(complaint: &str, family: Family) -> Option<&'static str> {
     let modules = [
         ("REDIRECT", ["xt_REDIRECT"; 2]),
         ("owner", ["xt_owner"; 2]),
+        ("mark", ["xt_mark"; 2]),
         ("addrtype", ["xt_addrtype"; 2]),
         ("conntrack", ["xt_conntrack"; 2]),
         ("tcp", ["xt_tcpudp"; 2]),

@@ -62,6 +62,7 @@ pub enum Expression {
     LoadFamily,
     LoadProtocol,
     LoadUid,
+    LoadMark,
     /// Loads whether the destination is local, remote or a broadcast address.
     LoadAddressType,
     LoadIpHeader {
@@ -88,6 +89,7 @@ impl Expression {
             Self::LoadFamily => meta(libc::NFT_META_NFPROTO),
             Self::LoadProtocol => meta(libc::NFT_META_L4PROTO),
             Self::LoadUid => meta(libc::NFT_META_SKUID),
+            Self::LoadMark => meta(libc::NFT_META_MARK),
             Self::LoadAddressType => {
                 const RESULT_ADDRESS_TYPE: u32 = 3;
                 const OF_DESTINATION: u32 = 2;

@@ -29,6 +29,10 @@ impl OwnedTable {
     pub fn create(settings: &InitSettings) -> io::Result<Self> {
         let exempt = [&settings.proxy_uid].into_iter().chain(&settings.exempt_uids);
         let mut rules: Vec<_> = exempt.map(|uid| [from_uid(*uid), vec![Expression::Accept]].concat()).collect();
+        rules.extend(settings.exempt_marks.iter().map(|mark| {
+            let [mask, value] = [mark.mask, mark.value].map(|number| number.to_ne_bytes().into());
+            vec![Expression::LoadMark, Expression::Mask(mask), Expression::Equals(value), Expression::Accept]
+        }));
         let redirect = vec![Expression::Load(settings.capture.capture_port.to_be_bytes().into()), Expression::Redirect];
         let senders = match settings.capture_uids.as_slice() {
             [] => vec![Vec::new()],

@@ -163,7 +163,7 @@ impl Builder<'_> {
         const REDIRECTED: &str = "-m conntrack --ctstate DNAT -j RETURN";
         let mut rules = Vec::new();
         // A mesh whose rule came first would take the app's plaintext, and pass it on under its exempt uid.
-        if !self.settings.exempt_uids.is_empty() {
+        if !self.settings.exempt_uids.is_empty() || !self.settings.exempt_marks.is_empty() {
             rules.push(by_destination(None, Some(self.settings.capture.capture_port)) + REDIRECTED);
             rules.extend(self.exemptions());
             let remote = self.policy.clauses().iter().filter(|clause| !matches!(clause.hosts, Hosts::Local));
@@ -187,7 +187,11 @@ impl Builder<'_> {
 
     fn exemptions(&self) -> impl Iterator<Item = String> {
         let uids = [&self.settings.proxy_uid].into_iter().chain(&self.settings.exempt_uids);
-        uids.map(|uid| format!("-m owner --uid-owner {uid} -j RETURN"))
+        let marks = self.settings.exempt_marks.iter().map(|mark| match mark.mask {
+            u32::MAX => format!("-m mark --mark {:#x} -j RETURN", mark.value),
+            mask => format!("-m mark --mark {:#x}/{mask:#x} -j RETURN", mark.value),
+        });
+        uids.map(|uid| format!("-m owner --uid-owner {uid} -j RETURN")).chain(marks)
     }
 
     fn clause(&self, clause: &Clause, matcher: fn(Option<IpNet>, Option<u16>) -> String, target: &str) -> Vec<String> {

@@ -108,6 +108,10 @@ pub struct InitSettings {
     #[arg(long, value_name = "UID,…", value_delimiter = ',')]
     pub exempt_uids: Vec<u32>,
 
+    /// Never capture sockets with these marks, such as 0x539/0xfff for Istio's ambient mode
+    #[arg(long, value_name = "MARK[/MASK],…", value_delimiter = ',', value_parser = Mark::parse)]
+    pub exempt_marks: Vec<Mark>,
+
     /// Which iptables to use; auto takes legacy if that already holds rules, else nft
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     pub backend: Backend,
@@ -137,6 +141,24 @@ impl InitSettings {
             return Err(Conflict::UidCapturedAndExempt(*uid));
         }
         self.capture.check()
+    }
+}
+
+/// A socket has it if its own mark, masked, is `value`.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub value: u32,
+    pub mask: u32,
+}
+
+impl Mark {
+    fn parse(text: &str) -> Result<Self, BadValue> {
+        let number = |text: &str| text.strip_prefix("0x").map_or(text.parse(), |hex| u32::from_str_radix(hex, 16)).ok();
+        let (value, mask) = text.trim().split_once('/').unwrap_or((text.trim(), "0xffffffff"));
+        // Every ordinary socket has the mark 0.
+        let mark = number(value).zip(number(mask)).filter(|(value, mask)| *value != 0 && value & mask == *value);
+        mark.map(|(value, mask)| Self { value, mask })
+            .ok_or(BadValue::Expected("a mark above 0, such as 0x539 or 0x539/0xfff"))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::io::Read;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +19,7 @@ use tokio::task::spawn_blocking;
 use super::readiness;
 use super::status::{MemberRow, Status};
 use crate::config::{ClusterSettings, Published};
-use crate::net::{Accepted, Cache, Listener};
+use crate::net::{Accepted, Cache, Listener, canonical};
 use crate::proxy::Proxy;
 
 /// Beyond this many connections the oldest is closed, so that slow clients cannot lock out the kubelet's probes.
@@ -53,9 +52,11 @@ pub async fn serve(listener: Listener, proxy: Arc<Proxy>, checkup: Checkup) {
 }
 
 async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Admin>) {
+    // A mesh's proxy passes on callers from the network from a loopback address too, but to the pod's own.
+    let is_local = peer.ip().is_loopback() && socket.local_addr().is_ok_and(|own| canonical(own).ip().is_loopback());
     let service = hyper::service::service_fn(|request| {
         let admin = admin.clone();
-        async move { Ok::<_, Infallible>(respond(&request, peer, &admin).await) }
+        async move { Ok::<_, Infallible>(respond(&request, is_local, &admin).await) }
     });
     let connection = http1::Builder::new()
         .keep_alive(false)
@@ -65,7 +66,7 @@ async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Ad
     _ = connection.await;
 }
 
-async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -> Response<Full<Bytes>> {
+async fn respond(request: &Request<Incoming>, is_local: bool, admin: &Admin) -> Response<Full<Bytes>> {
     let proxy = &admin.proxy;
     let text = |status, body: &str| (status, TEXT, format!("{body}\n"));
 
@@ -76,7 +77,7 @@ async fn respond(request: &Request<Incoming>, peer: SocketAddr, admin: &Admin) -
         "/metrics" => return scrape(admin, accepts_gzip(request)).await,
         "/healthz" => verdict(proxy.telemetry.health.check()),
         "/readyz" => verdict(readiness::check(proxy).await),
-        path @ ("/members" | "/settings" | "/status" | "/checkup") if !peer.ip().is_loopback() => {
+        path @ ("/members" | "/settings" | "/status" | "/checkup") if !is_local => {
             text(StatusCode::FORBIDDEN, &format!("{path} answers on loopback only"))
         }
         "/members" => (StatusCode::OK, JSON, members(proxy)),

@@ -19,7 +19,7 @@ use crate::tools::doctor::DoctorSettings;
 use crate::tools::grants::{GrantsSettings, PolicyCommand};
 use crate::tools::tap::TapSettings;
 use crate::tools::{check, doctor, grants, tap};
-use crate::{capture, pki, tls};
+use crate::{admin, capture, pki, tls};
 
 /// A usage error, as distinct from a failure at work.
 const USAGE: u8 = 2;
@@ -57,6 +57,9 @@ enum Command {
     /// Copy the certificates of an app's CA file into the bundle that takes its place; run by injection
     #[command(hide = true)]
     CopyCa { original: PathBuf, bundle: PathBuf },
+    /// Exit with 0 if the admin port answers this path with success; run by the kubelet
+    #[command(hide = true)]
+    Probe { port: u16, path: String },
     /// Write the manual's pages to a folder
     #[command(hide = true)]
     Man { folder: PathBuf },
@@ -86,6 +89,7 @@ pub fn main() -> ExitCode {
         Command::Check(settings) => check::run(&settings),
         Command::CniInstall(settings) => cni::install(&settings).map(|()| ExitCode::SUCCESS),
         Command::CopyCa { original, bundle } => pki::copy_ca(&original, &bundle).map(|()| ExitCode::SUCCESS),
+        Command::Probe { port, path } => admin::probe(port, &path).map(|()| ExitCode::SUCCESS),
         Command::Completion { shell } => completion(shell),
         Command::Man { folder } => {
             clap_mangen::generate_to(parser(), folder).map(|()| ExitCode::SUCCESS).map_err(Into::into)

@@ -1,6 +1,6 @@
 //! Beside a stand-in for a mesh's proxy, which has a uid of its own and takes all outbound TCP.
 
-use crate::lab::{Lab, Process, Sidecar, sh, spawn, write};
+use crate::lab::{Cluster, Lab, POD_IP, Process, Sidecar, eventually, sh, spawn, write};
 
 const PROXY: &str = "
 import asyncio, socket, struct
@@ -33,6 +33,39 @@ fn mesh_proxy() -> Process {
         $nat -A MESH -p tcp -j REDIRECT --to-ports 15001; $nat -A OUTPUT -p tcp -j MESH")
     .ok();
     proxy
+}
+
+#[test]
+fn a_socket_with_an_exempt_mark_is_not_captured() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let dial = |mark: u32| {
+        let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::Mark, &mark).unwrap();
+        socket.connect(&Cluster::address(0).parse::<std::net::SocketAddr>().unwrap().into()).is_ok()
+    };
+    for backend in ["nft", "legacy"] {
+        let init = format!("etcd-sidecar init --backend {backend} --exempt-marks 0x539/0xfff,7");
+        assert!(sh(&format!("{init}; {init}")).ok().contains("already in place"));
+        // No sidecar runs, so a captured connection is refused.
+        assert_eq!([0x1539, 7, 0x107, 0].map(dial), [true, true, false, false]);
+    }
+    let watcher = spawn("etcd-sidecar init --watch --exempt-marks 0x539/0xfff");
+    watcher.wait_for("watching the rules");
+    assert_eq!([0x1539, 7].map(dial), [true, false]);
+    sh("etcd-sidecar init --exempt-marks 0").fails_with_one_line(&["a mark above 0"]);
+}
+
+#[test]
+fn a_caller_that_the_proxy_passes_on_is_not_inside_the_pod() {
+    let lab = Lab::new();
+    let _sidecar = lab.sidecar("");
+    let through_the_mesh = |path| sh(&format!("curl -fsS --interface 127.0.0.6 http://{POD_IP}:15380/{path}"));
+    through_the_mesh("metrics").ok();
+    assert!(through_the_mesh("settings").fails().contains("403"));
+
+    sh("etcd-sidecar probe 15380 /readyz; etcd-sidecar init --remove").ok();
+    eventually(|| sh("! etcd-sidecar probe 15380 /readyz && etcd-sidecar probe 15380 /healthz").result());
 }
 
 #[test]

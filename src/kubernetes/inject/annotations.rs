@@ -87,7 +87,9 @@ impl Annotations {
             read.run_flags.insert("no-capture".to_owned(), "true".to_owned());
             read.run_flags.entry("listen".to_owned()).or_insert_with(|| DEFAULT_LISTEN.to_owned());
         }
-        if read.app_ca_path.is_some() && read.run_flags.get("app-tls").is_none_or(|mode| mode != "terminate") {
+        if read.app_ca_path.is_some()
+            && read.run_flags.entry("app-tls".into()).or_insert("terminate".into()) != "terminate"
+        {
             return Err(PodError::AppCaWithoutTerminate);
         }
         read.resources.check()?;
@@ -140,7 +142,8 @@ impl Annotations {
             // Never quoted back, since a proxy's URL may hold a password.
             "http-proxy" => self.http_proxies = Some(entries(text).map(ProxyAddress::parse).collect::<Result<_, _>>()?),
             "app-ca-path" => self.app_ca_path = optional(text, file_path)?,
-            "policy" | "policy-configmap" if text.is_empty() => {}
+            // A template that renders to nothing must not leave the pod without its policy.
+            "policy-configmap" if text.is_empty() => return Err(BadValue::Expected("the name of a ConfigMap").into()),
             "policy-configmap" if self.policy.is_some() => return Err(AnnotationError::TwoPolicies),
             "policy-configmap" => self.policy = optional(text, secret_name)?.map(PolicySource::ConfigMap),
             // Its indentation counts, so it is not trimmed.

@@ -28,7 +28,7 @@ pub enum PodError {
     Annotation { key: String, problem: AnnotationError },
     #[error("{PREFIX}capture is \"false\", so {PREFIX}endpoints must name etcd's members")]
     NoEndpoints,
-    #[error("{PREFIX}app-ca-path needs {PREFIX}app-tls: terminate")]
+    #[error("{PREFIX}app-ca-path is for an app whose TLS is ended, but {PREFIX}app-tls is pass: take one of them out")]
     AppCaWithoutTerminate,
     #[error("{PREFIX}admin must be a port alone, since the kubelet probes the pod's address")]
     AdminAddress,

@@ -9,7 +9,7 @@ use crate::lab::{Ca, Lab, eventually, read, sh, write};
 const PATH: &str = "/etc/ssl/etcd/ca.pem";
 
 fn with_mount(volume: &str, mount: Value) -> Value {
-    let mut pod = annotated(&[("app-tls", "terminate"), ("app-ca-path", PATH)]);
+    let mut pod = annotated(&[("app-ca-path", PATH)]);
     pod["spec"]["volumes"] = json!([{"name": "certs", volume: {}}]);
     pod["spec"]["containers"][0]["volumeMounts"] = json!([mount]);
     pod["spec"]["containers"][0]["volumeMounts"][0]["name"] = json!("certs");
@@ -102,7 +102,7 @@ fn each_container_has_its_own_copy_made_as_its_own_user_after_the_file_is_writte
 #[test]
 fn what_cannot_be_laid_over_is_refused() {
     let _lab = Lab::new();
-    assert_refused(&annotated(&[("app-ca-path", PATH)]), &["needs etcd-sidecar/app-tls"]);
+    assert_refused(&annotated(&[("app-ca-path", PATH), ("app-tls", "pass")]), &["etcd-sidecar/app-tls is pass"]);
     for path in ["ca.pem", "/etc/../ca.pem", "/etc/ssl/", "/a,b"] {
         assert_refused(&annotated(&[("app-tls", "terminate"), ("app-ca-path", path)]), &["absolute path"]);
     }

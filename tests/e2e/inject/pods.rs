@@ -208,5 +208,7 @@ fn a_policy_is_mounted_in_the_sidecar_alone_and_a_bad_one_refuses_the_pod() {
     assert_refused(&annotated(&[("policy", "rules:\n- allow: leese")]), &["etcd-sidecar/policy", "line 2", "`lease`"]);
     assert_refused(&annotated(&[("policy", "rules: []"), ("mode", "l4")]), &["l7"]);
     assert_refused(&annotated(&[("policy", "rules: []"), ("policy-configmap", "keys")]), &["policy is set too"]);
+    assert_refused(&annotated(&[("policy", "")]), &["it is empty"]);
+    assert_refused(&annotated(&[("policy-configmap", "")]), &["the name of a ConfigMap"]);
     assert_refused(&annotated(&[("access-log", "/var/log/calls")]), &["etcd-sidecar/access-log"]);
 }

@@ -4,7 +4,7 @@ kind: Pod
 metadata:
   name: https
   labels: {etcd-sidecar/inject: "true"}
-  annotations: {etcd-sidecar/app-tls: terminate, etcd-sidecar/app-ca-path: /etc/ssl/etcd/ca.pem}
+  annotations: { etcd-sidecar/app-ca-path: /etc/ssl/etcd/ca.pem}
 spec:
   terminationGracePeriodSeconds: 1
   securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}

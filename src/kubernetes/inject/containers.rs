@@ -129,6 +129,10 @@ pub fn copier(
     copier
 }
 
+pub fn admin_port(sidecar: &Value) -> Option<u64> {
+    sidecar["ports"][0]["containerPort"].as_u64()
+}
+
 pub fn is_copier(container: &Value) -> bool {
     container["name"].as_str().is_some_and(|name| name.starts_with(COPIER))
 }

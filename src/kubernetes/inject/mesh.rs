@@ -1,14 +1,16 @@
-//! Exempts a mesh's proxy from capture. Otherwise each of the two would capture the other's dials, for ever.
+//! Lets the sidecar and a mesh's proxy share a pod. The proxy is exempted from capture, since otherwise each of the
+//! two would capture the other's dials, for ever.
 
 use serde_json::{Value, json};
 
-use super::containers::{INIT, is_copier, variable};
+use super::containers::{INIT, SIDECAR, admin_port, is_copier, variable};
 use crate::config::variable_name;
 use crate::kubernetes::flags::{Flags, entries};
 use crate::kubernetes::json::{containers_of, run_as_user};
 use crate::kubernetes::keys::CNI_POLICY;
 
-const FLAG: &str = "exempt-uids";
+/// In Istio's ambient mode the node's proxy dials from inside the pod, as root, and marks its sockets.
+const AMBIENT_MARK: &str = "0x539/0xfff";
 
 struct Mesh {
     /// The prefix of its containers' names.
@@ -18,15 +20,36 @@ struct Mesh {
     request: (&'static str, &'static str),
 }
 
-const MESHES: [Mesh; 2] = [
-    Mesh { prefix: "istio-", usual_uid: 1337, request: ("sidecar.istio.io/inject", "true") },
-    Mesh { prefix: "linkerd-", usual_uid: 2102, request: ("linkerd.io/inject", "enabled") },
-];
+const ISTIO: Mesh = Mesh { prefix: "istio-", usual_uid: 1337, request: ("sidecar.istio.io/inject", "true") };
+const LINKERD: Mesh = Mesh { prefix: "linkerd-", usual_uid: 2102, request: ("linkerd.io/inject", "enabled") };
 
-/// Adds the proxy's uid to an injected pod's `--exempt-uids`. Idempotent. Returns warnings.
-pub fn exempt_mesh_proxies(pod: &mut Value) -> Vec<String> {
+/// For an injected pod. Idempotent. Returns warnings.
+pub fn make_room_for_meshes(pod: &mut Value) -> Vec<String> {
+    if ISTIO.uid_in(pod).is_some() {
+        probe_from_inside(pod);
+    }
+    if pod["metadata"]["labels"]["istio.io/dataplane-mode"] == "ambient" {
+        add_to_rules(pod, "exempt-marks", &[AMBIENT_MARK.to_owned()]);
+    }
+    exempt_proxies(pod)
+}
+
+/// Istio sends HTTP probes through its proxy, which may start only once the sidecar has passed its own.
+fn probe_from_inside(pod: &mut Value) {
+    let containers = pod.pointer_mut("/spec/initContainers").and_then(Value::as_array_mut);
+    let sidecar = containers.and_then(|all| all.iter_mut().find(|container| container["name"] == SIDECAR));
+    let Some((port, sidecar)) = sidecar.and_then(|sidecar| Some((admin_port(sidecar)?, sidecar))) else { return };
+    for (name, path) in [("startupProbe", "/readyz"), ("readinessProbe", "/readyz"), ("livenessProbe", "/healthz")] {
+        if let Some(Value::Object(probe)) = sidecar.get_mut(name) {
+            probe.shift_remove("httpGet");
+            probe.insert("exec".to_owned(), json!({"command": ["etcd-sidecar", "probe", port.to_string(), path]}));
+        }
+    }
+}
+
+fn exempt_proxies(pod: &mut Value) -> Vec<String> {
     let (mut uids, mut warnings) = (Vec::new(), Vec::new());
-    for (mesh, uid) in MESHES.iter().filter_map(|mesh| Some((mesh, mesh.uid_in(pod)?))) {
+    for (mesh, uid) in [ISTIO, LINKERD].iter().filter_map(|mesh| Some((mesh, mesh.uid_in(pod)?))) {
         // A copier has the uid of the container that it reads for, and makes no connections.
         let is_apps = |container: &&Value| {
             !is_copier(container) && !container["name"].as_str().is_some_and(|name| name.starts_with(mesh.prefix))
@@ -36,33 +59,38 @@ pub fn exempt_mesh_proxies(pod: &mut Value) -> Vec<String> {
                 "uid {uid} of the mesh's proxy is not exempted, since container {} has it too and would escape capture: leave etcd's ports out of the mesh",
                 app["name"]
             )),
+            // An image's own user cannot be seen here, and is often root.
+            None if uid == 0 => warnings.push(
+                "the mesh's proxy is not exempted, since it runs as root and any app that does would escape capture: leave etcd's ports out of the mesh".to_owned(),
+            ),
             None => uids.push(uid.to_string()),
         }
     }
     if !uids.is_empty() {
-        add_to_rules(pod, &uids);
+        add_to_rules(pod, "exempt-uids", &uids);
     }
     warnings
 }
 
-fn add_to_rules(pod: &mut Value, uids: &[String]) {
+/// Adds values to one of `init`'s lists.
+fn add_to_rules(pod: &mut Value, flag: &str, values: &[String]) {
     let extended = |list: &str| {
-        let missing = uids.iter().map(String::as_str).filter(|uid| entries(list).all(|listed| listed != *uid));
+        let missing = values.iter().map(String::as_str).filter(|value| entries(list).all(|listed| listed != *value));
         entries(list).chain(missing).collect::<Vec<_>>().join(",")
     };
     if let Some(Ok(mut policy)) = pod["metadata"]["annotations"][CNI_POLICY].as_str().map(serde_json::from_str::<Flags>)
     {
-        let list = policy.entry(FLAG.to_owned()).or_default();
+        let list = policy.entry(flag.to_owned()).or_default();
         *list = extended(list);
         pod["metadata"]["annotations"][CNI_POLICY] = json!(policy).to_string().into();
     }
     let containers = pod.pointer_mut("/spec/initContainers").and_then(Value::as_array_mut);
     let init = containers.and_then(|containers| containers.iter_mut().find(|container| container["name"] == INIT));
     if let Some(Value::Array(env)) = init.and_then(|init| init.get_mut("env")) {
-        let name = variable_name(FLAG);
+        let name = variable_name(flag);
         match env.iter_mut().find(|entry| entry["name"] == name) {
             Some(entry) => entry["value"] = extended(entry["value"].as_str().unwrap_or_default()).into(),
-            None => env.push(variable(FLAG, &extended(""))),
+            None => env.push(variable(flag, &extended(""))),
         }
     }
 }

@@ -100,7 +100,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     if let Some(PolicySource::Text(text)) = annotations.policy {
         pod["metadata"]["annotations"][POLICY] = text.into();
     }
-    warnings.extend(mesh::exempt_mesh_proxies(pod));
+    warnings.extend(mesh::make_room_for_meshes(pod));
     Ok(warnings)
 }
 
@@ -139,7 +139,7 @@ pub fn opted_in(pod: &Value) -> Result<Option<bool>, BadLabel> {
 pub fn unsupported_reason(pod: &Value) -> Option<&'static str> {
     if pod["spec"]["hostNetwork"] == true {
         Some("the pod has hostNetwork, so the sidecar would lend its identity to the whole node")
-    } else if pod["spec"]["os"]["name"] == "windows" {
+    } else if pod["spec"]["os"]["name"] == "windows" || pod["spec"]["nodeSelector"]["kubernetes.io/os"] == "windows" {
         Some("the pod runs on Windows, and the sidecar needs Linux")
     } else if !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null() {
         Some("the pod mirrors a static pod, which cannot mount a Secret")
@@ -155,6 +155,14 @@ pub fn is_injected(pod: &Value) -> bool {
 pub fn sidecar_of(pod: &Value) -> Option<&Value> {
     let is_sidecar = |container: &&Value| container["name"] == SIDECAR && container["args"] == json!(["run"]);
     items(&pod["spec"]["initContainers"]).iter().find(is_sidecar)
+}
+
+/// Refuses an injected pod in which another container has the sidecar's uid, and so would escape capture.
+pub(super) fn check_sidecars_uid(pod: &Value) -> Result<(), PodError> {
+    let has_rules = !pod["metadata"]["annotations"][CNI_POLICY].is_null()
+        || containers_of(pod).any(|container| container["name"] == INIT);
+    let uid = sidecar_of(pod).and_then(|sidecar| u32::try_from(run_as_user(&pod["spec"], sidecar)?).ok());
+    uid.filter(|_| has_rules).map_or(Ok(()), |uid| App::of(pod).check_uid(uid))
 }
 
 fn set_cni_policy(pod: &mut Value, policy: Option<String>) {

@@ -69,16 +69,12 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, PodErr
         (None, Some(reason)) => {
             return Ok(Admitted { patch: Patch::default(), warnings: vec![format!("not injected: {reason}")] });
         }
-        // Keep an earlier injection, which may have chosen another Secret or uid. Only exempt a mesh proxy that was
-        // added since.
-        (_, None) if inject::is_injected(original) => {
-            let mut exempted = original.clone();
-            let warnings = inject::exempt_mesh_proxies(&mut exempted);
-            return Ok(Admitted { patch: json_patch::diff(original, &exempted), warnings });
-        }
         _ => {}
     }
     let mut injected = original.clone();
-    let warnings = inject::inject(&mut injected, settings)?;
+    let warnings = match inject::is_injected(original) && inject::unsupported_reason(original).is_none() {
+        true => inject::follow_later_changes(&mut injected, settings),
+        false => inject::inject(&mut injected, settings),
+    }?;
     Ok(Admitted { patch: json_patch::diff(original, &injected), warnings })
 }

@@ -78,3 +78,18 @@ fn a_meshs_proxy_is_exempted_beside_the_uids_that_the_pod_names() {
     assert_eq!(variables(&inject(&pod), 0)[1..], ["EXEMPT_UIDS=7"]);
     assert!(sh(&format!("{INJECT} in.json")).stderr.contains("uid 1000 of the mesh's proxy is not exempted"));
 }
+
+#[test]
+fn beside_istio_root_stays_captured_and_the_probes_need_no_proxy() {
+    let _lab = Lab::new();
+    let mut pod = annotated(&[("admin", "9000")]);
+    pod["metadata"]["labels"] = json!({"istio.io/dataplane-mode": "ambient"});
+    let proxy = json!({"name": "istio-proxy", "securityContext": {"runAsUser": 0, "runAsGroup": 1337}});
+    pod["spec"]["containers"].as_array_mut().unwrap().push(proxy);
+    let pod = inject_with("--capture-by cni", &pod);
+    let policy = &pod["metadata"]["annotations"]["etcd-sidecar/cni-policy"];
+    assert_eq!(policy, r#"{"exempt-marks":"0x539/0xfff","proxy-uid":"2379"}"#);
+    let probe = &pod["spec"]["initContainers"][0]["startupProbe"];
+    assert!(probe["httpGet"].is_null());
+    assert_eq!(probe["exec"]["command"], json!(["etcd-sidecar", "probe", "9000", "/readyz"]));
+}

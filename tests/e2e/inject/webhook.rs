@@ -155,6 +155,40 @@ fn a_mesh_proxy_that_a_later_webhook_adds_is_exempted_when_this_one_is_called_ag
 }
 
 #[test]
+fn a_container_that_a_later_webhook_adds_is_treated_as_if_it_had_been_there_at_first() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    let with = |mut pod: Value, container: &Value| {
+        pod["spec"]["containers"].as_array_mut().unwrap().push(container.clone());
+        pod
+    };
+    let app = annotated(&[("app-tls", "terminate")]);
+    let proxied = json!({"name": "agent", "env": [{"name": "HTTP_PROXY", "value": "http://proxy.test:3128"}]});
+    for container in [&proxied, &json!({"name": "agent"}), &json!({"name": "istio-proxy"})] {
+        let mut later = with(inject(&app), container);
+        apply(&review("CREATE", &later), &mut later);
+        assert_eq!(later, inject(&with(app.clone(), container)));
+    }
+    let clashing = json!({"name": "agent", "securityContext": {"runAsUser": 2379}});
+    assert_eq!(review("CREATE", &with(inject(&app), &clashing))["allowed"], false);
+
+    // What `inject` chose stays.
+    for flags in ["--secret other", "--proxy-uid 7", "--default translate=json", "--default http-proxy=other:3128"] {
+        assert!(review("CREATE", &with(super::inject_with(flags, &pod()), &proxied))["patch"].is_null(), "{flags}");
+    }
+}
+
+#[test]
+fn a_pod_that_selects_windows_nodes_is_left_alone() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    let mut pod = pod();
+    pod["spec"]["nodeSelector"] = json!({"kubernetes.io/os": "windows"});
+    let response = review("CREATE", &pod);
+    assert!(response["allowed"] == true && response["patch"].is_null(), "{response}");
+}
+
+#[test]
 fn its_metrics_count_each_result() {
     let lab = Lab::new();
     let _webhook = start(&lab);

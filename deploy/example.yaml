@@ -20,10 +20,18 @@ spec:
       annotations:
         etcd-sidecar/secret: etcd-client-tls
     spec:
+      # The two security contexts are what Pod Security `restricted` asks for.
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: app
           image: registry.k8s.io/etcd:3.5.16-0
           command: [etcdctl, watch, --prefix, /example/]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           env:
             - name: ETCDCTL_ENDPOINTS
               value: http://etcd:2379

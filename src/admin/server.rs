@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::io::Read;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use tokio::task::spawn_blocking;
 use super::readiness;
 use super::status::{MemberRow, Status};
 use crate::config::{ClusterSettings, Published};
-use crate::net::{Accepted, Cache, Listener, canonical};
+use crate::net::{Accepted, Cache, Listener};
 use crate::proxy::Proxy;
 
 /// Beyond this many connections the oldest is closed, so that slow clients cannot lock out the kubelet's probes.
@@ -52,8 +53,8 @@ pub async fn serve(listener: Listener, proxy: Arc<Proxy>, checkup: Checkup) {
 }
 
 async fn serve_connection(Accepted { socket, peer, .. }: Accepted, admin: Arc<Admin>) {
-    // A mesh's proxy passes on callers from the network from a loopback address too, but to the pod's own.
-    let is_local = peer.ip().is_loopback() && socket.local_addr().is_ok_and(|own| canonical(own).ip().is_loopback());
+    // Istio's proxy passes on callers from the network from another loopback address, 127.0.0.6.
+    let is_local = peer.ip() == Ipv4Addr::LOCALHOST || peer.ip() == Ipv6Addr::LOCALHOST;
     let service = hyper::service::service_fn(|request| {
         let admin = admin.clone();
         async move { Ok::<_, Infallible>(respond(&request, is_local, &admin).await) }

@@ -219,15 +219,22 @@ async fn watches_and_renewals_work_through_etcds_grpc_proxy() {
     let _sidecar = lab.sidecar("--translate=json");
     eventually(|| sh("etcdctl --endpoints http://10.79.0.200:2379 put k v").result());
     let mut client = Http1::connect("10.79.0.200:2379").await;
-    client.post("lease/grant", json!({"ID": 1, "TTL": 600})).await;
-    for _ in 0..5 {
-        let (status, replies) = client.post("lease/keepalive", r#"{"ID":1}{"ID":1}"#).await;
+    // The proxy may leave a lease's second renewal unanswered for a third of its TTL, so each is renewed once.
+    for first in [1, 3, 5, 7, 9] {
+        let leases = [first, first + 1];
+        for id in leases {
+            client.post("lease/grant", json!({"ID": id, "TTL": 600})).await;
+        }
+        let renewals = leases.map(|id| json!({"ID": id}).to_string()).concat();
+        let (status, replies) = client.post("lease/keepalive", renewals).await;
         let ttls: Vec<_> = replies.as_array().unwrap().iter().map(|reply| &reply["result"]["TTL"]).collect();
         assert!(status == 200 && ttls == ["600", "600"], "{replies}");
     }
-    let mut watch = client.send("POST", "/v3/watch", json!({"create_request": {"key": base64("k")}})).await.unwrap();
+    // The proxy may confirm a watch before it has made its own, so only a start revision is sure to catch the put.
+    let create = json!({"create_request": {"key": base64("w"), "start_revision": 1}});
+    let mut watch = client.send("POST", "/v3/watch", create).await.unwrap();
     assert_eq!(watch.next().await.unwrap().unwrap()["result"]["created"], true);
-    cluster.admin(0, "put k later").ok();
+    cluster.admin(0, "put w later").ok();
     assert_eq!(watch.next().await.unwrap().unwrap()["result"]["events"][0]["kv"]["value"], base64("later"));
 }
 

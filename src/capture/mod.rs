@@ -4,11 +4,11 @@
 pub mod app_socket;
 pub mod canary;
 mod destination;
+mod error;
 mod install;
 mod iptables;
 mod monitor;
-mod netlink;
-mod owned_table;
+mod nftables;
 mod policy;
 mod rules;
 mod watch;

@@ -1,233 +1,173 @@
-//! The text of the rules, spelled as `iptables-save` prints it so that the two can be compared.
+//! The rules that implement the capture policy, for IPv4 and IPv6 and for every backend.
 
-use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
 use super::policy::{Clause, Hosts};
 use super::{Policy, Verdict, canary};
-use crate::config::InitSettings;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    V4,
-    V6,
-}
-
-impl Family {
-    fn holds(self, ip: IpAddr) -> bool {
-        ip.is_ipv4() == (self == Self::V4)
-    }
-
-    fn loopback(self) -> IpAddr {
-        match self {
-            Self::V4 => Ipv4Addr::LOCALHOST.into(),
-            Self::V6 => Ipv6Addr::LOCALHOST.into(),
-        }
-    }
-}
+use crate::config::{InitSettings, Mark};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Chain {
+    /// Sees the first packet of each outgoing TCP connection.
     Redirect,
     /// NAT is consulted once for each tracked connection. An app that draws the source port of one
     /// of the sidecar's unanswered dials inherits its exemption, and would leave in plaintext.
     /// This chain refuses every connection that should have been redirected and was not.
+    ///
+    /// It sees only SYNs: what a closed socket still sends has no owner, and may be the sidecar's.
     Guard,
     /// While the sidecar is down, any process could listen on the capture port and be handed the app's plaintext.
     /// This chain lets only the sidecar's uid accept a captured connection.
+    ///
+    /// It sees the replies to SYNs, which belong to the listening socket.
     Owner,
 }
 
+/// The action is taken if all conditions hold.
+pub struct Rule {
+    pub conditions: Vec<Condition>,
+    pub action: Action,
+}
+
+#[derive(Clone, Copy)]
+pub enum Condition {
+    To(IpNet),
+    ToPort(u16),
+    /// Loopback, or one of the pod's own addresses.
+    ToLocal,
+    FromPort(u16),
+    Uid(u32),
+    Mark(Mark),
+    Redirected,
+    /// Redirected on its way to this network and port.
+    RedirectedFrom(Option<IpNet>, Option<u16>),
+    RedirectedFromOtherPort(u16),
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Return,
+    /// Leaves a canary uncaptured, and keeps it from a mesh's rules, which would bring it back under another uid.
+    Bypass,
+    Redirect(u16),
+    Reset,
+    Drop,
+}
+
 impl Chain {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Redirect => "ETCD_SIDECAR",
-            Self::Guard => "ETCD_SIDECAR_GUARD",
-            Self::Owner => "ETCD_SIDECAR_OWNER",
-        }
-    }
+    /// In the order in which they are installed, so that no connection is redirected before its receiver is checked.
+    pub const ALL: [Self; 3] = [Self::Owner, Self::Redirect, Self::Guard];
 
-    fn table(self) -> &'static str {
+    pub fn rules(self, settings: &InitSettings) -> Vec<Rule> {
+        let builder = Builder { settings, policy: Policy::new(&settings.capture) };
         match self {
-            Self::Redirect => "nat",
-            Self::Guard | Self::Owner => "filter",
-        }
-    }
-
-    fn jump(self) -> &'static str {
-        match self {
-            Self::Redirect => "OUTPUT -p tcp -j ETCD_SIDECAR",
-            // SYNs alone: what a closed socket still sends has no owner, and may be the sidecar's.
-            Self::Guard => "OUTPUT -p tcp -m tcp --tcp-flags FIN,SYN,RST,ACK SYN -j ETCD_SIDECAR_GUARD",
-            // The reply to a SYN belongs to the listening socket.
-            Self::Owner => "OUTPUT -p tcp -m tcp --tcp-flags FIN,SYN,RST,ACK SYN,ACK -j ETCD_SIDECAR_OWNER",
+            Self::Redirect => builder.redirect(),
+            Self::Guard => builder.guard(),
+            Self::Owner => builder.owner(),
         }
     }
 }
 
-/// One of the sidecar's chains in one family, and the rules that lead to it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Ruleset {
-    chain: Chain,
-    /// `None` if the chain does not exist.
-    rules: Option<Vec<String>>,
-    jumps: usize,
-}
-
-impl Ruleset {
-    pub fn absent(chain: Chain) -> Self {
-        Self { chain, rules: None, jumps: 0 }
-    }
-
-    pub fn wanted(settings: &InitSettings, family: Family, chain: Chain) -> Self {
-        let builder = Builder { settings, family, policy: Policy::new(&settings.capture) };
-        let rules = match chain {
-            Chain::Redirect => builder.redirect(),
-            Chain::Guard => builder.guard(),
-            Chain::Owner => builder.owner(),
-        };
-        Self { chain, rules: Some(rules), jumps: 1 }
-    }
-
-    /// Finds the chain in the output of `iptables-save`.
-    pub fn found_in(saved: &str, chain: Chain) -> Self {
-        let all = || saved.lines().filter_map(|line| line.trim_end().strip_prefix("-A "));
-        let own = all().filter_map(|rule| rule.strip_prefix(chain.name())?.strip_prefix(' ').map(str::to_owned));
-        Self {
-            chain,
-            rules: saved.contains(&format!("\n:{} ", chain.name())).then(|| own.collect()),
-            jumps: all().filter(|rule| *rule == chain.jump()).count(),
-        }
-    }
-
-    pub fn exists(&self) -> bool {
-        self.rules.is_some()
-    }
-
-    /// The `--capture-port` that the rules lead to.
-    pub fn capture_port(&self) -> Option<u16> {
-        self.rules.as_ref()?.iter().find_map(|rule| rule.split_once("--to-ports ")?.1.parse().ok())
-    }
-
-    /// Input for `iptables-restore --noflush` that turns `current` into this, in one transaction.
-    pub fn script_from(&self, current: &Self) -> String {
-        let (name, jump) = (self.chain.name(), self.chain.jump());
-        // Declaring a chain empties it.
-        let mut script = format!("*{}\n:{name} - [0:0]\n", self.chain.table());
-        for rule in self.rules.iter().flatten() {
-            _ = writeln!(script, "-A {name} {rule}");
-        }
-        // Inserted, to come before a mesh's rules, which take all traffic.
-        script += &format!("-I {jump}\n").repeat(self.jumps.saturating_sub(current.jumps));
-        script += &format!("-D {jump}\n").repeat(current.jumps.saturating_sub(self.jumps));
-        if !self.exists() {
-            _ = writeln!(script, "-X {name}");
-        }
-        script + "COMMIT\n"
+impl Rule {
+    /// The network that it names, if any. The rule is then for that network's family alone.
+    pub fn network(&self) -> Option<IpNet> {
+        self.conditions.iter().find_map(|condition| match condition {
+            Condition::To(network) => Some(*network),
+            Condition::RedirectedFrom(network, _) => *network,
+            _ => None,
+        })
     }
 }
+
+/// Turns a clause's network and port into conditions.
+type Matcher = fn(Option<IpNet>, Option<u16>) -> Vec<Condition>;
 
 struct Builder<'a> {
     settings: &'a InitSettings,
-    family: Family,
     policy: Policy,
 }
 
 impl Builder<'_> {
-    fn redirect(&self) -> Vec<String> {
+    fn redirect(&self) -> Vec<Rule> {
         let InitSettings { capture, capture_uids, exempt_uids, .. } = self.settings;
-        let target = format!("REDIRECT --to-ports {}", capture.capture_port);
-        let canary =
-            |ip: IpAddr| self.family.holds(ip).then(|| by_destination(Some(ip.into()), Some(capture.canary_port())));
-        let mut always = vec![self.family.loopback(), capture.fingerprint().into()];
+        let redirect = Action::Redirect(capture.capture_port);
+        let canary = |ip: IpAddr| by_destination(Some(ip.into()), Some(capture.canary_port()));
+        let mut always = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), capture.fingerprint().into()];
         let listed = if capture_uids.is_empty() { exempt_uids } else { capture_uids };
         always.extend(listed.iter().map(|uid| IpAddr::from(canary::of_listed_uid(*uid))));
         always.extend((!capture_uids.is_empty()).then_some(IpAddr::from(canary::ONLY_LISTED_UIDS)));
-        let mut rules: Vec<_> = always.into_iter().filter_map(canary).map(|to| format!("{to}-j {target}")).collect();
-        // ACCEPT, not RETURN: a mesh's rules would take these, and bring them back under another uid.
-        let if_exempt = if capture_uids.is_empty() && exempt_uids.is_empty() { "ACCEPT" } else { &target };
-        rules.extend(canary(canary::SOME_UIDS_ARE_EXEMPT.into()).map(|to| format!("{to}-j {if_exempt}")));
-        if let Some(to) = canary(canary::UID_IS_CAPTURED.into()) {
-            rules.extend(self.exemptions().map(|exemption| to.clone() + &exemption.replace("RETURN", "ACCEPT")));
-            rules.extend(self.for_captured_uids(&to, &target));
-        }
-        rules.extend(self.exemptions());
-        rules.extend(self.policy.clauses().iter().flat_map(|clause| self.clause(clause, by_destination, &target)));
+        let mut rules: Vec<_> = always.into_iter().map(|ip| rule(&canary(ip), redirect)).collect();
+        let if_exempt = if capture_uids.is_empty() && exempt_uids.is_empty() { Action::Bypass } else { redirect };
+        rules.push(rule(&canary(canary::SOME_UIDS_ARE_EXEMPT.into()), if_exempt));
+        let by_uid = canary(canary::UID_IS_CAPTURED.into());
+        rules.extend(self.exemptions(&by_uid, Action::Bypass));
+        rules.extend(self.for_captured_uids(&by_uid, redirect));
+        rules.extend(self.exemptions(&[], Action::Return));
+        rules.extend(self.policy.clauses().iter().flat_map(|clause| self.clause(clause, by_destination, redirect)));
         rules
     }
 
-    fn guard(&self) -> Vec<String> {
-        const TARGET: &str = "REJECT --reject-with tcp-reset";
-        const REDIRECTED: &str = "-m conntrack --ctstate DNAT -j RETURN";
-        let mut rules = Vec::new();
+    fn guard(&self) -> Vec<Rule> {
+        let (clauses, mut rules) = (self.policy.clauses(), Vec::new());
         // A mesh whose rule came first would take the app's plaintext, and pass it on under its exempt uid.
         if !self.settings.exempt_uids.is_empty() || !self.settings.exempt_marks.is_empty() {
-            rules.push(by_destination(None, Some(self.settings.capture.capture_port)) + REDIRECTED);
-            rules.extend(self.exemptions());
-            let remote = self.policy.clauses().iter().filter(|clause| !matches!(clause.hosts, Hosts::Local));
-            rules.extend(remote.flat_map(|clause| self.clause(clause, by_original_destination, TARGET)));
+            let captured = [Condition::ToPort(self.settings.capture.capture_port), Condition::Redirected];
+            rules.push(rule(&captured, Action::Return));
+            rules.extend(self.exemptions(&[], Action::Return));
+            let remote = clauses.iter().filter(|clause| !matches!(clause.hosts, Hosts::Local));
+            rules.extend(remote.flat_map(|clause| self.clause(clause, by_original_destination, Action::Reset)));
         }
-        rules.push(REDIRECTED.to_owned());
-        rules.extend(self.exemptions());
-        rules.extend(self.policy.clauses().iter().flat_map(|clause| self.clause(clause, by_destination, TARGET)));
+        rules.push(rule(&[Condition::Redirected], Action::Return));
+        rules.extend(self.exemptions(&[], Action::Return));
+        rules.extend(clauses.iter().flat_map(|clause| self.clause(clause, by_destination, Action::Reset)));
         rules
     }
 
-    fn owner(&self) -> Vec<String> {
+    fn owner(&self) -> Vec<Rule> {
         let InitSettings { capture, proxy_uid, .. } = self.settings;
         // Canaries carry nothing, and must still show a sidecar that it runs under the wrong uid.
-        let captured = format!("-m conntrack --ctstate DNAT ! --ctorigdstport {}", capture.canary_port());
-        vec![format!(
-            "-p tcp -m tcp --sport {} {captured} -m owner ! --uid-owner {proxy_uid} -j DROP",
-            capture.capture_port
-        )]
+        let captured =
+            [Condition::FromPort(capture.capture_port), Condition::RedirectedFromOtherPort(capture.canary_port())];
+        vec![rule(&[Condition::Uid(*proxy_uid)], Action::Return), rule(&captured, Action::Drop)]
     }
 
-    fn exemptions(&self) -> impl Iterator<Item = String> {
-        let uids = [&self.settings.proxy_uid].into_iter().chain(&self.settings.exempt_uids);
-        let marks = self.settings.exempt_marks.iter().map(|mark| match mark.mask {
-            u32::MAX => format!("-m mark --mark {:#x} -j RETURN", mark.value),
-            mask => format!("-m mark --mark {:#x}/{mask:#x} -j RETURN", mark.value),
-        });
-        uids.map(|uid| format!("-m owner --uid-owner {uid} -j RETURN")).chain(marks)
+    fn exemptions(&self, conditions: &[Condition], action: Action) -> Vec<Rule> {
+        let InitSettings { proxy_uid, exempt_uids, exempt_marks, .. } = self.settings;
+        let uids = [proxy_uid].into_iter().chain(exempt_uids).copied().map(Condition::Uid);
+        let senders = uids.chain(exempt_marks.iter().copied().map(Condition::Mark));
+        senders.map(|sender| rule(&[conditions, &[sender]].concat(), action)).collect()
     }
 
-    fn clause(&self, clause: &Clause, matcher: fn(Option<IpNet>, Option<u16>) -> String, target: &str) -> Vec<String> {
-        let matches = match clause.hosts {
+    fn clause(&self, clause: &Clause, matcher: Matcher, action: Action) -> Vec<Rule> {
+        let conditions = match clause.hosts {
             Hosts::Any => matcher(None, clause.port),
-            Hosts::Local => "-m addrtype --dst-type LOCAL ".to_owned(),
-            Hosts::In(net) if self.family.holds(net.addr()) => {
-                matcher(Some(net).filter(|net| net.prefix_len() > 0), clause.port)
-            }
-            Hosts::In(_) => return Vec::new(),
+            Hosts::Local => vec![Condition::ToLocal],
+            Hosts::In(network) => matcher(Some(network), clause.port),
         };
         match clause.verdict {
-            Verdict::Etcd | Verdict::HttpProxy => self.for_captured_uids(&matches, target),
-            Verdict::Exempt(_) => vec![format!("{matches}-j RETURN")],
+            Verdict::Etcd | Verdict::HttpProxy => self.for_captured_uids(&conditions, action),
+            Verdict::Exempt(_) => vec![rule(&conditions, Action::Return)],
         }
     }
 
-    fn for_captured_uids(&self, matches: &str, target: &str) -> Vec<String> {
+    fn for_captured_uids(&self, conditions: &[Condition], action: Action) -> Vec<Rule> {
         match self.settings.capture_uids.as_slice() {
-            [] => vec![format!("{matches}-j {target}")],
-            uids => uids.iter().map(|uid| format!("{matches}-m owner --uid-owner {uid} -j {target}")).collect(),
+            [] => vec![rule(conditions, action)],
+            uids => uids.iter().map(|uid| rule(&[conditions, &[Condition::Uid(*uid)]].concat(), action)).collect(),
         }
     }
 }
 
-fn by_destination(net: Option<IpNet>, port: Option<u16>) -> String {
-    let net = net.map(|net| format!("-d {net} ")).unwrap_or_default();
-    net + &port.map(|port| format!("-p tcp -m tcp --dport {port} ")).unwrap_or_default()
+fn rule(conditions: &[Condition], action: Action) -> Rule {
+    Rule { conditions: conditions.to_vec(), action }
 }
 
-/// Matches a connection that has been redirected, by where it was going.
-fn by_original_destination(net: Option<IpNet>, port: Option<u16>) -> String {
-    let net = match net {
-        Some(net) if net.prefix_len() == net.max_prefix_len() => format!("--ctorigdst {} ", net.addr()),
-        net => net.map(|net| format!("--ctorigdst {net} ")).unwrap_or_default(),
-    };
-    let port = port.map(|port| format!("--ctorigdstport {port} ")).unwrap_or_default();
-    format!("-p tcp -m conntrack --ctstate DNAT {net}{port}")
+fn by_destination(network: Option<IpNet>, port: Option<u16>) -> Vec<Condition> {
+    network.map(Condition::To).into_iter().chain(port.map(Condition::ToPort)).collect()
+}
+
+fn by_original_destination(network: Option<IpNet>, port: Option<u16>) -> Vec<Condition> {
+    vec![Condition::RedirectedFrom(network, port)]
 }

@@ -10,12 +10,13 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use memchr::memmem;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, recv};
 
-use super::owned_table::OwnedTable;
-use super::{install, iptables, is_installed, netlink};
+use super::error::Error;
+use super::{install, is_installed, nftables};
 use crate::config::InitSettings;
 
 /// A firewall script that runs `iptables -F` and then `iptables -X` would fail if the rules came back in between.
@@ -29,7 +30,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Debug, thiserror::Error)]
 pub enum WatchError {
     #[error(transparent)]
-    Rules(#[from] iptables::Error),
+    Rules(#[from] Error),
     #[error("another `init --watch` keeps the rules here: stop it first")]
     AlreadyWatched,
     #[error("`init --watch` did not stop when it was asked to, and would put the rules back: stop it first")]
@@ -48,9 +49,9 @@ pub fn watch(settings: &InitSettings) -> Result<(), WatchError> {
     }
     let stop_requests = bind(&path).map_err(|source| WatchError::Socket { path, source })?;
     // Before the rules are installed, so that no flush is missed.
-    let changes = netlink::subscribe().ok();
+    let changes = nftables::subscribe().ok();
     say(&install(settings)?);
-    let table = OwnedTable::create(settings).inspect_err(|error| {
+    let table = nftables::create_owned_copy(settings).inspect_err(|error| {
         say(&format!(
             "warning: the kernel refused a table that a flush leaves alone ({error}); it needs Linux 5.12 and \
              nftables. After a flush, etcd traffic is not captured until the rules are back"
@@ -124,7 +125,11 @@ fn own_rules_changed(changes: &OwnedFd) -> bool {
     let (mut buffer, mut has_changed) = (vec![0; 64 * 1024], false);
     loop {
         match recv(changes.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
-            Ok(length) => has_changed |= memchr::memmem::find(&buffer[..length], b"ETCD_SIDECAR").is_some(),
+            // iptables' chains have the table's name in capitals.
+            Ok(length) => {
+                has_changed |=
+                    memmem::find(&buffer[..length].to_ascii_lowercase(), nftables::TABLE.as_bytes()).is_some();
+            }
             // Announcements were lost, and one of them may have been about these rules.
             Err(Errno::ENOBUFS) => has_changed = true,
             Err(_) => return has_changed,
@@ -132,7 +137,7 @@ fn own_rules_changed(changes: &OwnedFd) -> bool {
     }
 }
 
-fn put_back(settings: &InitSettings) -> Result<(), iptables::Error> {
+fn put_back(settings: &InitSettings) -> Result<(), Error> {
     install(settings).map(|report| say(&format!("the rules were flushed or changed; {report}")))
 }
 

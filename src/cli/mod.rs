@@ -29,7 +29,7 @@ const USAGE: u8 = 2;
 #[command(name = "etcd-sidecar", version, max_term_width = 110)]
 #[allow(clippy::large_enum_variant, reason = "there is one, once")]
 enum Command {
-    /// Install the iptables rules that hand etcd traffic to the sidecar (needs CAP_NET_ADMIN)
+    /// Install the firewall rules that hand etcd traffic to the sidecar (needs CAP_NET_ADMIN)
     Init(InitSettings),
     /// Run the sidecar (needs no privilege)
     Run(RunSettings),

@@ -112,7 +112,7 @@ pub struct InitSettings {
     #[arg(long, value_name = "MARK[/MASK],…", value_delimiter = ',', value_parser = Mark::parse)]
     pub exempt_marks: Vec<Mark>,
 
-    /// Which iptables to use; auto takes legacy if that already holds rules, else nft
+    /// Where the rules go: nftables needs no other program, and nft and legacy are iptables' two backends; auto prefers nftables
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     pub backend: Backend,
 
@@ -165,6 +165,7 @@ impl Mark {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Backend {
     Auto,
+    Nftables,
     Nft,
     Legacy,
 }

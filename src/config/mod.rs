@@ -10,7 +10,7 @@ mod shared;
 
 pub use app_ca::AppCaSettings;
 pub use app_proxies::{APP_PROXIES_FILE, APP_PROXY_PREFIX, UncapturedProxy};
-pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings, loopback_for};
+pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings, Mark, loopback_for};
 pub use cluster::{ClusterSettings, IdentitySource};
 pub use error::{Conflict, SettingError};
 pub use run::{AppIdentity, AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};

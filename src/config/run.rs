@@ -28,7 +28,7 @@ pub struct RunSettings {
     #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = RunSettings::listen_address)]
     pub listen: Vec<SocketAddr>,
 
-    /// Run without iptables rules; needs --listen
+    /// Run without capture rules; needs --listen
     #[arg(long)]
     pub no_capture: bool,
 

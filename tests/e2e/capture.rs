@@ -3,19 +3,28 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
 
-use crate::lab::{Lab, POD_IP, Sidecar, connect, exchange, http_get, sh, write};
+use crate::lab::{Lab, POD_IP, Sidecar, connect, exchange, http_get, keep_alive_call, sh, spawn, write};
+
+pub const BACKENDS: [&str; 3] = ["nftables", "nft", "legacy"];
+/// Between them, these call for every kind of rule.
+const MANY_FLAGS: &str = "--etcd-ports 2379,4001 --include-cidrs 10.79.0.7/16,::/0 --exclude-cidrs 10.79.0.11,fd79::12/127 \
+    --capture-uids 0,7 --exempt-uids 8 --exempt-marks 0x539/0xfff --http-proxy http://10.79.0.200:3128,proxy.lab:8080";
 
 /// Both families' rules, without the lines that change by themselves.
-fn saved_rules(backend: &str) -> String {
-    sh(&format!("(iptables-{backend}-save; ip6tables-{backend}-save) | grep -E '^-A|^:ETCD' || true")).ok()
+pub fn saved_rules(backend: &str) -> String {
+    sh(&match backend {
+        "nftables" => "if nft list tables | grep -q 'sidecar$'; then nft list table inet etcd_sidecar; fi".to_owned(),
+        _ => format!("(iptables-{backend}-save; ip6tables-{backend}-save) | grep -E '^-A|^:ETCD' | sort || true"),
+    })
+    .ok()
 }
 
 #[test]
-fn both_backends_capture_both_families() {
+fn every_backend_captures_both_families() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
     let sidecar = Sidecar::run_as(2379, "", "");
-    for backend in ["nft", "legacy"] {
+    for backend in BACKENDS {
         assert!(sidecar.get("/readyz").contains("capture is not in effect"));
         sh("curl -fsS $M0/health").fails();
 
@@ -32,21 +41,39 @@ fn both_backends_capture_both_families() {
 #[test]
 fn a_second_run_changes_nothing_and_other_flags_replace_the_rules() {
     let _lab = Lab::new();
-    let flags = "--etcd-ports 2379,4001 --include-cidrs 10.79.0.7/16,::/0 --exclude-cidrs 10.79.0.11 --capture-uids 0,7 --exempt-uids 8 \
-                 --http-proxy http://10.79.0.200:3128,proxy.lab:8080";
-    for backend in ["nft", "legacy"] {
-        sh(&format!("iptables-{backend} -t nat -A OUTPUT -p udp -j RETURN")).ok();
-        sh(&format!("etcd-sidecar init --backend {backend} {flags}")).ok();
+    sh("for backend in nft legacy; do iptables-$backend -t nat -A OUTPUT -p udp -j RETURN; done").ok();
+    for backend in BACKENDS {
+        sh(&format!("etcd-sidecar init --backend {backend}")).ok();
+        let plain = saved_rules(backend);
+        sh(&format!("etcd-sidecar init {MANY_FLAGS}")).ok();
         let first = saved_rules(backend);
-        assert!(sh(&format!("etcd-sidecar init {flags}")).ok().contains("already in place"));
+        assert!(sh(&format!("etcd-sidecar init {MANY_FLAGS}")).ok().contains("already in place"));
         assert_eq!(saved_rules(backend), first);
 
         sh("etcd-sidecar init").ok();
-        let replaced = saved_rules(backend);
-        assert!(first.contains("4001") && !replaced.contains("4001"), "{replaced}");
-        assert_eq!(replaced.matches("-j ETCD_SIDECAR").count(), 6, "{replaced}");
+        assert!(first.contains("4001") && saved_rules(backend) == plain, "{first}");
         sh("etcd-sidecar init --remove; etcd-sidecar init --remove").ok();
-        assert_eq!(saved_rules(backend), "-A OUTPUT -p udp -j RETURN");
+        assert_eq!(BACKENDS.map(saved_rules), ["", "-A OUTPUT -p udp -j RETURN", "-A OUTPUT -p udp -j RETURN"]);
+    }
+}
+
+#[test]
+fn a_move_between_backends_leaves_no_rule_behind_and_no_gap() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let _sidecar = lab.sidecar("");
+    let open = connect("10.79.0.10:2379");
+    let moves = ["nft", "nftables", "legacy", "nft", "legacy", "nftables"];
+    let mut mover = spawn(&format!("sh -ec 'for to in {}; do etcd-sidecar init --backend $to; done'", moves.join(" ")));
+    // The member answers plaintext only through the sidecar.
+    for _ in (0..10_000).take_while(|_| mover.exit_status().is_none()) {
+        keep_alive_call(&open).unwrap();
+        keep_alive_call(&connect("10.79.0.10:2379")).unwrap();
+    }
+    assert!(mover.wait().success());
+    for to in moves {
+        sh(&format!("etcd-sidecar init --backend {to}")).ok();
+        assert_eq!(BACKENDS.map(|backend| !saved_rules(backend).is_empty()), BACKENDS.map(|backend| backend == to));
     }
 }
 
@@ -71,19 +98,27 @@ fn a_connection_from_before_init_goes_on_if_it_was_tracked_and_is_otherwise_rese
 }
 
 #[test]
-fn auto_takes_legacy_only_where_that_already_holds_rules() {
+fn auto_needs_no_other_program_and_falls_back_on_iptables() {
     let _lab = Lab::new();
-    assert!(sh("etcd-sidecar init; etcd-sidecar init --remove").ok().contains("nft"));
+    let without_iptables = "unshare --mount sh -c 'mount -t tmpfs none /usr/sbin; exec \"$@\"' -";
+    assert!(sh(&format!("{without_iptables} etcd-sidecar init")).ok().contains("(nftables backend"));
+    sh("etcd-sidecar init --remove").ok();
+
+    // strace leaves the iptables programs alone. The two netlink sockets are the look for old rules, and the install.
+    let init = "strace -o /dev/null -e trace=socket -e inject=socket:error=EPROTONOSUPPORT:when=1..2 etcd-sidecar init";
+    sh(&format!("{without_iptables} {init}")).fails_with_one_line(&["refused the nftables", "is not installed"]);
+    assert!(sh(&format!("{init}; etcd-sidecar init --remove")).ok().contains("(nft backend"));
     sh("iptables-legacy -A INPUT -p udp -j ACCEPT").ok();
-    assert!(sh("etcd-sidecar init").ok().contains("legacy"));
+    assert!(sh(init).ok().contains("(legacy backend"));
 }
 
 #[test]
 fn a_dry_run_needs_no_privilege_and_prints_what_init_would_install() {
     let _lab = Lab::new();
-    let printed = sh("setpriv --reuid 7 etcd-sidecar init --dry-run").ok();
-    assert_eq!(saved_rules("nft"), "");
-    sh("etcd-sidecar init").ok();
+    let printed = sh("setpriv --reuid 7 etcd-sidecar init --dry-run --backend nft").ok();
+    sh(&format!("setpriv --reuid 7 etcd-sidecar init --dry-run {MANY_FLAGS} >rules.nft")).ok();
+    assert_eq!(BACKENDS.map(saved_rules).concat(), "");
+    sh("etcd-sidecar init --backend nft").ok();
     let chain = |rules: &str| {
         let mut rules: Vec<_> = rules.lines().filter(|rule| rule.starts_with("-A ETCD")).map(str::to_owned).collect();
         rules.sort();
@@ -91,6 +126,13 @@ fn a_dry_run_needs_no_privilege_and_prints_what_init_would_install() {
     };
     assert!(printed.contains("--dport 2379"));
     assert_eq!(chain(&printed), chain(&saved_rules("nft")));
+
+    // This also holds the sidecar's netlink messages against those of nft, which adds a family where it sees a need.
+    let listed = || sh("nft list table inet etcd_sidecar | sed -E 's/ comment .*|meta nfproto ipv. //g'").ok();
+    sh(&format!("etcd-sidecar init --backend nftables {MANY_FLAGS}")).ok();
+    let installed = listed();
+    sh("nft -f rules.nft").ok();
+    assert_eq!(listed().lines().collect::<Vec<_>>(), installed.lines().collect::<Vec<_>>());
 }
 
 #[test]
@@ -101,9 +143,9 @@ fn a_missing_privilege_or_binary_is_named_and_leaves_no_rules() {
     sh("setpriv --bounding-set=-net_admin etcd-sidecar init").fails_with_one_line(&["CAP_NET_ADMIN"]);
     sh("setpriv --bounding-set=-net_raw etcd-sidecar init --backend legacy").fails_with_one_line(&["CAP_NET_RAW"]);
     sh("XTABLES_LOCKFILE=/proc/lock etcd-sidecar init --backend legacy").fails_with_one_line(&["XTABLES_LOCKFILE"]);
-    sh("unshare --mount sh -c 'mount -t tmpfs none /usr/sbin; etcd-sidecar init'")
+    sh("unshare --mount sh -c 'mount -t tmpfs none /usr/sbin; etcd-sidecar init --backend nft'")
         .fails_with_one_line(&["iptables-nft-save is not installed"]);
-    assert_eq!(saved_rules("nft") + &saved_rules("legacy"), "");
+    assert_eq!(BACKENDS.map(saved_rules).concat(), "");
 }
 
 #[test]
@@ -117,7 +159,7 @@ fn if_ipv6_fails_the_ipv4_rules_are_put_back() {
     sh("etcd-sidecar init --backend nft").fails_with_one_line(&["no IPv6 NAT"]);
     assert_eq!(saved_rules("nft"), "");
 
-    sh("rm bin/ip6tables-nft-restore; etcd-sidecar init").ok();
+    sh("rm bin/ip6tables-nft-restore; etcd-sidecar init --backend nft").ok();
     let before = saved_rules("nft");
     break_ipv6();
     sh("etcd-sidecar init --etcd-ports 4001").fails_with_one_line(&["no IPv6 NAT"]);
@@ -129,29 +171,35 @@ fn a_pod_without_ipv6_is_served() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
     sh("echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6").ok();
-    let _sidecar = lab.sidecar("");
-    sh("etcdctl --endpoints $M0 put a b").ok();
+    for backend in BACKENDS {
+        let _sidecar = lab.sidecar(&format!("--backend={backend}"));
+        sh("etcdctl --endpoints $M0 put a b").ok();
+    }
 }
 
 #[test]
 fn only_the_chosen_ports_networks_and_users_are_captured() {
     let _lab = Lab::new();
     let _sidecar = Sidecar::run_as(2379, "", "--capture-port 16000");
-    sh("etcd-sidecar init --capture-port 16000 --etcd-ports 4001,4002 --include-cidrs 10.79.0.8/30 \
-        --exclude-cidrs 10.79.0.11 --capture-uids 7")
-    .ok();
-    // Nothing listens outside, so only a captured connect succeeds.
-    for (uid, address, captured) in [
-        (7, "10.79.0.10/4001", true),
-        (7, "10.79.0.10/4002", true),
-        (7, "10.79.0.10/2379", false),
-        (7, "10.79.0.11/4001", false),
-        (7, "10.79.0.12/4001", false),
-        (7, "fd79::10/4001", false),
-        (8, "10.79.0.10/4001", false),
-    ] {
-        let dial = sh(&format!("setpriv --reuid {uid} bash -c ': </dev/tcp/{address}'"));
-        assert_eq!(dial.status.success(), captured, "uid {uid} to {address}");
+    for backend in BACKENDS {
+        sh(&format!(
+            "etcd-sidecar init --backend {backend} --capture-port 16000 --etcd-ports 4001,4002 \
+             --include-cidrs 10.79.0.8/30 --exclude-cidrs 10.79.0.11 --capture-uids 7"
+        ))
+        .ok();
+        // Nothing listens outside, so only a captured connect succeeds.
+        for (uid, address, captured) in [
+            (7, "10.79.0.10/4001", true),
+            (7, "10.79.0.10/4002", true),
+            (7, "10.79.0.10/2379", false),
+            (7, "10.79.0.11/4001", false),
+            (7, "10.79.0.12/4001", false),
+            (7, "fd79::10/4001", false),
+            (8, "10.79.0.10/4001", false),
+        ] {
+            let dial = sh(&format!("setpriv --reuid {uid} bash -c ': </dev/tcp/{address}'"));
+            assert_eq!(dial.status.success(), captured, "{backend}: uid {uid} to {address}");
+        }
     }
 }
 
@@ -166,11 +214,13 @@ fn the_pods_own_addresses_are_captured_only_on_request() {
         local.accept().unwrap().0.read_exact(&mut byte).unwrap();
         byte[0]
     };
-    let sidecar = lab.sidecar("");
-    assert_eq!(["127.0.0.1", POD_IP].map(first_byte_at), [b'p'; 2]);
-    drop(sidecar);
-    let _sidecar = lab.sidecar("--capture-local");
-    assert_eq!(["127.0.0.1", POD_IP].map(first_byte_at), [0x16; 2], "a TLS handshake");
+    for backend in BACKENDS {
+        let sidecar = lab.sidecar(&format!("--backend={backend}"));
+        assert_eq!(["127.0.0.1", POD_IP].map(first_byte_at), [b'p'; 2]);
+        drop(sidecar);
+        let _sidecar = lab.sidecar("--capture-local");
+        assert_eq!(["127.0.0.1", POD_IP].map(first_byte_at), [0x16; 2], "a TLS handshake");
+    }
 }
 
 #[test]
@@ -183,7 +233,7 @@ fn a_sidecar_with_the_wrong_uid_says_so_and_does_not_loop() {
     assert!(not_ready.contains(" 503 ") && not_ready.contains("uid 1234"), "{not_ready}");
 
     // The rules keep apps from such a sidecar. It must not loop without that rule either.
-    sh("iptables-nft -F ETCD_SIDECAR_OWNER; ip6tables-nft -F ETCD_SIDECAR_OWNER").ok();
+    sh("nft flush chain inet etcd_sidecar owner").ok();
     assert_eq!(http_get("10.79.0.10:2379", "/health").unwrap_err().kind(), ErrorKind::ConnectionReset);
     sidecar.expect("connect_errors_total reason=loop", 1);
     sidecar.expect("connections_refused_total reason=loop", 1);
@@ -213,7 +263,7 @@ fn an_app_whose_source_port_was_changed_to_one_of_the_sidecars_is_no_loop() {
 
 #[test]
 fn another_user_that_takes_the_capture_port_gets_no_connection() {
-    for backend in ["nft", "legacy"] {
+    for backend in BACKENDS {
         let lab = Lab::new();
         let _cluster = lab.cluster(1);
         sh(&format!("etcd-sidecar init --backend {backend}")).ok();
@@ -262,7 +312,7 @@ fn a_bare_connect_succeeds_and_a_silent_one_is_closed() {
 
 #[test]
 fn an_app_cannot_inherit_the_exemption_of_a_dial_that_went_unanswered() {
-    for backend in ["nft", "legacy"] {
+    for backend in BACKENDS {
         let lab = Lab::new();
         let outside = lab.listen(2379);
         outside.set_nonblocking(true).unwrap();
@@ -309,17 +359,19 @@ fn while_the_rules_are_not_known_to_match_apps_are_given_aliases() {
 #[test]
 fn init_spares_the_rules_of_a_live_sidecar_on_another_port() {
     let lab = Lab::new();
-    let sidecar = lab.sidecar("");
-    sh("etcd-sidecar init --capture-port 16000").fails_with_one_line(&["15379"]);
-    assert!(sidecar.get("/readyz").contains(" 200 "));
-    drop(sidecar);
-    sh("etcd-sidecar init --capture-port 16000").ok();
+    for backend in BACKENDS {
+        let sidecar = lab.sidecar(&format!("--backend={backend}"));
+        sh("etcd-sidecar init --capture-port 16000").fails_with_one_line(&["15379"]);
+        assert!(sidecar.get("/readyz").contains(" 200 "));
+        drop(sidecar);
+        sh("etcd-sidecar init --capture-port 16000").ok();
+    }
 }
 
 #[test]
 fn a_failed_look_at_the_interfaces_is_not_taken_for_no_ipv6() {
     let _lab = Lab::new();
     let without_netlink = "strace -o /dev/null -e trace=bind -e inject=bind:error=EPERM";
-    sh(&format!("{without_netlink} etcd-sidecar init")).fails_with_one_line(&["network interfaces"]);
+    sh(&format!("{without_netlink} etcd-sidecar init --backend nft")).fails_with_one_line(&["network interfaces"]);
     assert_eq!(saved_rules("nft"), "");
 }

@@ -2,6 +2,7 @@
 
 use nix::sys::signal::Signal;
 
+use crate::capture::saved_rules;
 use crate::lab::{Lab, Process, Sidecar, connect, eventually, http_get, keep_alive_call, patience, sh, spawn, within};
 
 const MEMBER: &str = "10.79.0.10:2379";
@@ -12,32 +13,31 @@ fn watching(flags: &str) -> Process {
     watcher
 }
 
-fn rules(backend: &str) -> Result<String, String> {
-    sh(&format!("{{ iptables-{backend}-save; ip6tables-{backend}-save; }} | grep -e '^-A' | sort")).result()
-}
-
 #[test]
 fn flushed_rules_come_back_and_nothing_escapes_meanwhile() {
     for (backend, flushes) in [
-        ("nft", &["nft flush ruleset", "iptables-nft -F; iptables-nft -X", "ip6tables-nft -t nat -F OUTPUT"][..]),
+        ("nftables", &["nft flush ruleset", "nft flush chain inet etcd_sidecar capture"][..]),
+        ("nft", &["nft flush ruleset", "iptables-nft -F; iptables-nft -X", "ip6tables-nft -t nat -F OUTPUT"]),
         ("legacy", &["printf '*nat\\nCOMMIT\\n*filter\\nCOMMIT\\n' | iptables-legacy-restore"]),
     ] {
         let lab = Lab::new();
         let _cluster = lab.cluster(1);
         let watcher = watching(&format!("--backend {backend}"));
-        let (_sidecar, installed) = (Sidecar::run_as(2379, "", ""), rules(backend).unwrap());
+        let (_sidecar, installed) = (Sidecar::run_as(2379, "", ""), saved_rules(backend));
         let open = connect(MEMBER);
         keep_alive_call(&open).unwrap();
         for flush in flushes {
             // The gap stays open for as long as the watcher is paused. The member answers only through the sidecar.
             watcher.signal(Signal::SIGSTOP);
             sh(flush).ok();
-            assert_ne!(rules(backend).as_ref(), Ok(&installed));
+            assert_ne!(saved_rules(backend), installed);
             keep_alive_call(&open).unwrap();
             keep_alive_call(&connect(MEMBER)).unwrap();
             watcher.signal(Signal::SIGCONT);
             within(patience() / 2, || {
-                (rules(backend)? == installed).then_some(()).ok_or_else(|| format!("the rules are gone after {flush}"))
+                (saved_rules(backend) == installed)
+                    .then_some(())
+                    .ok_or_else(|| format!("the rules are gone after {flush}"))
             });
         }
         watcher.wait_for("the rules were flushed or changed");

@@ -1,5 +1,6 @@
 //! Beside a stand-in for a mesh's proxy, which has a uid of its own and takes all outbound TCP.
 
+use crate::capture::BACKENDS;
 use crate::lab::{Cluster, Lab, POD_IP, Process, Sidecar, eventually, sh, spawn, write};
 
 const PROXY: &str = "
@@ -44,7 +45,7 @@ fn a_socket_with_an_exempt_mark_is_not_captured() {
         nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::Mark, &mark).unwrap();
         socket.connect(&Cluster::address(0).parse::<std::net::SocketAddr>().unwrap().into()).is_ok()
     };
-    for backend in ["nft", "legacy"] {
+    for backend in BACKENDS {
         let init = format!("etcd-sidecar init --backend {backend} --exempt-marks 0x539/0xfff,7");
         assert!(sh(&format!("{init}; {init}")).ok().contains("already in place"));
         // No sidecar runs, so a captured connection is refused.
@@ -98,7 +99,14 @@ fn with_its_uid_exempt_calls_work_and_no_plaintext_reaches_it() {
     sidecar.expect("requests_total member=etcd-0 method=Put code=OK", 1);
     mesh.wait_for("hop 0");
 
-    // If the mesh's rule comes first, the app's plaintext would leave under the exempt uid.
-    sh("iptables -t nat -I OUTPUT -p tcp -j MESH").ok();
-    assert!(sh("curl -fsS $M0/version").fails().contains("connect"));
+    // The sidecar's table comes before the rules of both iptables backends, whenever those are added.
+    let redirect = "-t nat -I OUTPUT -p tcp --dport 2379 -m owner ! --uid-owner 1337 -j REDIRECT --to-ports 15001";
+    sh(&format!("iptables-nft {redirect}; iptables-legacy {redirect}; curl -fsS $M0/version")).ok();
+
+    // If the mesh's rule does come first, the app's plaintext would leave under the exempt uid.
+    sh("nft 'table ip early { chain output { type nat hook output priority -150; skuid 0 tcp dport 2379 redirect to :15001; }; }'").ok();
+    for backend in BACKENDS {
+        sh(&format!("etcd-sidecar init --backend {backend} --exempt-uids 1337")).ok();
+        assert!(sh("curl -fsS $M0/version").fails().contains("connect"));
+    }
 }

@@ -36,7 +36,7 @@ fn add_installs_the_policy_that_injection_wrote_and_check_misses_it_when_it_is_g
     assert_eq!(call("CHECK", POD).unwrap_err()["code"], 100);
     assert_eq!(call("ADD", POD), Ok(previous));
     assert_eq!(call("CHECK", POD), Ok(Value::Null));
-    assert!(sh("iptables-save").ok().contains("-d 10.79.0.200/32 -j RETURN"));
+    assert!(sh("nft list ruleset").ok().contains("ip daddr 10.79.0.200 return"));
 
     let sidecar = Sidecar::run_as(2379, "", "--exclude-cidrs 10.79.0.200");
     sh("etcdctl --endpoints $M0 put a b").ok();
@@ -70,7 +70,7 @@ fn a_forged_policy_and_the_nodes_own_namespace_are_refused() {
         let error = call("ADD", namespace).unwrap_err();
         assert!(error["code"] == code && error["msg"].as_str().unwrap().contains(words), "{policy}: {error}");
     }
-    assert!(!sh("iptables-save").ok().contains("ETCD"));
+    assert_eq!(sh("nft list ruleset").ok(), "");
 }
 
 #[test]

@@ -43,11 +43,11 @@ fn init_and_run_work_with_the_variables_that_annotations_become() {
         ("ktls", "off"),
     ]));
     let env = |container| format!("env ETCD_SIDECAR_{}", variables(&pod, container).join(" ETCD_SIDECAR_"));
-    let rules = sh(&format!("{} etcd-sidecar init; iptables-save", env(0))).ok();
-    for rule in ["-d 10.79.0.0/16 -p tcp -m tcp --dport 4001", "-d 10.79.0.200/32 -j RETURN", "--dport 3128"] {
+    let rules = sh(&format!("{} etcd-sidecar init; nft list ruleset", env(0))).ok();
+    for rule in ["daddr 10.79.0.0/16 tcp dport 4001", "daddr 10.79.0.200 return", "dport 3128"] {
         assert!(rules.contains(rule), "{rule} is not in {rules}");
     }
-    assert!(!rules.contains("LOCAL"), "{rules}");
+    assert!(!rules.contains("type local"), "{rules}");
 
     sh("install -d -o 2379 state").ok();
     let sidecar = Sidecar::run_as(2379, &env(1), "--state-dir state");

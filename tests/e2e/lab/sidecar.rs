@@ -6,8 +6,8 @@ use super::selector::Metrics;
 use super::{Lab, Process, eventually, http_get, read, sh, spawn, write};
 
 const ADMIN: &str = "127.0.0.1:15380";
-const CAPTURE_FLAGS: [&str; 6] =
-    ["etcd-ports", "include-cidrs", "exclude-cidrs", "capture-port", "capture-local", "http-proxy"];
+const INIT_FLAGS: [&str; 7] =
+    ["--backend", "etcd-ports", "include-cidrs", "exclude-cidrs", "capture-port", "capture-local", "http-proxy"];
 
 pub struct Sidecar(Process);
 
@@ -21,10 +21,11 @@ impl Lab {
     /// Runs `init` and `run`, and waits until it is ready. Write flags as `--flag=value`.
     pub fn sidecar(&self, flags: &str) -> Sidecar {
         if !flags.contains("--no-capture") {
-            let for_init = flags.split_whitespace().filter(|flag| CAPTURE_FLAGS.iter().any(|name| flag.contains(name)));
+            let for_init = flags.split_whitespace().filter(|flag| INIT_FLAGS.iter().any(|name| flag.contains(name)));
             sh(&format!("etcd-sidecar init {}", for_init.collect::<Vec<_>>().join(" "))).ok();
         }
-        let sidecar = Sidecar::run_as(2379, "", flags);
+        let backend = flags.split_whitespace().find(|flag| flag.starts_with("--backend")).unwrap_or_default();
+        let sidecar = Sidecar::run_as(2379, "", &flags.replacen(backend, "", 1));
         eventually(|| Some(sidecar.get("/readyz")).filter(|reply| reply.contains(" 200 ")).ok_or("not ready".into()));
         sidecar
     }

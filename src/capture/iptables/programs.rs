@@ -4,34 +4,11 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use super::rules::Family;
+use super::Family;
+use crate::capture::error::Error;
 
 /// Seconds to wait for another program to release the legacy backend's lock.
 const LOCK_WAIT: &str = "30";
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0} is not installed: init needs the iptables package")]
-    Missing(String),
-    #[error("{program} was denied: init needs to run as root with {capabilities}")]
-    Denied { program: String, capabilities: &'static str },
-    #[error("{0} cannot open its lock file: make /run writable, or point XTABLES_LOCKFILE at a writable file")]
-    Lock(String),
-    #[error("the kernel lacks the module {module}: run `modprobe {module}` on the node ({program} said: {complaint})")]
-    Module { module: &'static str, program: String, complaint: String },
-    #[error("{program} failed: {complaint}")]
-    Failed { program: String, complaint: String },
-    #[error("{0}, so init cannot tell whether IPv6 needs rules: allow it AF_NETLINK sockets")]
-    Interfaces(std::io::Error),
-    #[error(
-        "the rules lead to a running sidecar at --capture-port {0}: give that port, or first stop it or run `init --remove`"
-    )]
-    LiveSidecar(u16),
-    #[error("cannot look for a running sidecar: {0}")]
-    Runtime(std::io::Error),
-    #[error("{cause}; the rules that were already changed could not be put back: {rollback}")]
-    RollbackFailed { cause: Box<Error>, rollback: Box<Error> },
-}
 
 /// Where the kernel keeps the rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

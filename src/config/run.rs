@@ -55,8 +55,8 @@ pub struct RunSettings {
     #[command(flatten)]
     pub app_ca: AppCaSettings,
 
-    /// Serve these APIs here, over gRPC: json, so that the CN is the user; v2, as a read-only view of the v3 store
-    #[arg(long, value_enum, value_name = "API,…", value_delimiter = ',')]
+    /// Which JSON and v2 requests the sidecar serves itself, over gRPC: auto for those that the member would refuse; json or v2 for all of that API; or none
+    #[arg(long, value_enum, value_name = "API,…", value_delimiter = ',', default_value = "auto")]
     pub translate: Vec<Translate>,
 
     /// The keys and calls that apps may use, and their limits; it is reloaded when it changes
@@ -150,7 +150,10 @@ impl RunSettings {
         if self.latency_buckets.len() > MAX_BUCKETS || !self.latency_buckets.is_sorted_by(|one, next| one < next) {
             return Err(Conflict::Buckets);
         }
-        if self.mode == Mode::L4 && !self.translate.is_empty() {
+        if self.translate.contains(&Translate::None) && self.translate.len() > 1 {
+            return Err(Conflict::Flags("--translate none cannot be combined with another value"));
+        }
+        if self.mode == Mode::L4 && self.always_translates() {
             return Err(Conflict::Flags("--translate needs --mode l7, since it reads every request"));
         }
         if self.mode == Mode::L4 && self.judges_calls() {
@@ -184,11 +187,16 @@ impl RunSettings {
 
     /// A JSON call can be judged only by decoding it, so that translates it too.
     pub fn translates(&self, api: Translate) -> bool {
-        self.translate.contains(&api) || api == Translate::Json && self.judges_calls()
+        self.mode == Mode::L7 && (self.translate.contains(&api) || api == Translate::Json && self.judges_calls())
     }
 
+    /// Whether the gateway serves every connection that is not gRPC's, whatever the member could serve itself.
     pub fn has_gateway(&self) -> bool {
-        !self.translate.is_empty() || self.judges_calls()
+        self.always_translates() || self.judges_calls()
+    }
+
+    fn always_translates(&self) -> bool {
+        self.translate.iter().any(|api| matches!(api, Translate::Json | Translate::V2))
     }
 
     /// The CA file that apps must trust. `None` unless the sidecar terminates their TLS.
@@ -243,8 +251,10 @@ pub enum AppIdentity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Translate {
+    Auto,
     Json,
     V2,
+    None,
 }
 
 /// One of an app's volumes, and the file in it that the app takes for its CA.

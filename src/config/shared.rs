@@ -41,7 +41,10 @@ impl Published {
             no_capture: settings.no_capture,
             listen: settings.listen.clone(),
             app_ca_file: settings.app_ca_path().as_deref().map(absolute),
-            translate: [Translate::Json, Translate::V2].into_iter().filter(|api| settings.translates(*api)).collect(),
+            translate: [Translate::Auto, Translate::Json, Translate::V2]
+                .into_iter()
+                .filter(|api| settings.translates(*api))
+                .collect(),
             flags: SharedSettings {
                 capture: settings.capture.clone(),
                 cluster: with_absolute_paths(&settings.cluster),

@@ -23,6 +23,7 @@ use crate::routing::{Intent, Router};
 use crate::telemetry::Failure;
 
 /// Opens another connection to the address that the app's connection was routed to.
+#[derive(Clone)]
 pub struct Dialer {
     pub connector: Arc<Connector>,
     pub router: Arc<Router>,
@@ -31,7 +32,7 @@ pub struct Dialer {
 }
 
 pub(super) struct Forwarder {
-    dialer: Dialer,
+    pub dialer: Dialer,
     /// HTTP/1 requests need a connection of their own, which is opened for the first of them.
     http1: Mutex<Option<Connection>>,
     upgrade: Mutex<Option<OnUpgrade>>,

@@ -16,6 +16,7 @@ mod guard;
 mod http1;
 mod http2;
 mod json;
+mod member_apis;
 mod memory;
 mod other_paths;
 mod reply;
@@ -28,6 +29,7 @@ pub use budget::Budget;
 pub use connection::{Gateway, Shared};
 pub use forward::Dialer;
 pub use guard::{Guard, PolicyFile};
+pub use member_apis::{MemberApis, json_is_refused, v2_is_served};
 
 /// The limit on a message from a member that is held whole, and on all that one v2 read gathers.
 const MAX_REPLY: usize = 1024 * 1024 * 1024;

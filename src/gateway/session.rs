@@ -18,10 +18,10 @@ use super::forward::Forwarder;
 use super::guard::{Guard, Review};
 use super::reply::{self, Reply};
 use super::websocket::{self, Upgraded};
-use super::{grpc, json, other_paths, v2};
+use super::{MemberApis, grpc, json, other_paths, v2};
 use crate::client::CallError;
 use crate::config::{RunSettings, Translate};
-use crate::etcd::{ListFormat, Method, Operation};
+use crate::etcd::{Api, ListFormat, Method, Operation};
 use crate::protocol::list_body::{Encoding, ListBody, MAX_LIST, TOO_LARGE};
 use crate::protocol::{self, Notice, OpenCall, Side};
 use crate::relay::CloseReason;
@@ -29,6 +29,9 @@ use crate::tls::Fault;
 
 pub struct Session<'a> {
     pub settings: &'a RunSettings,
+    pub member_apis: &'a MemberApis,
+    /// Those that `--translate auto` has found missing. They stay translated, since a v2 client keeps the view's indexes.
+    pub missing_apis: Mutex<Vec<Api>>,
     pub backend: Backend,
     pub forwarder: Forwarder,
     pub events: Events,
@@ -52,13 +55,15 @@ impl Session<'_> {
         let is_grpc = request.version() == Version::HTTP_2
             && headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
         let operation = Operation::of(verb, target, is_grpc);
-        if let Some((reply, upgraded)) =
-            self.json_route(operation, &request).and_then(|route| websocket::accept(&request, route.streams_requests()))
+        let translates = self.translates(operation.api()).await;
+        if let Some((reply, upgraded)) = json_route(operation, &request)
+            .filter(|_| translates)
+            .and_then(|route| websocket::accept(&request, route.streams_requests()))
         {
             *self.websocket.lock() = Some(upgraded.into());
             return Ok(reply);
         }
-        let front_end = self.front_end(operation, &request);
+        let front_end = front_end(operation, &request, translates);
         let open = self.events.start(|report| {
             let mut call = match front_end {
                 Some(FrontEnd::Json(_) | FrontEnd::V2(_)) => OpenCall::translated(operation, target, report),
@@ -113,27 +118,19 @@ impl Session<'_> {
         }
     }
 
-    fn json_route(&self, operation: Operation, request: &Request<Body>) -> Option<json::Route> {
-        let Operation::Json(Some(method)) = operation else { return None };
-        json::Route::of(method, request.uri().path()).filter(|_| self.settings.translates(Translate::Json))
-    }
-
-    /// `None` for a request that is forwarded.
-    fn front_end(&self, operation: Operation, request: &Request<Body>) -> Option<FrontEnd> {
-        match operation {
-            Operation::Grpc(method)
-                if request.method() == http::Method::POST && grpc::is_protobuf(request.headers()) =>
-            {
-                method.map(FrontEnd::Grpc)
-            }
-            Operation::Json(_) if request.method() == http::Method::POST => {
-                self.json_route(operation, request).map(FrontEnd::Json)
-            }
-            Operation::V2 { verb, .. } if self.settings.translates(Translate::V2) && verb != "OPTIONS" => {
-                v2::Route::of(request.uri().path()).map(FrontEnd::V2)
-            }
-            _ => None,
+    async fn translates(&self, api: Api) -> bool {
+        let always = match api {
+            Api::Json => self.settings.translates(Translate::Json),
+            Api::V2 => self.settings.translates(Translate::V2),
+            Api::Grpc | Api::Http => return false,
+        };
+        if always || self.missing_apis.lock().contains(&api) {
+            return true;
         }
+        let is_missing = self.settings.translates(Translate::Auto)
+            && Box::pin(self.member_apis.is_missing(api, &self.forwarder.dialer)).await;
+        self.missing_apis.lock().extend(is_missing.then_some(api));
+        is_missing
     }
 
     /// A list that cannot be read passes unchanged, with a finding.
@@ -174,5 +171,23 @@ impl Session<'_> {
             None => reply::full(data),
         };
         Ok(Reply::from_parts(head, body))
+    }
+}
+
+fn json_route(operation: Operation, request: &Request<Body>) -> Option<json::Route> {
+    let Operation::Json(Some(method)) = operation else { return None };
+    json::Route::of(method, request.uri().path())
+}
+
+/// `None` for a request that is forwarded.
+fn front_end(operation: Operation, request: &Request<Body>, translates: bool) -> Option<FrontEnd> {
+    let is_post = request.method() == http::Method::POST;
+    match operation {
+        Operation::Grpc(method) if is_post && grpc::is_protobuf(request.headers()) => method.map(FrontEnd::Grpc),
+        Operation::Json(_) if translates && is_post => json_route(operation, request).map(FrontEnd::Json),
+        Operation::V2 { verb, .. } if translates && verb != "OPTIONS" => {
+            v2::Route::of(request.uri().path()).map(FrontEnd::V2)
+        }
+        _ => None,
     }
 }

@@ -37,7 +37,7 @@ pub async fn terminate(
     let http1 = offered(Protocol::Http1).filter(|_| offered(Protocol::Http2).is_none());
     let takes_http1 = http1.is_some() || hello.alpn.is_empty();
     let (upstream, mut member) = route.secure(hello.server_name.as_deref(), &hello.alpn, takes_http1).await?;
-    if upstream.gateway_route.is_some() && upstream.protocol == Protocol::Http1 {
+    if upstream.gateway_route.as_ref().is_some_and(|route| route.is_chosen) {
         member.alpn = http1;
     }
     if let Err(failure) = answer(proxy, server, app, bytes, &hello, &upstream, member).await {

@@ -11,7 +11,9 @@ use tokio::time::sleep;
 use super::Proxy;
 use super::first_call::Unjudged;
 use crate::client::{Connected, Target, Verified};
-use crate::etcd::Member;
+use crate::config::Translate;
+use crate::etcd::{Api, Member};
+use crate::gateway::Dialer;
 use crate::membership::ClusterKey;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
 use crate::pki::Trusted;
@@ -39,8 +41,8 @@ pub struct Upstream {
     /// With the time that the handshake took.
     pub trusted: Option<(Arc<Trusted>, Duration)>,
     pub is_http_proxy: bool,
-    /// Set if the gateway may serve the connection. The member then speaks HTTP/2, even if the app does not.
-    pub gateway_route: Option<GatewayRoute>,
+    /// Set if the gateway may serve the connection.
+    pub gateway_route: Option<Box<GatewayRoute>>,
     /// Set if the app says whom it meant only with its first call.
     pub unjudged: Option<Box<Unjudged>>,
     /// The listener that the app dialled, and whom that stands for.
@@ -48,8 +50,12 @@ pub struct Upstream {
     pub _hello_mark: Option<Box<LoopMark>>,
 }
 
-/// What the gateway needs in order to dial the same member again.
-pub type GatewayRoute = Box<(Intent, Target, Verified)>;
+pub struct GatewayRoute {
+    pub dialer: Dialer,
+    pub server: Verified,
+    /// Set if the gateway serves this HTTP/1 app whatever it asks for. The member then speaks HTTP/2.
+    pub is_chosen: bool,
+}
 
 /// Tries a destination's addresses in turn. None of the app's bytes has been sent yet, so no request is repeated.
 pub struct Route<'a> {
@@ -142,13 +148,14 @@ impl<'a> Route<'a> {
         takes_http1: bool,
     ) -> Option<(Upstream, Verified)> {
         self.name = name.map(str::to_owned);
-        let (membership, translates) = (&self.proxy.membership, takes_http1 && self.proxy.settings.has_gateway());
-        let alpn = if translates { &Protocol::Http2.alpn() } else { alpn };
+        let Proxy { membership, router, settings, member_apis, .. } = self.proxy;
         loop {
             self.dial().await?;
             let dialled = *self.dialled.take()?;
             let (intent, target) = (self.intent(), self.target()?);
-            let securing = self.proxy.router.secure(dialled, (!self.awaits_name).then_some(&intent), &target, alpn);
+            let translates = takes_http1 && (settings.has_gateway() || member_apis.was_missing(Api::Json, &target));
+            let alpn = if translates { &Protocol::Http2.alpn() } else { alpn };
+            let securing = router.secure(dialled, (!self.awaits_name).then_some(&intent), &target, alpn);
             let (connected, server) = match securing.await {
                 Ok(secured) => secured,
                 Err(failure) => {
@@ -167,8 +174,10 @@ impl<'a> Route<'a> {
                 }
                 _ => None,
             };
-            let may_translate = translates || protocol == Protocol::Http2 && self.proxy.settings.has_gateway();
-            let gateway_route = may_translate.then(|| Box::new((intent, target, server.clone())));
+            let gateway_route = (settings.has_gateway() || settings.translates(Translate::Auto)).then(|| {
+                let dialer = Dialer { connector: membership.connector.clone(), router: router.clone(), intent, target };
+                Box::new(GatewayRoute { dialer, server: server.clone(), is_chosen: translates })
+            });
             return Some((
                 Upstream { name, is_nameless, trusted, gateway_route, unjudged, ..self.arrive(connected, protocol) },
                 server,

@@ -10,17 +10,18 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use tokio::task::JoinHandle;
 
-use super::Proxy;
 use super::destination::{GatewayRoute, Upstream};
 use super::first_call::{Unjudged, ask_to_reconnect, turn_away};
 use super::naming::Naming;
 use super::recorder::{Connection, Recorder};
+use super::{Proxy, translation};
 use crate::capture::{app_socket, original_destination};
 use crate::client::Connected;
 use crate::config::{Mode, Translate};
-use crate::etcd::ClientUrls;
 use crate::etcd::access::Verdict;
+use crate::etcd::{Api, ClientUrls};
 use crate::gateway::{Dialer, Gateway, Opening, Shared};
 use crate::membership::{Fence, MemberKey, Sighting};
 use crate::net::{NamedAddress, reset_on_close};
@@ -58,6 +59,12 @@ struct Exchange<'a> {
     uid: Option<u32>,
     /// Set for a connection that cannot be judged. It resolves once a policy is enforced.
     enforced: Option<BoxFuture<'a, ()>>,
+    /// Set where `--translate auto` decides on the connection's JSON and v2 requests.
+    dialer: Option<Box<Dialer>>,
+    /// Set after the member has refused such a request. If that API is translated from now on, an HTTP/1 relay is reset,
+    /// so that the app's next request reaches the gateway.
+    reconsidered: Option<JoinHandle<bool>>,
+    is_http1_relay: bool,
     rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
     /// The app gave no name. Cleared once the `ambiguous_address` finding has been raised.
     is_nameless: bool,
@@ -77,7 +84,7 @@ pub async fn exchange(
     proxy: &Arc<Proxy>,
     app: &mut Link,
     upstream: Upstream,
-    first_bytes: Vec<u8>,
+    mut first_bytes: Vec<u8>,
     observer: Observer,
 ) -> Outcome {
     let Upstream {
@@ -88,15 +95,24 @@ pub async fn exchange(
         name,
         is_nameless,
         trusted,
-        gateway_route,
+        mut gateway_route,
         unjudged,
         _hello_mark,
     } = upstream;
     let (address, fences) = (connected.address, proxy.settings.fence_leaderless);
+    let is_auto = proxy.settings.translates(Translate::Auto);
+    let dialer = gateway_route.as_ref().filter(|_| is_auto && protocol == Protocol::Http1);
+    let dialer = dialer.map(|route| Box::new(route.dialer.clone()));
+    let may_use_gateway = match (protocol, &gateway_route) {
+        (Protocol::Http1, Some(route)) if is_auto && !route.is_chosen => {
+            Box::pin(translation::needs_gateway(proxy, app, &mut first_bytes, &route.dialer)).await
+        }
+        (_, route) => protocol == Protocol::Http2 || route.as_ref().is_some_and(|route| route.is_chosen),
+    };
+    gateway_route.take_if(|_| !may_use_gateway);
     // Drop the request of an app that has given up: it may since have written a newer value through another member.
-    // An app whose TLS is ended here sends its request only after this point.
     let starts_with_request = protocol == Protocol::Http1 || protocol == Protocol::Other && !is_http_proxy;
-    if starts_with_request && !app.is_encrypted() && app_socket::has_left(app.socket()) {
+    if starts_with_request && !first_bytes.is_empty() && app_socket::has_left(app.socket()) {
         proxy.telemetry.refused(Refusal::AppLeft, Some(&address.to_string()));
         return Outcome::Reset;
     }
@@ -112,6 +128,9 @@ pub async fn exchange(
         fence: None,
         uid: None,
         enforced: None,
+        dialer,
+        reconsidered: None,
+        is_http1_relay: protocol == Protocol::Http1 && gateway_route.is_none(),
         rewrites: FuturesUnordered::new(),
         is_nameless,
         is_explained: is_http_proxy,
@@ -159,7 +178,8 @@ pub async fn exchange(
         Some(gateway_route) if protocol == Protocol::Http1 => {
             let leg = if let Observer::Http1(observer) = observer { observer.into_leg() } else { None };
             let opening = Opening::Http1(first_bytes, leg);
-            Box::pin(exchange.gateway(app, opening, Some(connected), gateway_route, &mut recorder)).await
+            let member = gateway_route.is_chosen.then_some(connected);
+            Box::pin(exchange.gateway(app, opening, member, gateway_route, &mut recorder)).await
         }
         gateway_route => {
             exchange.relay(app, (first_bytes, observer), connected, (unjudged, gateway_route), &mut recorder).await
@@ -174,14 +194,13 @@ pub async fn exchange(
 
 impl Exchange<'_> {
     /// An HTTP/2 connection stops at its first call if routing needs its authority (`unjudged`), or if it may have to
-    /// be translated (`gateway_route`). In the second case it moves to the gateway, unless that call is gRPC and need
-    /// not be judged.
+    /// be translated or judged (`gateway_route`). That call then decides whether it moves to the gateway.
     async fn relay(
         &mut self,
         app: &mut Link,
         (first_bytes, observer): (Vec<u8>, Observer),
         mut member: Connected,
-        (mut unjudged, mut gateway_route): (Option<Box<Unjudged>>, Option<GatewayRoute>),
+        (mut unjudged, mut gateway_route): (Option<Box<Unjudged>>, Option<Box<GatewayRoute>>),
         recorder: &mut Recorder,
     ) -> Outcome {
         let mut relay = Relay::new(Sides { app: &mut *app, member: &mut member.link }, first_bytes, observer, recorder);
@@ -195,15 +214,16 @@ impl Exchange<'_> {
                 ControlFlow::Break(ending) => break ending,
             };
             let intent = Intent::of_authority(&authority);
-            let names_member = unjudged.is_some();
-            refusal = Box::pin(self.judge_first_call(unjudged.take(), &intent, &mut relay)).await.err();
-            if let Some(mut gateway_route) = gateway_route
-                .take()
-                .filter(|_| refusal.is_none() && (self.proxy.guard.is_some() || relay.first_call_is_http()))
-            {
-                if names_member {
-                    gateway_route.0 = intent;
+            if let Some(route) = &mut gateway_route {
+                if unjudged.is_some() {
+                    route.dialer.intent = intent.clone();
                 }
+                if !Box::pin(self.needs_gateway(relay.first_call_api(), &route.dialer)).await {
+                    gateway_route = None;
+                }
+            }
+            refusal = Box::pin(self.judge_first_call(unjudged.take(), &intent, &mut relay)).await.err();
+            if let Some(gateway_route) = gateway_route.take().filter(|_| refusal.is_none()) {
                 // A member that has had the app's SETTINGS cannot be given the sidecar's own preface.
                 let is_unused = relay.member_is_unused();
                 let Some(takeover) = relay.hand_over() else {
@@ -229,18 +249,24 @@ impl Exchange<'_> {
         outcome
     }
 
+    /// For an HTTP/2 connection, by the API of its first call.
+    async fn needs_gateway(&mut self, first: Option<Api>, dialer: &Dialer) -> bool {
+        let Proxy { settings, member_apis, .. } = &**self.proxy;
+        let Some(api) = first.filter(|api| *api != Api::Grpc) else { return settings.judges_calls() };
+        self.dialer = settings.translates(Translate::Auto).then(|| dialer.clone().into());
+        settings.has_gateway() || member_apis.needs_gateway(api, dialer).await
+    }
+
     /// With no `member`, the same address is dialled again. No call has been sent there yet.
     async fn gateway(
         &mut self,
         app: &mut Link,
         opening: Opening,
         member: Option<Connected>,
-        gateway_route: GatewayRoute,
+        gateway_route: Box<GatewayRoute>,
         recorder: &mut Recorder,
     ) -> Outcome {
-        let (proxy, (intent, target, server)) = (self.proxy, *gateway_route);
-        let dialer =
-            Dialer { connector: proxy.membership.connector.clone(), router: proxy.router.clone(), intent, target };
+        let (proxy, GatewayRoute { dialer, server, .. }) = (self.proxy, *gateway_route);
         let member = match member {
             Some(connected) => (connected, server),
             None => match Box::pin(dialer.connect(Protocol::Http2)).await {
@@ -261,7 +287,12 @@ impl Exchange<'_> {
         };
         let ending = {
             let guard = proxy.guard.clone().map(|guard| (guard, self.uid));
-            let shared = Shared { settings: &proxy.settings, budget: proxy.budget.clone(), guard };
+            let shared = Shared {
+                settings: &proxy.settings,
+                budget: proxy.budget.clone(),
+                member_apis: &proxy.member_apis,
+                guard,
+            };
             let starting = Box::pin(Gateway::start(shared, (&mut *app, opening), member, dialer, &mut *recorder));
             // It fails only if the HTTP/2 preface cannot be written.
             let Ok(mut gateway) = starting.await else {
@@ -301,6 +332,13 @@ impl Exchange<'_> {
                     (self.enforced, self.is_explained) = (None, true);
                     self.proxy.telemetry.refused(Refusal::CannotBeJudged, Some(&self.at.address.to_string()));
                     path.abort();
+                }
+                Some(is_translated) = OptionFuture::from(self.reconsidered.as_mut()) => {
+                    self.reconsidered = None;
+                    if self.is_http1_relay && is_translated.unwrap_or(false) {
+                        self.is_explained = true;
+                        path.abort();
+                    }
                 }
                 label = self.naming.next() => {
                     self.named(&label);
@@ -347,7 +385,7 @@ impl Exchange<'_> {
     }
 
     fn act_on(&mut self, notice: Notice, path: &mut impl DataPath<Sink = Recorder>) {
-        let Proxy { telemetry, membership, settings, urls, v2_check, .. } = &**self.proxy;
+        let Proxy { telemetry, membership, settings, urls, v2_check, member_apis, .. } = &**self.proxy;
         let translates = |api| settings.translates(api);
         match notice {
             Notice::Identified(ids) => {
@@ -378,14 +416,23 @@ impl Exchange<'_> {
                 self.is_explained = true;
                 telemetry.finding(Finding::GrpcOnlyPort, &self.at.address.to_string());
             }
-            Notice::GatewayCommonName => telemetry.finding(Finding::GatewayCommonName, ""),
+            Notice::GatewayCommonName => self.member_refused(Api::Json, Finding::GatewayCommonName),
             Notice::GatewayDisabled | Notice::GatewayBroken if translates(Translate::Json) => {}
-            Notice::GatewayDisabled => telemetry.finding(Finding::GatewayDisabled, ""),
-            Notice::GatewayBroken => telemetry.finding(Finding::GatewayBroken, ""),
+            Notice::GatewayDisabled => self.member_refused(Api::Json, Finding::GatewayDisabled),
+            Notice::GatewayBroken => self.member_refused(Api::Json, Finding::GatewayBroken),
             Notice::V2Disabled | Notice::V2KeyNotFound(_) if translates(Translate::V2) => {}
-            Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
+            Notice::V2KeyNotFound(_)
+                if self.dialer.as_ref().is_some_and(|dialer| member_apis.was_missing(Api::V2, &dialer.target)) => {}
+            Notice::V2Disabled => self.member_refused(Api::V2, Finding::V2Disabled),
             Notice::V2HidesData => telemetry.finding(Finding::V2HidesData, ""),
             Notice::V2KeyNotFound(key) => v2_check.consider(self.at.clone(), key),
+        }
+    }
+
+    fn member_refused(&mut self, api: Api, finding: Finding) {
+        match &self.dialer {
+            Some(dialer) => self.reconsidered = Some(translation::reconsider(self.proxy, dialer, api, finding)),
+            None => self.proxy.telemetry.finding(finding, ""),
         }
     }
 

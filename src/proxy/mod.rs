@@ -15,6 +15,7 @@ mod listeners;
 mod memory;
 mod naming;
 mod recorder;
+mod translation;
 mod v2_check;
 
 pub use context::Proxy;

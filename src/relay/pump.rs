@@ -11,7 +11,7 @@ use super::liveness::{Liveness, probe_when_silent};
 use super::read_strategy::{FULL_READ, ReadStrategy, Take, is_known_payload};
 use super::scratch::{Output, SCRATCH, Scratch};
 use super::{DataPath, EventSink, Link, Progress};
-use crate::etcd::ClientUrls;
+use crate::etcd::{Api, ClientUrls};
 use crate::protocol::{FirstCall, Flow, ListId, Observer, Report, Side, Sides, Takeover, Tape};
 use crate::telemetry::Path;
 use crate::tls::{Fault, KeyState};
@@ -99,9 +99,9 @@ impl<'a, S: EventSink> Relay<'a, S> {
         is_wanted
     }
 
-    /// Whether the held call is a plain HTTP request, and not gRPC.
-    pub fn first_call_is_http(&self) -> bool {
-        self.first_call.as_ref().is_some_and(|first_call| first_call.is_http())
+    /// `None` if no call is held, or it cannot be read.
+    pub fn first_call_api(&self) -> Option<Api> {
+        self.first_call.as_ref()?.api()
     }
 
     /// Answers [`Progress::FirstCall`] by giving up the app's connection to the gateway.

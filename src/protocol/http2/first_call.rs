@@ -5,6 +5,7 @@ use super::authority::AuthorityFilter;
 use super::frame::{CONTINUATION, END_HEADERS, GOAWAY, HEAD, HEADERS, Head, PREFACE, RST_STREAM, SETTINGS, frames};
 use super::hpack::Decoder;
 use super::takeover::Takeover;
+use crate::etcd::{Api, Operation};
 use crate::protocol::{MAX_HEAD, Side, Sides};
 
 /// Room for SETTINGS and about 200 pings.
@@ -62,11 +63,15 @@ impl FirstCall {
         )
     }
 
-    /// Whether the call's headers can be read, and are not gRPC's.
-    pub fn is_http(&self) -> bool {
-        let block = self.block().unwrap_or_default();
-        field(&block, &[b":method"]).is_some()
-            && !field(&block, &[b"content-type"]).is_some_and(|kind| kind.starts_with(b"application/grpc"))
+    /// `None` if the call's headers cannot be read.
+    pub fn api(&self) -> Option<Api> {
+        let block = self.block()?;
+        if field(&block, &[b"content-type"]).is_some_and(|kind| kind.starts_with(b"application/grpc")) {
+            return Some(Api::Grpc);
+        }
+        Some(
+            Operation::of(&field(&block, &[b":method"])?, &field(&block, &[b":path"]).unwrap_or_default(), false).api(),
+        )
     }
 
     /// Whether the app has cancelled a call that is still held.

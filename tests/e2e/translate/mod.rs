@@ -1,6 +1,7 @@
 //! `--translate`: JSON and v2 clients, served over gRPC.
 
 mod against_gateway;
+mod auto;
 mod http2;
 mod json;
 mod load;

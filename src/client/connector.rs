@@ -16,7 +16,7 @@ use tokio::time;
 
 use super::sessions::{Sessions, Setup};
 use super::{CallError, Claim, NameCheck};
-use crate::config::ClusterSettings;
+use crate::config::{ClusterSettings, RequiredName};
 use crate::net::http::{Reply, fetch};
 use crate::net::{Age, DialError, Dialer, Dialled, Dns, HostPort, LoopMark, NamedAddress, Signature};
 use crate::pki::{Certificate, Identities, Trust, Trusted};
@@ -243,7 +243,7 @@ impl Connector {
     /// one listed.
     fn sni(&self, target: &Target) -> Option<String> {
         let known = target.at.name.as_ref().or(target.default_name.as_ref());
-        let mut required = self.settings.server_name.iter().map(|name| name.to_str());
+        let mut required = self.settings.server_name.iter().filter_map(RequiredName::host);
         let is_allowed = |known: &&String| required.clone().any(|name| name.eq_ignore_ascii_case(known));
         known.filter(is_allowed).cloned().or_else(|| required.next().map(Into::into)).or(known.cloned())
     }

@@ -8,7 +8,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time;
 
-use crate::config::ClusterSettings;
+use crate::config::{ClusterSettings, RequiredName};
 use crate::net::{Age, Dns, with_short_form};
 use crate::pki::Certificate;
 use crate::telemetry::{Failure, TlsReason};
@@ -46,8 +46,13 @@ impl NameCheck<'_> {
     pub async fn run(&self, claims: &[Claim], timeout: Duration) -> Result<String, Failure> {
         let required = &self.settings.server_name;
         if !required.is_empty() {
-            let tried: Vec<_> = required.iter().map(|name| name.to_str().into_owned()).collect();
-            return self.first_valid(&tried).ok_or_else(|| self.mismatch(&tried, ""));
+            let is_proved = |name: &&RequiredName| match name {
+                RequiredName::Host(host) => self.certificate.is_valid_for(host),
+                RequiredName::Uri(uri) => self.certificate.uris.contains(uri),
+            };
+            let text = |name: &RequiredName| name.as_str().to_owned();
+            let mismatch = || self.mismatch(&required.iter().map(text).collect::<Vec<_>>(), "");
+            return required.iter().find(is_proved).map(text).ok_or_else(mismatch);
         }
         let mut tried = vec![self.ip.to_string()];
         if let Some(address) = self.first_valid(&tried) {
@@ -117,8 +122,10 @@ impl NameCheck<'_> {
             certificate.title()
         );
         let failure = Failure::tls(TlsReason::ServerNameMismatch, detail);
+        if certificate.hosts().next().is_none() && !certificate.uris.is_empty() {
+            failure.with_fix("give the URI that etcd's members must have in --server-name")
         // An address in a DNS entry matches nothing, not even in --server-name.
-        if certificate.ip_addresses.is_empty()
+        } else if certificate.ip_addresses.is_empty()
             && certificate.dns_names.iter().all(|name| name.parse::<IpAddr>().is_ok())
         {
             failure.with_fix("issue it again with the member's name as a DNS entry, or its address as an IP entry")

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use http::Uri;
 use rustls::pki_types::ServerName;
 
 use super::Conflict;
@@ -33,10 +34,10 @@ pub struct ClusterSettings {
     #[serde(with = "as_text")]
     pub endpoints: Vec<HostPort>,
 
-    /// Accept only server certificates that are valid for one of these names; one of them is the SNI
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = server_name)]
+    /// Accept only server certificates that have one of these DNS names, addresses or URIs; one of the DNS names is the SNI
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = RequiredName::parse)]
     #[serde(with = "as_text")]
-    pub server_name: Vec<ServerName<'static>>,
+    pub server_name: Vec<RequiredName>,
 
     /// Do not let DNS alone tie a certificate's name to the dialled address
     #[arg(long)]
@@ -101,7 +102,35 @@ pub struct IdentityFiles {
     pub key: PathBuf,
 }
 
-pub fn server_name(text: &str) -> Result<ServerName<'static>, BadValue> {
-    ServerName::try_from(text.trim().to_owned())
-        .map_err(|_| BadValue::Expected("a DNS name or an IP address, with no scheme, port or wildcard"))
+/// One value of `--server-name`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RequiredName {
+    /// A DNS name or an address.
+    Host(String),
+    /// Such as a SPIFFE ID. It must equal one of the certificate's URIs.
+    Uri(String),
+}
+
+impl RequiredName {
+    pub fn parse(text: &str) -> Result<Self, BadValue> {
+        let text = text.trim();
+        // An endpoint's URL is a mistake here, and no certificate has it.
+        let is_identity = |uri: Uri| uri.scheme_str().is_some_and(|scheme| !["http", "https"].contains(&scheme));
+        match ServerName::try_from(text) {
+            Ok(host) => Ok(Self::Host(host.to_str().into_owned())),
+            Err(_) if text.parse().is_ok_and(is_identity) => Ok(Self::Uri(text.to_owned())),
+            Err(_) => Err(BadValue::Expected(
+                "a DNS name or an IP address, with no scheme, port or wildcard, or a URI such as spiffe://example.org/etcd",
+            )),
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        let (Self::Host(text) | Self::Uri(text)) = self;
+        text
+    }
+
+    pub fn host(&self) -> Option<&str> {
+        matches!(self, Self::Host(_)).then(|| self.as_str())
+    }
 }

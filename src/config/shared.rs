@@ -110,10 +110,9 @@ fn absolute(path: &Path) -> PathBuf {
 /// For `#[serde(with)]`: a list whose values are spelled as on the command line.
 pub(super) mod as_text {
     use ipnet::IpNet;
-    use rustls::pki_types::ServerName;
     use serde::{Deserialize, Deserializer, Serializer, de};
 
-    use crate::config::{CaptureSettings, cluster};
+    use crate::config::{CaptureSettings, RequiredName};
     use crate::net::{BadValue, HostPort, ProxyAddress};
 
     pub trait FlagValue: Sized {
@@ -136,9 +135,9 @@ pub(super) mod as_text {
         const FORMAT: fn(&Self) -> String = |proxy| proxy.0.to_string();
     }
 
-    impl FlagValue for ServerName<'static> {
-        const PARSE: fn(&str) -> Result<Self, BadValue> = cluster::server_name;
-        const FORMAT: fn(&Self) -> String = |name| name.to_str().into_owned();
+    impl FlagValue for RequiredName {
+        const PARSE: fn(&str) -> Result<Self, BadValue> = Self::parse;
+        const FORMAT: fn(&Self) -> String = |name| name.as_str().to_owned();
     }
 
     pub fn serialize<T: FlagValue, S: Serializer>(values: &[T], serializer: S) -> Result<S::Ok, S::Error> {

@@ -29,7 +29,8 @@ pub struct Certificate {
     pub is_distrusted: bool,
     pub dns_names: Vec<String>,
     pub ip_addresses: Vec<IpAddr>,
-    /// Subject alternative names other than DNS names and IP addresses, each with its type.
+    pub uris: Vec<String>,
+    /// Its remaining subject alternative names, each with its type.
     pub(super) other_names: Vec<String>,
     /// Tells certificates apart within this process.
     pub fingerprint: u64,
@@ -53,14 +54,14 @@ impl Certificate {
         let (rest, x509) = X509Certificate::from_der(der).ok()?;
         let der = &der[..der.len() - rest.len()];
         let usage = x509.extended_key_usage().ok()?.map(|extension| extension.value);
-        let (mut dns_names, mut ip_addresses, mut other_names) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut dns_names, mut ip_addresses, mut uris, mut other_names) = (vec![], vec![], vec![], vec![]);
         for name in x509.subject_alternative_name().ok()?.iter().flat_map(|names| &names.value.general_names) {
             match *name {
                 GeneralName::DNSName(name) => dns_names.push(name.to_ascii_lowercase()),
                 GeneralName::IPAddress(bytes) => ip_addresses.extend(
                     <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)),
                 ),
-                GeneralName::URI(uri) => other_names.push(format!("URI:{uri}")),
+                GeneralName::URI(uri) => uris.push(uri.to_owned()),
                 GeneralName::RFC822Name(address) => other_names.push(format!("email:{address}")),
                 _ => other_names.push("a name of another type".to_owned()),
             }
@@ -81,6 +82,7 @@ impl Certificate {
             is_distrusted: !rest.is_empty() && trusts_servers(rest) != Some(true),
             dns_names,
             ip_addresses,
+            uris,
             other_names,
             fingerprint: BuildHasherDefault::<DefaultHasher>::default().hash_one(der),
             is_ca: x509.is_ca(),
@@ -112,8 +114,9 @@ impl Certificate {
     /// Its subject alternative names, each with its type.
     pub fn names(&self) -> String {
         let dns = self.dns_names.iter().map(|name| format!("DNS:{name}"));
-        let names: Vec<_> =
-            dns.chain(self.ip_addresses.iter().map(|ip| format!("IP:{ip}"))).chain(self.other_names.clone()).collect();
+        let ips = self.ip_addresses.iter().map(|ip| format!("IP:{ip}"));
+        let uris = self.uris.iter().map(|uri| format!("URI:{uri}"));
+        let names: Vec<_> = dns.chain(ips).chain(uris).chain(self.other_names.clone()).collect();
         if names.is_empty() { "no subject alternative name".to_owned() } else { names.join(", ") }
     }
 
@@ -137,13 +140,14 @@ impl Certificate {
 }
 
 impl Certificate {
-    /// Whether both are for the same server: one has all the DNS names of the other, as after a renewal. IP addresses
-    /// get reused, so they are compared only if a certificate has no DNS name.
+    /// Whether both are for the same server: one has all the DNS names of the other, as after a renewal. Without a
+    /// DNS name, URIs are compared. IP addresses get reused, so they come last.
     pub fn is_like(&self, other: &Self) -> bool {
         let within = |one: &Self, other: &Self| one.hosts().all(|name| other.dns_names.contains(name));
         match self.hosts().next().and(other.hosts().next()) {
             _ if self.fingerprint == other.fingerprint => true,
             Some(_) => within(self, other) || within(other, self),
+            None if !self.uris.is_empty() && !other.uris.is_empty() => self.uris == other.uris,
             None => self.ip_addresses.iter().any(|ip| !ip.is_loopback() && other.ip_addresses.contains(ip)),
         }
     }

@@ -1,6 +1,6 @@
 //! Which name a member must prove, when the app dialled only an address.
 
-use crate::lab::{Cluster, ClusterPlan, Lab, Sidecar, http_get, sh};
+use crate::lab::{Cluster, ClusterPlan, Lab, Leaf, Sidecar, http_get, sh};
 
 fn member_named<'a>(lab: &'a Lab, names: &'static [&'static str]) -> Cluster<'a> {
     lab.cluster_with(ClusterPlan { size: 1, names, ..ClusterPlan::default() })
@@ -111,4 +111,27 @@ fn a_verified_member_list_vouches_for_the_other_members() {
     sh("curl -fsS $M0/version").ok();
     sidecar.expect("member_info member=etcd-2", 1);
     sh("curl -fsS $M2/version").ok();
+}
+
+#[test]
+fn a_spiffe_id_must_match_exactly_and_outlasts_a_renewal() {
+    const ID: &str = "spiffe://example.org/etcd";
+    let lab = Lab::new();
+    let issue = || lab.ca.issue("etcd-0", Leaf::server(&[]).with_uri(ID));
+    issue();
+    let mut cluster = lab.cluster_with(ClusterPlan { size: 1, names: &[], ..ClusterPlan::default() });
+    for wrong in ["", "spiffe://example.org", "spiffe://example.org/etcd/0", "spiffe://example.org/ETCD", "example.org"]
+    {
+        let sidecar = lab.sidecar(&if wrong.is_empty() { String::new() } else { format!("--server-name={wrong}") });
+        sh("curl -fsS $M0/version").fails();
+        let line = sidecar.wait_for("server_name_mismatch");
+        assert!(line.contains(&format!("URI:{ID}")) && line.contains("give the URI"), "{line}");
+    }
+    let sidecar = lab.sidecar(&format!("--server-name=spiffe://example.org/other,{ID} --endpoints=10.79.0.10"));
+    sh("etcdctl --endpoints $M0 put a b; etcd-sidecar doctor").ok();
+    issue();
+    cluster.restart(0);
+    sh("etcdctl --endpoints $M0 put a b").ok();
+    sidecar.expect("requests_total member=etcd-0 method=Put code=OK", 2);
+    sh("etcd-sidecar run --server-name https://etcd:2379").fails_with_one_line(&["no scheme"]);
 }

@@ -41,6 +41,11 @@ impl Leaf {
         Self::new("member", names, vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth])
     }
 
+    pub fn with_uri(mut self, uri: &str) -> Self {
+        self.0.subject_alt_names.push(rcgen::SanType::URI(uri.try_into().unwrap()));
+        self
+    }
+
     pub fn only_server_auth(mut self) -> Self {
         self.0.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         self

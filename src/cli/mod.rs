@@ -1,6 +1,7 @@
 //! Parses the command line and the environment, and runs the chosen command.
 
 mod run;
+mod supervisor;
 
 use std::error::Error;
 use std::io::Write;

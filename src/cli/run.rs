@@ -8,6 +8,7 @@ use tokio::runtime::Builder;
 use tokio::sync::watch;
 use tokio::time;
 
+use super::supervisor::{Role, supervise};
 use crate::client::Connector;
 use crate::config::{Ktls, RunSettings, UncapturedProxy};
 use crate::gateway::{Guard, PolicyFile};
@@ -16,7 +17,7 @@ use crate::net::{Dns, Listener, StopSignals};
 use crate::pki::{AppBundle, Contents, Identities, LocalCa};
 use crate::proxy::{Listeners, Proxy};
 use crate::routing::Aliases;
-use crate::telemetry::{Health, Log, LogFile, Telemetry};
+use crate::telemetry::{Finding, Health, Log, LogFile, Telemetry};
 use crate::tls::{self, AppServer};
 use crate::tools::doctor;
 use crate::{admin, pki};
@@ -28,19 +29,30 @@ const STACK_SIZE: usize = 8 * 1024 * 1024;
 
 pub fn run(mut settings: RunSettings) -> Result<ExitCode, Box<dyn Error>> {
     let uncaptured = if settings.no_capture { Vec::new() } else { settings.capture.add_recorded_app_proxies() };
+    let listeners = Listeners::bind(&settings)?;
+    let crash = match settings.restart_on_crash.then(supervise).transpose()? {
+        Some(Role::Parent(status)) => return Ok(status),
+        Some(Role::Sidecar { crash }) => crash,
+        None => None,
+    };
     let mut builder = match settings.threads {
         1 => Builder::new_current_thread(),
         _ => Builder::new_multi_thread(),
     };
     builder.worker_threads(settings.threads.into()).max_blocking_threads(MAX_BLOCKING_THREADS);
     let runtime = builder.thread_stack_size(STACK_SIZE).enable_all().build()?;
-    let served = runtime.block_on(serve(Arc::new(settings), &uncaptured));
+    let served = runtime.block_on(serve(Arc::new(settings), listeners, &uncaptured, crash));
     // Does not wait for a look-up that hangs.
     runtime.shutdown_background();
     served.map(|()| ExitCode::SUCCESS)
 }
 
-async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Result<(), Box<dyn Error>> {
+async fn serve(
+    settings: Arc<RunSettings>,
+    listeners: Listeners,
+    uncaptured: &[UncapturedProxy],
+    crash: Option<String>,
+) -> Result<(), Box<dyn Error>> {
     let mut stop_signals = StopSignals::catch()?;
 
     // All that can fail comes before the first log line, so that a failure is the only line.
@@ -60,7 +72,6 @@ async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Re
     let policy = settings.policy.as_deref().map(PolicyFile::open).transpose()?;
     let access_log = settings.access_log.as_deref().map(LogFile::open).transpose()?;
     let admin_listener = Listener::bind(settings.admin, "--admin")?;
-    let listeners = Listeners::bind(&settings)?;
     let _log = Log::start(settings.log_format);
 
     let ktls = without_ktls.is_none();
@@ -79,7 +90,8 @@ async fn serve(settings: Arc<RunSettings>, uncaptured: &[UncapturedProxy]) -> Re
     let guard = settings.judges_calls().then(|| Guard::start(policy, &telemetry)).transpose()?;
     let app_server = app_ca.map(|ca| AppServer::new(ca, ktls));
     let proxy = Proxy::new(settings.clone(), telemetry, membership, aliases, app_server, guard);
-    listeners.start(&proxy, alias_listeners);
+    listeners.start(&proxy, alias_listeners)?;
+    crash.iter().for_each(|crash| proxy.telemetry.finding(Finding::SidecarCrashed, crash));
     settings.state_dir.iter().for_each(|state_dir| admin::tap::start(state_dir, &proxy.telemetry));
     proxy.telemetry.health.spawn("admin", admin::serve(admin_listener, proxy.clone(), doctor::checkup));
     uncaptured.iter().for_each(|proxy| tracing::warn!("{proxy}"));

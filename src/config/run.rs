@@ -87,6 +87,10 @@ pub struct RunSettings {
     #[arg(long, value_name = "ADDR", default_value = "15380", value_parser = RunSettings::bind_address)]
     pub admin: SocketAddr,
 
+    /// Serve from a child process, and start that again at once if it crashes
+    #[arg(long)]
+    pub restart_on_crash: bool,
+
     /// Threads that relay
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub threads: u16,

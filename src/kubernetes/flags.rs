@@ -10,7 +10,8 @@ use crate::net::BadValue;
 use crate::telemetry::printable;
 
 /// Injection sets these itself, or they make no sense in a pod.
-const UNSAFE: [&str; 16] = [
+const UNSAFE: [&str; 17] = [
+    "restart-on-crash",
     "policy",
     "access-log",
     "proxy-uid",

@@ -23,6 +23,9 @@ pub struct Listener {
     spare: Option<File>,
 }
 
+/// It listens already, and needs no runtime yet.
+pub struct BoundSocket(std::net::TcpListener);
+
 pub struct Accepted {
     pub socket: TcpStream,
     pub peer: SocketAddr,
@@ -38,7 +41,7 @@ pub struct BindError {
     source: io::Error,
 }
 
-impl Listener {
+impl BoundSocket {
     /// `[::]` means every address, also where there is no IPv6.
     pub fn bind(address: SocketAddr, flag: &'static str) -> Result<Self, BindError> {
         let everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
@@ -48,8 +51,17 @@ impl Listener {
             }
             opened => opened,
         };
-        let socket = socket.map_err(|source| BindError { address, flag, source })?;
-        Ok(Self { socket, spare: spare() })
+        socket.map(Self).map_err(|source| BindError { address, flag, source })
+    }
+
+    pub fn into_listener(self) -> io::Result<Listener> {
+        Ok(Listener { socket: TcpListener::from_std(self.0)?, spare: spare() })
+    }
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, flag: &'static str) -> Result<Self, BindError> {
+        BoundSocket::bind(address, flag)?.into_listener().map_err(|source| BindError { address, flag, source })
     }
 
     pub async fn accept(&mut self) -> Accepted {
@@ -111,7 +123,7 @@ pub fn canonical(address: SocketAddr) -> SocketAddr {
     }
 }
 
-fn open(address: SocketAddr) -> io::Result<TcpListener> {
+fn open(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     // Accepted sockets inherit this.
@@ -122,7 +134,7 @@ fn open(address: SocketAddr) -> io::Result<TcpListener> {
     }
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
+    Ok(socket.into())
 }
 
 fn spare() -> Option<File> {

@@ -22,7 +22,7 @@ pub use cache::Cache;
 pub use dial::{DialError, Dialer, Dialled};
 pub use dns::{Age, Dns};
 pub use interfaces::{loopbacks, own_addresses};
-pub use listener::{Accepted, Listener, canonical, reset_on_close};
+pub use listener::{Accepted, BoundSocket, Listener, canonical, reset_on_close};
 pub use loops::{LoopMark, Loops, Signature};
 pub use owner::{Owner, socket_owner};
 pub use pipe::{Pipe, allow_pipes};

@@ -66,6 +66,15 @@ pub fn freeze_receive_buffer(socket: &impl AsFd, frozen: bool) -> io::Result<()>
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+/// Fails if the process has more than one thread.
+pub fn fork() -> io::Result<nix::unistd::ForkResult> {
+    if std::fs::read_dir("/proc/self/task")?.count() > 1 {
+        return Err(io::Error::other("a process with several threads cannot fork"));
+    }
+    // SAFETY: there is no other thread, so the child inherits no lock that is held and no change that is half made.
+    Ok(unsafe { nix::unistd::fork() }?)
+}
+
 /// glibc keeps freed memory for itself unless it is asked.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]

@@ -1,6 +1,7 @@
 //! Accepts connections, and tells where each is going.
 
 use std::error::Error;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,12 +15,12 @@ use super::exchange::Outcome;
 use super::{Proxy, alias_access, connection, http_proxy, memory};
 use crate::capture::{Verdict, canary, original_destination};
 use crate::config::RunSettings;
-use crate::net::{Accepted, Listener, loopbacks, own_addresses, reset_on_close};
+use crate::net::{Accepted, BoundSocket, Listener, loopbacks, own_addresses, reset_on_close};
 use crate::relay::Link;
 use crate::routing::NewAlias;
 use crate::telemetry::{Finding, Refusal};
 
-pub struct Listeners(Vec<(Listener, Kind)>);
+pub struct Listeners(Vec<(BoundSocket, Kind)>);
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -34,23 +35,24 @@ impl Listeners {
         if !settings.no_capture {
             for ip in loopbacks(&own_addresses()?) {
                 let address = SocketAddr::new(ip, settings.capture.capture_port);
-                listeners.push((Listener::bind(address, "--capture-port")?, Kind::Capture));
+                listeners.push((BoundSocket::bind(address, "--capture-port")?, Kind::Capture));
             }
         }
         for address in &settings.listen {
-            listeners.push((Listener::bind(*address, "--listen")?, Kind::Own(*address)));
+            listeners.push((BoundSocket::bind(*address, "--listen")?, Kind::Own(*address)));
         }
         Ok(Self(listeners))
     }
 
     /// Accepts connections in the background, on these listeners and on each alias as it is made.
-    pub fn start(self, proxy: &Arc<Proxy>, aliases: mpsc::UnboundedReceiver<NewAlias>) {
+    pub fn start(self, proxy: &Arc<Proxy>, aliases: mpsc::UnboundedReceiver<NewAlias>) -> io::Result<()> {
         let health = &proxy.telemetry.health;
-        for (listener, kind) in self.0 {
-            health.spawn("listener", accept(proxy.clone(), listener, kind));
+        for (socket, kind) in self.0 {
+            health.spawn("listener", accept(proxy.clone(), socket.into_listener()?, kind));
         }
         health.spawn("aliases", serve_aliases(proxy.clone(), aliases));
         health.spawn("memory", memory::shrink_after_bursts(proxy.clone()));
+        Ok(())
     }
 }
 

@@ -319,6 +319,9 @@ causes! {
         SubpathMount = "subpath_mount",
             "a file of the identity is a subPath or bind mount, which a renewed Secret never reaches",
             "mount the Secret's whole folder, with no subPath";
+        SidecarCrashed = "sidecar_crashed",
+            "the sidecar crashed and was started again, which reset the app's open connections",
+            "if it was ended by SIGKILL, raise its memory limit; otherwise report the crash, with the log lines before this one";
         CaptureFlagsDiffer = "capture_flags_differ",
             "the rules were made from other capture flags than the sidecar's or doctor's",
             "give init and run the same --etcd-ports, CIDR lists, --capture-local and --http-proxy, and run init again";

@@ -13,6 +13,7 @@ mod clients;
 mod clusters;
 mod command_line;
 mod compatibility;
+mod crashes;
 mod data_path;
 mod differential;
 mod discovery;

@@ -66,6 +66,7 @@ pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
 pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, mounts, app_ca }: Sidecar<'_>) -> Value {
     let mut env = vec![variable("state-dir", STATE_DIR)];
     env.extend(variables(flags).chain(common.proxy_env()));
+    env.push(variable("restart-on-crash", "true"));
     let mut mounts = [mounts, own_mounts().into()].concat();
     if let Some(bundles) = app_ca {
         env.push(variable("app-ca-file", &format!("{}/{}", app_ca::DIR, app_ca::FILE)));

@@ -53,11 +53,12 @@ fn names(list: &Value) -> Vec<&str> {
     list.as_array().into_iter().flatten().map(|item| item["name"].as_str().unwrap()).collect()
 }
 
-/// The variables of an added container, as `NAME=value` with no prefix.
+/// The variables of an added container, as `NAME=value` with no prefix. Those that every sidecar has are left out.
 fn variables(pod: &Value, container: usize) -> Vec<String> {
     let env = pod["spec"]["initContainers"][container]["env"].as_array().unwrap().iter();
-    env.filter_map(|entry| {
-        Some(format!("{}={}", entry["name"].as_str()?.strip_prefix("ETCD_SIDECAR_")?, entry["value"].as_str()?))
-    })
-    .collect()
+    env.filter(|entry| entry["name"] != "ETCD_SIDECAR_RESTART_ON_CRASH")
+        .filter_map(|entry| {
+            Some(format!("{}={}", entry["name"].as_str()?.strip_prefix("ETCD_SIDECAR_")?, entry["value"].as_str()?))
+        })
+        .collect()
 }

@@ -95,6 +95,7 @@ fn the_commands_for_etcds_own_role_allow_the_same_odd_keys() {
     sh(app).ok();
     sh("etcdctl --endpoints $M0 put other value").fails();
 
+    logged("other");
     sh(&format!("etcd-sidecar grants {LOG} >granted.yaml; etcd-sidecar policy check granted.yaml --against {LOG}"))
         .ok();
 }

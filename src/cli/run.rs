@@ -55,8 +55,16 @@ async fn serve(
 ) -> Result<(), Box<dyn Error>> {
     let mut stop_signals = StopSignals::catch()?;
 
+    let (sources, mut log) = (settings.cluster.identities(), None);
+    if let Some(writer) = &settings.identity_from {
+        log = Some(Log::start(settings.log_format));
+        tokio::select! {
+            () = pki::wait_for_identities(&sources, writer) => {}
+            () = stop_signals.next() => return Ok(()),
+        }
+    }
+
     // All that can fail comes before the first log line, so that a failure is the only line.
-    let sources = settings.cluster.identities();
     let contents = sources.iter().map(Contents::read).collect::<Result<Vec<_>, _>>()?;
     let identity = contents.iter().map(|contents| contents.parse().map(Arc::new)).collect::<Result<Identities, _>>()?;
     let without_ktls = match settings.ktls {
@@ -72,7 +80,7 @@ async fn serve(
     let policy = settings.policy.as_deref().map(PolicyFile::open).transpose()?;
     let access_log = settings.access_log.as_deref().map(LogFile::open).transpose()?;
     let admin_listener = Listener::bind(settings.admin, "--admin")?;
-    let _log = Log::start(settings.log_format);
+    let _log = log.unwrap_or_else(|| Log::start(settings.log_format));
 
     let ktls = without_ktls.is_none();
     let telemetry = Telemetry::new(ktls, &settings.latency_buckets);

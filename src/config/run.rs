@@ -87,6 +87,10 @@ pub struct RunSettings {
     #[arg(long, value_name = "ADDR", default_value = "15380", value_parser = RunSettings::bind_address)]
     pub admin: SocketAddr,
 
+    /// The container that writes the identity's files; the sidecar waits for them, where it would otherwise exit
+    #[arg(long, value_name = "NAME")]
+    pub identity_from: Option<String>,
+
     /// Serve from a child process, and start that again at once if it crashes
     #[arg(long)]
     pub restart_on_crash: bool,

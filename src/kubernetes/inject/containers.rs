@@ -6,6 +6,7 @@ use super::app_ca::{self, Bundles, FileCopy};
 use super::identity::read_only;
 use crate::config::{APP_PROXIES_FILE, variable_name};
 use crate::kubernetes::flags::Flags;
+use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{STATE_DIR, TOKEN_DIR};
 use crate::pki::COPIER_BINARY;
 
@@ -132,6 +133,12 @@ pub fn copier(
 
 pub fn admin_port(sidecar: &Value) -> Option<u64> {
     sidecar["ports"][0]["containerPort"].as_u64()
+}
+
+/// The value that one of the added containers has for a flag.
+pub fn setting<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
+    let name = variable_name(flag);
+    items(&container["env"]).iter().find(|entry| entry["name"] == name)?["value"].as_str()
 }
 
 pub fn is_copier(container: &Value) -> bool {

@@ -36,6 +36,14 @@ pub enum PodError {
     TwoIdentitySources,
     #[error("{PREFIX}identity-volume is {0:?}, and the pod has no such volume")]
     NoSuchVolume(String),
+    #[error("{PREFIX}identity-from needs {PREFIX}identity-volume, the volume that the container writes to")]
+    WriterWithoutVolume,
+    #[error("{PREFIX}identity-from is {0:?}, the pod's only container: write the identity from a container of its own")]
+    WriterIsTheApp(String),
+    #[error(
+        "container {0:?} writes the identity through an HTTP proxy that is captured, so it and the sidecar would wait for each other: take the proxy variable off it, or give it a runAsUser and list that in {PREFIX}exempt-uids"
+    )]
+    WriterUsesProxy(String),
     #[error("{PREFIX}memory-request or -limit is {0}, in thousandths of a byte: write Mi for megabytes")]
     Millibytes(String),
     #[error("{PREFIX}{resource}-request {request} is above the limit, {limit}")]

@@ -45,6 +45,7 @@ impl IdentitySources {
     /// Adds to `flags` where the files are, unless that is the default.
     pub fn mount(&self, default_secret: &str, own_volumes: &[Value], flags: &mut Flags) -> Result<Mounted, PodError> {
         let (mut mounted, has_pair) = (Mounted::default(), !flags.contains_key("no-client-cert"));
+        let has_writer = flags.contains_key("identity-from");
         let file =
             |flag, own: &Option<String>, usual: &'static str| (flag, own.clone().unwrap_or(usual.to_owned()), usual);
         let items = |files: &[(&str, String, &str)]| {
@@ -61,7 +62,9 @@ impl IdentitySources {
             Some(_) if self.secret.is_some() => {
                 return Err(PodError::TwoIdentitySources);
             }
-            Some(name) if own_volumes.iter().all(|volume| volume["name"] != *name) => {
+            None if has_writer => return Err(PodError::WriterWithoutVolume),
+            // The webhook that adds the writer may add the volume too, after this one.
+            Some(name) if !has_writer && own_volumes.iter().all(|volume| volume["name"] != *name) => {
                 return Err(PodError::NoSuchVolume(name.clone()));
             }
             Some(name) => {

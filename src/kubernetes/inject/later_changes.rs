@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::pod::{check_sidecars_uid, inject, sidecar_of};
-use super::{PodError, SidecarSettings, mesh};
+use super::{PodError, SidecarSettings, mesh, writer};
 use crate::kubernetes::flags::entries;
 use crate::kubernetes::json::{containers_of, items};
 use crate::kubernetes::keys::CNI_POLICY;
@@ -27,7 +27,7 @@ pub fn follow_later_changes(pod: &mut Value, settings: &SidecarSettings) -> Resu
             *pod = again;
             Ok(warnings)
         }
-        _ => Ok(mesh::make_room_for_meshes(pod)),
+        _ => Ok(mesh::make_room_for_meshes(pod).into_iter().chain(writer::start_after_writer(pod)?).collect()),
     }
 }
 

@@ -15,6 +15,7 @@ mod proxies;
 mod resources;
 mod settings;
 mod workload;
+mod writer;
 
 pub use annotations::secret_name;
 pub use containers::{INIT, SIDECAR};

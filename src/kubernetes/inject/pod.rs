@@ -11,7 +11,7 @@ use super::policy::{self, PolicySource};
 use super::proxies::Proxies;
 use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
-use super::{app_ca, mesh, proxies};
+use super::{app_ca, mesh, proxies, writer};
 use crate::config::{AppTls, InitSettings, RunSettings};
 use crate::kubernetes::flags;
 use crate::kubernetes::json::{containers_of, items, run_as_user};
@@ -24,6 +24,15 @@ const VOLUMES: [&str; 7] =
 
 /// Returns warnings. What an earlier injection added is replaced, and a refused pod is left as it was.
 pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
+    let mut injected = pod.clone();
+    let mut warnings = add_sidecar(&mut injected, settings)?;
+    warnings.extend(mesh::make_room_for_meshes(&mut injected));
+    warnings.extend(writer::start_after_writer(&mut injected)?);
+    *pod = injected;
+    Ok(warnings)
+}
+
+fn add_sidecar(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
     check_shape(pod)?;
     if let Some(reason) = unsupported_reason(pod) {
         return Err(PodError::Unsupported(reason));
@@ -100,7 +109,6 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     if let Some(PolicySource::Text(text)) = annotations.policy {
         pod["metadata"]["annotations"][POLICY] = text.into();
     }
-    warnings.extend(mesh::make_room_for_meshes(pod));
     Ok(warnings)
 }
 

@@ -7,6 +7,7 @@ mod manifests;
 mod pods;
 mod proxies;
 mod webhook;
+mod writers;
 
 use serde_json::{Value, json};
 

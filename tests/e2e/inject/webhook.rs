@@ -143,6 +143,16 @@ fn it_answers_for_a_while_after_sigterm_and_exits_with_zero() {
 }
 
 #[test]
+fn the_sidecar_moves_behind_a_writer_that_a_later_webhook_adds() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    let mut pod = inject(&annotated(&[("identity-from", "agent"), ("identity-volume", "secrets")]));
+    pod["spec"]["initContainers"].as_array_mut().unwrap().push(json!({"name": "agent"}));
+    apply(&review("CREATE", &pod), &mut pod);
+    assert_eq!(super::names(&pod["spec"]["initContainers"]), ["etcd-sidecar-init", "agent", "etcd-sidecar"]);
+}
+
+#[test]
 fn a_mesh_proxy_that_a_later_webhook_adds_is_exempted_when_this_one_is_called_again() {
     let lab = Lab::new();
     let _webhook = start(&lab);

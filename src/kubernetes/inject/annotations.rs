@@ -25,13 +25,22 @@ const EXCLUSIVE_PAIRS: [[&str; 2]; 3] =
 pub struct Annotations {
     pub identity: IdentitySources,
     pub no_capture: bool,
-    pub app_ca_path: Option<String>,
+    pub app_ca_path: AppCaPath,
     pub policy: Option<PolicySource>,
     /// Replaces what the app's variables say, even if it is empty.
     pub http_proxies: Option<Vec<ProxyAddress>>,
     pub init_flags: Flags,
     pub run_flags: Flags,
     pub resources: Resources,
+}
+
+#[derive(Default, PartialEq)]
+pub enum AppCaPath {
+    /// Whichever file each container names in a well-known variable or flag.
+    #[default]
+    Known,
+    None,
+    Given(String),
 }
 
 /// What is wrong with one annotation.
@@ -87,7 +96,7 @@ impl Annotations {
             read.run_flags.insert("no-capture".to_owned(), "true".to_owned());
             read.run_flags.entry("listen".to_owned()).or_insert_with(|| DEFAULT_LISTEN.to_owned());
         }
-        if read.app_ca_path.is_some()
+        if matches!(read.app_ca_path, AppCaPath::Given(_))
             && read.run_flags.entry("app-tls".into()).or_insert("terminate".into()) != "terminate"
         {
             return Err(PodError::AppCaWithoutTerminate);
@@ -141,7 +150,8 @@ impl Annotations {
             "capture" => self.no_capture = optional(text, boolean)? == Some(false),
             // Never quoted back, since a proxy's URL may hold a password.
             "http-proxy" => self.http_proxies = Some(entries(text).map(ProxyAddress::parse).collect::<Result<_, _>>()?),
-            "app-ca-path" => self.app_ca_path = optional(text, file_path)?,
+            "app-ca-path" if text == "none" => self.app_ca_path = AppCaPath::None,
+            "app-ca-path" => self.app_ca_path = optional(text, file_path)?.map_or(AppCaPath::Known, AppCaPath::Given),
             // A template that renders to nothing must not leave the pod without its policy.
             "policy-configmap" if text.is_empty() => return Err(BadValue::Expected("the name of a ConfigMap").into()),
             "policy-configmap" if self.policy.is_some() => return Err(AnnotationError::TwoPolicies),
@@ -191,7 +201,7 @@ fn secret_key(text: &str) -> Result<String, BadValue> {
     Ok(text.to_owned())
 }
 
-fn file_path(text: &str) -> Result<String, AnnotationError> {
+pub(super) fn file_path(text: &str) -> Result<String, AnnotationError> {
     let parts = text.strip_prefix('/').map(|rest| rest.split('/'));
     if !parts.is_some_and(|mut parts| parts.all(|part| !["", ".", ".."].contains(&part))) || text.contains([':', ',']) {
         return Err(

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::annotations::AppCaPath;
 use super::identity::read_only;
+use super::known_ca_paths::{self, NamedPath};
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::PREFIX;
 use crate::pki::{bundle_path, mirror_name};
@@ -22,7 +24,7 @@ const ORIGINALS_DIR: &str = "/var/run/etcd-sidecar-originals";
 const SWAPPED: [&str; 5] = ["secret", "configMap", "projected", "downwardAPI", "csi"];
 
 /// What the sidecar needs to keep every container's bundle.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Bundles {
     /// The sidecar's mounts of the app's volumes.
     pub mounts: Vec<Value>,
@@ -64,7 +66,43 @@ enum Obstacle {
 
 impl Bundles {
     /// Call it for the containers in the order in which they start.
+    ///
+    /// A path that was only found never gets the pod refused, since nobody asked for it.
     pub fn mount(
+        &mut self,
+        container: &mut Value,
+        is_init: bool,
+        volumes: &[Value],
+        path: &AppCaPath,
+        warnings: &mut Vec<String>,
+    ) -> Result<Option<FileCopy>, MountError> {
+        let name = container["name"].to_string();
+        let found = match path {
+            AppCaPath::Given(path) => return self.mount_at(container, is_init, volumes, Some(path)),
+            AppCaPath::None => Ok(None),
+            AppCaPath::Known => known_ca_paths::find(container),
+        };
+        match found {
+            Ok(Some(NamedPath { source, path })) => {
+                let mut trial = self.clone();
+                match trial.mount_at(container, is_init, volumes, Some(&path)) {
+                    Ok(copy) => {
+                        *self = trial;
+                        warnings.push(format!("the sidecar's CAs are added to {path:?} in container {name}, which names that file in {source}"));
+                        return Ok(copy);
+                    }
+                    Err(error) => warnings.push(error.to_string()),
+                }
+            }
+            Ok(None) => {}
+            Err(unclear) => warnings.push(format!(
+                "the CA file of container {name} is unclear, since {unclear}: name it in {PREFIX}app-ca-path"
+            )),
+        }
+        self.mount_at(container, is_init, volumes, None)
+    }
+
+    fn mount_at(
         &mut self,
         container: &mut Value,
         is_init: bool,

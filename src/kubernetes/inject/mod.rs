@@ -6,6 +6,7 @@ mod app_ca;
 mod containers;
 mod error;
 mod identity;
+mod known_ca_paths;
 mod later_changes;
 mod manifests;
 mod mesh;

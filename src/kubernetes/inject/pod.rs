@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::annotations::Annotations;
+use super::annotations::{Annotations, AppCaPath};
 use super::app_ca::{Bundles, MountError};
 use super::containers::{self, COPIER, Common, INIT, NO_TOKEN_VOLUME, SIDECAR, STATE_VOLUME, Sidecar};
 use super::error::{BadLabel, PodError};
@@ -80,7 +80,7 @@ fn add_sidecar(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String
     }
     let mut bundles = (run.app_tls == AppTls::Terminate).then(Bundles::default);
     if let Some(bundles) = &mut bundles {
-        app.mount_bundles(bundles, annotations.app_ca_path.as_deref(), &common)?;
+        app.mount_bundles(bundles, &annotations.app_ca_path, &common, &mut warnings)?;
     }
     let sidecar = Sidecar {
         flags: &annotations.run_flags,
@@ -241,16 +241,17 @@ impl<'a> App<'a> {
     fn mount_bundles(
         &mut self,
         bundles: &mut Bundles,
-        path: Option<&str>,
+        path: &AppCaPath,
         common: &Common<'_>,
+        warnings: &mut Vec<String>,
     ) -> Result<(), MountError> {
         for mut container in std::mem::take(&mut self.init_containers) {
-            let copy = bundles.mount(&mut container, true, &self.volumes, path)?;
+            let copy = bundles.mount(&mut container, true, &self.volumes, path, warnings)?;
             self.init_containers.extend(copy.map(|copy| containers::copier(common, &container, copy)));
             self.init_containers.push(container);
         }
         for container in &mut self.containers {
-            let copy = bundles.mount(container, false, &self.volumes, path)?;
+            let copy = bundles.mount(container, false, &self.volumes, path, warnings)?;
             self.init_containers.extend(copy.map(|copy| containers::copier(common, container, copy)));
         }
         Ok(())

@@ -203,3 +203,24 @@ fn a_bundle_that_release_0_2_0_wrote_is_all_the_sidecars() {
     let _sidecar = terminating(&lab, "");
     assert_trusts("state/app-ca.crt", &["ca"]);
 }
+
+#[test]
+fn terminate_alone_takes_the_path_that_the_app_names_and_says_so() {
+    let _lab = Lab::new();
+    let with = |path: &str, variable: Value| {
+        let mut pod = annotated(&[("app-tls", "terminate"), ("app-ca-path", path)]);
+        pod["spec"]["containers"][0]["env"] = json!([variable]);
+        let spec = inject(&pod)["spec"].take();
+        (spec, crate::lab::sh(&format!("{} in.json", super::INJECT)).stderr)
+    };
+    let literal = || json!({"name": "PATRONI_ETCD3_CACERT", "value": "/etc/ca.pem"});
+    let ((found, warning), (given, _)) = (with("", literal()), with("/etc/ca.pem", literal()));
+    assert_eq!(found, given);
+    assert!(warning.contains("\"/etc/ca.pem\"") && warning.contains("PATRONI_ETCD3_CACERT"), "{warning}");
+
+    let (untouched, warning) = with("none", literal());
+    assert!(untouched != given && warning.is_empty(), "{warning}");
+    let (unknown, warning) = with("", json!({"name": "ETCDCTL_CACERT", "valueFrom": {"configMapKeyRef": {}}}));
+    assert_eq!(unknown["containers"][0]["volumeMounts"], untouched["containers"][0]["volumeMounts"]);
+    assert!(warning.contains("name it in etcd-sidecar/app-ca-path"), "{warning}");
+}

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use crate::capture::Observed;
 use crate::proxy::Proxy;
-use crate::telemetry::{Cause, Diagnosis, Finding};
+use crate::telemetry::{Cause, Diagnosis, Finding, advice};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
-#[error("{cause}: {detail}; {fix}")]
+#[error("{cause}: {detail}; {}", advice(.fix))]
 pub struct NotReady {
     cause: &'static str,
     detail: String,
@@ -31,7 +31,7 @@ pub async fn check(proxy: &Proxy) -> Result<(), NotReady> {
         Err(problem) => (Diagnosis::CaptureMissing.cause(), problem.to_string()),
     };
     if proxy.telemetry.may_log("not_ready", label, LOG_INTERVAL).is_some() {
-        tracing::warn!(reason = label, detail, fix, "not ready: {cause}");
+        tracing::warn!(reason = label, detail, fix = &*advice(fix), "not ready: {cause}");
     }
     Err(NotReady { cause, detail, fix })
 }

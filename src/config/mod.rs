@@ -16,6 +16,9 @@ pub use error::{Conflict, SettingError};
 pub use run::{AppIdentity, AppTls, Ktls, LogFormat, Mode, Output, Overlay, RunSettings, Translate, timeout};
 pub use shared::{Published, SharedSettings};
 
+/// Injection sets this variable, so that messages give annotations in place of flags.
+pub const INJECTED: &str = "ETCD_SIDECAR_INJECTED";
+
 /// The environment variable for a flag: `ETCD_SIDECAR_SOME_FLAG` for `some-flag`.
 pub fn variable_name(flag: &str) -> String {
     format!("ETCD_SIDECAR_{}", flag.to_uppercase().replace('-', "_"))

@@ -8,6 +8,7 @@ use ::pem::Pem;
 use rustls::pki_types::PrivateKeyDer;
 
 use super::{Certificate, pem};
+use crate::telemetry::advice;
 
 /// Several times the largest public CA bundle.
 const MAX_FILE: u64 = 1024 * 1024;
@@ -16,7 +17,7 @@ const MISSING: &str = "there is no such file";
 
 /// Why a file cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{flag} {path:?}: {cause}; {fix}")]
+#[error("{} {path:?}: {cause}; {}", advice(.flag), advice(.fix))]
 pub struct IdentityError {
     pub flag: &'static str,
     pub path: PathBuf,

@@ -10,6 +10,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::net::allow_pipes;
 use crate::telemetry::Refusal;
+use crate::telemetry::advice;
 
 /// Kept back for the admin port, the listeners, DNS and the sidecar's own calls.
 const RESERVED_DESCRIPTORS: u64 = 96;
@@ -39,12 +40,13 @@ impl Capacity {
         let limit = wanted.min(usable.saturating_sub(2 * pipes) / if has_gateway { 3 } else { 2 });
         let refusal = if limit < wanted { Refusal::FileDescriptors } else { Refusal::MaxConnections };
         if limit < wanted {
-            let fix = refusal.cause().fix;
+            let fix = &*advice(refusal.cause().fix);
             tracing::info!(
                 descriptors,
                 connections = limit,
                 fix,
-                "the limit on open files allows fewer than --max-connections"
+                "{}",
+                advice("the limit on open files allows fewer than --max-connections")
             );
         }
         let slots = Arc::new(Semaphore::new(limit as usize));

@@ -153,7 +153,7 @@ causes! {
             "look for something between the pod and the member that alters traffic";
         AppDistrustsCa = "app_distrusts_ca",
             "the app refused the sidecar's certificate, so it does not trust the local CA",
-            "have the app trust --app-ca-file, which in a pod is /var/run/etcd-sidecar/ca.crt, or name the app's own CA file in the annotation app-ca-path; then restart the app";
+            "have the app trust --app-ca-file; then restart the app";
         AppNameMismatch = "app_name_mismatch",
             "the app asked for a name that the member's certificate does not have",
             "if another cluster has taken the address, correct DNS; otherwise have the app dial one of the member's names, add the app's name to the certificate, or give one of the certificate's names in --server-name";
@@ -212,11 +212,11 @@ causes! {
     /// The `reason` of `connections_refused_total`.
     Refusal {
         MaxConnections = "max_connections",
-            "--max-connections are open",
+            "the open connections have reached --max-connections",
             "find the client that leaks connections, or raise --max-connections";
         FileDescriptors = "file_descriptors",
             "the sidecar is out of file descriptors",
-            "raise the limit on open files to twice --max-connections (three times, with --translate, --policy or --access-log) and 500 more";
+            "raise the limit on open files to three times --max-connections, and 500 more";
         Loop = "loop",
             "the sidecar's own connection came back to it",
             "run the sidecar as the uid that init was given in --proxy-uid, give init any mesh proxy's uid in --exempt-uids, and keep the sidecar's own listeners out of --endpoints";
@@ -224,7 +224,7 @@ causes! {
             "a client dialled the capture port itself, so there is no destination",
             "point the client at etcd's own address, or use --listen";
         FirstByteTimeout = "first_byte_timeout",
-            "a client connected and sent nothing for --first-byte-timeout",
+            "a client connected and sent nothing within --first-byte-timeout",
             "nothing, if it is a TCP health check; otherwise raise --first-byte-timeout";
         Fenced = "fenced",
             "the member has no leader while another has, so --fence-leaderless refused the connection",
@@ -234,7 +234,7 @@ causes! {
             "use --app-tls terminate, or have the app dial http://";
         OtherUser = "other_user",
             "the app showed the certificate of another etcd user than the mounted identity, and would have got that one's rights",
-            "mount the app's certificate as the identity, or use --app-tls pass; if it is meant to act as the mounted user, give --app-identity replace (in a pod, the annotation app-identity)";
+            "mount the app's certificate as the identity, or use --app-tls pass; if it is meant to act as the mounted user, give --app-identity replace";
         UserNotCaptured = "user_not_captured",
             "a user whom the rules do not capture dialled an alias, and would have got the identity",
             "if that user is meant to have it, add it to --capture-uids, take it out of --exempt-uids, or give --listen";
@@ -264,7 +264,7 @@ causes! {
             "nothing, if that is meant; otherwise use --app-tls terminate, or change the app's endpoints to http://";
         AppTlsRefused = "app_tls_refused",
             "members refuse the app's own TLS, with \"bad certificate\" or \"certificate required\": it has no client certificate that they accept",
-            "use --app-tls terminate (in a pod, the annotations app-tls and app-ca-path), or change the app's endpoints to http:// and drop its TLS flags";
+            "use --app-tls terminate, or change the app's endpoints to http:// and drop its TLS flags";
         AppIdentityReplaced = "app_identity_replaced",
             "the app brings a client certificate with another CN, and etcd sees the mounted identity instead",
             "nothing, if that is meant; otherwise mount the app's certificate as the identity, or use --app-tls pass";
@@ -300,7 +300,7 @@ causes! {
             "have the client dial the HTTP port, with discovery off, and add that to --etcd-ports; JSON calls also work here with --translate json";
         UnparsedTraffic = "unparsed_traffic",
             "traffic could not be parsed: on the way to etcd it is relayed untimed inside mTLS, on the way to an HTTP proxy it is reset",
-            "check that only etcd clients use --etcd-ports, and only HTTP/1 clients the --http-proxy";
+            "check that only etcd clients use --etcd-ports, and only HTTP/1 clients use the proxy in --http-proxy";
         MemberListUnchanged = "member_list_unchanged",
             "a member list went through as it was, so a client that uses its URLs will bypass the identity",
             "give the client fixed http:// endpoints and turn its discovery off";
@@ -309,7 +309,7 @@ causes! {
             "correct --endpoints or DNS if they still name the address; restart the sidecar if the other cluster is the right one";
         AmbiguousAddress = "ambiguous_address",
             "several members' names lead to one address, and a connection named none of them, so it went to the first",
-            "point the app at a --listen address, or have it dial https:// with --app-tls terminate";
+            "point the app at an address in --listen, or have it dial https:// with --app-tls terminate";
         ConnectionChurn = "connection_churn",
             "the app opens connections so fast that it can run out of source ports, of which the sidecar takes a sixteenth",
             "have the app keep its connections, or widen the pod's net.ipv4.ip_local_port_range";
@@ -348,7 +348,7 @@ causes! {
             "renew it, or find out why its renewal is stuck";
         NoEndpoints = "no_endpoints",
             "no member is known, so etcd was not checked",
-            "give --endpoints, or run doctor beside a running sidecar";
+            "give doctor --endpoints, or run it beside a running sidecar";
         MemberNotStarted = "member_not_started",
             "a member was added to the cluster and has never started",
             "start it, or take it out with `etcdctl member remove`";
@@ -378,16 +378,16 @@ causes! {
             "start `etcd-sidecar run` and read its log; in a pod, check for the label etcd-sidecar/inject";
         AdminUnreachable = "admin_unreachable",
             "the sidecar's admin port gives no usable answer",
-            "give doctor the sidecar's --admin address, and use the same version of both";
+            "give doctor --admin with the sidecar's address, and use the same version of both";
         CaptureMissing = "capture_missing",
             "capture is not in effect",
-            "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture; with the CNI plugin, see that its installer runs on this node, and create the pod anew";
+            "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture";
         SidecarCaptured = "sidecar_captured",
             "the rules capture the sidecar's own uid, so none of its connections can leave the pod",
             "run the sidecar as the uid that init was given in --proxy-uid";
         NotCaptured = "not_captured",
             "the rules leave out a member's address, so an app that dials it with http:// sends plaintext and fails",
-            "cover it with --etcd-ports, the CIDR lists or --capture-local, for both init and run";
+            "cover it with --etcd-ports, the CIDR lists or --capture-local for both init and run";
         ProxyDivertsEtcd = "proxy_diverts_etcd",
             "a proxy variable sends etcd requests to a proxy, past the sidecar and in plaintext",
             "add etcd's hosts to NO_PROXY and no_proxy, or name the proxy in --http-proxy for both init and run";

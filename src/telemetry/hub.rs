@@ -14,7 +14,8 @@ use super::families::Families;
 use super::labels::LabelSet;
 use super::limiter::Limiter;
 use super::{
-    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal, log,
+    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal,
+    advice, log,
 };
 use crate::etcd::access::Verdict;
 use crate::etcd::errors::EtcdError;
@@ -159,7 +160,16 @@ impl Telemetry {
         self.count(problem, &member_value, &address_value, fix);
         if let Some(suppressed) = self.may_log(reason, &address_value, ERROR_LOG_INTERVAL) {
             let (member, detail) = (member.as_str(), failure.detail.as_str());
-            tracing::warn!(reason, member, address, detail, fix, suppressed, "{cause}");
+            tracing::warn!(
+                reason,
+                member,
+                address,
+                detail = &*advice(detail),
+                fix = &*advice(fix),
+                suppressed,
+                "{}",
+                advice(cause)
+            );
         }
     }
 
@@ -169,7 +179,15 @@ impl Telemetry {
         self.families.connections_lost.with_label_values(&[member, reason]).inc();
         self.count(Problem::Lost(loss), member, "", fix);
         if let Some(suppressed) = self.may_log(cause, member, ERROR_LOG_INTERVAL) {
-            tracing::warn!(reason, member, address, fix, suppressed, "connection lost: {cause}");
+            tracing::warn!(
+                reason,
+                member,
+                address,
+                fix = &*advice(fix),
+                suppressed,
+                "connection lost: {}",
+                advice(cause)
+            );
         }
     }
 
@@ -178,7 +196,7 @@ impl Telemetry {
         self.families.connections_refused.with_label_values(&[reason]).inc();
         self.count(Problem::Refused(refusal), "", "", fix);
         if let Some(suppressed) = self.may_log(reason, "", ERROR_LOG_INTERVAL) {
-            tracing::warn!(reason, detail, fix, suppressed, "connection refused: {cause}");
+            tracing::warn!(reason, detail, fix = &*advice(fix), suppressed, "connection refused: {}", advice(cause));
         }
     }
 
@@ -190,7 +208,7 @@ impl Telemetry {
         if self.may_log(kind, detail, FINDING_LOG_INTERVAL).is_some() {
             let detail = Some(detail).filter(|detail| !detail.is_empty());
             // Unquoted and last, so that a command in it can be copied as it stands.
-            tracing::warn!(kind, detail, %fix, "{cause}");
+            tracing::warn!(kind, detail, fix = %advice(fix), "{}", advice(cause));
         }
     }
 
@@ -205,7 +223,7 @@ impl Telemetry {
         let Cause { label: error, cause, fix } = problem.cause();
         self.count(problem, member, "", fix);
         if let Some(suppressed) = self.may_log(cause, member, ERROR_LOG_INTERVAL) {
-            tracing::warn!(error, member, method, fix, suppressed, "{cause}");
+            tracing::warn!(error, member, method, fix = &*advice(fix), suppressed, "{}", advice(cause));
         }
     }
 

@@ -14,6 +14,7 @@ mod leases;
 mod limiter;
 mod log;
 mod text;
+mod wording;
 
 pub use access_log::LogFile;
 pub use causes::{
@@ -27,3 +28,4 @@ pub use labels::{MemberInfo, MemberLabel};
 pub use leases::Renewal;
 pub use log::Log;
 pub use text::printable;
+pub use wording::{advice, for_pod};

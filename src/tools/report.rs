@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use crate::config::Output;
-use crate::telemetry::{Cause, printable};
+use crate::telemetry::{Cause, advice, for_pod, printable};
 
 /// Longer text is cut: much of it comes from servers and certificates.
 const MAX_TEXT: usize = 500;
@@ -100,6 +100,12 @@ impl Check {
         Self { status, problem: Some(Problem { reason: label.into(), cause: cause.into(), fix: fix.into() }), ..self }
     }
 
+    /// Gives annotations in place of flags, for a pod that is seen from outside.
+    pub fn in_pod(self) -> Self {
+        let reworded = |Problem { reason, cause, fix }| Problem { reason, cause: for_pod(&cause), fix: for_pod(&fix) };
+        Self { problem: self.problem.map(reworded), ..self }
+    }
+
     fn title(&self) -> String {
         format!("{} {}", self.topic, self.subject).trim_end().to_owned()
     }
@@ -109,7 +115,8 @@ impl Report {
     pub fn new(mut checks: Vec<Check>) -> Self {
         for Check { subject, detail, problem, .. } in &mut checks {
             let words = problem.iter_mut().flat_map(|Problem { reason, cause, fix }| [reason, cause, fix]);
-            [subject, detail].into_iter().chain(words).for_each(|text| *text = shortened(text));
+            words.chain([detail]).for_each(|text| *text = shortened(&advice(text)));
+            *subject = shortened(subject);
         }
         Self { ok: checks.iter().all(|check| check.status != Status::Fail), checks }
     }

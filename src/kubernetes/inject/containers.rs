@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::app_ca::{self, Bundles, FileCopy};
 use super::identity::read_only;
-use crate::config::{APP_PROXIES_FILE, variable_name};
+use crate::config::{APP_PROXIES_FILE, INJECTED, variable_name};
 use crate::kubernetes::flags::Flags;
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{STATE_DIR, TOKEN_DIR};
@@ -48,6 +48,7 @@ pub struct Sidecar<'a> {
 pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
     let mut env = vec![variable("proxy-uid", &uid.to_string())];
     env.extend(variables(flags).chain(common.proxy_env()));
+    env.push(injected());
     // The legacy backend needs this file to be writable, and NET_RAW.
     env.push(json!({"name": "XTABLES_LOCKFILE", "value": format!("{STATE_DIR}/xtables.lock")}));
     let mut security = security_context(Some(0));
@@ -67,7 +68,7 @@ pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
 pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, mounts, app_ca }: Sidecar<'_>) -> Value {
     let mut env = vec![variable("state-dir", STATE_DIR)];
     env.extend(variables(flags).chain(common.proxy_env()));
-    env.push(variable("restart-on-crash", "true"));
+    env.extend([variable("restart-on-crash", "true"), injected()]);
     let mut mounts = [mounts, own_mounts().into()].concat();
     if let Some(bundles) = app_ca {
         env.push(variable("app-ca-file", &format!("{}/{}", app_ca::DIR, app_ca::FILE)));
@@ -155,6 +156,10 @@ pub fn app_ca_volume() -> Value {
 /// In memory, because the cluster autoscaler does not move pods that have local storage.
 pub fn empty_dir(name: &str) -> Value {
     json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": "4Mi"}})
+}
+
+fn injected() -> Value {
+    json!({"name": INJECTED, "value": "true"})
 }
 
 fn own_mounts() -> [Value; 2] {

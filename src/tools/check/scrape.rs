@@ -76,7 +76,7 @@ fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
                 if is_over { TlsReason::ClientCertExpired.cause() } else { FleetProblem::CertificateEndsSoon.cause() };
             Check::new(Topic::Pod, pod, detail).because(if is_over { Status::Fail } else { Status::Warn }, cause)
         });
-    counted.chain(ending).collect()
+    counted.chain(ending).map(Check::in_pod).collect()
 }
 
 #[cfg(test)]

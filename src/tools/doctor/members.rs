@@ -102,12 +102,10 @@ impl<'a> ProbeResults<'a> {
         if self.members.is_empty() && self.discovered.seeds.is_empty() {
             checks.push(match self.sidecar {
                 Some(_) => {
-                    let detail = "the app has dialled none yet, or none that is captured: give --endpoints";
+                    let detail = "the app has dialled none yet, or none that is captured: give doctor --endpoints";
                     Check::new(Topic::Members, "", detail).warning(Diagnosis::NoEndpoints.cause())
                 }
-                None => {
-                    Check::new(Topic::Members, "", "there are no --endpoints").failing(Diagnosis::NoEndpoints.cause())
-                }
+                None => Check::new(Topic::Members, "", "no endpoint is given").failing(Diagnosis::NoEndpoints.cause()),
             });
         }
         let mut shown = Vec::new();

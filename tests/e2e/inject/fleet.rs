@@ -26,6 +26,21 @@ fn a_default_holds_until_a_pod_says_otherwise() {
 }
 
 #[test]
+fn an_injected_sidecar_gives_its_fixes_as_annotations() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    assert!(sidecar(&inject(&pod()))["env"].to_string().contains("ETCD_SIDECAR_INJECTED"));
+    let in_pod = "env ETCD_SIDECAR_INJECTED=true";
+    sh(&format!("{in_pod} etcd-sidecar run --cacert absent")).fails_with_one_line(&["etcd-sidecar/secret-cacert"]);
+    sh("etcd-sidecar init").ok();
+    let sidecar = crate::lab::Sidecar::run_as(2379, in_pod, "");
+    sh("curl -sS --cacert ca.crt https://10.79.0.10:2379/health").fails();
+    for told in [sidecar.wait_for("app_uses_own_tls"), sh(&format!("{in_pod} etcd-sidecar doctor")).stdout] {
+        assert!(told.contains("annotation etcd-sidecar/app-ca-path") && !told.contains("--app-tls"), "{told}");
+    }
+}
+
+#[test]
 fn an_identity_that_cannot_be_mounted_is_refused() {
     let _lab = Lab::new();
     assert_refused(&annotated(&[("identity-volume", "csi")]), &["\"csi\"", "no such volume"]);

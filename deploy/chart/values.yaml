@@ -16,6 +16,8 @@ cni:
   namespace: kube-system
   binDir: /opt/cni/bin
   confDir: /etc/cni/net.d
+  # Gives their rules to pods that started before the plugin, as after a reboot. The installer needs SYS_ADMIN for it.
+  repair: true
   resources:
     requests: {cpu: 5m, memory: 32Mi}
   imagePullSecrets: []

@@ -1,5 +1,6 @@
 {{- if (.Values.cni).enabled }}
 {{- $cni := .Values.cni }}
+{{- $repair := dig "repair" true $cni }}
 {{- $name := print (include "etcd-sidecar.name" .) "-cni" }}
 {{- /* `check` finds the installer by this name. */}}
 {{- $selector := dict "app.kubernetes.io/name" "etcd-sidecar-cni" "app.kubernetes.io/instance" .Release.Name }}
@@ -31,6 +32,10 @@ spec:
           env:
             - {name: ETCD_SIDECAR_BIN_DIR, value: {{ $cni.binDir | quote }}}
             - {name: ETCD_SIDECAR_CONF_DIR, value: {{ $cni.confDir | quote }}}
+            {{- if $repair }}
+            - {name: ETCD_SIDECAR_REPAIR_FROM, value: /var/lib/cni/results}
+            - {name: XTABLES_LOCKFILE, value: /dev/shm/xtables.lock}
+            {{- end }}
           readinessProbe:
             exec: {command: [etcd-sidecar, cni-install, --check]}
             timeoutSeconds: 3
@@ -41,7 +46,8 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             # A folder of plugins that was unpacked from an archive often belongs to another user than root.
-            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+            # A repair enters the pod's network namespace, and installs rules there.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE{{ if $repair }}, SYS_ADMIN, NET_ADMIN, NET_RAW{{ end }}]}
             seccompProfile: {type: RuntimeDefault}
             # SELinux lets no other type write to the node's folders.
             seLinuxOptions: {type: spc_t}
@@ -49,7 +55,15 @@ spec:
           volumeMounts:
             - {name: bin, mountPath: {{ $cni.binDir | quote }}}
             - {name: conf, mountPath: {{ $cni.confDir | quote }}}
+            {{- if $repair }}
+            - {name: records, mountPath: /var/lib/cni, readOnly: true}
+            - {name: namespaces, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            {{- end }}
       volumes:
+        {{- if $repair }}
+        - {name: records, hostPath: {type: DirectoryOrCreate, path: /var/lib/cni}}
+        - {name: namespaces, hostPath: {type: DirectoryOrCreate, path: /var/run/netns}}
+        {{- end }}
         - {name: bin, hostPath: {type: Directory, path: {{ $cni.binDir | quote }}}}
         - {name: conf, hostPath: {type: Directory, path: {{ $cni.confDir | quote }}}}
 ---

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::conflist::{self, Edit};
-use super::{InstallError, NAME, daemon_set};
+use super::{InstallError, NAME, daemon_set, repair};
 use crate::config::LogFormat;
 use crate::net::StopSignals;
 use crate::state;
@@ -31,6 +31,10 @@ pub struct InstallSettings {
     /// The DaemonSet that runs this command; once that is deleted, the plugin is taken out at SIGTERM
     #[arg(long, value_name = "NAME")]
     daemon_set: Option<String>,
+
+    /// The runtime's records of pod networks, such as /var/lib/cni/results; pods that started without the plugin then get their rules
+    #[arg(long, value_name = "DIR")]
+    repair_from: Option<PathBuf>,
 
     /// Only say whether the plugin is in place
     #[arg(long, conflicts_with = "remove")]
@@ -60,8 +64,11 @@ impl InstallSettings {
     async fn keep_installed(&self) -> Result<(), Box<dyn Error>> {
         let mut stop_signals = StopSignals::catch()?;
         let (_log, mut last, mut has_copied) = (Log::start(self.log_format), None, false);
+        if let Some(folder) = self.repair_from.clone() {
+            std::thread::Builder::new().name("repair".into()).spawn(move || repair::keep_repairing(&folder))?;
+        }
         loop {
-            let state = match self.repair(&mut has_copied) {
+            let state = match self.put_in_place(&mut has_copied) {
                 // An earlier release's binary would pass for this one's.
                 Err(error @ InstallError::BinDir(..)) if !has_copied => return Err(error.into()),
                 repaired => Some(repaired.map_err(|error| error.to_string())),
@@ -89,7 +96,7 @@ impl InstallSettings {
 
     /// Changes nothing unless the configuration can be joined. The binary goes first, since an entry without it would
     /// stop every pod.
-    fn repair(&self, has_copied: &mut bool) -> Result<(), InstallError> {
+    fn put_in_place(&self, has_copied: &mut bool) -> Result<(), InstallError> {
         let edit = self.needed_edit()?;
         if !*has_copied || !self.plugin().is_file() {
             self.copy_plugin()?;

@@ -4,6 +4,7 @@ mod conflist;
 mod daemon_set;
 mod installer;
 mod plugin;
+mod repair;
 
 use std::io;
 use std::path::PathBuf;

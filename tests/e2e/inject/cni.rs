@@ -102,6 +102,36 @@ fn the_installer_waits_for_the_primary_keeps_its_settings_and_puts_itself_back()
 }
 
 #[test]
+fn only_a_pod_that_opted_in_and_started_without_the_plugin_is_repaired() {
+    let _lab = Lab::new();
+    sh("mkdir plugins net.d results").ok();
+    let record = |pod: &str, policy: Option<&str>, plugin: &str| {
+        let config =
+            sh(&format!("ip netns add {pod}; echo '{}' | base64 -w0", json!({"plugins": [{"type": plugin}]}))).ok();
+        let record = json!({
+            "config": config,
+            "cniArgs": [["K8S_POD_NAME", pod]],
+            "capabilityArgs": {"io.kubernetes.cri.pod-annotations": {"etcd-sidecar/cni-policy": policy}},
+            "result": {"interfaces": [{"name": "veth"}, {"name": "eth0", "sandbox": format!("/run/netns/{pod}")}]},
+        });
+        write(&format!("results/{pod}"), record.to_string());
+    };
+    record("plain", None, "bridge");
+    record("served", Some("{}"), "etcd-sidecar");
+    record("forged", Some(r#"{"remove": "true"}"#), "bridge");
+    write("results/half-written", "{");
+    let installer = spawn(&format!("{INSTALL} --repair-from results"));
+    assert!(installer.wait_for("lacks its rules").contains("/forged"));
+    record("early", Some(r#"{"etcd-ports": "7777"}"#), "bridge");
+    assert!(installer.wait_for("started without the plugin").contains("/early"));
+    assert!(sh("ip netns exec early nft list ruleset").ok().contains("7777"));
+    assert_eq!(
+        sh("nft list ruleset; for pod in plain served forged; do ip netns exec $pod nft list ruleset; done").ok(),
+        ""
+    );
+}
+
+#[test]
 fn a_configuration_that_cannot_be_joined_is_named_and_left_as_it_is() {
     let _lab = Lab::new();
     sh("mkdir plugins net.d").ok();

@@ -14,8 +14,11 @@ cni:
   enabled: false
   # Where its installer runs. That needs hostPath and hostNetwork, which Pod Security allows only as `privileged`.
   namespace: kube-system
-  binDir: /opt/cni/bin
-  confDir: /etc/cni/net.d
+  # Picks the folders that the node's runtime reads: default, gke, k3s or openshift.
+  platform: default
+  # These replace the platform's folders, which by default are /opt/cni/bin and /etc/cni/net.d.
+  binDir: ""
+  confDir: ""
   # Gives their rules to pods that started before the plugin, as after a reboot. The installer needs SYS_ADMIN for it.
   repair: true
   resources:

@@ -1,5 +1,8 @@
 {{- if (.Values.cni).enabled }}
 {{- $cni := .Values.cni }}
+{{- $folders := get (.Files.Get "files/platforms.yaml" | fromYaml) ($cni.platform | default "default") }}
+{{- $binDir := $cni.binDir | default $folders.binDir }}
+{{- $confDir := $cni.confDir | default $folders.confDir }}
 {{- $repair := dig "repair" true $cni }}
 {{- $name := print (include "etcd-sidecar.name" .) "-cni" }}
 {{- /* `check` finds the installer by this name. */}}
@@ -30,8 +33,8 @@ spec:
           image: {{ .Values.image | quote }}
           args: [cni-install, --daemon-set={{ $name }}, --log-format={{ .Values.webhook.logFormat }}]
           env:
-            - {name: ETCD_SIDECAR_BIN_DIR, value: {{ $cni.binDir | quote }}}
-            - {name: ETCD_SIDECAR_CONF_DIR, value: {{ $cni.confDir | quote }}}
+            - {name: ETCD_SIDECAR_BIN_DIR, value: {{ $binDir | quote }}}
+            - {name: ETCD_SIDECAR_CONF_DIR, value: {{ $confDir | quote }}}
             {{- if $repair }}
             - {name: ETCD_SIDECAR_REPAIR_FROM, value: /var/lib/cni/results}
             - {name: XTABLES_LOCKFILE, value: /dev/shm/xtables.lock}
@@ -53,8 +56,8 @@ spec:
             seLinuxOptions: {type: spc_t}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            - {name: bin, mountPath: {{ $cni.binDir | quote }}}
-            - {name: conf, mountPath: {{ $cni.confDir | quote }}}
+            - {name: bin, mountPath: {{ $binDir | quote }}}
+            - {name: conf, mountPath: {{ $confDir | quote }}}
             {{- if $repair }}
             - {name: records, mountPath: /var/lib/cni, readOnly: true}
             - {name: namespaces, mountPath: /var/run/netns, mountPropagation: HostToContainer}
@@ -64,8 +67,8 @@ spec:
         - {name: records, hostPath: {type: DirectoryOrCreate, path: /var/lib/cni}}
         - {name: namespaces, hostPath: {type: DirectoryOrCreate, path: /var/run/netns}}
         {{- end }}
-        - {name: bin, hostPath: {type: Directory, path: {{ $cni.binDir | quote }}}}
-        - {name: conf, hostPath: {type: Directory, path: {{ $cni.confDir | quote }}}}
+        - {name: bin, hostPath: {type: Directory, path: {{ $binDir | quote }}}}
+        - {name: conf, hostPath: {type: Directory, path: {{ $confDir | quote }}}}
 ---
 apiVersion: v1
 kind: ServiceAccount

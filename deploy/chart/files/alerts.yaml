@@ -79,8 +79,8 @@ groups:
         annotations:
           summary: "TLS to etcd fails in {{ $value }} pod(s): {{ $labels.reason }}"
           description: >-
-            Find a pod on the dashboard, and read its sidecar's log: the line with this reason has the evidence and the
-            fix. For client_*, fix the pods' certificate. For server_*, fix the member's, or the CA in the pods' Secret.
+            Run `etcd-sidecar check{{ with $labels.namespace }} -n {{ . }}{{ end }}` to list the pods. Then run
+            `kubectl exec POD -c etcd-sidecar -- etcd-sidecar doctor` for the evidence and the fix.
 
       - alert: EtcdSidecarMemberUnreachable
         expr: |
@@ -92,8 +92,9 @@ groups:
         annotations:
           summary: "{{ $labels.member }} cannot be reached: {{ $labels.reason }}"
           description: >-
-            For refused, start the member. For timeout or unreachable, check its node, and the NetworkPolicies and
-            firewalls on the way. For other reasons, the sidecar's log has the fix.
+            Run `kubectl exec POD -c etcd-sidecar -- etcd-sidecar doctor` in a pod that uses this member. For refused,
+            start the member. For timeout or unreachable, check its node, and the NetworkPolicies and firewalls on the
+            way.
 
       # The codes and the share are those of etcd's own alert. The others are the caller's doing.
       - alert: EtcdSidecarCallsFailing
@@ -108,8 +109,9 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.member }} fail"
           description: >-
-            Find the code on the dashboard. For Unavailable or DeadlineExceeded, check that the member runs and has a
-            leader, with `etcdctl endpoint status`. For ResourceExhausted, look for NOSPACE in `etcdctl alarm list`.
+            Run `kubectl exec POD -c etcd-sidecar -- etcd-sidecar tap --errors` to see the failing calls. For
+            Unavailable or DeadlineExceeded, run `etcdctl endpoint status`. For ResourceExhausted, run `etcdctl alarm
+            list`.
 
       - alert: EtcdSidecarMemberSlow
         expr: |
@@ -122,9 +124,9 @@ groups:
         annotations:
           summary: "The p99 latency of {{ $labels.member }} is {{ $value | humanizeDuration }}"
           description: >-
-            If etcd_sidecar_member_rtt_seconds is high too, check the network. If this member alone is slow, check its
-            disk and CPU. If all are, check the leader's disk, and look for large ranges in the sidecars' "slow call"
-            log lines.
+            Run `kubectl exec -it POD -c etcd-sidecar -- etcd-sidecar top` to see which calls are slow. If
+            etcd_sidecar_member_rtt_seconds is high too, check the network. If this member alone is slow, check its
+            disk and CPU. If all are, check the leader's disk.
 
       - alert: EtcdSidecarCertificateExpiring
         expr: |
@@ -136,8 +138,9 @@ groups:
         annotations:
           summary: "The {{ $labels.role }} certificate of pods in {{ or $labels.namespace \"this fleet\" }} has {{ $value | humanizeDuration }} left"
           description: >-
-            Renew {{ with $labels.link }}the {{ . }} "{{ $labels.subject }}"{{ else }}it{{ end }} in their Secret. The sidecar
-            loads it with no restart.
+            Run `etcd-sidecar check{{ with $labels.namespace }} -n {{ . }}{{ end }}` to list the pods. Renew {{ with
+            $labels.link }}the {{ . }} "{{ $labels.subject }}"{{ else }}the certificate{{ end }} in their Secret. The
+            sidecar loads it with no restart.
 
       # Each sidecar knows the certificate of its last handshake, so the latest date is the current one.
       - alert: EtcdSidecarMemberCertificateExpiring
@@ -150,9 +153,9 @@ groups:
         annotations:
           summary: "The certificate of {{ $labels.member }} has {{ $value | humanizeDuration }} left"
           description: >-
-            Renew {{ with $labels.link }}the {{ . }} "{{ $labels.subject }}"{{ else }}the member's certificate{{ end }}.
-            This clears at the next full handshake, which a restart of the member or
-            of an app's pod brings about.
+            Renew {{ with $labels.link }}the {{ . }} "{{ $labels.subject }}"{{ else }}the member's certificate{{ end
+            }}. Then run `kubectl exec POD -c etcd-sidecar -- etcd-sidecar doctor` to see the new date. The alert
+            clears at the next full handshake.
 
       # The second half keeps firing for as long as no reload has ever worked.
       - alert: EtcdSidecarReloadFailed
@@ -167,8 +170,8 @@ groups:
         annotations:
           summary: "A changed identity could not be loaded in {{ $value }} pod(s)"
           description: >-
-            Fix the Secret: the sidecar's log names the file and the fault. It goes on with the last good identity,
-            but new pods will not start.
+            Run `kubectl logs POD -c etcd-sidecar`, which names the file and its fault, and fix the Secret. The
+            sidecar goes on with the last good identity, but new pods will not start.
 
       - alert: EtcdSidecarMemberHasNoLeader
         expr: min by (namespace, member) (etcd_sidecar_member_has_leader) == 0
@@ -178,8 +181,8 @@ groups:
         annotations:
           summary: "Apps use {{ $labels.member }}, which has no leader"
           description: >-
-            Its reads may be stale, and its watches are silent. If the other members have a leader, repair this one's peer
-            network; --fence-leaderless moves apps off it. If none has, bring back a majority.
+            Its reads may be stale, and its watches are silent. Run `etcdctl endpoint status --cluster`. If the other
+            members have a leader, repair this one's peer network. If none has, bring back a majority.
 
       - alert: EtcdSidecarLeasesAtRisk
         expr: |
@@ -191,8 +194,9 @@ groups:
         annotations:
           summary: "Leases were {{ $labels.result }} when they were renewed"
           description: >-
-            An app may lose its lock or its registration. If etcd_sidecar_lease_renewal_duration_seconds is high, check
-            the leader. If not, look for pauses in the app, or give its leases a longer TTL.
+            An app may lose its lock or its registration. Run `kubectl exec -it POD -c etcd-sidecar -- etcd-sidecar
+            top` to see its leases. If renewals are slow, check the leader. If not, look for pauses in the app, or
+            give its leases a longer TTL.
 
       - alert: EtcdSidecarNoSpace
         expr: sum by (namespace) (member_error:etcd_sidecar_etcd_errors:increase5m{error="no_space"}) > 0
@@ -201,7 +205,9 @@ groups:
         annotations:
           summary: etcd refuses writes, because its database is at its quota
           description: >-
-            Compact and defragment, or raise --quota-backend-bytes. Then run `etcdctl alarm disarm`.
+            Run `etcdctl endpoint status` to see the size and the revision. Then run `etcdctl compact REVISION`,
+            `etcdctl defrag --cluster` and `etcdctl alarm disarm`. If the data is all needed, raise etcd's
+            --quota-backend-bytes.
 
       - alert: EtcdSidecarPolicyDenials
         expr: sum by (namespace, method) (method:etcd_sidecar_policy_denials:increase5m) > 0
@@ -210,8 +216,8 @@ groups:
         annotations:
           summary: "The policy denies {{ $labels.method }} calls"
           description: >-
-            Find a pod on the dashboard, and see the keys in its access log or with `etcd-sidecar tap --errors`. If the
-            app should have them, add a rule. If not, find out why it asks.
+            Run `kubectl exec POD -c etcd-sidecar -- etcd-sidecar tap --errors` to see the keys. If the app should
+            have them, add a rule. If not, find out why it asks.
 
       - alert: EtcdSidecarPolicyNotReloaded
         expr: count by (namespace) (increase(etcd_sidecar_policy_reloads_total{result="error"}[30m]) > 0)
@@ -220,8 +226,8 @@ groups:
         annotations:
           summary: "A changed policy could not be loaded in {{ $value }} pod(s)"
           description: >-
-            Correct the line that the sidecar's log names. It goes on with the last good policy, but new pods will not
-            start.
+            Run `etcd-sidecar policy check FILE` on the policy, and correct the line that it names. The sidecar goes
+            on with the last good policy, but new pods will not start.
 
       # A finished Job's pod stays, with its sidecar stopped.
       - alert: EtcdSidecarDown
@@ -237,8 +243,8 @@ groups:
         annotations:
           summary: "The sidecar is down in {{ $value }} pod(s)"
           description: >-
-            Their connections to etcd are refused. Read `kubectl logs -c etcd-sidecar --previous`. If the sidecars run,
-            a NetworkPolicy keeps Prometheus from their admin port.
+            Their connections to etcd are refused. Run `kubectl logs POD -c etcd-sidecar --previous`. If the sidecars
+            are running, a NetworkPolicy keeps Prometheus from their admin port.
 
   - name: etcd-sidecar-webhook
     rules:
@@ -261,7 +267,8 @@ groups:
           severity: warning
         annotations:
           summary: The webhook goes on refusing pods
-          description: A workload is short of pods. `etcd-sidecar check` names it, and the reason.
+          description: >-
+            A workload is short of pods. Run `etcd-sidecar check`, which names it and the reason.
 
       - alert: EtcdSidecarWebhookCertificateExpiring
         expr: min by (namespace) (etcd_sidecar_webhook_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
@@ -269,4 +276,6 @@ groups:
           severity: warning
         annotations:
           summary: The webhook's certificate has less than 7 days left
-          description: See that cert-manager renews it. Without that, delete its Secret and run `helm upgrade`.
+          description: >-
+            With cert-manager, run `kubectl describe certificate -n {{ $labels.namespace }}` to see why it is not
+            renewed. Without it, delete the webhook's Secret and run `helm upgrade`.

@@ -26,8 +26,8 @@ tests:
             exp_annotations:
               summary: "TLS to etcd fails in 1 pod(s): server_expired"
               description: >-
-                Find a pod on the dashboard, and read its sidecar's log: the line with this reason has the evidence and the
-                fix. For client_*, fix the pods' certificate. For server_*, fix the member's, or the CA in the pods' Secret.
+                Run `etcd-sidecar check` to list the pods. Then run `kubectl exec POD -c etcd-sidecar -- etcd-sidecar doctor`
+                for the evidence and the fix.
 
   - name: an error before the first scrape fires, and so does the same count after a restart
     interval: 1m

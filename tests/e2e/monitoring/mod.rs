@@ -20,6 +20,17 @@ fn the_alerts_pass_their_rule_tests() {
     sh("promtool check rules --lint-fatal alerts.yaml; promtool test rules alerts.test.yaml").ok();
 }
 
+#[test]
+fn every_alert_says_what_to_run() {
+    for alert in ALERTS.split("- alert: ").skip(1) {
+        let words: Vec<_> = alert.split_once("description:").unwrap().1.split_whitespace().collect();
+        assert!(
+            words.windows(2).any(|pair| pair[0].eq_ignore_ascii_case("run") && pair[1].starts_with('`')),
+            "{alert}"
+        );
+    }
+}
+
 // A worker goes on driving the connections while the test blocks.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {

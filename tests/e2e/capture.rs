@@ -35,7 +35,7 @@ fn every_backend_captures_both_families() {
         sh("etcd-sidecar init --remove").ok();
         assert_eq!(saved_rules(backend), "");
     }
-    sidecar.expect("requests_total member=etcd-0 method=Put code=OK", 2);
+    sidecar.expect("requests_total member=etcd-0 method=Put code=OK", BACKENDS.len() as u64);
 }
 
 #[test]
@@ -104,8 +104,8 @@ fn auto_needs_no_other_program_and_falls_back_on_iptables() {
     assert!(sh(&format!("{without_iptables} etcd-sidecar init")).ok().contains("(nftables backend"));
     sh("etcd-sidecar init --remove").ok();
 
-    // strace leaves the iptables programs alone. The two netlink sockets are the look for old rules, and the install.
-    let init = "strace -o /dev/null -e trace=socket -e inject=socket:error=EPROTONOSUPPORT:when=1..2 etcd-sidecar init";
+    // strace leaves the iptables programs alone. The three sockets try kernel TLS, look for old rules, and install.
+    let init = "strace -o /dev/null -e trace=socket -e inject=socket:error=EPROTONOSUPPORT:when=1..3 etcd-sidecar init";
     sh(&format!("{without_iptables} {init}")).fails_with_one_line(&["refused the nftables", "is not installed"]);
     assert!(sh(&format!("{init}; etcd-sidecar init --remove")).ok().contains("(nft backend"));
     sh("iptables-legacy -A INPUT -p udp -j ACCEPT").ok();

@@ -59,7 +59,7 @@ fn flags_are_variables_and_a_services_variables_do_no_harm() {
     for line in sidecar.output().lines() {
         assert!(serde_json::from_str::<serde_json::Value>(line).unwrap()["message"].is_string());
     }
-    assert!(sh("ETCD_SIDECAR_ETCD_PORTS=4001,4002 etcd-sidecar init --dry-run").ok().contains("--dport 4002"));
+    assert!(sh("ETCD_SIDECAR_ETCD_PORTS=4001,4002 etcd-sidecar init --dry-run").ok().contains("dport 4002"));
 }
 
 #[test]

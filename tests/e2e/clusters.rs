@@ -167,7 +167,7 @@ fn a_member_that_left_while_the_sidecar_was_down_loses_its_alias_and_an_outage_c
 fn the_sidecars_own_calls_share_a_connection() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
-    let _sidecar = lab.sidecar(&format!("{LISTEN} --endpoints=10.79.0.10"));
+    let _sidecar = lab.sidecar(&format!("{LISTEN} --endpoints=10.79.0.10 --translate=none"));
     lab.outside(|| sh("iptables -A INPUT -i hosts -p tcp --syn --dport 2379").ok());
     // Longer than an answer is good for, so the member is asked several times.
     sh("for _ in {1..10}; do curl -fsS 127.0.0.1:2379/version; sleep 0.5; done").ok();

@@ -93,7 +93,7 @@ fn the_v3_check_is_rate_limited_and_a_polled_key_does_not_take_every_turn() {
 fn a_v2_client_of_a_member_without_v2() {
     let lab = Lab::new();
     let _cluster = lab.cluster_with(ClusterPlan { size: 1, flags: "--enable-v2=false", ..ClusterPlan::default() });
-    let sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar("--translate=none");
     assert_eq!(sh("curl -sS $M0/no-such-path").ok(), "404 page not found");
     for _ in 0..2 {
         assert_eq!(sh("curl -sS $M0/v2/keys/secret").ok(), "404 page not found");
@@ -107,7 +107,7 @@ fn a_v2_client_of_a_member_without_v2() {
 fn the_gateway_refuses_a_common_name_once_auth_is_on() {
     let lab = Lab::new();
     let cluster = lab.cluster(1);
-    let sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar("--translate=none");
     let range = r#"curl -sS $M0/v3/kv/range -d "{\"key\":\"$(printf /app/secret | base64)\"}""#;
     assert!(sh(range).ok().contains("revision"));
     assert!(sh("curl -sS $M0/v3/kv/range -d '{}'").ok().contains("key is not provided"));
@@ -177,7 +177,7 @@ fn doctor_fails_on_a_gateway_that_is_off_or_broken_once_the_app_uses_it() {
         let lab = Lab::new();
         lab.ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]).only_server_auth());
         let _cluster = lab.cluster_with(ClusterPlan { size: 1, names: &[], flags, ..ClusterPlan::default() });
-        let sidecar = lab.sidecar("--endpoints=10.79.0.10");
+        let sidecar = lab.sidecar("--endpoints=10.79.0.10 --translate=none");
         sh("etcd-sidecar doctor").ok();
         sh("curl -s $M0/v3/kv/range?[1-2] -d '{}'").ok();
         assert!(assert_only_finding(&sidecar, kind, 2).contains("--translate json"));
@@ -207,7 +207,7 @@ fn doctor_warns_with_no_member_and_passes_a_stray_request_and_a_member_behind_a_
         ..ClusterPlan::default()
     };
     let _cluster = lab.cluster_with(plan);
-    let sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar("--translate=none");
     assert!(sh("etcd-sidecar doctor").ok().contains("WARN no_endpoints"));
     sh("curl -s $M0/v2/keys; etcdctl --endpoints $M0 put a b").ok();
     sidecar.expect("requests_total method=Put", 1);

@@ -113,6 +113,7 @@ fn a_member_that_two_identities_trust_is_refused_unless_they_are_one_user() {
     lab.ca.issue("spare/tls", Leaf::client("app"));
     eventually(|| sh("etcdctl --endpoints $M0 --command-timeout 500ms put /app/a b").result());
 
+    drop(sidecar);
     sh("etcd-sidecar run --extra-identities a/x,b/x").fails_with_one_line(&["a name of its own"]);
     sh("etcd-sidecar run --extra-identities missing").fails_with_one_line(&["--extra-identities", "missing/ca.crt"]);
 }

@@ -213,7 +213,7 @@ fn an_api_that_is_closed_fails_once_the_app_has_used_it() {
     let lab = Lab::new();
     let cluster = lab.cluster_with(ClusterPlan { size: 1, flags: "--enable-v2=false", ..Default::default() });
     cluster.enable_auth();
-    let sidecar = lab.sidecar("--endpoints=$M0");
+    let sidecar = lab.sidecar("--endpoints=$M0 --translate=none");
     let report = doctor_with(AS_SIDECAR, "");
     report.raises(&["warn gateway_common_name"]).says("ok v2", "not served").says("not_checked grpc", "auth is on");
     report.says("ok status etcd-0", "etcd 3.");

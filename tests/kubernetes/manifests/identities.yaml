@@ -51,3 +51,20 @@ spec:
   containers:
     - {name: app, image: "localhost/etcd:test", command: [sleep, "3600"]}
     - {name: istio-proxy, image: "localhost/etcd:test", command: [sleep, "3600"], securityContext: {runAsUser: 1337}}
+---
+# The helper stands in for spiffe-helper. It writes only once the sidecar runs.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: written
+  labels: {etcd-sidecar/inject: "true"}
+  annotations: {etcd-sidecar/identity-from: helper, etcd-sidecar/identity-volume: svid}
+spec:
+  terminationGracePeriodSeconds: 1
+  containers:
+    - name: helper
+      image: localhost/etcd:test
+      command: [sh, -ec, "until netstat -ltn | grep -q :15379; do sleep 1; done; sleep 3; cp -L /issuer/* /svid; exec sleep 3600"]
+      volumeMounts: [{name: issuer, mountPath: /issuer}, {name: svid, mountPath: /svid}]
+    - {name: app, image: "localhost/etcd:test", command: [sleep, "3600"]}
+  volumes: [{name: issuer, secret: {secretName: etcd-client-tls}}, {name: svid, emptyDir: {}}]

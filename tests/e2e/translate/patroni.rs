@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::lab::{Lab, Process, sh, spawn, within, write};
+use crate::policy::change_policy;
 
 const RECIPES: &str = include_str!("../../../docs/recipes.md");
 const AS_POSTGRES: &str = "setpriv --reuid postgres --regid postgres --clear-groups";
@@ -32,11 +33,12 @@ postgresql:
 }
 
 #[test]
-fn patroni_bootstraps_switches_over_and_outlives_its_member() {
+fn patroni_bootstraps_outlives_its_member_and_fails_over_under_its_own_policy() {
     let lab = Lab::new();
     let mut cluster = lab.cluster(3);
     cluster.enable_auth();
-    let sidecar = lab.sidecar("--translate=json");
+    write("policy.yaml", "mode: audit\nrules: []");
+    let sidecar = lab.sidecar_with_state("--policy=policy.yaml --access-log=state/access.log");
     sh("install -d -o postgres pg").ok();
     let soon = |script: &str| within(Duration::from_secs(90), || sh(script).result());
     let sql =
@@ -44,12 +46,17 @@ fn patroni_bootstraps_switches_over_and_outlives_its_member() {
 
     let _first = patroni(0);
     soon("curl -fsS 127.0.0.1:8000/primary");
-    let _second = patroni(1);
+    let mut second = patroni(1);
     soon(&sql(0, "create table rows as select 1 as n"));
     soon(&sql(1, "select * from rows"));
     soon("patronictl -c pg0.yml switchover --candidate pg1 --force | grep Successfully");
     soon("curl -fsS 127.0.0.1:8001/primary && curl -fsS 127.0.0.1:8000/replica");
     soon(&sql(1, "insert into rows values (2)"));
+
+    // The rest runs under the policy that Patroni's own log calls for.
+    let policy = sh("etcd-sidecar grants state/access.log").ok();
+    assert!(policy.contains("prefix: /app/main/\n") && !policy.contains("/app/\n"), "{policy}");
+    change_policy(&sidecar, &policy.replace("audit", "enforce"));
 
     let renewals = |number: usize| {
         sidecar.metrics().sum(&format!("requests_total member=etcd-{number} method=LeaseKeepAlive code=200"))
@@ -69,6 +76,10 @@ fn patroni_bootstraps_switches_over_and_outlives_its_member() {
     }
     assert!(held.is_some() && leader(0, &cluster) == held, "the primary lost its lock");
     soon(&format!("test $({}) = 5", sql(0, "select count(*) from rows")));
+
+    second.kill();
+    soon("curl -fsS 127.0.0.1:8000/primary");
     sidecar.expect("requests_total method=Authenticate", 0);
-    sidecar.expect("findings_total", 0);
+    sidecar.expect("policy_decisions_total verdict=denied", 0);
+    assert_eq!(sidecar.metrics().sum("findings_total"), sidecar.metrics().sum("findings_total kind=policy_would_deny"));
 }

@@ -12,6 +12,9 @@ pub enum Kind {
     SidecarL4,
     SidecarKtls,
     SidecarL4Ktls,
+    SidecarPolicy,
+    SidecarLargePolicy,
+    SidecarAccessLog,
     StandInSplice,
     StandInCopy,
     Floor,
@@ -41,6 +44,9 @@ impl Kind {
             Self::SidecarL4 => "etcd-sidecar l4",
             Self::SidecarKtls => "etcd-sidecar kTLS",
             Self::SidecarL4Ktls => "etcd-sidecar l4 kTLS",
+            Self::SidecarPolicy => "100 rules",
+            Self::SidecarLargePolicy => "10,000 rules",
+            Self::SidecarAccessLog => "100 rules and a log",
             Self::StandInSplice => "stand-in, splice",
             Self::StandInCopy => "stand-in, copy",
             Self::Floor => "the floor",
@@ -57,6 +63,7 @@ impl Kind {
     pub fn class(self) -> Class {
         match self {
             Self::Sidecar | Self::SidecarL4 | Self::SidecarKtls | Self::SidecarL4Ktls => Class::Sidecar,
+            Self::SidecarPolicy | Self::SidecarLargePolicy | Self::SidecarAccessLog => Class::Sidecar,
             Self::StandInSplice | Self::StandInCopy => Class::StandIn,
             Self::Floor => Class::Floor,
             Self::HaproxyTcp | Self::EnvoyTcp => Class::Tunnel,
@@ -69,6 +76,15 @@ impl Kind {
         matches!(self, Self::Sidecar | Self::SidecarKtls)
     }
 
+    /// The size of its policy, if it has one.
+    pub fn rules(self) -> Option<usize> {
+        match self {
+            Self::SidecarPolicy | Self::SidecarAccessLog => Some(100),
+            Self::SidecarLargePolicy => Some(10_000),
+            _ => None,
+        }
+    }
+
     pub fn needs_ktls(self) -> bool {
         matches!(self, Self::SidecarKtls | Self::SidecarL4Ktls)
     }
@@ -76,6 +92,7 @@ impl Kind {
     /// Whether the two make sense together.
     pub fn takes_part_in(self, workload: Workload) -> bool {
         match (workload, self.class()) {
+            _ if self.rules().is_some() => Workload::CORE.contains(&workload),
             (Workload::StandIn, class) => class == Class::StandIn,
             (_, Class::StandIn) => false,
             _ if workload.presses_gateway() => self.is_l7_sidecar(),

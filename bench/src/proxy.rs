@@ -38,7 +38,8 @@ impl Setup<'_> {
         let Programs { sidecars, stand_in, floor, etcd, haproxy, nginx, envoy } = self.programs;
         let app_tls = if self.wire == Wire::Https { "--app-tls terminate --state-dir scratch" } else { "" };
         let translate = if self.translates { "--translate json" } else { "" };
-        let sidecar = |flags| sidecars[peer.build].command(&format!("run {IDENTITY} {flags} {app_tls} {translate}"));
+        let sidecar =
+            |flags: &str| sidecars[peer.build].command(&format!("run {IDENTITY} {flags} {app_tls} {translate}"));
         let haproxy = |file| anyhow::Ok(haproxy.command(&format!("-db -f {}", self.configure(file)?)));
         let nginx = |file| anyhow::Ok(nginx.command(&format!("-e stderr -p {DIR} -c {}", self.configure(file)?)));
         let envoy = |file| {
@@ -55,6 +56,8 @@ impl Setup<'_> {
             (Kind::SidecarL4, _) => sidecar("--ktls off --mode l4"),
             (Kind::SidecarKtls, _) => sidecar("--ktls on"),
             (Kind::SidecarL4Ktls, _) => sidecar("--ktls on --mode l4"),
+            (Kind::SidecarPolicy | Kind::SidecarLargePolicy, _) => sidecar(&policy_flags(peer.kind)?),
+            (Kind::SidecarAccessLog, _) => sidecar(&(policy_flags(peer.kind)? + " --access-log scratch/access.log")),
             (Kind::StandInSplice, _) => stand_in("splice")?,
             (Kind::StandInCopy, _) => stand_in("copy")?,
             (Kind::Floor, _) => floor.command(&format!("{CAPTURE} {ETCD}")),
@@ -103,6 +106,17 @@ impl Setup<'_> {
         chown(&path, Some(PROXY_UID), None)?;
         Ok(path)
     }
+}
+
+/// Writes an enforced policy. Its last two rules have the app's keys, and no two rules can be merged.
+fn policy_flags(kind: Kind) -> Result<String> {
+    let rules = kind.rules().context("this peer has no policy")?;
+    let prefixes = (2..rules).map(|number| format!("/team-{number}/")).chain(["small", "large"].map(String::from));
+    let text: String = prefixes.map(|prefix| format!("- allow: [read, watch, write]\n  prefix: {prefix}\n")).collect();
+    let path = format!("{DIR}/policy-{rules}.yaml");
+    fs::write(&path, format!("rules:\n{text}"))?;
+    chown(&path, Some(PROXY_UID), None)?;
+    Ok(format!("--ktls off --policy {path}"))
 }
 
 /// Asks the sidecar, which tries it at start.

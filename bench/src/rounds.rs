@@ -202,7 +202,8 @@ fn record(cell: &mut Cell, sample: Result<Sample>, proxy: Option<&Process>) {
 
 /// The count in the current pod's latency histogram, if this cell's calls should show there.
 fn timed_calls(cell: &Cell) -> Result<Option<u64>> {
-    let timed = cell.peer.kind.is_l7_sidecar() && !matches!(cell.workload, Workload::Watch | Workload::OwnTls);
+    let is_l7 = cell.peer.kind.is_l7_sidecar() || cell.peer.kind.rules().is_some();
+    let timed = is_l7 && !matches!(cell.workload, Workload::Watch | Workload::OwnTls);
     timed.then(|| proxy::sidecar_metric("request_duration_seconds_count")).transpose()
 }
 

@@ -13,7 +13,12 @@ const HAPROXY: Rivals = Rivals::One(Kind::HaproxyTcp);
 const KTLS: Subject = Subject::Emulated(Kind::SidecarKtls);
 const KTLS_L4: Subject = Subject::Emulated(Kind::SidecarL4Ktls);
 
-const TARGETS: [Target; 28] = [
+const POLICY: Subject = Subject::Other(Kind::SidecarPolicy);
+const LARGE_POLICY: Subject = Subject::Other(Kind::SidecarLargePolicy);
+const ACCESS_LOG: Subject = Subject::Other(Kind::SidecarAccessLog);
+const SMALL_POLICY: Rivals = Rivals::One(Kind::SidecarPolicy);
+
+const TARGETS: [Target; 35] = [
     Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(1.20, FLOOR)),
@@ -44,6 +49,13 @@ const TARGETS: [Target; 28] = [
     Target::new("per idle watcher: idle-json", IdleJson, KibPerConnection, Within(25.0, "KiB")),
     Target::new("worst wait: beside-connects", BesideConnects, WorstWaitMs, Within(100.0, "ms")),
     Target::new("worst wait: beside-watchers", BesideWatchers, WorstWaitMs, Within(100.0, "ms")),
+    Target::new("CPU per call, 100 rules: serial", Serial, ProxyCpuUs, AtMost(1.0, Rivals::Http2Proxies)).of(POLICY),
+    Target::new("CPU per call, 100 rules: busy", Busy, ProxyCpuUs, AtMost(0.7, Rivals::Http2Proxies)).of(POLICY),
+    Target::new("CPU per call, 10,000 rules: serial", Serial, ProxyCpuUs, AtMost(1.1, SMALL_POLICY)).of(LARGE_POLICY),
+    Target::new("CPU per call, 10,000 rules: busy", Busy, ProxyCpuUs, AtMost(1.1, SMALL_POLICY)).of(LARGE_POLICY),
+    Target::new("CPU per call, access log: serial", Serial, ProxyCpuUs, AtMost(1.15, SMALL_POLICY)).of(ACCESS_LOG),
+    Target::new("CPU per call, access log: busy", Busy, ProxyCpuUs, AtMost(1.15, SMALL_POLICY)).of(ACCESS_LOG),
+    Target::new("peak RSS, 100 rules and a log", Bulk, PeakRssMib, Within(16.0, "MiB")).of(ACCESS_LOG),
 ];
 
 #[derive(Serialize)]
@@ -156,6 +168,7 @@ impl Goal {
     fn describe(self) -> String {
         match self {
             AtMost(limit, Rivals::Tunnels) => format!("≤ {limit:.2} × the cheapest tunnel"),
+            AtMost(limit, Rivals::Http2Proxies) => format!("≤ {limit:.2} × the cheapest HTTP/2 proxy"),
             AtMost(limit, Rivals::One(kind)) => format!("≤ {limit:.2} × {}", kind.label()),
             Within(limit, unit) => format!("≤ {limit} {unit}"),
             Flat(limit, smaller) => format!("≤ {limit:.2} × {smaller}"),
@@ -166,6 +179,7 @@ impl Goal {
 #[derive(Clone, Copy)]
 enum Rivals {
     Tunnels,
+    Http2Proxies,
     One(Kind),
 }
 
@@ -173,6 +187,7 @@ impl Rivals {
     fn include(self, kind: Kind) -> bool {
         match self {
             Self::Tunnels => kind.class() == Class::Tunnel,
+            Self::Http2Proxies => kind.class() == Class::Http2Proxy,
             Self::One(rival) => kind == rival,
         }
     }

@@ -61,10 +61,12 @@ metadata:
   annotations: {etcd-sidecar/identity-from: helper, etcd-sidecar/identity-volume: svid}
 spec:
   terminationGracePeriodSeconds: 1
-  containers:
+  initContainers:
     - name: helper
+      restartPolicy: Always
       image: localhost/etcd:test
       command: [sh, -ec, "until netstat -ltn | grep -q :15379; do sleep 1; done; sleep 3; cp -L /issuer/* /svid; exec sleep 3600"]
       volumeMounts: [{name: issuer, mountPath: /issuer}, {name: svid, mountPath: /svid}]
+  containers:
     - {name: app, image: "localhost/etcd:test", command: [sleep, "3600"]}
   volumes: [{name: issuer, secret: {secretName: etcd-client-tls}}, {name: svid, emptyDir: {}}]

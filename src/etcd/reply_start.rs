@@ -49,6 +49,8 @@ impl WatchStart {
 
 impl ReplyStart {
     pub fn of_proto(method: Option<Method>, start: &[u8]) -> Self {
+        // A streamed range wraps an ordinary reply.
+        let start = if method == Some(Method::RangeStream) { Proto(start).bytes(1).unwrap_or_default() } else { start };
         let (message, mut header) = (Proto(start), [0; 4]);
         for field in start.first().filter(|first| **first == 0x0a).and(message.message(1)).into_iter().flatten() {
             if let (number @ 1..=4, Value::Number(value)) = field {
@@ -109,5 +111,20 @@ fn watch_error(is_compacted: bool, reason: Option<&str>) -> Option<EtcdError> {
         Some(reason) if reason.starts_with("etcd-sidecar:") => None,
         Some(reason) => Some(EtcdError::of_watch(reason).unwrap_or(EtcdError::Other)),
         None => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_streamed_ranges_count_is_not_taken_for_its_term() {
+        let range = [0x0a, 4, 0x18, 9, 0x20, 3, 0x20, 77];
+        let read = |reply: &[u8]| {
+            ReplyStart::of_proto(Some(Method::RangeStream), &[&[0x0a, reply.len() as u8], reply].concat())
+        };
+        assert_eq!((read(&range).revision, read(&range).term), (9, 3));
+        assert_eq!(read(&range[6..]), ReplyStart::default());
     }
 }

@@ -23,6 +23,7 @@ pub struct OpenCall {
     /// Set where the gateway judges calls.
     pub access: Option<Box<Access>>,
     started: Instant,
+    has_request_body: bool,
     deframers: Sides<Deframer>,
 }
 
@@ -62,7 +63,15 @@ impl OpenCall {
             (_, None) => Deframer::default(),
         };
         let deframers = Sides { app: requests, member: Deframer::default() };
-        Self { dialogue, timeout: None, bytes: Sides::default(), access: None, started: report.now, deframers }
+        Self {
+            dialogue,
+            timeout: None,
+            bytes: Sides::default(),
+            access: None,
+            started: report.now,
+            has_request_body: false,
+            deframers,
+        }
     }
 
     pub fn operation(&self) -> Operation {
@@ -88,7 +97,8 @@ impl OpenCall {
 
     /// How many of the next bytes of a body need not be seen.
     pub fn opaque(&self, from: Side) -> usize {
-        self.deframers[from].opaque()
+        // The body's first bytes start the clock.
+        if from == Side::App && !self.has_request_body { 0 } else { self.deframers[from].opaque() }
     }
 
     pub fn skip(&mut self, from: Side, count: usize) {
@@ -96,6 +106,9 @@ impl OpenCall {
     }
 
     pub fn read(&mut self, from: Side, data: &[u8], report: &mut Report) {
+        if from == Side::App && !data.is_empty() && !self.has_request_body {
+            self.start_at_body(report.now);
+        }
         let dialogue = &mut self.dialogue;
         match from {
             Side::App => self.deframers.app.feed(data, |piece| dialogue.request(piece, report)),
@@ -154,6 +167,15 @@ impl OpenCall {
     /// Takes time that the sidecar spent on something else out of the call's duration.
     pub fn discount(&mut self, waited: Duration, now: Instant) {
         self.started = now.min(self.started + waited);
+    }
+
+    /// The member cannot work on a head alone, so the wait for the body is the app's. Nagle's algorithm makes it 40 ms.
+    fn start_at_body(&mut self, now: Instant) {
+        self.has_request_body = true;
+        if self.status().is_none() && !self.operation().is_long_lived() {
+            let waited = now.saturating_duration_since(self.started);
+            (self.started, self.timeout) = (now, self.timeout.map(|timeout| timeout.saturating_sub(waited)));
+        }
     }
 
     fn is_translated(&self) -> bool {

@@ -200,3 +200,21 @@ fn control_characters_in_a_members_name_or_certificate_reach_no_terminal() {
     assert!(shown.contains(r#"member="odd\\u{1b}[31m\\u{7f}-"#) && shown.contains(r"CN=odd\\u{1b}"), "{shown}");
     assert!(!shown.contains(|symbol: char| symbol.is_control() && symbol != '\n'), "{shown:?}");
 }
+
+#[test]
+fn an_apps_pause_before_its_body_is_not_charged_to_the_member() {
+    use std::io::{Read, Write};
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    for flags in ["", "--translate=json", "--access-log=-"] {
+        let (sidecar, body) = (lab.sidecar(flags), r#"{"key":"aw==","serializable":true}"#);
+        let mut app = crate::lab::connect("10.79.0.10:2379");
+        write!(app, "POST /v3/kv/range HTTP/1.1\r\nHost: 10.79.0.10\r\nContent-Length: {}\r\n\r\n", body.len())
+            .unwrap();
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        app.write_all(body.as_bytes()).unwrap();
+        app.read_exact(&mut [0; 12]).unwrap();
+        sidecar.expect("request_duration_seconds_count method=Range", 1);
+        assert!(sidecar.metrics().sum("request_duration_seconds_sum") < 1.5, "{flags}");
+    }
+}

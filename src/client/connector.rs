@@ -28,8 +28,10 @@ use crate::tls::{Fault, Rejection, Session, attach_kernel_tls, handshake};
 
 /// How long a handshake that failed with no SNI waits to learn a name from `--endpoints`.
 const NAME_TIMEOUT: Duration = Duration::from_secs(1);
-/// A server may be dialled again once to find its SNI, and once to find its identity.
-const MAX_REDIALS: usize = 3;
+/// A server may be dialled again to see whether it has died, to find its SNI, and to find its identity.
+const MAX_REDIALS: usize = 4;
+/// Long enough for a process that is being killed to have closed its listener too.
+const DYING_TIME: Duration = Duration::from_millis(50);
 
 pub struct Connector {
     pub dns: Dns,
@@ -76,6 +78,8 @@ enum Miss {
     Failed(Failure),
     /// The server belongs to another identity, which the next handshake will present.
     OtherIdentity,
+    /// It closed the connection at the ClientHello, as a plaintext etcd does, but also a member that dies.
+    Closed(Failure),
 }
 
 impl Connector {
@@ -143,6 +147,7 @@ impl Connector {
         checks_address: bool,
     ) -> Result<(Connected, Verified), Failure> {
         let mut server = NamedAddress { address: dialled.address, name: self.sni(target) };
+        let mut has_closed = false;
         for _ in 0..=MAX_REDIALS {
             let mut attempt = self.attempt(dialled, &server, alpn.clone()).await;
             if let (Ok((_, verified)), true) = (&attempt, checks_address)
@@ -154,10 +159,16 @@ impl Connector {
             match attempt {
                 Ok(secured) => return Ok(secured),
                 Err(Miss::OtherIdentity) => {}
-                Err(Miss::Failed(failure)) if server.name.is_none() && may_need_sni(&failure) => {
+                Err(Miss::Closed(_)) if !has_closed => {
+                    has_closed = true;
+                    time::sleep(DYING_TIME).await;
+                }
+                Err(Miss::Failed(failure) | Miss::Closed(failure))
+                    if server.name.is_none() && may_need_sni(&failure) =>
+                {
                     server.name = Some(self.endpoint_at(server.address).await.ok_or(failure)?)
                 }
-                Err(Miss::Failed(failure)) => return Err(failure),
+                Err(Miss::Failed(failure) | Miss::Closed(failure)) => return Err(failure),
             }
             dialled = self.dial(server.address).await?;
         }
@@ -213,13 +224,15 @@ impl Connector {
                 sni: server.name.as_deref(),
                 spoke_tls: connection.protocol_version().is_some(),
             };
-            return Err(Miss::Failed(if mark.has_returned() {
+            let failure = if mark.has_returned() {
                 own_uid_is_captured()
             } else if hello_mark.is_some_and(|mark| mark.has_returned()) {
                 Failure::connect(ConnectReason::Loop, "another proxy in the pod took it, and was captured in turn")
             } else {
                 classify::in_handshake(&fault, attempt)
-            }));
+            };
+            let has_closed = matches!(fault, Fault::Io(_)) && failure.reason == Reason::Tls(TlsReason::ServerNotTls);
+            return Err(if has_closed { Miss::Closed(failure) } else { Miss::Failed(failure) });
         }
         let handshake_duration = started.elapsed();
         // On every connection, since a resumed session has shown no dates. The sessions are forgotten after a

@@ -126,3 +126,16 @@ pub fn tampering_is_noticed(flags: &str) {
     assert_eq!(exchange(&server, b"hello").unwrap_err().kind(), ErrorKind::ConnectionReset);
     sidecar.expect("tls_errors_total reason=protocol_error", 1);
 }
+
+#[test]
+fn a_member_that_dies_in_the_handshake_is_not_said_to_lack_tls() {
+    let lab = Lab::new();
+    let mut cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    cluster.freeze(0);
+    let _app = crate::lab::spawn("curl -s $M0/health");
+    crate::lab::eventually(|| lab.outside(|| sh("ss -Htn state established sport = :2379 | grep '^[1-9]'").result()));
+    cluster.members[0].kill();
+    sidecar.expect_some("connect_errors_total reason=refused");
+    sidecar.expect("tls_errors_total", 0);
+}

@@ -55,7 +55,7 @@ words! {
         "correct the app's credentials";
     PermissionDenied = "permission_denied",
         "the user's roles do not allow the call",
-        "find the key with `etcd-sidecar tap --errors`, and grant it with `etcdctl role grant-permission`";
+        "find the call with `etcd-sidecar tap --errors`; if it has a key, grant that with `etcdctl role grant-permission`; a call with no key, such as Status or Defragment, needs the root role";
     Compacted = "compacted",
         "a read or a watch asked for a revision that has been compacted",
         "have the app list again and watch from there, or keep more with --auto-compaction-retention";

@@ -35,7 +35,6 @@ macro_rules! requests {
 }
 
 requests! {
-    Alarm(AlarmRequest) -> AlarmReply;
     Authenticate(AuthenticateRequest) -> AuthenticateReply;
     MemberList(MemberListRequest) -> MemberListReply;
     Range(RangeRequest) -> RangeReply;
@@ -52,15 +51,6 @@ impl ResponseHeader {
 impl From<Member> for super::Member {
     fn from(Member { id, name, peer_urls, client_urls, is_learner }: Member) -> Self {
         Self { id: MemberId(id), name, peer_urls, client_urls, is_learner }
-    }
-}
-
-impl Alarm {
-    pub fn name(&self) -> &'static str {
-        match self.alarm() {
-            AlarmType::None => "of an unknown kind",
-            kind => kind.as_str_name(),
-        }
     }
 }
 

@@ -81,18 +81,13 @@ impl Probed {
         };
         let outcome = match timeout_at(deadline, first_call).await {
             Ok(Ok((answer, latency, channel))) => {
-                let status = timeout_at(deadline, channel.call(&StatusRequest {}, Leader::Optional));
-                let (status, apis, database) = tokio::join!(
-                    status,
+                let status = timeout_at(deadline, channel.call(&StatusRequest {}, Leader::Optional)).await;
+                let status = status.ok().and_then(Result::ok);
+                let (apis, database) = tokio::join!(
                     Apis::probe(connector, target, &channel, deadline),
-                    Database::probe(connector, target, &channel, deadline)
+                    Database::probe(connector, target, &channel, status.as_ref(), deadline)
                 );
-                let report = MemberReport {
-                    responder: answer.responder,
-                    state: answer.state,
-                    latency,
-                    status: status.ok().and_then(Result::ok),
-                };
+                let report = MemberReport { responder: answer.responder, state: answer.state, latency, status };
                 Ok(Reached { apis, server: channel.server, report, database })
             }
             Ok(Err(error)) => Err(error),

@@ -1,16 +1,19 @@
 //! Checks a member's alarms, database size against the quota, term and revision. None of it needs etcd's root user.
+//!
+//! It does not use the Alarm call, since even a request to list the alarms is written to the raft log.
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
 
 use crate::client::probe::WATCHED_KEY;
 use crate::client::{Channel, Connector, Leader, Target};
-use crate::etcd::messages::{AlarmRequest, ResponseHeader, StatusReply, WatchCreateRequest, WatchRequest};
+use crate::etcd::messages::{ResponseHeader, StatusReply, WatchCreateRequest, WatchRequest};
 use crate::telemetry::Diagnosis;
 use crate::tools::report::{Check, Topic};
 
 const MAX_METRICS: usize = 8 * 1024 * 1024;
 const NEAR_QUOTA: f64 = 0.8;
+const ALARMS: [&str; 2] = ["NOSPACE", "CORRUPT"];
 
 pub struct Database {
     alarms: Vec<&'static str>,
@@ -20,30 +23,29 @@ pub struct Database {
 }
 
 impl Database {
-    pub async fn probe(connector: &Connector, target: &Target, channel: &Channel, deadline: Instant) -> Self {
+    pub async fn probe(
+        connector: &Connector,
+        target: &Target,
+        channel: &Channel,
+        status: Option<&StatusReply>,
+        deadline: Instant,
+    ) -> Self {
         let page = |path| {
             timeout_at(deadline, connector.request(target, path, "", MAX_METRICS))
                 .map(|reply| Some(reply.ok()?.ok()?.body))
         };
         // Even a watch that is refused gets a header.
         let watch = WatchRequest::create(WatchCreateRequest { key: WATCHED_KEY.into(), ..Default::default() });
-        let list_alarms = AlarmRequest::default();
-        let (alarms, watched, metrics) = tokio::join!(
-            timeout_at(deadline, channel.call(&list_alarms, Leader::Required)),
-            timeout_at(deadline, channel.call(&watch, Leader::Optional)),
-            page("/metrics"),
-        );
-        let mut alarms: Vec<_> = match alarms {
-            Ok(Ok(reply)) => reply.alarms.iter().map(|alarm| alarm.name()).collect(),
-            // With auth on, the Alarm call needs a user, but `/health` does not.
-            Ok(Err(error)) if error.is_about_user() => {
-                let health = page("/health").await.unwrap_or_default();
-                ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| health.contains(alarm)).collect()
+        let errors = async {
+            match status {
+                Some(status) => status.errors.concat(),
+                // Some releases allow Status only to root.
+                None => page("/health?serializable=true").await.unwrap_or_default(),
             }
-            _ => Vec::new(),
         };
-        alarms.sort_unstable();
-        alarms.dedup();
+        let (errors, watched, metrics) =
+            tokio::join!(errors, timeout_at(deadline, channel.call(&watch, Leader::Optional)), page("/metrics"));
+        let alarms = ALARMS.into_iter().filter(|alarm| errors.contains(alarm)).collect();
         let gauge = |name: &str| {
             metrics.as_ref()?.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
         };
@@ -70,18 +72,10 @@ impl Database {
         }];
         let header = self.header.or(status.map(|status| status.header));
         parts.extend(header.map(|header| format!("term {}, revision {}", header.raft_term, header.revision)));
-        // Status reports alarms even without a quorum, which the Alarm call needs.
-        let in_status =
-            |alarm: &&str| status.is_some_and(|status| status.errors.iter().any(|error| error.contains(*alarm)));
-        let alarms = if self.alarms.is_empty() {
-            ["NOSPACE", "CORRUPT"].into_iter().filter(in_status).collect()
-        } else {
-            self.alarms.clone()
-        };
-        parts.extend(alarms.iter().map(|alarm| format!("alarm {alarm}")));
+        parts.extend(self.alarms.iter().map(|alarm| format!("alarm {alarm}")));
         let check = Check::new(Topic::Database, subject, parts.join("; "));
         match size.zip(quota) {
-            _ if !alarms.is_empty() => check.failing(Diagnosis::Alarm.cause()),
+            _ if !self.alarms.is_empty() => check.failing(Diagnosis::Alarm.cause()),
             Some((size, quota)) if size > quota * NEAR_QUOTA => check.warning(Diagnosis::NearQuota.cause()),
             Some(_) => check,
             None => check.not_checked(),

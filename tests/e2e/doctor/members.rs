@@ -25,10 +25,15 @@ fn a_healthy_cluster_raises_nothing_and_is_not_written_to() {
     report.says("ok gateway", "takes this identity").says("ok v2", "served, from").says("ok ktls", "available");
     report.says("not_checked capture", "outside a pod").says("not_checked counted", "");
 
-    let table = sh(&format!("etcd-sidecar doctor --endpoints {SERVICE}")).ok();
-    assert_eq!(table.lines().count(), report.checks().count() + 3, "{table}");
+    // A new cluster writes entries of its own at first, so one quiet run is enough.
+    let index = || cluster.admin(0, "endpoint status -w fields | grep RaftIndex").ok();
+    let table = eventually(|| {
+        let (before, table) = (index(), sh(&format!("etcd-sidecar doctor --endpoints {SERVICE}")).ok());
+        (index() == before).then_some(table).ok_or("doctor has added to the raft log".to_owned())
+    });
+    assert_eq!(table.lines().next(), Some("Working. No problem was found."));
+    assert_eq!(table.lines().count(), report.checks().count() + 5, "{table}");
     assert!(table.lines().last().unwrap().starts_with("0 failed, 0 warned"), "{table}");
-    assert!(cluster.admin(0, "get a -w json").ok().contains("\"revision\":1,"));
 }
 
 #[test]

@@ -8,21 +8,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time;
 
 use crate::telemetry::Telemetry;
-use crate::telemetry::activity::{CallRecord, OpenRecord};
+use crate::telemetry::activity::{CallRecord, Filter, OpenRecord};
 
 const MAX_LISTENERS: usize = 8;
 const OPEN_INTERVAL: Duration = Duration::from_secs(1);
 const BATCH: usize = 128;
 
-/// A client starts by sending one of these bytes, to say whether it also wants the open watches and leases.
-pub const CALLS: u8 = b'c';
-pub const CALLS_AND_OPEN: u8 = b'o';
+const MAX_REQUEST: u64 = 64 * 1024;
+
+/// A client starts by sending this, as a line of JSON.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    /// Whether it also wants the open watches and leases.
+    pub wants_open: bool,
+    pub filter: Filter,
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,9 +69,11 @@ async fn accept(listener: UnixListener, telemetry: Arc<Telemetry>) {
         }
         let (permit, telemetry) = (permits.clone().try_acquire_owned(), telemetry.clone());
         tokio::spawn(async move {
-            let wants_open = socket.read_u8().await? == CALLS_AND_OPEN;
+            let mut line = Vec::new();
+            BufReader::new((&mut socket).take(MAX_REQUEST)).read_until(b'\n', &mut line).await?;
+            let request = serde_json::from_slice(&line)?;
             match permit {
-                Ok(_permit) => stream_calls(socket, &telemetry, wants_open).await,
+                Ok(_permit) => stream_calls(socket, &telemetry, request).await,
                 Err(_) => {
                     socket.write_all(&lines([Message::Refused(format!("{MAX_LISTENERS} others are listening"))])).await
                 }
@@ -74,7 +82,11 @@ async fn accept(listener: UnixListener, telemetry: Arc<Telemetry>) {
     }
 }
 
-async fn stream_calls(mut socket: UnixStream, telemetry: &Arc<Telemetry>, wants_open: bool) -> io::Result<()> {
+async fn stream_calls(
+    mut socket: UnixStream,
+    telemetry: &Arc<Telemetry>,
+    Request { wants_open, filter }: Request,
+) -> io::Result<()> {
     let (mut subscription, mut ticks) = (telemetry.activity.subscribe(), time::interval(OPEN_INTERVAL));
     ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
     loop {
@@ -82,11 +94,12 @@ async fn stream_calls(mut socket: UnixStream, telemetry: &Arc<Telemetry>, wants_
         let text = tokio::select! {
             _ = subscription.calls.recv_many(&mut calls, BATCH) => {
                 let lost = Some(subscription.take_lost()).filter(|lost| *lost > 0).map(Message::Lost);
-                lines(calls.iter().map(|call| Message::Call(&**call)).chain(lost))
+                lines(calls.iter().filter(|call| filter.wants_call(call)).map(|call| Message::Call(&**call)).chain(lost))
             }
             _ = ticks.tick(), if wants_open => {
-                let telemetry = telemetry.clone();
-                tokio::task::spawn_blocking(move || lines([Message::Open(telemetry.activity.open(Instant::now()))])).await?
+                let (telemetry, filter) = (telemetry.clone(), filter.clone());
+                let list = move || lines([Message::Open(telemetry.activity.open(&filter, Instant::now()))]);
+                tokio::task::spawn_blocking(list).await?
             }
             _ = socket.read_u8() => return Ok(()),
         };

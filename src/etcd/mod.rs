@@ -19,5 +19,5 @@ pub use member_list::{ClientUrls, ListFormat, MemberList};
 pub use method::Method;
 pub use operation::{Api, Operation, v2_key};
 pub use reply_start::{Content, ReplyStart, WatchStart};
-pub use request_start::{Key, RequestStart, Scope};
+pub use request_start::{Key, KeyRange, RequestStart, Scope};
 pub use responder::Responder;

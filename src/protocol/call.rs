@@ -7,11 +7,11 @@ use super::dialogue::Dialogue;
 use super::{Call, Code, Event, Report, Side, Sides, grpc};
 use crate::etcd::access::Access;
 use crate::etcd::errors::EtcdError;
-use crate::etcd::{self, Api, Key, Method, Operation};
+use crate::etcd::{self, Api, Key, Method, Operation, RequestStart};
 
 /// Enough of a message for its header, and a lease's id and TTL.
 const HEADER_START: u16 = 72;
-/// Enough of a message for a key and a range end, or for a header and an error's text.
+/// Enough of a reply for a header and an error's text.
 const LONG_START: u16 = 640;
 
 /// A call in flight. Finishing consumes it, so that it is reported exactly once.
@@ -50,16 +50,16 @@ impl OpenCall {
         }
         let mut dialogue = Dialogue::new(operation, is_protobuf);
         if let Some(key) = etcd::v2_key(target) {
-            dialogue.key = Some(Key::new(&Vec::from_iter(percent_encoding::percent_decode(key)), None).into());
+            dialogue.key = Some(Key::folder(&Vec::from_iter(percent_encoding::percent_decode(key))).into());
         }
         let follow = match operation.method() {
             Some(Method::Watch | Method::LeaseKeepAlive) => Some(Follow::EveryMessage),
             Some(Method::LeaseRevoke) => Some(Follow::FirstMessage),
             method => method.filter(|_| report.wants_keys).map(|_| Follow::FirstMessage),
         };
-        let requests = match (is_protobuf, follow) {
-            (true, Some(follow)) => Deframer::grpc(LONG_START, follow),
-            (_, Some(follow)) => Deframer::json(LONG_START, follow),
+        let requests = match (is_protobuf, follow.zip(operation.method().map(RequestStart::size))) {
+            (true, Some((follow, size))) => Deframer::grpc(size, follow),
+            (_, Some((follow, size))) => Deframer::json(size, follow),
             (_, None) => Deframer::default(),
         };
         let deframers = Sides { app: requests, member: Deframer::default() };

@@ -44,7 +44,11 @@ impl Dialogue {
         };
         match (method, request) {
             (Method::Watch, RequestStart::Key(key)) => {
-                self.key.get_or_insert_with(|| key.clone().into());
+                // A stream is shown with its first watch's key, but may have had any others.
+                match &mut self.key {
+                    Some(first) => first.touched = None,
+                    None => self.key = Some(key.clone().into()),
+                }
                 self.stream().into_iter().for_each(|stream| stream.asked_watches.push_back(key.clone()));
             }
             (Method::LeaseKeepAlive, _) => {

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use super::leases::Leases;
 use super::printable;
 use crate::etcd::access::{Need, Verdict};
-use crate::etcd::{Key, Operation, Scope};
+use crate::etcd::{Key, KeyRange, Method, Operation, Scope};
 use crate::net::socket_owner;
 use crate::protocol::Call;
 
@@ -79,6 +79,17 @@ pub struct CallRecord {
     pub operations: Option<Vec<Need>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
+    /// `None` if the call has keys that could not be read.
+    #[serde(skip)]
+    pub touched: Option<Box<[KeyRange]>>,
+}
+
+/// Which calls, watches and leases a listener wants. The sidecar applies it, since only it has the whole keys.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Filter {
+    pub prefix: Option<String>,
+    /// Empty for all.
+    pub members: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -151,8 +162,12 @@ impl Activity {
     }
 
     /// The oldest watches, and the leases that end first.
-    pub fn open(&self, now: Instant) -> OpenRecord {
-        let watches: Vec<_> = self.watches.lock().iter().filter_map(Weak::upgrade).collect();
+    pub fn open(&self, filter: &Filter, now: Instant) -> OpenRecord {
+        let mut watches: Vec<_> = self.watches.lock().iter().filter_map(Weak::upgrade).collect();
+        watches.retain(|watch| {
+            filter.wants_member(&printable(&*watch.holder.member))
+                && filter.wants_keys(watch.key.as_ref().and_then(|key| key.touched.as_deref()))
+        });
         let left = |ttl: Duration, renewed| ttl.saturating_sub(now.saturating_duration_since(renewed));
         let mut leases: Vec<_> = self
             .leases
@@ -160,6 +175,7 @@ impl Activity {
             .live(now)
             .map(|(id, lease)| (left(lease.ttl, lease.renewed), id, lease.ttl, lease.holder.clone()))
             .collect();
+        leases.retain(|(.., holder)| filter.wants_member(&printable(&*holder.member)));
         leases.sort_by_key(|(left, id, ..)| (*left, *id));
         let watch = |watch: &Arc<OpenWatch>| WatchRecord {
             subject: watch.holder.subject(watch.key.as_deref()),
@@ -202,12 +218,36 @@ impl CallRecord {
                 .or(call.code.is_error().then(|| call.code.to_string())),
             operations: needs.cloned(),
             verdict: call.access.as_ref().map(|access| access.verdict),
+            touched: match (&call.key, needs) {
+                (_, Some(needs)) if needs.iter().any(|need| need.op.has_keys()) => Some(KeyRange::all_in(needs)),
+                (Some(key), _) => key.touched.clone(),
+                (None, _) if call.operation.method().is_some_and(Method::has_keys) => None,
+                (None, _) => Some([].into()),
+            },
         }
     }
 
     /// The verdict, if the policy has denied the call or would.
     pub fn denial(&self) -> Option<&'static str> {
         self.verdict.filter(|verdict| *verdict != Verdict::Allowed).map(Verdict::label)
+    }
+}
+
+impl Filter {
+    pub fn wants_call(&self, call: &CallRecord) -> bool {
+        self.wants_member(&call.subject.member) && self.wants_keys(call.touched.as_deref())
+    }
+
+    fn wants_member(&self, member: &String) -> bool {
+        self.members.is_empty() || self.members.contains(member)
+    }
+
+    /// Keys that could not be read may match, so they are not hidden.
+    fn wants_keys(&self, touched: Option<&[KeyRange]>) -> bool {
+        self.prefix
+            .as_ref()
+            .zip(touched)
+            .is_none_or(|(prefix, ranges)| ranges.iter().any(|range| range.meets(prefix.as_bytes())))
     }
 }
 

@@ -126,3 +126,25 @@ fn top_finds_the_client_that_hammers_a_prefix_and_lists_what_was_open_before_it(
         assert!(text.contains(words) && screen.contains(words), "{words}: {text}\n{screen}");
     }
 }
+
+#[test]
+fn a_prefix_hides_nothing_that_touches_it() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar_with_state("");
+    let tap = tap("--prefix /h");
+    sh(r#"txn() { etcdctl --endpoints $M0 txn <<< "version(\"$1\") = \"0\""$'\n\n'"$2"$'\n\n\n'; }
+        txn /guard 'put /hat v'; txn /elsewhere 'put /other v'
+        txn /long "put /other $(printf %020000d 0)"$'\nput /hat v'
+        etcdctl --endpoints $M0 del /a /b; etcdctl --endpoints $M0 del /c /z"#)
+    .ok();
+    tap.wait_for("/c (range)");
+    let output = tap.output();
+    let keys = output.lines().skip(1).filter_map(|line| line.split(' ').find(|word| word.starts_with('/')));
+    assert_eq!(keys.filter(|key| *key != "/hello").collect::<Vec<_>>(), ["/guard", "/long", "/c"]);
+
+    let watches = "{ printf 'watch /old/%d\\n' {1..520}; echo watch /hat; sleep 100; }";
+    let _watcher = spawn(&format!("etcdctl --endpoints $M0 watch -i < <({watches})"));
+    sidecar.expect("watches_active", 521);
+    assert!(sh("etcd-sidecar top --state-dir state --prefix /h --duration 2s").ok().contains("/hat"));
+}

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use crate::admin::tap::{Message, socket_path};
+use crate::admin::tap::{Message, Request, socket_path};
 
 pub struct Feed {
     socket: BufReader<UnixStream>,
@@ -30,13 +30,13 @@ pub enum FeedError {
 }
 
 impl Feed {
-    pub fn open(state_dir: &Path, request: u8) -> Result<Self, FeedError> {
+    pub fn open(state_dir: &Path, request: &Request) -> Result<Self, FeedError> {
         let path = socket_path(state_dir);
         let mut socket = UnixStream::connect(&path).map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => FeedError::Denied(path.clone()),
             _ => FeedError::NotListening { path: path.clone(), source: error },
         })?;
-        socket.write_all(&[request])?;
+        writeln!(socket, "{}", serde_json::json!(request))?;
         Ok(Self { socket: BufReader::new(socket), line: Vec::new() })
     }
 

@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use super::feed::Feed;
 use super::{TapSettings, units};
-use crate::admin::tap::{CALLS, Message};
+use crate::admin::tap::Message;
 use crate::config::Output;
 use crate::telemetry::activity::CallRecord;
 
 pub fn tap(settings: &TapSettings) -> Result<(), Box<dyn Error>> {
-    let mut feed = Feed::open(&settings.state_dir, CALLS)?;
+    let mut feed = Feed::open(&settings.state_dir, &settings.request(false))?;
     let deadline = settings.duration.map(|duration| Instant::now() + duration);
     let mut output = io::stdout().lock();
     let mut written = match settings.output {

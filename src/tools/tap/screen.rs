@@ -15,7 +15,6 @@ use super::TapSettings;
 use super::feed::{Feed, FeedError};
 use super::summary::{Aggregator, Summary};
 use super::tables::{Table, tables};
-use crate::admin::tap::CALLS_AND_OPEN;
 use crate::config::Output;
 
 const WINDOW: Duration = Duration::from_secs(10);
@@ -30,7 +29,7 @@ struct Top<'a> {
 }
 
 pub fn top(settings: &TapSettings) -> Result<(), Box<dyn Error>> {
-    let feed = Feed::open(&settings.state_dir, CALLS_AND_OPEN)?;
+    let feed = Feed::open(&settings.state_dir, &settings.request(true))?;
     let mut top = Top { settings, feed, aggregator: Aggregator::default(), started: Instant::now() };
     if settings.output == Output::Text && io::stdout().is_terminal() && io::stdin().is_terminal() {
         let shown = top.show(&mut ratatui::try_init()?);

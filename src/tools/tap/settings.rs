@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::admin::tap::Request;
 use crate::config::{Output, timeout};
-use crate::telemetry::activity::{CallRecord, Subject};
+use crate::telemetry::activity::{CallRecord, Filter};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct TapSettings {
@@ -20,7 +21,7 @@ pub struct TapSettings {
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     pub member: Vec<String>,
 
-    /// Only keys that start with this
+    /// Only calls and watches that may touch a key that starts with this
     #[arg(long, value_name = "KEY")]
     pub prefix: Option<String>,
 
@@ -41,15 +42,10 @@ impl TapSettings {
     pub(super) fn wants_call(&self, call: &CallRecord) -> bool {
         let has_method =
             self.method.is_empty() || self.method.iter().any(|method| method.eq_ignore_ascii_case(&call.method));
-        has_method && self.wants(&call.subject) && (!self.errors || call.error.is_some())
+        has_method && (!self.errors || call.error.is_some())
     }
 
-    pub(super) fn wants(&self, Subject { member, key, .. }: &Subject) -> bool {
-        self.wants_member(member)
-            && self.prefix.as_ref().is_none_or(|prefix| key.as_ref().is_some_and(|key| key.starts_with(prefix)))
-    }
-
-    pub(super) fn wants_member(&self, member: &String) -> bool {
-        self.member.is_empty() || self.member.contains(member)
+    pub(super) fn request(&self, wants_open: bool) -> Request {
+        Request { wants_open, filter: Filter { prefix: self.prefix.clone(), members: self.member.clone() } }
     }
 }

@@ -73,11 +73,7 @@ impl Aggregator {
         match message {
             Message::Call(call) if settings.wants_call(&call) => self.add_call(call, now.as_secs()),
             Message::Lost(count) => self.lost += count,
-            Message::Open(mut open) => {
-                open.watches.retain(|watch| settings.wants(&watch.subject));
-                open.leases.retain(|lease| settings.wants_member(&lease.member));
-                self.open = open;
-            }
+            Message::Open(open) => self.open = open,
             Message::Call(_) | Message::Refused(_) => {}
         }
     }

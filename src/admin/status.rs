@@ -15,6 +15,8 @@ pub struct Status {
     /// Whether the rules capture the sidecar's own connections, so that it can reach no member.
     pub is_captured: bool,
     pub members: Vec<Listing>,
+    /// The names of those that an app has a connection to.
+    pub members_in_use: Vec<String>,
     pub counted: Vec<ProblemCount>,
 }
 
@@ -38,6 +40,7 @@ impl Status {
             ktls_enabled: proxy.membership.connector.ktls,
             is_captured,
             members: proxy.listings(),
+            members_in_use: proxy.telemetry.members_in_use(),
             counted: proxy.telemetry.counted(),
         }
     }
@@ -45,7 +48,10 @@ impl Status {
     /// The problems whose count has risen since `earlier`.
     pub fn counted_since(self, earlier: &Self) -> Vec<ProblemCount> {
         let is_old = |now: &ProblemCount| {
-            earlier.counted.iter().any(|then| *then == ProblemCount { age: then.age, ..now.clone() })
+            earlier.counted.iter().any(|then| {
+                (then.problem, &then.member, &then.address, then.count)
+                    == (now.problem, &now.member, &now.address, now.count)
+            })
         };
         self.counted.into_iter().filter(|counted| !is_old(counted)).collect()
     }

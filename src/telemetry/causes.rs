@@ -70,6 +70,19 @@ pub enum Problem {
 }
 
 impl Problem {
+    pub fn all() -> impl Iterator<Item = Self> {
+        fn each<T: Copy>(kinds: &'static [T], wrap: fn(T) -> Problem) -> impl Iterator<Item = Problem> {
+            kinds.iter().copied().map(wrap)
+        }
+        each(TlsReason::ALL, Self::Tls)
+            .chain(each(ConnectReason::ALL, Self::Connect))
+            .chain(each(Loss::ALL, Self::Lost))
+            .chain(each(Refusal::ALL, Self::Refused))
+            .chain(each(Finding::ALL, Self::Finding))
+            .chain(each(EtcdError::ALL, Self::Etcd))
+            .chain(each(Diagnosis::ALL, Self::Seen))
+    }
+
     pub fn cause(self) -> Cause {
         match self {
             Self::Tls(reason) => reason.cause(),
@@ -430,6 +443,9 @@ causes! {
         CertificateEndsSoon = "certificate_ends_soon",
             "a certificate, or one of its issuers, has under a week left",
             "renew it; certificate_info names the link";
+        NotVisible = "not_visible",
+            "the API server did not show the events, or a workload whose pods were refused",
+            "allow get and list on what the message names, and run check again";
         Unanswered = "unanswered",
             "a sidecar's metrics could not be read through the API server",
             "allow get on pods/proxy, let the API server reach the admin port, or raise --timeout";

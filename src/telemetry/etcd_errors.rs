@@ -6,7 +6,6 @@ use crate::etcd::errors::EtcdError;
 macro_rules! words {
     ($($variant:ident = $label:literal, $cause:literal, $fix:literal;)*) => {
         impl EtcdError {
-            #[cfg(test)]
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             pub fn cause(self) -> Cause {

@@ -1,5 +1,7 @@
 //! The metrics' names, labels and help. They are a public contract: see docs/metrics.md.
 
+use std::collections::BTreeMap;
+
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
@@ -8,6 +10,8 @@ use prometheus::proto::{Counter, MetricFamily};
 use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
+
+use super::{MemberLabel, ProblemCount};
 
 /// There are few buckets, because each adds a series for every member.
 const RENEWAL_BUCKETS: [f64; 5] = [0.005, 0.05, 0.25, 1.0, 5.0];
@@ -42,6 +46,7 @@ pub struct Families {
     pub certificate_info: IntGaugeVec,
     pub identity_reloads: IntCounterVec,
     pub findings: IntCounterVec,
+    app_failing: IntGaugeVec,
     pub gateway_memory: IntGauge,
     pub policy_decisions: IntCounterVec,
     pub policy_reloads: IntCounterVec,
@@ -53,6 +58,31 @@ pub struct Families {
 }
 
 impl Families {
+    /// The `member` labels that have an open connection.
+    pub fn members_in_use(&self) -> Vec<String> {
+        let families = self.connections_active.collect();
+        let open =
+            families.iter().flat_map(|family| family.get_metric()).filter(|series| series.get_gauge().value() > 0.0);
+        let members = open.flat_map(|series| series.get_label()).filter(|label| label.name() == "member");
+        members
+            .map(|label| label.value().to_owned())
+            .filter(|member| member != MemberLabel::HttpProxy.as_str())
+            .collect()
+    }
+
+    /// A member that cannot be reached counts only while the app has no connection to any.
+    pub fn set_failing(&self, counted: &[ProblemCount]) {
+        let is_cut_off = self.members_in_use().is_empty();
+        let mut failing = BTreeMap::<_, bool>::new();
+        for counted in counted.iter().filter(|counted| counted.member != MemberLabel::HttpProxy.as_str()) {
+            *failing.entry(counted.problem.cause().label).or_default() |=
+                counted.hurts_now() || is_cut_off && counted.is_unreachable_now();
+        }
+        failing
+            .into_iter()
+            .for_each(|(reason, is_failing)| self.app_failing.with_label_values(&[reason]).set(is_failing.into()));
+    }
+
     pub fn new(latency_buckets: &[f64]) -> Self {
         let registry = Registry::new();
         let opts = |name: &str, help: &str| Opts::new(name, help).namespace("etcd_sidecar");
@@ -181,6 +211,7 @@ impl Families {
                 "Changes to the identity's files.",
                 &["result", "identity"],
             ),
+            app_failing: gauge("app_failing", "1 while an app's calls are failing for this reason.", &["reason"]),
             findings: counter("findings_total", "Diagnosed mistakes in the set-up.", &["kind"]),
             ktls_enabled: add(
                 &registry,

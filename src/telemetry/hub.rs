@@ -13,6 +13,7 @@ use super::expiry::Expiries;
 use super::families::Families;
 use super::labels::LabelSet;
 use super::limiter::Limiter;
+use super::occurrences::{Occurrences, ProblemCount};
 use super::{
     Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal,
     advice, log,
@@ -38,20 +39,6 @@ pub struct Telemetry {
     access_log: OnceLock<Arc<AccessLog>>,
 }
 
-/// How often a problem has occurred since the sidecar started.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct ProblemCount {
-    pub problem: Problem,
-    /// These two are the metric's labels, and empty where it has none.
-    pub member: String,
-    pub address: String,
-    pub count: u64,
-    /// The time since it last occurred.
-    pub age: Duration,
-    /// The fix that was logged with its last occurrence.
-    pub fix: String,
-}
-
 /// Member names and addresses have separate cardinality limits, so that stray destinations cannot crowd members out.
 #[derive(Default)]
 struct Labels {
@@ -60,7 +47,14 @@ struct Labels {
     current_names: Vec<String>,
     member_info: Vec<MemberInfo>,
     /// By problem, member and address.
-    counts: BTreeMap<(Problem, String, String), (u64, Instant, &'static str)>,
+    counts: BTreeMap<(Problem, String, String), Occurrences>,
+}
+
+impl Labels {
+    fn counted(&self) -> Vec<ProblemCount> {
+        let now = Instant::now();
+        self.counts.iter().map(|(key, occurrences)| occurrences.summary(key.clone(), now)).collect()
+    }
 }
 
 impl Telemetry {
@@ -94,6 +88,7 @@ impl Telemetry {
         // The lock keeps two scrapes from adding the same lines.
         let labels = self.labels.lock();
         counter.inc_by(dropped.saturating_sub(counter.get()));
+        self.families.set_failing(&labels.counted());
         drop(labels);
         prometheus::TextEncoder::new().encode_to_string(&self.families.gather()).unwrap_or_default()
     }
@@ -264,18 +259,11 @@ impl Telemetry {
     }
 
     pub fn counted(&self) -> Vec<ProblemCount> {
-        let counts = self.labels.lock().counts.clone();
-        counts
-            .into_iter()
-            .map(|((problem, member, address), (count, at, fix))| ProblemCount {
-                problem,
-                member,
-                address,
-                count,
-                age: at.elapsed(),
-                fix: fix.to_owned(),
-            })
-            .collect()
+        self.labels.lock().counted()
+    }
+
+    pub fn members_in_use(&self) -> Vec<String> {
+        self.families.members_in_use()
     }
 
     pub fn identity_reloaded(&self, identity: &str, ok: bool) {
@@ -316,8 +304,11 @@ impl Telemetry {
 
     fn count(&self, problem: Problem, member: &str, address: &str, fix: &'static str) {
         let (mut labels, now) = (self.labels.lock(), Instant::now());
-        let counted = labels.counts.entry((problem, member.to_owned(), address.to_owned())).or_insert((0, now, fix));
-        *counted = (counted.0 + 1, now, fix);
+        labels
+            .counts
+            .entry((problem, member.to_owned(), address.to_owned()))
+            .or_insert_with(|| Occurrences::none(now))
+            .add(fix, now);
     }
 
     pub(super) fn member_value(&self, member: &MemberLabel) -> Arc<str> {

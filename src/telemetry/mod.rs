@@ -13,6 +13,7 @@ mod labels;
 mod leases;
 mod limiter;
 mod log;
+mod occurrences;
 mod text;
 mod wording;
 
@@ -23,9 +24,10 @@ pub use causes::{
 pub use connection::{ConnectionSeries, Handshake, Path};
 pub use expiry::Expiry;
 pub use health::Health;
-pub use hub::{ProblemCount, Telemetry};
+pub use hub::Telemetry;
 pub use labels::{MemberInfo, MemberLabel};
 pub use leases::Renewal;
 pub use log::Log;
+pub use occurrences::ProblemCount;
 pub use text::printable;
 pub use wording::{advice, for_pod};

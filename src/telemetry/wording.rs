@@ -98,14 +98,10 @@ mod tests {
 
     use super::*;
     use crate::config::{InitSettings, RunSettings};
-    use crate::etcd::errors::EtcdError;
-    use crate::telemetry::{Cause, ConnectReason, Diagnosis, Finding, Loss, Refusal, TlsReason};
+    use crate::telemetry::{Cause, Problem};
 
     fn all_causes() -> Vec<Cause> {
-        macro_rules! of {
-            ($($kind:ident),*) => { [$($kind::ALL.iter().map(|one| one.cause()).collect::<Vec<_>>()),*].concat() };
-        }
-        of!(TlsReason, ConnectReason, Loss, Refusal, Finding, Diagnosis, EtcdError)
+        Problem::all().map(Problem::cause).collect()
     }
 
     #[test]

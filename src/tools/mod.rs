@@ -5,3 +5,4 @@ pub mod doctor;
 pub mod grants;
 mod report;
 pub mod tap;
+mod verdict;

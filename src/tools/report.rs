@@ -5,6 +5,7 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
+use super::verdict::{Finding, verdict};
 use crate::config::Output;
 use crate::telemetry::{Cause, advice, for_pod, printable};
 
@@ -12,7 +13,6 @@ use crate::telemetry::{Cause, advice, for_pod, printable};
 const MAX_TEXT: usize = 500;
 /// A longer subject shifts its own line, not the whole table.
 const MAX_SUBJECT_COLUMN: usize = 32;
-const MAX_TITLES: usize = 12;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Check {
@@ -26,6 +26,9 @@ pub struct Check {
     pub detail: String,
     #[serde(flatten)]
     pub problem: Option<Problem>,
+    /// For a warning about something that has stopped.
+    #[serde(rename = "past", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_past: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -74,6 +77,7 @@ pub struct Problem {
 #[derive(serde::Serialize)]
 pub struct Report {
     pub ok: bool,
+    verdict: String,
     checks: Vec<Check>,
 }
 
@@ -81,7 +85,7 @@ impl Check {
     /// A check with the status `Ok`.
     pub fn new(topic: Topic, subject: &str, detail: impl ToString) -> Self {
         let (subject, detail) = (subject.to_owned(), detail.to_string());
-        Self { status: Status::Ok, topic, subject, address: None, detail, problem: None }
+        Self { status: Status::Ok, topic, subject, address: None, detail, problem: None, is_past: false }
     }
 
     pub fn not_checked(self) -> Self {
@@ -90,6 +94,10 @@ impl Check {
 
     pub fn warning(self, cause: Cause) -> Self {
         self.because(Status::Warn, cause)
+    }
+
+    pub fn at_most_warning(self) -> Self {
+        Self { status: if self.status == Status::Fail { Status::Warn } else { self.status }, ..self }
     }
 
     pub fn failing(self, cause: Cause) -> Self {
@@ -106,7 +114,7 @@ impl Check {
         Self { problem: self.problem.map(reworded), ..self }
     }
 
-    fn title(&self) -> String {
+    pub fn title(&self) -> String {
         format!("{} {}", self.topic, self.subject).trim_end().to_owned()
     }
 }
@@ -118,7 +126,11 @@ impl Report {
             words.chain([detail]).for_each(|text| *text = shortened(&advice(text)));
             *subject = shortened(subject);
         }
-        Self { ok: checks.iter().all(|check| check.status != Status::Fail), checks }
+        Self {
+            ok: checks.iter().all(|check| check.status != Status::Fail),
+            verdict: verdict(&Finding::all_in(&checks)),
+            checks,
+        }
     }
 
     /// Prints the report. The exit status is the same even if standard output is closed.
@@ -149,32 +161,13 @@ impl Report {
         }
         Ok(())
     }
-
-    /// Each cause once, however many checks met it, and failures first.
-    fn write_problems(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut problems: Vec<(Status, &Problem, Vec<String>)> = Vec::new();
-        for check in self.with(Status::Fail).chain(self.with(Status::Warn)) {
-            let Some(problem) = &check.problem else { continue };
-            match problems.iter_mut().find(|(_, known, _)| *known == problem) {
-                Some((.., titles)) if titles.contains(&check.title()) => {}
-                Some((.., titles)) => titles.push(check.title()),
-                None => problems.push((check.status, problem, vec![check.title()])),
-            }
-        }
-        for (status, Problem { reason, cause, fix }, titles) in problems {
-            let more =
-                titles.get(MAX_TITLES).map(|_| format!(" and {} more", titles.len() - MAX_TITLES)).unwrap_or_default();
-            let titles = titles[..titles.len().min(MAX_TITLES)].join(", ");
-            writeln!(f, "\n{} {reason} ({titles}{more})\n  cause: {cause}\n  fix:   {fix}", status.word())?;
-        }
-        Ok(())
-    }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}\n", self.verdict)?;
+        Finding::all_in(&self.checks).iter().try_for_each(|finding| writeln!(f, "{finding}"))?;
         self.write_table(f)?;
-        self.write_problems(f)?;
         let [failed, warned, passed, unchecked] =
             [Status::Fail, Status::Warn, Status::Ok, Status::NotChecked].map(|status| self.with(status).count());
         write!(f, "\n{failed} failed, {warned} warned, {passed} passed, {unchecked} not checked")
@@ -188,7 +181,7 @@ impl fmt::Display for Topic {
 }
 
 impl Status {
-    fn word(self) -> &'static str {
+    pub fn word(self) -> &'static str {
         match self {
             Self::Ok => "ok",
             Self::NotChecked => "not checked",
@@ -213,7 +206,7 @@ mod tests {
     fn a_servers_text_stays_on_its_line() {
         let text = Report::new(vec![Check::new(Topic::Tls, "é\nok\x1b[2J\u{202e}", "x".repeat(9000))]).to_string();
         assert!(text.contains(r"é\nok\u{1b}[2J\u{202e}"), "{text}");
-        assert!(text.lines().count() == 4 && text.len() < 800, "{text}");
+        assert!(text.lines().count() == 6 && text.len() < 800, "{text}");
     }
 
     #[test]

@@ -40,7 +40,9 @@ pub enum ApiError {
     Timeout,
     #[error("the API server cannot be reached with this kubeconfig: HTTP {status} {}", body.trim())]
     Unreachable { status: StatusCode, body: String },
-    /// In the API server's own words.
+    /// These two are in the API server's own words.
+    #[error("{0}")]
+    NotFound(String),
     #[error("{0}")]
     Refused(String),
 }
@@ -86,7 +88,14 @@ impl Api {
         let Reply { status, body } = self.request(method, path, body).await?;
         match serde_json::from_str::<Value>(&body) {
             Ok(object) if status.is_success() && object.is_object() => Ok(object),
-            Ok(refusal) => Err(ApiError::Refused(refusal["message"].as_str().unwrap_or(&body).to_owned())),
+            Ok(refusal) => {
+                let message = refusal["message"].as_str().unwrap_or(&body).to_owned();
+                Err(if status == StatusCode::NOT_FOUND {
+                    ApiError::NotFound(message)
+                } else {
+                    ApiError::Refused(message)
+                })
+            }
             Err(_) => Err(ApiError::Unreachable { status, body }),
         }
     }

@@ -18,6 +18,7 @@ use crate::config::{Output, timeout};
 use crate::kubernetes::inject::secret_name;
 use crate::kubernetes::keys::INJECT_LABEL;
 use crate::net::StopSignals;
+use crate::telemetry::FleetProblem;
 use crate::tools::report::{Check, Report, Status, Topic};
 
 const CONCURRENT_PODS: usize = 16;
@@ -75,7 +76,12 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
             event["reason"] == "FailedMount" || text(&event["message"]).contains("etcd-sidecar")
         })
         .await;
-    checks.extend(events.as_ref().err().map(|problem| Check::new(Topic::Workload, "events", problem).not_checked()));
+    checks.extend(
+        events
+            .as_ref()
+            .err()
+            .map(|problem| Check::new(Topic::Workload, "events", problem).failing(FleetProblem::NotVisible.cause())),
+    );
     let events = events.unwrap_or_default();
     checks.extend(refusals::checks(api, &events).await);
     checks.extend(namespaces.iter().filter_map(pods::misspelt_namespace));
@@ -107,7 +113,7 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
     checks.push(Check::new(
         Topic::Pod,
         "",
-        format!("pods that should have a sidecar: {total}; with no problem: {healthy}"),
+        format!("{total} should have a sidecar, and {} of them have a problem", total - healthy),
     ));
     Ok(checks)
 }

@@ -40,6 +40,7 @@ pub fn is_unready(pod: &Value) -> bool {
     status_of(pod, SIDECAR).is_some_and(|status| status["ready"] == false)
 }
 
+/// Only a warning, since each pod that it leaves without a sidecar fails by itself.
 pub fn misspelt_namespace(namespace: &Value) -> Option<Check> {
     let metadata = &namespace["metadata"];
     let problem = match metadata["labels"][INJECT_LABEL].as_str() {
@@ -51,7 +52,7 @@ pub fn misspelt_namespace(namespace: &Value) -> Option<Check> {
     };
     Some(
         Check::new(Topic::Workload, &format!("namespace {}", text(&metadata["name"])), problem)
-            .failing(FleetProblem::OptedInWrongly.cause()),
+            .warning(FleetProblem::OptedInWrongly.cause()),
     )
 }
 

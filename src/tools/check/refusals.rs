@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use http::Method;
 use serde_json::Value;
 
-use super::api::{Api, text};
+use super::api::{Api, ApiError, text};
 use crate::kubernetes::json::items;
 use crate::telemetry::FleetProblem;
 use crate::tools::report::{Check, Topic};
@@ -23,17 +23,20 @@ pub async fn checks(api: &Api, events: &[Value]) -> Vec<Check> {
         );
         let root = if version.contains('/') { "apis" } else { "api" };
         let path = format!("/{root}/{version}/namespaces/{namespace}/{}s/{name}", kind.to_lowercase());
-        if api.object(Method::GET, &path, String::new()).await.is_ok_and(|workload| lacks_pods(&workload)) {
-            let problem = match message {
-                _ if message.contains("PodSecurity") => FleetProblem::PodSecurity,
-                _ if message.contains("failed calling webhook") => FleetProblem::WebhookBroken,
-                _ => FleetProblem::PodRefused,
-            };
-            checks.push(
-                Check::new(Topic::Workload, &format!("{namespace}/{name}"), format!("{kind}: {message}"))
-                    .failing(problem.cause()),
-            );
-        }
+        let check = |detail: String| Check::new(Topic::Workload, &format!("{namespace}/{name}"), detail);
+        let problem = match message {
+            _ if message.contains("PodSecurity") => FleetProblem::PodSecurity,
+            _ if message.contains("failed calling webhook") => FleetProblem::WebhookBroken,
+            _ => FleetProblem::PodRefused,
+        };
+        checks.extend(match api.object(Method::GET, &path, String::new()).await {
+            Ok(workload) => lacks_pods(&workload).then(|| check(format!("{kind}: {message}")).failing(problem.cause())),
+            Err(ApiError::NotFound(_)) => None,
+            Err(error) => Some(
+                check(format!("the {kind} cannot be read ({error}), and its last event was: {message}"))
+                    .failing(FleetProblem::NotVisible.cause()),
+            ),
+        });
     }
     checks
 }

@@ -10,7 +10,7 @@ use super::exposition::{label, series};
 use super::pods::is_unready;
 use crate::kubernetes::inject::sidecar_of;
 use crate::pki::{format_time, unix_now};
-use crate::telemetry::{Finding, FleetProblem, TlsReason};
+use crate::telemetry::{Diagnosis, FleetProblem, Problem, TlsReason};
 use crate::tools::report::{Check, Status, Topic};
 
 /// The same threshold as the alert on expiring certificates.
@@ -45,23 +45,37 @@ pub fn unanswered(pod: &Value, problem: &str) -> Check {
     match is_unready(pod) {
         true => check(&format!("its sidecar is not ready, and its log says why: {problem}"))
             .failing(FleetProblem::NotReady.cause()),
-        false => check(problem).warning(FleetProblem::Unanswered.cause()),
+        false => check(problem).failing(FleetProblem::Unanswered.cause()),
     }
 }
 
-/// Counters only warn, since their cause may have been fixed.
+/// What the sidecar says is failing now fails. Its other errors and findings only warn.
 fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
-    let tls = TlsReason::ALL.iter().map(|reason| ("tls_errors_total", "reason", reason.cause()));
-    let counted = tls.chain(Finding::ALL.iter().map(|kind| ("findings_total", "kind", kind.cause()))).filter_map(
-        |(family, name, cause)| {
-            let count: f64 = series(metrics, family)
-                .filter(|(labels, _)| label(labels, name) == cause.label)
-                .map(|(_, count)| count)
-                .sum();
-            (count > 0.0)
-                .then(|| Check::new(Topic::Pod, pod, format!("{count} since its sidecar started")).warning(cause))
-        },
-    );
+    let total = |family, name, value: &str| -> f64 {
+        series(metrics, family).filter(|(labels, _)| label(labels, name) == value).map(|(_, count)| count).sum()
+    };
+    let counted = Problem::all().filter_map(|problem| {
+        let (cause, check) = (problem.cause(), |detail: &str| Check::new(Topic::Pod, pod, detail));
+        let count = match problem {
+            Problem::Tls(_) => total("tls_errors_total", "reason", cause.label),
+            Problem::Connect(_) => total("connect_errors_total", "reason", cause.label),
+            Problem::Refused(_) => total("connections_refused_total", "reason", cause.label),
+            Problem::Finding(_) => total("findings_total", "kind", cause.label),
+            Problem::Etcd(_) => total("etcd_errors_total", "error", cause.label),
+            Problem::Lost(_) => 0.0,
+            Problem::Seen(diagnosis) => f64::from(diagnosis == Diagnosis::CallsFailed),
+        };
+        match problem {
+            _ if count == 0.0 => None,
+            _ if total("app_failing", "reason", cause.label) > 0.0 => {
+                Some(check("its app's calls are failing now").failing(cause))
+            }
+            Problem::Tls(_) | Problem::Finding(_) => {
+                Some(check(&format!("{count} since its sidecar started")).warning(cause))
+            }
+            _ => None,
+        }
+    });
     let ends = series(metrics, "certificate_expiry_timestamp_seconds")
         .map(|(labels, end)| (["role", "identity", "member"].map(|name| label(labels, name)), end as i64));
     let ending =
@@ -85,9 +99,23 @@ mod tests {
     use crate::kubernetes::inject::SIDECAR;
 
     #[test]
-    fn a_sidecar_that_cannot_be_asked_fails_if_it_is_not_ready() {
+    fn a_sidecar_that_cannot_be_asked_fails_and_says_whether_it_is_ready() {
         let pod = |ready| serde_json::json!({"status": {"initContainerStatuses": [{"name": SIDECAR, "ready": ready}]}});
-        assert_eq!([true, false].map(|ready| unanswered(&pod(ready), "").status), [Status::Warn, Status::Fail]);
+        for (ready, reason) in [(true, "unanswered"), (false, "not_ready")] {
+            let check = unanswered(&pod(ready), "");
+            assert_eq!((check.status, &*check.problem.unwrap().reason), (Status::Fail, reason));
+        }
+    }
+
+    #[test]
+    fn a_count_fails_only_while_the_app_is_failing() {
+        let status = |failing: u8| {
+            let metrics = format!(
+                "etcd_sidecar_findings_total{{kind=\"policy_denied\"}} 4\netcd_sidecar_app_failing{{reason=\"policy_denied\"}} {failing}"
+            );
+            judge("", &metrics, 0)[0].status
+        };
+        assert_eq!([status(0), status(1)], [Status::Warn, Status::Fail]);
     }
 
     #[test]

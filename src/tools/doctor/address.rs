@@ -100,6 +100,10 @@ impl Probed {
         self.outcome.as_ref().ok()?.report.responder
     }
 
+    pub fn serves(&self) -> bool {
+        self.outcome.as_ref().is_ok_and(|reached| reached.report.state == State::Serving)
+    }
+
     pub fn failure(&self) -> Option<Reason> {
         match &self.outcome {
             Err(CallError::Unreachable(failure)) => Some(failure.reason),

@@ -6,19 +6,14 @@ use crate::net::HostPort;
 use crate::telemetry::{Finding, MemberLabel, Problem, ProblemCount};
 use crate::tools::report::{self, Check, Status, Topic};
 
-/// Longer than a gRPC client waits between tries, and as long as a crashing container does.
-const RECENT: Duration = Duration::from_secs(300);
-const JUST_NOW: Duration = Duration::from_secs(10);
-
-/// Counters only warn, since their cause may have been fixed. The exception is a recent `app_tls_refused`, which fails,
-/// because doctor cannot test an app's own TLS itself.
+/// What is hurting an app now fails. The rest only warns.
 pub fn checks(counted: Option<&[ProblemCount]>) -> Vec<Check> {
     let check = |counted: &ProblemCount| {
-        let ProblemCount { problem, member, address, count, age, fix } = counted;
+        let ProblemCount { problem, member, address, count, age, is_current, fix, .. } = counted;
         let times = if *count == 1 { "once".to_owned() } else { format!("{count} times") };
         let at = if address == member || address.is_empty() { String::new() } else { format!(" at {address}") };
-        let is_failing = is_current(std::slice::from_ref(counted), Finding::AppTlsRefused);
-        let status = if is_failing { Status::Fail } else { Status::Warn };
+        let is_etcds = member != MemberLabel::HttpProxy.as_str();
+        let status = if is_etcds && counted.hurts_now() { Status::Fail } else { Status::Warn };
         let subject = if member.is_empty() { "sidecar" } else { member };
         let check = Check::new(
             Topic::Counted,
@@ -29,7 +24,12 @@ pub fn checks(counted: Option<&[ProblemCount]>) -> Vec<Check> {
             ),
         );
         let check = check.because(status, problem.cause());
-        Check { problem: check.problem.map(|problem| report::Problem { fix: fix.clone(), ..problem }), ..check }
+        let is_event = !matches!(
+            problem,
+            Problem::Finding(Finding::SubpathMount | Finding::EtcdctlWouldRefuse | Finding::UnresolvableMember)
+        );
+        let problem = check.problem.map(|problem| report::Problem { fix: fix.clone(), ..problem });
+        Check { problem, is_past: is_event && !is_current, ..check }
     };
     match counted {
         None => vec![Check::new(Topic::Counted, "", "only a running sidecar has errors and findings").not_checked()],
@@ -40,13 +40,13 @@ pub fn checks(counted: Option<&[ProblemCount]>) -> Vec<Check> {
 
 /// Whether the app is still running into this finding. One stray request in the past does not count.
 pub fn is_current(counted: &[ProblemCount], finding: Finding) -> bool {
-    let is_recent = |counted: &ProblemCount| counted.age < if counted.count > 1 { RECENT } else { JUST_NOW };
-    counted.iter().any(|counted| counted.problem == Problem::Finding(finding) && is_recent(counted))
+    counted.iter().any(|counted| counted.problem == Problem::Finding(finding) && counted.is_current)
 }
 
-/// Where the app has failed to reach etcd.
-pub fn failed_endpoints(counted: &[ProblemCount]) -> impl Iterator<Item = HostPort> {
+/// Where the app has failed to reach etcd. An old failure counts only if no member is known, since members move.
+pub fn failed_endpoints(counted: &[ProblemCount], knows_members: bool) -> impl Iterator<Item = HostPort> {
     let of_etcd = counted.iter().filter(|counted| counted.member != MemberLabel::HttpProxy.as_str());
+    let of_etcd = of_etcd.filter(move |counted| counted.is_current || !knows_members);
     // `other` has no port.
     of_etcd
         .filter(|counted| counted.address.contains(':'))
@@ -65,6 +65,8 @@ mod tests {
         telemetry.failure(&MemberLabel::HttpProxy, "10.0.0.9:3128", &refused);
         let counted = telemetry.counted();
         assert_eq!(checks(Some(&counted)).iter().map(|check| &check.subject).collect::<Vec<_>>(), ["a", "http-proxy"]);
-        assert_eq!(failed_endpoints(&counted).map(|at| at.to_string()).collect::<Vec<_>>(), ["[fd00::1]:2379"]);
+        assert_eq!(failed_endpoints(&counted, true).map(|at| at.to_string()).collect::<Vec<_>>(), ["[fd00::1]:2379"]);
+        let old = [ProblemCount { is_current: false, ..counted[0].clone() }];
+        assert_eq!([true, false].map(|knows_members| failed_endpoints(&old, knows_members).count()), [0, 1]);
     }
 }

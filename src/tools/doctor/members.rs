@@ -20,7 +20,7 @@ use crate::etcd::Member;
 use crate::membership::{Cluster, MemberKey, Membership, claim};
 use crate::net::{HostPort, NamedAddress};
 use crate::pki::Identity;
-use crate::telemetry::{ConnectReason, Diagnosis, Finding, Reason, TlsReason};
+use crate::telemetry::{ConnectReason, Diagnosis, Finding, ProblemCount, Reason, TlsReason};
 use crate::tools::report::{Check, Status, Topic};
 
 pub const BUDGET: Duration = Duration::from_secs(7);
@@ -110,7 +110,14 @@ impl<'a> ProbeResults<'a> {
         }
         let mut shown = Vec::new();
         for candidate in &self.members {
-            checks.extend(self.member_checks(candidate, capture_effects, &mut shown));
+            let own = self.member_checks(candidate, capture_effects, &mut shown);
+            let is_spare = self.is_spare(candidate);
+            let harms_only_its_users = |check: &Check| check.topic != Topic::Database;
+            checks.extend(
+                own.into_iter().map(|check| {
+                    if is_spare && harms_only_its_users(&check) { check.at_most_warning() } else { check }
+                }),
+            );
         }
         for seed in &self.discovered.seeds {
             checks.extend(self.seed_checks(seed, capture_effects, &mut shown));
@@ -152,6 +159,21 @@ impl<'a> ProbeResults<'a> {
             shown.push(address);
         }
         checks
+    }
+
+    /// Whether the app is seen to do without this member, while another of its cluster serves. The member's faults are
+    /// then only a risk.
+    fn is_spare(&self, candidate: &MemberTarget) -> bool {
+        let name = self.name_of(candidate.id());
+        let is_its = |counted: &ProblemCount| {
+            counted.member == name || candidate.addresses.iter().any(|at| at.address.to_string() == counted.address)
+        };
+        let is_unused = self.sidecar.is_some_and(|sidecar| {
+            !sidecar.members_in_use.contains(&name)
+                && !sidecar.counted.iter().any(|counted| counted.is_current && is_its(counted))
+        });
+        let is_other = |id: MemberKey| id.cluster == candidate.cluster.key && id != candidate.id();
+        is_unused && self.probes.values().any(|probed| probed.serves() && probed.responder().is_some_and(is_other))
     }
 
     /// A URL that is wrong only warns, because the sidecar gives apps an alias in its place.

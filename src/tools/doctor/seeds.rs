@@ -97,7 +97,9 @@ impl Discovered {
         }
         let aliases = sidecar.members.iter().filter_map(|member| member.alias);
         let listeners: Vec<_> = aliases.chain(sidecar.settings.listen.iter().copied()).map(HostPort::from).collect();
-        for endpoint in counters::failed_endpoints(&sidecar.counted).filter(|endpoint| !listeners.contains(endpoint)) {
+        for endpoint in counters::failed_endpoints(&sidecar.counted, !sidecar.members.is_empty())
+            .filter(|endpoint| !listeners.contains(endpoint))
+        {
             self.add(endpoint, false);
         }
     }

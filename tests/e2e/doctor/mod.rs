@@ -1,5 +1,6 @@
 //! `doctor` raises nothing on a healthy set-up, and gives each broken one its own cause.
 
+mod fixes;
 mod identity;
 mod members;
 mod pod;

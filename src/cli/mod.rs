@@ -137,8 +137,8 @@ fn parser() -> clap::Command {
 }
 
 fn parse() -> Result<Command, Box<dyn Error>> {
-    let parsed = parser().try_get_matches().and_then(|matches| Command::from_arg_matches(&matches));
-    let command = parsed.map_err(|error| match error.kind() {
+    let parsed = parser().try_get_matches().and_then(|matches| Ok((Command::from_arg_matches(&matches)?, matches)));
+    let (command, matches) = parsed.map_err(|error| match error.kind() {
         clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => error.exit(),
         _ if error.use_stderr() => one_line(&error.to_string()),
         _ => error.exit(),
@@ -148,6 +148,14 @@ fn parse() -> Result<Command, Box<dyn Error>> {
         Command::Run(settings) => settings.check()?,
         Command::Doctor(settings) => settings.check()?,
         _ => {}
+    }
+    if let Command::Doctor(DoctorSettings { pod, .. })
+    | Command::Tap(TapSettings { pod, .. })
+    | Command::Top(TapSettings { pod, .. }) = &command
+        && let Some((name, matches)) = matches.subcommand()
+        && let Some(flags) = Command::command().find_subcommand(name)
+    {
+        pod.hand_over(flags, matches)?;
     }
     Ok(command)
 }

@@ -3,6 +3,7 @@
 pub mod check;
 pub mod doctor;
 pub mod grants;
+pub mod kubectl;
 mod report;
 pub mod tap;
 mod verdict;

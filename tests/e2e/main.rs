@@ -31,6 +31,7 @@ mod inject;
 mod intent;
 mod key_usage;
 mod ktls;
+mod kubectl;
 mod leader_watch;
 mod limits;
 mod listen;

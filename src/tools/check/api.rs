@@ -1,8 +1,11 @@
 //! The cluster's API, through `kubectl proxy`, so that every kind of kubeconfig works as it does for kubectl.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::process::{Child, Command, Stdio};
+use std::pin::pin;
+use std::process::{Child, ChildStderr, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::{Method, Request, StatusCode, header};
@@ -12,24 +15,28 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use crate::net::http::{Error as HttpError, Reply, send};
+use crate::tools::kubectl::{KubectlSettings, NoKubectl};
 
 const MAX_REPLY: usize = 256 * 1024 * 1024;
 const PAGE: usize = 250;
 const TIMEOUT: Duration = Duration::from_secs(30);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(300);
 const SOCKET: &str = "api.sock";
 
 pub struct Api {
     proxy: Child,
     /// Private, because whoever can open the socket in it has the user's credentials.
     folder: TempDir,
+    /// Whether a credential plugin has spoken to the user, who then needs time to log in.
+    has_prompted: Arc<AtomicBool>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
     #[error(transparent)]
     TempDir(io::Error),
-    #[error("check needs kubectl, which cannot be run: {0}")]
-    NoKubectl(io::Error),
+    #[error(transparent)]
+    NoKubectl(#[from] NoKubectl),
     #[error("kubectl: {0}")]
     Kubectl(String),
     #[error("kubectl proxy: {0}")]
@@ -48,40 +55,40 @@ pub enum ApiError {
 }
 
 impl Api {
-    pub fn start(context: Option<&str>) -> Result<Self, ApiError> {
+    pub fn start(kubectl: &KubectlSettings) -> Result<Self, ApiError> {
         let folder = tempfile::Builder::new()
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir()
             .map_err(ApiError::TempDir)?;
-        let mut command = Command::new("kubectl");
-        command
-            .args(context.map(|context| format!("--context={context}")))
-            .args(["proxy", "--unix-socket"])
-            .arg(folder.path().join(SOCKET));
+        let mut command = kubectl.command();
+        // Behind a gateway such as Rancher's, the server's path picks the cluster.
+        command.args(["proxy", "--append-server-path", "--unix-socket"]).arg(folder.path().join(SOCKET));
         // kubectl's default pattern would also refuse a pod that is named `exec`.
         command.arg("--reject-paths=^$").stdout(Stdio::piped()).stderr(Stdio::piped());
-        let proxy = command.spawn().map_err(ApiError::NoKubectl)?;
-        let mut api = Self { proxy, folder };
-        let (mut line, mut stderr) = (String::new(), api.proxy.stderr.take());
-        let complaints = std::thread::spawn(move || {
-            let mut text = String::new();
-            _ = stderr.as_mut().map(|stderr| stderr.read_to_string(&mut text));
-            text
-        });
+        let proxy = command.spawn().map_err(NoKubectl)?;
+        let mut api = Self { proxy, folder, has_prompted: Arc::default() };
+        let (mut line, stderr) = (String::new(), api.proxy.stderr.take());
         _ = api.proxy.stdout.as_mut().map(|stdout| BufReader::new(stdout).read_line(&mut line));
-        match line.is_empty() {
-            true => Err(ApiError::Kubectl(
-                complaints.join().unwrap_or_default().lines().next().unwrap_or_default().to_owned(),
-            )),
-            false => Ok(api),
+        if line.is_empty() {
+            let complaint = stderr.and_then(|stderr| BufReader::new(stderr).lines().next()?.ok());
+            return Err(ApiError::Kubectl(complaint.unwrap_or_default()));
         }
+        let has_prompted = api.has_prompted.clone();
+        std::thread::spawn(move || stderr.map(|stderr| show_prompts(stderr, &has_prompted)));
+        Ok(api)
     }
 
     pub async fn request(&self, method: Method, path: &str, body: String) -> Result<Reply, ApiError> {
         let request = Request::builder().method(method).uri(path).header(header::HOST, "localhost");
         let request = request.header(header::CONTENT_TYPE, "application/json").body(body).map_err(HttpError::from)?;
         let socket = UnixStream::connect(self.folder.path().join(SOCKET)).await.map_err(ApiError::Proxy)?;
-        Ok(timeout(TIMEOUT, send(socket, request, MAX_REPLY)).await.map_err(|_| ApiError::Timeout)??)
+        let mut reply = pin!(send(socket, request, MAX_REPLY));
+        let reply = match timeout(TIMEOUT, &mut reply).await {
+            Err(_) if self.has_prompted.load(Ordering::Relaxed) => timeout(LOGIN_TIMEOUT, reply).await,
+            in_time => in_time,
+        };
+        self.has_prompted.store(false, Ordering::Relaxed);
+        Ok(reply.map_err(|_| ApiError::Timeout)??)
     }
 
     pub async fn object(&self, method: Method, path: &str, body: String) -> Result<Value, ApiError> {
@@ -125,6 +132,22 @@ impl Drop for Api {
         _ = self.proxy.kill();
         _ = self.proxy.wait();
     }
+}
+
+/// Passes on what a credential plugin says, also a prompt with no line end. kubectl's own log lines, which start like
+/// `E0102 `, are left out, since each of its errors also comes as a reply.
+fn show_prompts(stderr: ChildStderr, has_prompted: &AtomicBool) -> io::Result<()> {
+    let mut stderr = BufReader::new(stderr);
+    while let text @ [_, ..] = stderr.fill_buf()? {
+        let is_log = |line: &[u8]| matches!(line, [b'I' | b'W' | b'E', b'0' | b'1', _, _, b'0'..=b'9', b' ', ..]);
+        for line in text.split_inclusive(|byte| *byte == b'\n').filter(|line| !is_log(line)) {
+            has_prompted.store(true, Ordering::Relaxed);
+            _ = io::stderr().write_all(line);
+        }
+        let length = text.len();
+        stderr.consume(length);
+    }
+    Ok(())
 }
 
 /// As in `apps/web-0`.

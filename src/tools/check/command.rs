@@ -19,6 +19,7 @@ use crate::kubernetes::inject::secret_name;
 use crate::kubernetes::keys::INJECT_LABEL;
 use crate::net::StopSignals;
 use crate::telemetry::FleetProblem;
+use crate::tools::kubectl::KubectlSettings;
 use crate::tools::report::{Check, Report, Status, Topic};
 
 const CONCURRENT_PODS: usize = 16;
@@ -26,9 +27,8 @@ const POD_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct CheckSettings {
-    /// The kubeconfig's context [default: its current one]
-    #[arg(long, value_name = "NAME")]
-    context: Option<String>,
+    #[command(flatten)]
+    kubectl: KubectlSettings,
 
     /// Only this namespace's pods [default: all]
     #[arg(long, short, value_name = "NAME", value_parser = secret_name)]
@@ -47,7 +47,7 @@ pub fn run(settings: &CheckSettings) -> Result<ExitCode, Box<dyn Error>> {
     let checks = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         // Catch signals, so that `kubectl proxy` is stopped with this command.
         let mut stop_signals = StopSignals::catch()?;
-        let api = Api::start(settings.context.as_deref())?;
+        let api = Api::start(&settings.kubectl)?;
         tokio::select! {
             checks = examine(&api, settings) => Ok::<_, Box<dyn Error>>(checks?),
             () = stop_signals.next() => Err("interrupted".into()),

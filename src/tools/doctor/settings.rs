@@ -6,6 +6,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
 use crate::config::{Conflict, Output, Published, RunSettings, SharedSettings};
+use crate::tools::kubectl::PodSettings;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct DoctorSettings {
@@ -21,12 +22,15 @@ pub struct DoctorSettings {
     #[arg(long, value_name = "ADDR", default_value = "15380", value_parser = RunSettings::bind_address)]
     pub admin: SocketAddr,
 
-    /// Expect no iptables rules, even in a pod
+    /// Expect no capture rules, even in a pod
     #[arg(long)]
     pub no_capture: bool,
 
     #[command(flatten)]
     pub shared: SharedSettings,
+
+    #[command(flatten)]
+    pub pod: PodSettings,
 }
 
 /// The names of the fields that a flag or a variable has set, even if to the default value.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::admin::tap::Request;
 use crate::config::{Output, timeout};
 use crate::telemetry::activity::{CallRecord, Filter};
+use crate::tools::kubectl::PodSettings;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct TapSettings {
@@ -36,6 +37,9 @@ pub struct TapSettings {
     /// Stop after this long [default: never, or 5s for top's summary]
     #[arg(long, value_name = "TIME", value_parser = timeout)]
     pub duration: Option<Duration>,
+
+    #[command(flatten)]
+    pub pod: PodSettings,
 }
 
 impl TapSettings {

@@ -14,7 +14,7 @@ SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 # Builds as the user, and runs the tests behind the given script.
 e2e = cargo test --locked --test e2e --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/$(1)"]' --
 
-.PHONY: bench bench-check demo demo-shell dist soak test test-e2e test-ktls test-patroni test-dashboard test-install test-kubernetes lint
+.PHONY: bench bench-check demo demo-shell dist soak test test-e2e test-arm64 test-ktls test-patroni test-dashboard test-install test-kubernetes lint
 
 demo demo-shell:
 	@$(SCRIPTS)/install-packages $(DEMO_PACKAGES)
@@ -55,6 +55,9 @@ test-patroni:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES) patroni postgresql tini
 	$(call e2e,isolate) patroni::
 
+test-arm64:
+	$(SCRIPTS)/check-arm64
+
 test-dashboard:
 	$(SCRIPTS)/check-dashboard
 
@@ -71,3 +74,4 @@ lint:
 	  cargo clippy --locked --manifest-path $$crate/Cargo.toml --target-dir target --all-targets -- -D warnings; \
 	done
 	shellcheck $(SHELL_SCRIPTS)
+	$(SCRIPTS)/check-licences

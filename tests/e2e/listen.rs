@@ -113,3 +113,22 @@ fn with_no_member_to_reach_the_app_is_reset_and_the_cause_is_counted() {
         sidecar.expect(&format!("connect_errors_total address={endpoint}:2379 reason={reason}"), 1);
     }
 }
+
+/// `make test-arm64` runs this under emulation.
+#[test]
+fn without_capture_grpc_json_a_policy_and_metrics_work() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    crate::lab::write("policy.yaml", "rules: [{allow: [read, write], prefix: /}]");
+    for flags in ["", "--policy=policy.yaml"] {
+        let sidecar = lab.sidecar(&format!("--no-capture --listen=127.0.0.1:2379 --endpoints=10.79.0.10 {flags}"));
+        sh("seq 100000 >value; etcdctl --command-timeout 20s put /a <value").ok();
+        sh("etcdctl get /a --print-value-only | head -c -1 | cmp - value").ok();
+        assert!(
+            sh(r#"curl -fsS 127.0.0.1:2379/v3/kv/range -d '{"key":"L2E=","count_only":true}'"#)
+                .ok()
+                .contains(r#""count":"1""#)
+        );
+        sidecar.expect("request_duration_seconds_count", 3);
+    }
+}

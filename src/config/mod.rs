@@ -29,3 +29,25 @@ pub fn parse<T: clap::Args + clap::FromArgMatches>(arguments: &str) -> T {
     let parser = T::augment_args(clap::Command::new("test").no_binary_name(true));
     T::from_arg_matches(&parser.get_matches_from(arguments.split_whitespace())).unwrap()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use clap::Args;
+
+    use super::*;
+
+    #[test]
+    fn the_reference_has_a_row_for_every_flag_and_for_no_other() {
+        let commands = [InitSettings::augment_args, RunSettings::augment_args].map(|add| add(clap::Command::new("")));
+        let flags: BTreeSet<_> =
+            commands.iter().flat_map(|command| command.get_arguments()).filter_map(|flag| flag.get_long()).collect();
+        let first_cells = include_str!("../../docs/configuration.md")
+            .lines()
+            .filter_map(|line| line.strip_prefix("| ")?.split(" | ").next());
+        let listed =
+            first_cells.flat_map(|cell| cell.split("`--").skip(1)).filter_map(|rest| rest.split(['`', ' ']).next());
+        assert_eq!(listed.collect::<BTreeSet<_>>(), flags);
+    }
+}

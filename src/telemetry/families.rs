@@ -61,8 +61,10 @@ impl Families {
     /// The `member` labels that have an open connection.
     pub fn members_in_use(&self) -> Vec<String> {
         let families = self.connections_active.collect();
-        let open =
-            families.iter().flat_map(|family| family.get_metric()).filter(|series| series.get_gauge().value() > 0.0);
+        let open = families
+            .iter()
+            .flat_map(|family| family.get_metric())
+            .filter(|series| series.get_gauge().get_value() > 0.0);
         let members = open.flat_map(|series| series.get_label()).filter(|label| label.name() == "member");
         members
             .map(|label| label.value().to_owned())
@@ -289,5 +291,24 @@ fn forget<B: MetricVecBuilder>(family: &MetricVec<B>, value: &str) {
                 &labels.iter().map(|label| (label.name(), label.value())).collect::<std::collections::HashMap<_, _>>(),
             );
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    /// It reads this file, since a registry lists only the families that have a series.
+    #[test]
+    fn the_reference_has_a_row_for_every_family_and_for_no_other() {
+        let source: String =
+            include_str!("families.rs").split("#[cfg(test)]").next().unwrap().split_whitespace().collect();
+        let calls = ["counter(\"", "gauge(\"", "histogram(\"", "opts(\""]
+            .into_iter()
+            .flat_map(|call| source.split(call).skip(1));
+        let declared: BTreeSet<_> = calls.filter_map(|rest| rest.split('"').next()).collect();
+        let page = include_str!("../../docs/metrics.md").lines().skip_while(|line| !line.starts_with("| metric |"));
+        let first_cells = page.take_while(|line| line.starts_with('|')).filter_map(|line| line.split('|').nth(1));
+        assert_eq!(first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).collect::<BTreeSet<_>>(), declared);
     }
 }

@@ -222,3 +222,13 @@ fn optional<T, E: ToString>(text: &str, parse: impl Fn(&str) -> Result<T, E>) ->
         .transpose()
         .map_err(|problem| FlagError::quoting(problem, text))
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_docs_name_every_annotation_that_is_not_a_flag() {
+        for name in super::entries(super::OWN) {
+            assert!(include_str!("../../../docs/injection.md").contains(&format!("`{name}`")), "{name}");
+        }
+    }
+}

@@ -84,6 +84,12 @@ impl Cluster<'_> {
              --client-cert-auth --trusted-ca-file ca.crt --cert-file etcd-#.crt --key-file etcd-#.key";
         self.members[number] = self.lab.outside(|| spawn(&command.replace('#', &number.to_string())));
         self.wait_until_serving(number);
+        // If it was the leader, a write that the others take before their election would be lost.
+        if self.members.len() >= 3 && self.members.iter_mut().all(|member| member.exit_status().is_none()) {
+            for other in (0..self.members.len()).filter(|other| *other != number) {
+                eventually(|| self.admin(other, "--command-timeout 1s get a").result());
+            }
+        }
     }
 
     pub fn address(number: usize) -> String {

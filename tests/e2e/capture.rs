@@ -13,7 +13,9 @@ const MANY_FLAGS: &str = "--etcd-ports 2379,4001 --include-cidrs 10.79.0.7/16,::
 /// Both families' rules, without the lines that change by themselves.
 pub fn saved_rules(backend: &str) -> String {
     sh(&match backend {
-        "nftables" => "if nft list tables | grep 'sidecar$' >/dev/null; then nft list table inet etcd_sidecar; fi".to_owned(),
+        "nftables" => {
+            "if nft list tables | grep 'sidecar$' >/dev/null; then nft list table inet etcd_sidecar; fi".to_owned()
+        }
         _ => format!("(iptables-{backend}-save; ip6tables-{backend}-save) | grep -E '^-A|^:ETCD' | sort || true"),
     })
     .ok()

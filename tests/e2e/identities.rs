@@ -44,7 +44,11 @@ fn each_cluster_is_shown_its_own_identity_which_rotates_by_itself() {
     sidecar.expect("requests_total member=other method=Put code=OK", 1);
     assert_eq!(other.output().matches("remote error").count(), 1, "{}", other.output());
 
-    let report = sh("etcd-sidecar doctor").ok();
+    let report = sh("etcd-sidecar doctor").stdout;
+    assert!(
+        report.lines().filter(|line| line.starts_with("FAIL")).all(|line| line.contains("permission_denied")),
+        "{report}"
+    );
     for words in
         ["events user", "the etcd user \"root\"", "the etcd user \"app\"", "trusted both ways with the identity events"]
     {

@@ -24,12 +24,17 @@ pub fn checks(counted: Option<&[ProblemCount]>) -> Vec<Check> {
             ),
         );
         let check = check.because(status, problem.cause());
-        let is_event = !matches!(
-            problem,
-            Problem::Finding(Finding::SubpathMount | Finding::EtcdctlWouldRefuse | Finding::UnresolvableMember)
-        );
+        let is_past = match problem {
+            // These are counted once, and hold until they are fixed.
+            Problem::Finding(Finding::SubpathMount | Finding::EtcdctlWouldRefuse | Finding::UnresolvableMember) => {
+                false
+            }
+            // If it still holds, doctor's own check of that member says so.
+            _ if is_etcds && counted.is_unreachable_now() => status == Status::Warn,
+            _ => !is_current,
+        };
         let problem = check.problem.map(|problem| report::Problem { fix: fix.clone(), ..problem });
-        Check { problem, is_past: is_event && !is_current, ..check }
+        Check { problem, is_past, ..check }
     };
     match counted {
         None => vec![Check::new(Topic::Counted, "", "only a running sidecar has errors and findings").not_checked()],

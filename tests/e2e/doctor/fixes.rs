@@ -50,7 +50,7 @@ fn faults_of_certificates() {
     assert_cured(PUT);
     stranger.issue("etcd-0", Leaf::server(&["10.79.0.10"]));
     lab.ca.issue("tls/tls", Leaf::client("app"));
-    cures(PUT, "server_untrusted", "put the CA", || sh("cat stranger.crt >>tls/ca.crt").ok());
+    cures(PUT, "server_untrusted", "in --cacert", || sh("cat stranger.crt >>tls/ca.crt").ok());
     assert_cured(PUT);
 }
 

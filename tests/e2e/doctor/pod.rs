@@ -224,7 +224,7 @@ fn an_api_that_is_closed_fails_once_the_app_has_used_it() {
     report
         .says("fail v2", "v2_disabled")
         .says("fail gateway", "gateway_common_name")
-        .says("warn counted", "v2_disabled");
+        .says("fail counted", "v2_disabled");
 
     drop(sidecar);
     lab.ca.issue("tls/tls", Leaf::client(""));

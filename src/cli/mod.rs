@@ -45,7 +45,7 @@ enum Command {
     Tap(TapSettings),
     /// Show a live table of the app's calls, watches and leases
     Top(TapSettings),
-    /// Print the narrowest sensible policy for what an access log shows
+    /// Make a policy from an access log
     Grants(GrantsSettings),
     /// Work with a policy file
     #[command(subcommand)]

@@ -31,7 +31,7 @@ pub struct CaptureSettings {
     #[serde(with = "as_text")]
     pub exclude_cidrs: Vec<IpNet>,
 
-    /// Loopback port that captured connections arrive on; the port below it is the canary's
+    /// Loopback port that captured connections arrive on; the port below it is reserved for testing the rules
     #[arg(long, value_name = "PORT", default_value_t = 15379, value_parser = clap::value_parser!(u16).range(2..))]
     pub capture_port: u16,
 

@@ -29,7 +29,7 @@ pub struct ClusterSettings {
     #[arg(long, value_name = "DIR,…", value_delimiter = ',')]
     pub extra_identities: Vec<PathBuf>,
 
-    /// Members to ask first: needed by --listen, and a help in finding and verifying the others
+    /// Addresses of some members, from which the sidecar finds the rest; required by --listen
     #[arg(long, value_name = "URL,…", value_delimiter = ',', value_parser = HostPort::endpoint)]
     #[serde(with = "as_text")]
     pub endpoints: Vec<HostPort>,
@@ -39,7 +39,7 @@ pub struct ClusterSettings {
     #[serde(with = "as_text")]
     pub server_name: Vec<RequiredName>,
 
-    /// Do not let DNS alone tie a certificate's name to the dialled address
+    /// Do not rely on DNS when checking a member's name
     #[arg(long)]
     pub no_dns_names: bool,
 }

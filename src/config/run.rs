@@ -36,11 +36,11 @@ pub struct RunSettings {
     #[arg(long)]
     pub no_rewrite: bool,
 
-    /// What becomes of an app's own TLS: pass it through, or end it here and go on as the mounted identity
+    /// For an app that dials https://: pass its TLS through, or end it here and connect with the mounted identity
     #[arg(long, value_enum, default_value_t = AppTls::Pass)]
     pub app_tls: AppTls,
 
-    /// What becomes of such an app if it shows another etcd user's certificate: keep refuses it, and replace serves it as the mounted identity
+    /// With --app-tls terminate, refuse (keep) or serve (replace) an app that presents another etcd user's certificate
     #[arg(long, value_enum, default_value_t = AppIdentity::Keep)]
     pub app_identity: AppIdentity,
 

@@ -171,11 +171,11 @@ causes! {
             "the app asked for a name that the member's certificate does not have",
             "if another cluster has taken the address, correct DNS; otherwise have the app dial one of the member's names, add the app's name to the certificate, or give one of the certificate's names in --server-name";
         OtherCluster = "other_cluster",
-            "the name or address has led to one cluster, and now another answers there that does not prove it",
+            "a different cluster now answers at this name or address, and its certificate is not valid for it",
             "correct DNS or --endpoints; if the other cluster is the right one, add the name or address to its certificates, give one of their names in --server-name, or restart the sidecar";
         AppHandshakeFailed = "app_handshake_failed",
             "the app did not finish its TLS handshake with the sidecar",
-            "read the app's log; it needs TLS 1.3, or TLS 1.2 with ECDHE, ECDSA and AES-GCM or ChaCha20, and must trust --app-ca-file";
+            "read the app's log; it needs TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM or ChaCha20, and must trust --app-ca-file";
     }
 }
 
@@ -420,7 +420,7 @@ causes! {
             "a pod opted in and has no sidecar: it is older than its label, or was created while the webhook was ignored",
             "create the pod anew, as with `kubectl rollout restart`";
         OptedInWrongly = "opted_in_wrongly",
-            "a pod or a namespace seems meant to have sidecars, and the webhook does not select it",
+            "a pod or a namespace asks for a sidecar in a way that the webhook does not match",
             "give it the label etcd-sidecar/inject with the value true, outside the excluded namespaces, and create the pod anew";
         PodSecurity = "pod_security",
             "Pod Security refuses the init container, which needs NET_ADMIN",
@@ -435,7 +435,7 @@ causes! {
             "the sidecar, or what installs its rules, cannot start",
             "correct what the message names";
         NotReady = "not_ready",
-            "the sidecar runs, and holds the app back",
+            "the sidecar is not Ready, so the app cannot start",
             "correct what the message names, and create the pod anew";
         OldImage = "old_image",
             "a pod runs another sidecar image than new pods get",

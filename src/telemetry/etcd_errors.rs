@@ -44,7 +44,7 @@ words! {
         "the member is shutting down",
         "nothing, if it is being restarted";
     NoUser = "no_user",
-        "auth is on, and the call had neither a token nor a CN that etcd takes",
+        "auth is on, the call had no token, and etcd did not accept the certificate's CN as a user",
         "log in, or mount a certificate with a CN and give etcd --client-cert-auth";
     InvalidAuthToken = "invalid_auth_token",
         "the app's token has expired, or is from before a change to users or roles",

@@ -23,7 +23,7 @@ pub fn verdict(findings: &[Finding<'_>]) -> String {
     };
     match (failures.iter().find(|failure| !failure.is_blindness()), failures.first(), warnings.len()) {
         (Some(harm), ..) => format!("Broken now: {}.{others}", harm.problem().cause),
-        (_, Some(blindness), _) => format!("Could not look: {}.{others}", blindness.problem().cause),
+        (_, Some(blindness), _) => format!("Could not check: {}.{others}", blindness.problem().cause),
         (.., 0) => "Working. No problem was found.".to_owned(),
         (.., 1) => "Working, with 1 warning.".to_owned(),
         (.., count) => format!("Working, with {count} warnings."),
@@ -101,7 +101,7 @@ mod tests {
         let blind = || check().failing(Diagnosis::NoEndpoints.cause());
         let of = |checks: &[Check]| verdict(&Finding::all_in(checks));
         assert_eq!(of(&[check().warning(refused), check().warning(refused)]), "Working, with 1 warning.");
-        assert!(of(&[blind()]).starts_with("Could not look: no member is known"));
+        assert!(of(&[blind()]).starts_with("Could not check: no member is known"));
         assert_eq!(
             of(&[blind(), check().failing(refused)]),
             format!("Broken now: {}. There is 1 more failure.", refused.cause)

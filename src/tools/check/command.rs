@@ -38,7 +38,7 @@ pub struct CheckSettings {
     #[arg(long, value_enum, default_value_t = Output::Text)]
     output: Output,
 
-    /// How long the pods are asked for, in all
+    /// Total time for querying pods
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = timeout)]
     timeout: Duration,
 }

@@ -42,13 +42,15 @@ impl Needs {
             return;
         }
         let mut keys = Keys::covering(need);
-        // The later pages of a list start inside their folder.
         let is_exact = !keys.is_prefix || keys.bytes == need.key.0 || need.key.0 == [0] && need.end().is_none();
-        if !is_exact && folder_ends(&keys.bytes).last() != Some(keys.bytes.len()) {
+        // The later pages of a list start inside their folder.
+        let is_later_page = need.op == Right::Read && folder_ends(&keys.bytes).last() == Some(keys.bytes.len());
+        if !is_exact && !is_later_page {
             self.widened.get_or_insert_with(|| need.clone());
         }
         keys.cut(depth.map_or_else(
-            || generated_part(&keys.bytes),
+            // A wider range delete could wipe a whole folder.
+            || generated_part(&keys.bytes).filter(|_| need.op != Right::DeleteRange),
             |depth| folder_ends(&keys.bytes).nth(depth.saturating_sub(1)),
         ));
         keys.cut(Some(MAX_KEY));
@@ -206,6 +208,7 @@ mod tests {
             ("write /locks/x/694d9c1a2b, read job:20260101", "[Write] /locks/x/*, [Read] job:*"),
             ("read /pods/a/next\0 /pods0", "[Read] /pods/*"),
             ("read /from \0", "[Read] *"),
+            ("deleteRange /jobs/tmp-1234 /jobs/tmp-1235", "[DeleteRange] /jobs/tmp-1234*"),
             ("write /pg/a, write /pg/b, deleteRange /pg/tmp/ /pg/tmp0", "[Write] /pg/*, [DeleteRange] /pg/tmp/*"),
             ("write /svc/prod-2024/leader, lock", "[Write] /svc/prod-2024/leader"),
             ("read /teams/a/x, read /teams/b/x", "[Read] /teams/a/x, [Read] /teams/b/x"),
@@ -226,6 +229,9 @@ mod tests {
             needs.add(&Need::new(Right::Read, key.as_bytes(), end.as_bytes()), None);
             assert_eq!(needs.widened.is_some(), is_told, "{key}");
         }
+        let mut needs = Needs::default();
+        needs.add(&Need::new(Right::DeleteRange, b"/jobs/a", b"/jobs/c"), None);
+        assert!(needs.widened.is_some());
     }
 
     #[test]

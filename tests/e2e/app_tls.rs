@@ -29,7 +29,7 @@ fn every_client_works_by_name_and_by_address_beside_plaintext_apps() {
     for host in ["etcd-0.lab", "10.79.0.10"] {
         let url = format!("https://{host}:2379");
         sh(&format!("{ETCDCTL} --endpoints {url} put a b")).ok();
-        sh(&format!("ETCDCTL_API=2 etcdctl --ca-file state/app-ca.crt --endpoints {url} set a b")).ok();
+        sh(&format!("ETCDCTL_API=2 etcdctl --ca-file state/app-ca.crt --endpoints {url} ls")).ok();
         for (options, version) in [("--http1.1", "1.1"), ("--no-alpn", "1.1"), ("--http2", "2")] {
             for tls in ["--tls-max 1.2", "--tlsv1.3"] {
                 let reply = sh(&format!("{CURL} {options} {tls} -w ' %{{http_version}}' {url}/version")).ok();
@@ -41,7 +41,7 @@ fn every_client_works_by_name_and_by_address_beside_plaintext_apps() {
     sh("etcdctl --endpoints $M0 put a d").ok();
     sidecar.expect("requests_total member=etcd-0 api=grpc method=Put code=OK", 5);
     sidecar.expect("request_duration_seconds_count member=etcd-0 method=/version", 12);
-    sidecar.expect("requests_total member=etcd-0 api=v2 method=PUT", 2);
+    sidecar.expect_some("requests_total member=etcd-0 api=v2 method=GET code=200");
     sidecar.expect("findings_total", 0);
     sidecar.expect("tls_errors_total", 0);
     assert!(sh("etcd-sidecar doctor").ok().contains("apps must trust /run/lab/state/app-ca.crt"));

@@ -31,7 +31,10 @@ fn etcdctl_fails_alone_and_does_everything_through_the_sidecar() {
     holder.signal(Signal::SIGINT);
     waiter.wait_for("second");
 
-    sh("etcdctl --endpoints $M1 snapshot save backup.db; etcdctl snapshot restore backup.db --data-dir restored").ok();
+    sh("etcdctl --endpoints $M1 snapshot save backup.db").ok();
+    // A snapshot ends with the checksum of the rest.
+    sh("[ $(head -c -32 backup.db | sha256sum | cut -c -64) = $(tail -c 32 backup.db | od -An -vtx1 | tr -d ' \\n') ]")
+        .ok();
     sidecar.expect("requests_total member=etcd-1 method=Snapshot code=OK", 1);
     drop((watch, keep_alive));
     sidecar.expect("streams_active", 0);
@@ -53,16 +56,17 @@ fn curl_reaches_the_json_gateway_and_v2() {
     watch.wait_for("Yg==");
     sidecar.expect("streams_active member=etcd-0 method=Watch", 1);
     drop(watch);
+    sidecar.expect("requests_total member=etcd-0 api=json method=Put code=200", 1);
+    sidecar.expect("requests_total member=etcd-0 api=json method=Range code=200", 2);
+    sidecar.expect("requests_total api=json method=Watch code=200", 1);
 
+    crate::lab::needs_v2_store!();
     let long_poll = spawn("curl -s $M0/v2/keys/a?wait=true");
     sidecar.expect("streams_active method=GET", 1);
     sh("curl -fsS -X PUT -H 'Expect: 100-continue' -H 'Transfer-Encoding: chunked' $M0/v2/keys/a -d value=hello").ok();
     long_poll.wait_for("hello");
     sh("curl -sS --head $M0/v2/keys/a $M0/v2/keys/missing --next -fsS $M0/health $M0/version").ok();
 
-    sidecar.expect("requests_total member=etcd-0 api=json method=Put code=200", 1);
-    sidecar.expect("requests_total member=etcd-0 api=json method=Range code=200", 2);
-    sidecar.expect("requests_total api=json method=Watch code=200", 1);
     sidecar.expect("requests_total api=v2 method=PUT code=201", 1);
     sidecar.expect("requests_total api=v2 method=GET code=200", 1);
     sidecar.expect("requests_total api=v2 method=HEAD", 2);

@@ -76,7 +76,7 @@ fn a_listener_follows_its_endpoints_to_another_cluster_and_the_old_aliases_go() 
 
     lab.set_hosts("10.79.0.12 etcd.lab");
     settles_on(&["strang"]);
-    (&open).write_all(b"GET /v2/members HTTP/1.0\r\n\r\n").unwrap();
+    (&open).write_all(b"POST /v3/cluster/member/list HTTP/1.0\r\nContent-Length: 2\r\n\r\n{}").unwrap();
     assert_eq!(std::io::read_to_string(open).unwrap().matches("http://127.0.0.1:2379").count(), 3);
     expect_aliases(0);
 

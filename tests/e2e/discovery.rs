@@ -17,7 +17,7 @@ const PYTHON_V2: &str = r#"python3 -c '
 import etcd
 for url in etcd.Client("10.79.0.10", 2379, allow_reconnect=True).machines:
     scheme, host, port = url.replace("//", "").split(":")
-    etcd.Client(host, int(port), protocol=scheme, read_timeout=5).write("/python", url)'"#;
+    etcd.Client(host, int(port), protocol=scheme, read_timeout=5).read("/")'"#;
 
 #[test]
 fn discovery_undoes_a_plain_tunnel_and_works_once_lists_are_rewritten() {
@@ -61,6 +61,9 @@ fn every_reply_that_carries_client_urls_changes_in_those_alone() {
         "v3/cluster/member/list -d {}",
         "v3beta/cluster/member/list -d {}",
     ] {
+        if request.starts_with("v2") && !crate::lab::has_v2_store() {
+            continue;
+        }
         let direct = format!(
             "curl -fsS --http1.1 --cacert ca.crt --cert root.crt --key root.key https://10.79.0.10:2379/{request}"
         );

@@ -57,7 +57,7 @@ fn clients_behind_a_proxy_reach_etcd_and_the_proxy_is_never_dialled() {
     let _cluster = lab.cluster(1);
     let seen = start_proxy(&lab);
     let clients = [
-        "ETCDCTL_API=2 etcdctl --endpoints $M0 set a b",
+        "ETCDCTL_API=2 etcdctl --endpoints $M0 ls",
         "curl -fsS $M0/health",
         "curl -fsS --proxytunnel http://[fd79::10]:2379/health",
         crate::discovery::PYTHON_GRPC,

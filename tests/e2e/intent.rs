@@ -25,7 +25,7 @@ fn recycle(lab: &Lab, cluster: &mut Cluster<'_>, names: &[&str]) {
 #[track_caller]
 fn assert_stranger_is_empty(lab: &Lab, cluster: &Cluster<'_>) {
     assert_eq!(cluster.admin(2, "get '' --prefix --keys-only").ok(), "");
-    let v2 = lab.outside(|| sh("curl -fsSk --cert root.crt --key root.key https://10.79.0.12:2379/v2/keys/").ok());
+    let v2 = lab.outside(|| sh("curl -sSk --cert root.crt --key root.key https://10.79.0.12:2379/v2/keys/").ok());
     assert!(!v2.contains("stray"), "{v2}");
 }
 

@@ -97,6 +97,7 @@ fn behind_a_service_each_call_is_counted_under_the_member_that_answered() {
         sidecar.expect(&format!("requests_total member=etcd-{member} method=Range"), calls);
         sidecar.expect(&format!("connections_total member=etcd-{member}"), calls);
     }
+    crate::lab::needs_v2_store!();
     // v2 replies name no member.
     sh(&format!("curl -fsS http://{SERVICE}/v2/keys")).ok();
     sidecar.expect(&format!("requests_total member={SERVICE} api=v2"), 1);

@@ -126,12 +126,13 @@ impl Generator {
 
     /// Writes to `member` and calls the Service, over both protocols, so that no fault goes unmet. The rest is random.
     fn calls_around(&mut self, member: Server) {
-        let curl = self.rng.choice([Client::CurlJson, Client::CurlV2]).unwrap();
-        let any_client = self.rng.choice([Client::Etcdctl, Client::CurlJson, Client::CurlV2]).unwrap();
+        let v2 = if crate::lab::has_v2_store() { Client::CurlV2 } else { Client::CurlJson };
+        let curl = self.rng.choice([Client::CurlJson, v2]).unwrap();
+        let any_client = self.rng.choice([Client::Etcdctl, Client::CurlJson, v2]).unwrap();
         let any_server = self.rng.usize(SERVERS);
         let mut plan = vec![
             (Client::Etcdctl, self.one_server(member), true),
-            (Client::CurlV2, self.one_server(member), true),
+            (v2, self.one_server(member), true),
             (Client::Etcdctl, Target::Service, self.rng.bool()),
             (curl, Target::Service, self.rng.bool()),
             (any_client, self.one_server(any_server), self.rng.usize(..3) == 0),

@@ -36,7 +36,11 @@ impl Store {
     /// Every value that the key has had, by rising revision.
     pub fn log(self, lab: &Lab) -> Vec<String> {
         let server = if self.cluster == ClusterName::B { B } else { 0 };
-        eventually(|| if self.api == Api::V2 { v2_log(lab, server) } else { v3_log(lab, server) })
+        eventually(|| match self.api {
+            Api::V2 if !crate::lab::has_v2_store() => Ok(Vec::new()),
+            Api::V2 => v2_log(lab, server),
+            Api::V3 => v3_log(lab, server),
+        })
     }
 }
 

@@ -22,7 +22,10 @@ fn a_healthy_cluster_raises_nothing_and_is_not_written_to() {
     }
     report.says("ok status", "the leader, replies in").says("ok status", "follows etcd-");
     report.says(&format!("ok status {SERVICE}"), "answers as etcd-");
-    report.says("ok gateway", "takes this identity").says("ok v2", "served, from").says("ok ktls", "available");
+    report
+        .says("ok gateway", "takes this identity")
+        .says("ok v2", if crate::lab::has_v2_store() { "served, from" } else { "not served" })
+        .says("ok ktls", "available");
     report.says("not_checked capture", "outside a pod").says("not_checked counted", "");
 
     // A new cluster writes entries of its own at first, so one quiet run is enough.

@@ -250,7 +250,13 @@ impl Cluster<'_> {
     }
 
     fn wait_until_serving(&self, number: usize) {
-        self.members[number].wait_for("serving client traffic");
+        // Each listener reads the certificate as it starts, and etcd exits if a test is replacing it just then.
+        let member = &self.members[number];
+        let urls = member.command.rsplit("--listen-client-urls").next().unwrap().split_whitespace().next().unwrap();
+        eventually(|| {
+            let started = member.output().matches("serving client traffic").count();
+            (started >= urls.split(',').count()).then_some(()).ok_or(format!("{started} of {urls} are served"))
+        });
         self.lab
             .outside(|| eventually(|| TcpStream::connect(Self::address(number)).map_err(|error| error.to_string())));
     }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::signal::{Signal, kill, killpg};
@@ -72,7 +73,7 @@ impl Output {
 
 /// Killed when dropped. If the test is failing, the end of its output is shown.
 pub struct Process {
-    command: String,
+    pub command: String,
     child: Child,
     log: String,
 }
@@ -146,7 +147,25 @@ impl Drop for Process {
     }
 }
 
+/// Whether the etcd under test has a v2 store, which 3.6 dropped.
+pub fn has_v2_store() -> bool {
+    static HAS_IT: LazyLock<bool> = LazyLock::new(|| {
+        let etcd =
+            std::env::var("ETCD_BIN").ok().filter(|directory| !directory.is_empty()).unwrap_or("/usr/bin".into());
+        let help = Command::new(format!("{etcd}/etcd")).arg("--help").output().unwrap();
+        String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).contains("--enable-v2")
+    });
+    *HAS_IT
+}
+
+/// An etcd with no v2 store does not know the flag, and its etcdctl has no v2 commands, so the distribution's is used.
+fn without_v2_store(script: &str) -> String {
+    let script = script.replace("ETCDCTL_API=2 etcdctl", "ETCDCTL_API=2 /usr/bin/etcdctl");
+    script.split(' ').filter(|word| !word.starts_with("--enable-v2")).collect::<Vec<_>>().join(" ")
+}
+
 fn shell(wrapper: &[&str], script: &str) -> Command {
+    let script = &if has_v2_store() { script.to_owned() } else { without_v2_store(script) };
     let etcd = std::env::var("ETCD_BIN").ok().filter(|directory| !directory.is_empty());
     if let Some(directory) = &etcd {
         assert!(std::path::Path::new(directory).join("etcd").exists(), "ETCD_BIN={directory} holds no etcd");

@@ -169,7 +169,9 @@ fn no_other_route_to_a_member_is_let_through_unjudged() {
     let flags = "--http-proxy=10.79.0.200:3128 --listen=127.0.0.1:2400 --endpoints=10.79.0.10:2379 --translate=v2";
     let sidecar = sidecar_under(&lab, "mode: audit\nrules: []", flags);
     let own_tls = "--cacert ca.crt --cert root.crt --key root.key";
-    let mut watcher = spawn(&format!("curl -sSN {own_tls} https://10.79.0.10:2379/v2/keys/a?wait=true"));
+    let mut watcher = spawn(&format!(
+        r#"curl -sSN {own_tls} https://10.79.0.10:2379/v3/watch -d '{{"create_request":{{"key":"YQ=="}}}}'"#
+    ));
     sidecar.expect("policy_decisions_total verdict=would_deny", 1);
     change_policy(&sidecar, POLICY);
     assert!(!watcher.wait().success(), "an app's own TLS ends when the policy is enforced");

@@ -119,7 +119,8 @@ fn other_paths_and_a_websocket_reach_the_member_on_the_same_connection() {
 
     drop(sidecar);
     let _sidecar = lab.sidecar("--translate=json");
-    assert!(sh("curl -fsS -X PUT $M0/v2/keys/a -d value=own").ok().contains("own"));
+    let from_member = if crate::lab::has_v2_store() { "own" } else { "404 page not found" };
+    assert!(sh("curl -sS -X PUT $M0/v2/keys/a -d value=own").ok().contains(from_member));
     assert!(sh("curl -sS $M0/v3/kv/range").ok().contains("Method Not Allowed"));
 }
 

@@ -38,6 +38,7 @@ fn without_indexes(value: &mut Value) {
 
 #[tokio::test]
 async fn it_answers_as_a_v2_store_with_the_same_tree() {
+    crate::lab::needs_v2_store!();
     const TREE: [&str; 10] =
         ["/a/x", "/a/y/z", "/a/y/_z", "/a/_h/i", "/a-b", "/a.b/c", "/a0", "/é/sp ace", "/empty", "/a/x"];
     let lab = Lab::new();

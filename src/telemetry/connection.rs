@@ -141,13 +141,13 @@ impl ConnectionSeries {
             WatchEnd::Cancelled(error) | WatchEnd::StreamFailed(error) => error.cause().label,
             WatchEnd::ConnectionLost => "connection_lost",
         };
-        self.telemetry.families.watch_cancels.with_label_values(&[&self.member, reason]).inc();
+        self.telemetry.families.watch_cancels.with_label_values(&[&*self.member, reason]).inc();
         self.count_watches(-1);
     }
 
     pub fn lease_renewed(&self, renewal: Renewal, duration: Option<Duration>) {
         let families = &self.telemetry.families;
-        families.lease_renewals.with_label_values(&[&self.member, renewal.label()]).inc();
+        families.lease_renewals.with_label_values(&[&*self.member, renewal.label()]).inc();
         if let Some(duration) = duration {
             families.lease_renewal_duration.with_label_values(&[&*self.member]).observe(duration.as_secs_f64());
         }
@@ -156,10 +156,10 @@ impl ConnectionSeries {
     fn attach(telemetry: Arc<Telemetry>, member: &MemberLabel, protocol: Protocol) -> Self {
         let member = telemetry.member_value(member);
         let families = &telemetry.families;
-        let active = families.connections_active.with_label_values(&[&member, protocol.label()]);
+        let active = families.connections_active.with_label_values(&[&*member, protocol.label()]);
         active.inc();
         let [app, member_bytes] = ["sent", "received"].map(|direction| {
-            ["copy", "splice"].map(|path| families.bytes.with_label_values(&[&member, direction, path]))
+            ["copy", "splice"].map(|path| families.bytes.with_label_values(&[&*member, direction, path]))
         });
         Self {
             telemetry,
@@ -190,7 +190,7 @@ impl ConnectionSeries {
     }
 
     fn count_streams(&mut self, method: &'static str, change: i64) {
-        self.telemetry.families.streams_active.with_label_values(&[&self.member, method]).add(change);
+        self.telemetry.families.streams_active.with_label_values(&[&*self.member, method]).add(change);
         match self.streams.iter_mut().find(|(known, _)| *known == method) {
             Some((_, open)) => *open += change,
             None => self.streams.push((method, change)),

@@ -151,7 +151,7 @@ impl Telemetry {
         };
         let address_value = self.labels.lock().addresses.admit(address, Instant::now());
         let member_value = self.member_value(member);
-        family.with_label_values(&[&member_value, &address_value, reason]).inc();
+        family.with_label_values(&[&*member_value, &*address_value, reason]).inc();
         self.count(problem, &member_value, &address_value, fix);
         if let Some(suppressed) = self.may_log(reason, &address_value, ERROR_LOG_INTERVAL) {
             let (member, detail) = (member.as_str(), failure.detail.as_str());

@@ -121,8 +121,9 @@ fn policy_flags(kind: Kind) -> Result<String> {
 
 /// Asks the sidecar, which tries it at start.
 pub fn kernel_has_ktls(programs: &Programs) -> Result<bool> {
-    let mut sidecar = spawn(programs.sidecars[0].command(&format!("run {IDENTITY}")))?;
-    Ok(sidecar.wait_until(|| sidecar_metric("ktls_enabled")).context("starting the sidecar")? > 0)
+    let mut sidecar = spawn(programs.sidecars[0].command(&format!("run {IDENTITY} --ktls on")))?;
+    // It refuses to start without kernel TLS. Any other fault shows again when it is measured.
+    Ok(sidecar.wait_until(|| sidecar_metric("ktls_enabled")).is_ok())
 }
 
 /// Scrapes the current pod's sidecar, and adds up the series of one metric.

@@ -37,7 +37,7 @@ impl Status {
     pub fn of(proxy: &Proxy, is_captured: bool) -> Self {
         Self {
             settings: Published::of(&proxy.settings),
-            ktls_enabled: proxy.membership.connector.ktls,
+            ktls_enabled: proxy.membership.connector.handover.is_possible(),
             is_captured,
             members: proxy.listings(),
             members_in_use: proxy.telemetry.members_in_use(),

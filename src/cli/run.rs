@@ -18,7 +18,7 @@ use crate::pki::{AppBundle, Contents, Identities, LocalCa};
 use crate::proxy::{Listeners, Proxy};
 use crate::routing::Aliases;
 use crate::telemetry::{Finding, Health, Log, LogFile, Telemetry};
-use crate::tls::{self, AppServer};
+use crate::tls::{self, AppServer, Handover};
 use crate::tools::doctor;
 use crate::{admin, pki};
 
@@ -69,6 +69,7 @@ async fn serve(
     let identity = contents.iter().map(|contents| contents.parse().map(Arc::new)).collect::<Result<Identities, _>>()?;
     let without_ktls = match settings.ktls {
         Ktls::Off => Some("--ktls off".to_owned()),
+        Ktls::Auto if !tls::kernel_tls_is_fast() => Some("kernel TLS is slower before Linux 6.17".to_owned()),
         Ktls::Auto | Ktls::On => tls::probe_kernel_tls().err().map(|problem| problem.to_string()),
     };
     if let (Ktls::On, Some(problem)) = (settings.ktls, &without_ktls) {
@@ -83,10 +84,15 @@ async fn serve(
     let _log = log.unwrap_or_else(|| Log::start(settings.log_format));
 
     let ktls = without_ktls.is_none();
+    let handover = match settings.ktls {
+        Ktls::On => Handover::AtOnce,
+        Ktls::Auto if ktls => Handover::AfterBulk,
+        Ktls::Auto | Ktls::Off => Handover::Never,
+    };
     let telemetry = Telemetry::new(ktls, &settings.latency_buckets);
     let (identities, identity) = watch::channel(identity);
     let app_ca = open_app_ca(&settings, &identity, &telemetry.health)?;
-    let connector = Connector::new(settings.cluster.clone(), identity, settings.connect_timeout, ktls);
+    let connector = Connector::new(settings.cluster.clone(), identity, settings.connect_timeout, handover);
     let (membership, driver) = Membership::new(connector, settings.listen.clone());
     telemetry.health.spawn("membership", driver);
     telemetry.health.spawn("member_info", export_member_info(membership.clone(), telemetry.clone()));

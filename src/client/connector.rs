@@ -24,7 +24,7 @@ use crate::protocol::{Protocol, hello_random};
 use crate::relay::{Link, LinkStream, probe_when_silent};
 use crate::telemetry::{ConnectReason, Failure, Reason, TlsReason};
 use crate::tls::classify::{self, Attempt};
-use crate::tls::{Fault, Rejection, Session, attach_kernel_tls, handshake};
+use crate::tls::{Fault, Handover, Rejection, Session, handshake};
 
 /// How long a handshake that failed with no SNI waits to learn a name from `--endpoints`.
 const NAME_TIMEOUT: Duration = Duration::from_secs(1);
@@ -39,8 +39,7 @@ pub struct Connector {
     pub settings: ClusterSettings,
     /// The timeout for each of these steps: the TCP connect, the TLS handshake and a call.
     pub timeout: Duration,
-    /// Whether the kernel may encrypt.
-    pub ktls: bool,
+    pub handover: Handover,
     sessions: Mutex<Sessions>,
 }
 
@@ -87,10 +86,10 @@ impl Connector {
         settings: ClusterSettings,
         identities: watch::Receiver<Identities>,
         timeout: Duration,
-        ktls: bool,
+        handover: Handover,
     ) -> Arc<Self> {
-        let sessions = Mutex::new(Sessions::new(identities, ktls));
-        Arc::new(Self { dns: Dns::default(), dialer: Dialer::default(), settings, timeout, sessions, ktls })
+        let sessions = Mutex::new(Sessions::new(identities, handover.is_possible()));
+        Arc::new(Self { dns: Dns::default(), dialer: Dialer::default(), settings, timeout, sessions, handover })
     }
 
     pub async fn dial(&self, address: SocketAddr) -> Result<Dialled, Failure> {
@@ -199,7 +198,6 @@ impl Connector {
         server: &NamedAddress,
         alpn: Vec<Vec<u8>>,
     ) -> Result<(Connected, Verified), Miss> {
-        let in_kernel = self.ktls && attach_kernel_tls(&socket).is_ok();
         let (started, Setup { trust, identity, config }) = (Instant::now(), self.sessions.lock().setup(server));
         // An IP address sends no SNI.
         let name = server.name.clone().and_then(|name| ServerName::try_from(name).ok()).unwrap_or(address.ip().into());
@@ -245,7 +243,7 @@ impl Connector {
         let is_resumed = connection.handshake_kind() == Some(HandshakeKind::Resumed);
         let alpn = connection.alpn_protocol().map(Vec::from);
         let mut link = Link::plain(socket);
-        link.encrypt(Session::Client(connection), in_kernel).map_err(broke)?;
+        link.encrypt(Session::Client(connection), self.handover).map_err(broke)?;
         Ok((
             Connected { link, address, mark },
             Verified { trusted, sni: server.name.clone(), is_tls13, is_resumed, alpn, handshake_duration },

@@ -84,6 +84,23 @@ pub fn return_free_memory() {
     }
 }
 
+/// Lets the kernel decrypt TLS 1.3 straight into the reader's buffer. A record that is padded after all is decrypted twice.
+pub fn expect_no_tls_padding(socket: &impl AsFd) -> io::Result<()> {
+    const TLS_RX_EXPECT_NO_PAD: libc::c_int = 4;
+    let on: libc::c_int = 1;
+    // SAFETY: the pointer and the length are those of `on`, which outlives the call and is only read.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::SOL_TLS,
+            TLS_RX_EXPECT_NO_PAD,
+            (&raw const on).cast(),
+            size_of_val(&on) as libc::socklen_t,
+        )
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 /// Sends one record that is not application data on a kTLS socket.
 pub fn send_tls_record(socket: &impl AsFd, content_type: u8, payload: &[u8]) -> io::Result<()> {
     #[repr(C)]

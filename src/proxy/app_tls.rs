@@ -14,7 +14,7 @@ use crate::pki::Certificate;
 use crate::protocol::{Protocol, hello_random};
 use crate::relay::Link;
 use crate::telemetry::{Failure, Finding, Refusal, TlsReason};
-use crate::tls::{AppServer, ClientHello, Fault, Session, attach_kernel_tls, handshake};
+use crate::tls::{AppServer, ClientHello, Fault, Session, handshake};
 
 /// The time that a ClientHello may take from its first byte to its last. It is short, since the app is local.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
@@ -63,7 +63,6 @@ async fn answer(
         .connection(hello, member.certificate(), dialled, member.alpn.clone())
         .await
         .map_err(|error| failed(&Fault::Tls(error)))?;
-    let in_kernel = proxy.membership.connector.ktls && attach_kernel_tls(app.socket()).is_ok();
     let timeout = proxy.settings.connect_timeout;
     let handshake = time::timeout(timeout, handshake::complete(app.socket_mut(), &mut connection, bytes, |_| {})).await;
     let is_shown = |name: &str| {
@@ -94,7 +93,7 @@ async fn answer(
     if let Some(own) = connection.peer_certificates().and_then(<[_]>::first) {
         check_user(proxy, Certificate::parse(own), member.trusted.identity.user()).ok_or(None)?;
     }
-    app.encrypt(Session::Server(connection), in_kernel).map_err(|fault| failed(&fault))
+    app.encrypt(Session::Server(connection), proxy.membership.connector.handover).map_err(|fault| failed(&fault))
 }
 
 /// etcd sees the mounted user, so an app that asks to be another must not be served: it could gain rights.

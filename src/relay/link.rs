@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use super::backlog::Backlog;
 use crate::net::sys::tcp_info;
 use crate::net::{ReceiveBuffer, room_to_send};
-use crate::tls::{Fault, KernelTls, KeyState, Session, UserTls};
+use crate::tls::{Fault, Handover, KernelTls, KeyState, Session, UserTls, attach_kernel_tls};
 
 /// Room for a reply's headers and a full frame of the default size.
 const MAX_HELD: usize = 20 * 1024;
@@ -30,13 +30,19 @@ pub struct Link {
     /// Plaintext that goes out with the next write.
     held: Vec<u8>,
     closing: bool,
+    /// Whether its keys are to go to the kernel once it carries bulk.
+    awaits_handover: bool,
 }
 
 /// How the plaintext is encrypted, if at all.
 enum Layer {
-    Plain { splices: bool },
+    Plain {
+        splices: bool,
+    },
     UserTls(Box<UserTls>),
     KernelTls(Box<KernelTls>),
+    /// A handover has failed, and the keys are gone.
+    Broken,
 }
 
 pub(super) enum Spliced {
@@ -58,6 +64,7 @@ impl Link {
             backlog,
             held: Vec::new(),
             closing: false,
+            awaits_handover: false,
         }
     }
 
@@ -66,14 +73,38 @@ impl Link {
     }
 
     /// Switches to TLS, with the keys of the handshake that has just finished on this socket.
-    pub fn encrypt(&mut self, session: Session, in_kernel: bool) -> Result<(), Fault> {
+    pub fn encrypt(&mut self, session: Session, handover: Handover) -> Result<(), Fault> {
         // With TLS 1.2, rustls and the kernel make AES-GCM's explicit nonces in different ways, so the kernel
         // could repeat one that the handshake used. That would break the cipher.
-        self.layer = match in_kernel && session.is_tls13() {
+        let handover = if session.is_tls13() { handover } else { Handover::Never };
+        self.awaits_handover = handover == Handover::AfterBulk;
+        self.layer = match handover == Handover::AtOnce && attach_kernel_tls(&self.socket).is_ok() {
             true => Layer::KernelTls(KernelTls::install(&self.socket, session)?.into()),
             false => Layer::UserTls(UserTls::new(session).into()),
         };
         Ok(())
+    }
+
+    pub(super) fn awaits_handover(&self) -> bool {
+        self.awaits_handover
+    }
+
+    /// Gives the keys to the kernel, unless a record is part read or part sent. Then it returns the size of the read
+    /// that would end at a record boundary, if that is known.
+    #[cold]
+    pub(super) fn try_handover(&mut self) -> Result<Option<usize>, Fault> {
+        let (Layer::UserTls(tls), true) = (&self.layer, self.awaits_handover) else { return Ok(None) };
+        // The backlog is encrypted already.
+        if !tls.is_at_rest() || !self.backlog.is_empty() || self.closing {
+            return Ok(tls.rest_of_record());
+        }
+        self.awaits_handover = false;
+        if attach_kernel_tls(&self.socket).is_ok()
+            && let Layer::UserTls(tls) = std::mem::replace(&mut self.layer, Layer::Broken)
+        {
+            self.layer = Layer::KernelTls(KernelTls::install(&self.socket, tls.into_session())?.into());
+        }
+        Ok(None)
     }
 
     pub fn socket(&self) -> &TcpStream {
@@ -104,13 +135,13 @@ impl Link {
     }
 
     pub fn is_encrypted(&self) -> bool {
-        matches!(self.layer, Layer::UserTls(_) | Layer::KernelTls(_))
+        !matches!(self.layer, Layer::Plain { .. })
     }
 
     /// Whether TLS has records of its own to send.
     pub(super) fn has_control(&self) -> bool {
         match &self.layer {
-            Layer::Plain { .. } => false,
+            Layer::Plain { .. } | Layer::Broken => false,
             Layer::UserTls(tls) => !tls.records.control.is_empty(),
             Layer::KernelTls(tls) => tls.has_control(),
         }
@@ -119,7 +150,7 @@ impl Link {
     pub(super) fn can_splice(&self) -> bool {
         match &self.layer {
             Layer::Plain { splices } => *splices,
-            Layer::UserTls(_) => false,
+            Layer::UserTls(_) | Layer::Broken => false,
             Layer::KernelTls(tls) => !tls.peer_closed,
         }
     }
@@ -127,7 +158,7 @@ impl Link {
     /// How close the sending key is to its usage limit. A key that can be updated is always fresh.
     pub(super) fn key_state(&self) -> KeyState {
         match &self.layer {
-            Layer::Plain { .. } => KeyState::Fresh,
+            Layer::Plain { .. } | Layer::Broken => KeyState::Fresh,
             Layer::UserTls(tls) => tls.key_state(),
             Layer::KernelTls(tls) => tls.key_state(),
         }
@@ -169,6 +200,7 @@ impl Link {
         let socket = &mut self.socket;
         let length = match &mut self.layer {
             Layer::Plain { .. } => ready!(poll_receive(socket, cx, &mut wire[..limit]))?,
+            Layer::Broken => return Poll::Ready(Err(broken())),
             Layer::KernelTls(tls) => loop {
                 if tls.peer_closed {
                     break 0;
@@ -226,6 +258,9 @@ impl Link {
 
     /// Sends `data`, and keeps what the socket does not take for the next flush.
     pub(super) fn send(&mut self, data: &[u8], sealed: &mut Vec<u8>) -> Result<(), Fault> {
+        if matches!(self.layer, Layer::Broken) {
+            return Err(broken());
+        }
         let mut wire = data;
         if let Layer::UserTls(tls) = &mut self.layer {
             // Seal the held bytes and `data` together, since one record is cheaper for the peer than two.
@@ -317,7 +352,7 @@ impl Link {
         if !std::mem::replace(&mut self.closing, true) {
             self.release()?;
             match &mut self.layer {
-                Layer::Plain { .. } => {}
+                Layer::Plain { .. } | Layer::Broken => {}
                 Layer::UserTls(tls) => {
                     let alert = tls.close_notify()?;
                     tls.records.control.extend(alert);
@@ -329,7 +364,9 @@ impl Link {
         match &mut self.layer {
             // Send no FIN: it could overtake records that the kernel has queued, and close_notify is enough.
             Layer::KernelTls(_) => {}
-            Layer::Plain { .. } | Layer::UserTls(_) => SockRef::from(&self.socket).shutdown(Shutdown::Write)?,
+            Layer::Plain { .. } | Layer::UserTls(_) | Layer::Broken => {
+                SockRef::from(&self.socket).shutdown(Shutdown::Write)?
+            }
         }
         Poll::Ready(Ok(()))
     }
@@ -339,6 +376,10 @@ impl Link {
             tls.count_write(length);
         }
     }
+}
+
+fn broken() -> Fault {
+    Fault::Io(io::ErrorKind::ConnectionAborted.into())
 }
 
 /// What a write of `first` and then `second` has left over.

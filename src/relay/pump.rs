@@ -14,7 +14,7 @@ use super::{DataPath, EventSink, Link, Progress};
 use crate::etcd::{Api, ClientUrls};
 use crate::protocol::{FirstCall, Flow, ListId, Observer, Report, Side, Sides, Takeover, Tape};
 use crate::telemetry::Path;
-use crate::tls::{Fault, KeyState};
+use crate::tls::{BulkMeter, Fault, KeyState};
 
 /// A connection yields to the others after moving this many bytes.
 const TURN: usize = 64 * 1024;
@@ -34,6 +34,7 @@ pub struct Relay<'a, S> {
     report: Report,
     lifecycle: Lifecycle,
     liveness: Liveness,
+    bulk: BulkMeter,
     has_run: bool,
     /// The bytes moved since this task last yielded.
     spent: usize,
@@ -70,6 +71,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             observer,
             report: Report::new(now),
             liveness,
+            bulk: BulkMeter::default(),
             has_run: false,
             spent: 0,
             close_reason: None,
@@ -225,8 +227,10 @@ impl<'a, S: EventSink> Relay<'a, S> {
         if from == Side::App && self.first_call.is_some() {
             return self.receive_before_first_call(cx, scratch);
         }
+        let to_boundary = if self.bulk.is_bulk() { self.try_handover(from)? } else { None };
         let (source, sink) = self.links.starting_with(from);
-        let (room, opaque) = (source.read_limit(cx, sink), self.observer.opaque(from));
+        let (room, opaque) =
+            (source.read_limit(cx, sink).min(to_boundary.unwrap_or(usize::MAX)), self.observer.opaque(from));
         let can_splice = source.can_splice() && sink.can_splice();
         let limit = match can_splice.then(|| self.lanes[from].strategy.next(opaque)) {
             None => room,
@@ -247,12 +251,29 @@ impl<'a, S: EventSink> Relay<'a, S> {
             Err(fault) => return Poll::Ready(Err(self.lifecycle.read_failed(from, fault, Instant::now()))),
         };
         self.note_arrival(from, input.len());
+        self.bulk.note_read(input.len());
         if let Some(first_call) = &mut self.first_call {
             first_call.note_member_bytes(input);
         }
         let taken = self.forward(from, input, &mut scratch.output)?.taken;
         self.lanes[from].unread = input[taken..].to_vec();
         Poll::Ready(Ok(()))
+    }
+
+    /// Moves both links to kernel TLS as each comes to rest, if splicing is possible then. Returns how much to read from
+    /// `from`, so that it comes to rest.
+    fn try_handover(&mut self, from: Side) -> Result<Option<usize>, CloseReason> {
+        let could_splice = |link: &Link| link.can_splice() || link.awaits_handover();
+        let mut to_boundary = None;
+        for side in Side::BOTH {
+            if self.links[side].awaits_handover() && could_splice(self.links[side.other()]) {
+                let rest = self.links[side]
+                    .try_handover()
+                    .map_err(|fault| self.lifecycle.read_failed(side, fault, Instant::now()))?;
+                to_boundary = to_boundary.or(rest.filter(|_| side == from));
+            }
+        }
+        Ok(to_boundary)
     }
 
     #[cold]

@@ -217,7 +217,7 @@ impl Families {
             findings: counter("findings_total", "Diagnosed mistakes in the set-up.", &["kind"]),
             ktls_enabled: add(
                 &registry,
-                IntGauge::with_opts(opts("ktls_enabled", "1 if the kernel does the encryption.")),
+                IntGauge::with_opts(opts("ktls_enabled", "1 if connections may use kernel TLS.")),
             ),
             tasks: add(&registry, IntGauge::with_opts(opts("tasks", "Live asynchronous tasks."))),
             registry,

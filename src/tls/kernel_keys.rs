@@ -28,7 +28,7 @@ enum Cipher {
     ChaCha20,
 }
 
-/// Must come right after `connect`: later it races the server's FIN, too late to fall back.
+/// It fails once the peer has closed, so it must come while the keys can still stay in user space.
 pub fn attach(socket: &impl AsFd) -> io::Result<()> {
     Ok(setsockopt(socket, TcpUlp::default(), b"tls")?)
 }

@@ -15,7 +15,7 @@ use super::kernel_keys::{Direction, can_change_keys, set_key};
 use super::key_usage::{KeyState, KeyUsage, MAX_RECORD};
 use super::post_handshake::{KEY_UPDATE, Message, Reader};
 use super::{Fault, Session};
-use crate::net::sys::send_tls_record;
+use crate::net::sys::{expect_no_tls_padding, send_tls_record};
 
 const ALERT: u8 = 21;
 const HANDSHAKE: u8 = 22;
@@ -43,7 +43,7 @@ enum Control {
 }
 
 impl KernelTls {
-    /// For TLS 1.3 only. No byte past the handshake's last record may have been read from `socket`.
+    /// For TLS 1.3 only. All that was read from `socket` must be whole records that `session` has seen.
     pub fn install(socket: &TcpStream, session: Session) -> Result<Self, Fault> {
         let (secrets, suite, connection) = match session {
             Session::Client(connection) => {
@@ -55,15 +55,14 @@ impl KernelTls {
                 (secrets, own.negotiated_cipher_suite(), Connection::Server(own))
             }
         };
+        let mut usage = KeyUsage::new(suite);
+        // rustls knows only how many records this key has sent, so they count as full ones.
+        usage.count_write(usize::try_from(secrets.tx.0).unwrap_or(usize::MAX).saturating_mul(MAX_RECORD));
         set_key(socket, Direction::Send, secrets.tx)?;
         set_key(socket, Direction::Receive, secrets.rx)?;
-        Ok(Self {
-            connection,
-            reader: Reader::default(),
-            queued: VecDeque::new(),
-            usage: KeyUsage::new(suite),
-            peer_closed: false,
-        })
+        // Linux before 6.0 does not know it.
+        _ = expect_no_tls_padding(socket);
+        Ok(Self { connection, reader: Reader::default(), queued: VecDeque::new(), usage, peer_closed: false })
     }
 
     pub fn count_write(&mut self, length: usize) {

@@ -9,6 +9,9 @@ use super::session::{Endpoint, Session, encode};
 /// Records are read this far into a buffer, so that their plaintext can gather at its start. It is the
 /// most that rustls accepts in one record, so the plaintext never catches up with the records.
 const HEADROOM: usize = 16 * 1024;
+const RECORD_HEAD: usize = 5;
+/// What TLS 1.3 adds to the data in a record: the head, the content type and the tag.
+const RECORD_OVERHEAD: usize = RECORD_HEAD + 1 + 16;
 
 pub struct UserTls {
     session: Session,
@@ -26,6 +29,9 @@ pub struct Records {
     pub peer_closed: bool,
     /// Reported after the data that came before it.
     pub failure: Option<Fault>,
+    /// Set if a record that was not data has come since the last write. It may have asked for a key update, whose answer
+    /// rustls keeps out of sight until the next write.
+    may_owe_key_update: bool,
 }
 
 impl UserTls {
@@ -49,6 +55,29 @@ impl UserTls {
         !self.records.partial.is_empty()
     }
 
+    /// How many more bytes end the record that has begun, if that is known.
+    pub fn rest_of_record(&self) -> Option<usize> {
+        let [.., high, low] = *self.records.partial.first_chunk::<RECORD_HEAD>()?;
+        (RECORD_HEAD + usize::from(u16::from_be_bytes([high, low])))
+            .checked_sub(self.records.partial.len())
+            .filter(|rest| *rest > 0)
+    }
+
+    /// Whether the session's keys and sequence numbers are all that is left of its state.
+    pub fn is_at_rest(&self) -> bool {
+        let Records { partial, control, peer_closed, failure, may_owe_key_update } = &self.records;
+        partial.is_empty()
+            && control.is_empty()
+            && !peer_closed
+            && failure.is_none()
+            && !may_owe_key_update
+            && !self.session.state().wants_write()
+    }
+
+    pub fn into_session(self) -> Session {
+        self.session
+    }
+
     /// Decrypts a prefilled `buffer` into its own start, and returns the length of the data there.
     pub fn open(&mut self, buffer: &mut [u8]) -> usize {
         match &mut self.session {
@@ -60,6 +89,7 @@ impl UserTls {
     /// Encrypts `data` into the start of `wire`, which grows if it must, and returns the length.
     pub fn seal(&mut self, data: &[u8], wire: &mut Vec<u8>) -> Result<usize, Fault> {
         self.usage.iter_mut().for_each(|usage| usage.count_write(data.len()));
+        self.records.may_owe_key_update &= data.is_empty();
         self.write(Some(data), wire)
     }
 
@@ -80,7 +110,7 @@ impl UserTls {
 
 impl Records {
     fn open(&mut self, connection: &mut impl Endpoint, buffer: &mut [u8]) -> usize {
-        let (mut opened, mut next_record) = (0, HEADROOM);
+        let (mut opened, mut data_records, mut next_record) = (0, 0, HEADROOM);
         loop {
             let (plain, wire) = buffer.split_at_mut(next_record);
             let UnbufferedStatus { discard, state } = connection.process(wire);
@@ -93,6 +123,7 @@ impl Records {
                         };
                         room.copy_from_slice(record.payload);
                         opened += room.len();
+                        data_records += 1;
                     }
                     discard < wire.len()
                 }
@@ -116,6 +147,7 @@ impl Records {
             };
             next_record += discard;
             if !more {
+                self.may_owe_key_update |= next_record - HEADROOM != opened + data_records * RECORD_OVERHEAD;
                 self.partial = buffer[next_record..].to_vec();
                 return opened;
             }

@@ -126,10 +126,43 @@ fn small_calls_count_as_their_blocks() {
 }
 
 #[test]
-fn auto_uses_the_kernel_and_member_lists_are_still_rewritten() {
+fn auto_hands_over_only_bulk_and_only_on_a_fast_kernel_and_loses_no_byte() {
+    let is_fast = auto_uses_the_kernel();
+    for updates_keys in [false, true] {
+        let lab = Lab::new();
+        let server = lab.tls_server(TLS13, move |stream| data_path::echo(stream, updates_keys));
+        let sidecar = lab.sidecar("");
+        sidecar.expect("ktls_enabled", is_fast.into());
+        let handovers = || sh("awk '/^TlsTxSw/ {print $2}' /proc/net/tls_stat").ok().parse::<u64>().unwrap();
+        let before = handovers();
+
+        let (mut app, mut message) = (connect(&server), [b'o'; 8000]);
+        for _ in 0..150 {
+            app.write_all(&message).and_then(|()| app.read_exact(&mut message)).unwrap();
+        }
+        assert_eq!(handovers(), before);
+        // Both directions are loaded at once, and the server's tags prove every record's number.
+        for _ in 0..3 {
+            data_path::assert_echoed(&server, b"other", 6 * MIB);
+        }
+        assert_eq!(handovers() > before, is_fast);
+        sidecar.expect_that("bytes_total path=splice", |bytes| (bytes > 0.0) == is_fast);
+        sidecar.expect("tls_errors_total", 0);
+    }
+}
+
+#[tokio::test]
+async fn auto_carries_etcds_large_values_exactly() {
+    let is_fast = auto_uses_the_kernel();
+    let (spliced, copied) = data_path::large_values_arrive_exactly("--mode=l7").await;
+    assert_eq!(spliced > MIB, is_fast, "{spliced} spliced, {copied} copied");
+}
+
+#[test]
+fn member_lists_are_still_rewritten() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
-    let sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar(ON);
     sidecar.expect("ktls_enabled", 1);
     for list in
         ["etcdctl --endpoints $M0 --dial-timeout 60s --command-timeout 60s member list", "curl -fsS $M0/v2/members"]
@@ -142,6 +175,11 @@ fn auto_uses_the_kernel_and_member_lists_are_still_rewritten() {
 fn an_apps_own_tls_is_ended_in_the_kernel_and_spliced() {
     let sidecar = crate::app_tls::large_values_and_lists_arrive_whole(&Lab::new(), ON);
     sidecar.expect_that("bytes_total path=splice", |bytes| bytes > MIB as f64);
+}
+
+fn auto_uses_the_kernel() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    release.split(['.', '-', '+']).take(2).map(|number| number.parse::<u32>().unwrap()).ge([6, 17])
 }
 
 fn kernel_changes_keys() -> bool {

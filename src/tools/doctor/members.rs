@@ -21,6 +21,7 @@ use crate::membership::{Cluster, MemberKey, Membership, claim};
 use crate::net::{HostPort, NamedAddress};
 use crate::pki::Identity;
 use crate::telemetry::{ConnectReason, Diagnosis, Finding, ProblemCount, Reason, TlsReason};
+use crate::tls::Handover;
 use crate::tools::report::{Check, Status, Topic};
 
 pub const BUDGET: Duration = Duration::from_secs(7);
@@ -62,7 +63,7 @@ impl<'a> ProbeResults<'a> {
             let members = Check::new(Topic::Members, "", "they cannot be checked without an identity").not_checked();
             Checkup { checks: vec![*check, members], hosts: settings.endpoints.clone(), addresses: Vec::new() }
         })?;
-        let connector = Connector::new(settings.clone(), watch::channel(identities).1, STEP_TIMEOUT, false);
+        let connector = Connector::new(settings.clone(), watch::channel(identities).1, STEP_TIMEOUT, Handover::Never);
         let (membership, driver) = Membership::new(connector, Vec::new());
         // Inside a sidecar the runtime outlives this check, so the task must be stopped.
         let _driver = AbortOnDropHandle::new(tokio::spawn(driver));

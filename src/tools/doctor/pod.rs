@@ -141,8 +141,11 @@ impl<'a> Pod<'a> {
         let in_use = self.sidecar.ok().map(|sidecar| sidecar.status.ktls_enabled);
         let detail = match (in_use, &self.kernel_tls) {
             (Some(true), _) => "available and in use".to_owned(),
-            (Some(false), Ok(())) => {
+            (Some(false), Ok(())) if crate::tls::kernel_tls_is_fast() => {
                 "available, but not in use: --ktls off, or loaded after the sidecar started".to_owned()
+            }
+            (Some(false), Ok(())) => {
+                "available, but not in use: before Linux 6.17 it is slower, so only --ktls on uses it".to_owned()
             }
             (None, Ok(())) => "available".to_owned(),
             (_, Err(problem)) => format!("not available, so TLS runs in user space: {problem}"),

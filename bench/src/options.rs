@@ -54,6 +54,8 @@ pub struct Options {
     #[arg(long, hide = true)]
     pub stand_in: Option<PathBuf>,
     #[arg(long, hide = true)]
+    pub last_release: Option<PathBuf>,
+    #[arg(long, hide = true)]
     pub repository: PathBuf,
     #[arg(long, hide = true)]
     pub etcd: Option<PathBuf>,

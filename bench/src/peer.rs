@@ -15,6 +15,7 @@ pub enum Kind {
     SidecarPolicy,
     SidecarLargePolicy,
     SidecarAccessLog,
+    LastRelease,
     StandInSplice,
     StandInCopy,
     Floor,
@@ -30,6 +31,7 @@ pub enum Kind {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     Sidecar,
+    LastRelease,
     StandIn,
     Floor,
     Tunnel,
@@ -47,6 +49,7 @@ impl Kind {
             Self::SidecarPolicy => "100 rules",
             Self::SidecarLargePolicy => "10,000 rules",
             Self::SidecarAccessLog => "100 rules and a log",
+            Self::LastRelease => "the last release",
             Self::StandInSplice => "stand-in, splice",
             Self::StandInCopy => "stand-in, copy",
             Self::Floor => "the floor",
@@ -64,6 +67,7 @@ impl Kind {
         match self {
             Self::Sidecar | Self::SidecarL4 | Self::SidecarKtls | Self::SidecarL4Ktls => Class::Sidecar,
             Self::SidecarPolicy | Self::SidecarLargePolicy | Self::SidecarAccessLog => Class::Sidecar,
+            Self::LastRelease => Class::LastRelease,
             Self::StandInSplice | Self::StandInCopy => Class::StandIn,
             Self::Floor => Class::Floor,
             Self::HaproxyTcp | Self::EnvoyTcp => Class::Tunnel,
@@ -93,6 +97,9 @@ impl Kind {
     pub fn takes_part_in(self, workload: Workload) -> bool {
         match (workload, self.class()) {
             _ if self.rules().is_some() => Workload::CORE.contains(&workload),
+            (_, Class::LastRelease) => {
+                Workload::CORE.contains(&workload) || matches!(workload, Workload::Put | Workload::Watch)
+            }
             (Workload::StandIn, class) => class == Class::StandIn,
             (_, Class::StandIn) => false,
             _ if workload.presses_gateway() => self.is_l7_sidecar(),

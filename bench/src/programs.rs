@@ -13,6 +13,7 @@ use crate::process::{output, sh};
 
 pub struct Programs {
     pub sidecars: Vec<Program>,
+    pub last_release: Option<Program>,
     pub stand_in: Option<Program>,
     pub floor: Program,
     pub etcd: Program,
@@ -35,6 +36,11 @@ impl Programs {
             sidecars: sidecars
                 .map(|(number, build)| Program::native(&build.file, &format!("etcd-sidecar-{number}")))
                 .collect::<Result<_>>()?,
+            last_release: options
+                .last_release
+                .as_deref()
+                .map(|file| Program::native(file, "last-release"))
+                .transpose()?,
             stand_in: options.stand_in.as_deref().map(|file| Program::native(file, "stand-in")).transpose()?,
             floor: Program::native(&std::env::current_exe()?.with_file_name("floor"), "floor")?,
             etcd: Program::native(options.etcd.as_deref().context(UNSET)?, "etcd")?,

@@ -35,7 +35,7 @@ pub struct Setup<'a> {
 impl Setup<'_> {
     /// Returns once it listens. `None` for the app that needs no proxy.
     pub fn start(&self, peer: &Peer) -> Result<Option<Process>> {
-        let Programs { sidecars, stand_in, floor, etcd, haproxy, nginx, envoy } = self.programs;
+        let Programs { sidecars, last_release, stand_in, floor, etcd, haproxy, nginx, envoy } = self.programs;
         let app_tls = if self.wire == Wire::Https { "--app-tls terminate --state-dir scratch" } else { "" };
         let translate = if self.translates { "--translate json" } else { "" };
         let sidecar =
@@ -58,6 +58,9 @@ impl Setup<'_> {
             (Kind::SidecarL4Ktls, _) => sidecar("--ktls on --mode l4"),
             (Kind::SidecarPolicy | Kind::SidecarLargePolicy, _) => sidecar(&policy_flags(peer.kind)?),
             (Kind::SidecarAccessLog, _) => sidecar(&(policy_flags(peer.kind)? + " --access-log scratch/access.log")),
+            (Kind::LastRelease, _) => {
+                last_release.as_ref().context("it was not built")?.command(&format!("run {IDENTITY} --ktls off"))
+            }
             (Kind::StandInSplice, _) => stand_in("splice")?,
             (Kind::StandInCopy, _) => stand_in("copy")?,
             (Kind::Floor, _) => floor.command(&format!("{CAPTURE} {ETCD}")),
@@ -85,7 +88,7 @@ impl Setup<'_> {
         let mut proxy = spawn(command)?;
         proxy.wait_until(|| Ok(TcpStream::connect(CAPTURE)?))?;
         // It binds before it writes the CA for apps.
-        if peer.kind.class() == Class::Sidecar {
+        if matches!(peer.kind.class(), Class::Sidecar | Class::LastRelease) {
             proxy.wait_until(|| sidecar_metric("build_info"))?;
         }
         Ok(Some(proxy))

@@ -241,6 +241,9 @@ fn obstacle(kind: Kind, workload: Workload, ktls: bool, programs: &Programs) -> 
         _ if !kind.takes_part_in(workload) => Some("takes no part"),
         _ if kind.needs_ktls() && !ktls => Some("this kernel has no kTLS"),
         Kind::EnvoyTcp | Kind::EnvoyH2 if programs.envoy.is_none() => Some("Envoy was not found"),
+        Kind::LastRelease if programs.last_release.is_none() => {
+            Some("not built with --check or --sidecar, or without git's history")
+        }
         Kind::StandInSplice | Kind::StandInCopy if programs.stand_in.is_none() => Some("not built with --sidecar"),
         _ => None,
     }

@@ -18,7 +18,14 @@ const LARGE_POLICY: Subject = Subject::Other(Kind::SidecarLargePolicy);
 const ACCESS_LOG: Subject = Subject::Other(Kind::SidecarAccessLog);
 const SMALL_POLICY: Rivals = Rivals::One(Kind::SidecarPolicy);
 
-const TARGETS: [Target; 35] = [
+const LAST_RELEASE: Rivals = Rivals::One(Kind::LastRelease);
+
+const TARGETS: [Target; 40] = [
+    Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(0.90, LAST_RELEASE)),
+    Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(0.90, LAST_RELEASE)),
+    Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(0.95, LAST_RELEASE)),
+    Target::new("CPU per call: put", Put, ProxyCpuUs, AtMost(0.95, LAST_RELEASE)),
+    Target::new("CPU per watch event", Watch, ProxyCpuUs, AtMost(0.95, LAST_RELEASE)),
     Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(1.20, FLOOR)),

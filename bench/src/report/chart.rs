@@ -65,7 +65,8 @@ pub fn draw(results: &Results) -> String {
 
 /// Shortest first. The `l4` sidecars are left to the JSON.
 fn bars(results: &Results, workload: Workload, metric: Metric) -> Vec<Bar<'_>> {
-    let shown = |peer: &Peer| peer.kind.class() != Class::Sidecar || peer.kind.is_l7_sidecar();
+    let shown =
+        |peer: &Peer| !matches!(peer.kind.class(), Class::Sidecar | Class::LastRelease) || peer.kind.is_l7_sidecar();
     let cells = results.of(workload).filter(|cell| shown(&cell.peer));
     let mut bars: Vec<_> = cells.filter_map(|cell| Some((&cell.peer, cell.series(metric)?))).collect();
     bars.sort_by(|one, other| one.1.median.total_cmp(&other.1.median));
@@ -108,7 +109,7 @@ fn panel(title: &str, bars: &[Bar<'_>]) -> String {
 
 fn colour(class: Class) -> &'static str {
     match class {
-        Class::Sidecar | Class::StandIn => "#1f6feb",
+        Class::Sidecar | Class::LastRelease | Class::StandIn => "#1f6feb",
         Class::Floor => "#d1d9e0",
         Class::Tunnel => "#9aa4af",
         Class::Http2Proxy => "#e3b062",

@@ -200,7 +200,8 @@ async fn a_second_dial_that_reaches_another_member_does_not_make_it_a_twin() {
     let sidecar = lab.sidecar("--translate=json");
     // The sidecar must have seen each member's own certificate, to find another one wrong for it.
     for number in 0..3 {
-        sh(&format!("etcdctl --endpoints $M{number} get k")).ok();
+        // A connection that ends before its member's name is known starts no watch on the leader.
+        let _watch = crate::lab::spawn(&format!("etcdctl --endpoints $M{number} watch k"));
         sidecar.expect(&format!("member_has_leader member=etcd-{number}"), 1);
     }
     for _ in 0..12 {

@@ -46,7 +46,7 @@ fn patroni_bootstraps_outlives_its_member_and_fails_over_under_its_own_policy() 
 
     let _first = patroni(0);
     soon("curl -fsS 127.0.0.1:8000/primary");
-    let mut second = patroni(1);
+    let second = patroni(1);
     soon(&sql(0, "create table rows as select 1 as n"));
     soon(&sql(1, "select * from rows"));
     soon("patronictl -c pg0.yml switchover --candidate pg1 --force | grep Successfully");
@@ -77,7 +77,8 @@ fn patroni_bootstraps_outlives_its_member_and_fails_over_under_its_own_policy() 
     assert!(held.is_some() && leader(0, &cluster) == held, "the primary lost its lock");
     soon(&format!("test $({}) = 5", sql(0, "select count(*) from rows")));
 
-    second.kill();
+    // tini gives Patroni a process group of its own, so killing tini would not reach it.
+    sh(&format!("kill -KILL $(cat /proc/{0}/task/{0}/children)", second.pid())).ok();
     soon("curl -fsS 127.0.0.1:8000/primary");
     sidecar.expect("requests_total method=Authenticate", 0);
     sidecar.expect("policy_decisions_total verdict=denied", 0);

@@ -33,7 +33,10 @@ fn main() -> Result<()> {
             ..rounds::run(&options)?
         },
     };
-    println!("\n{}", report::in_full(&results));
+    // A sidecar that counts what it runs is slow, so its figures would mislead.
+    if options.train.is_none() {
+        println!("\n{}", report::in_full(&results));
+    }
     let failures = results.failures();
     if options.system_calls {
         // The emulated machine has no other way out.
@@ -43,7 +46,7 @@ fn main() -> Result<()> {
     }
 
     let docs = options.repository.join("docs");
-    if !options.check {
+    if !options.check && options.train.is_none() {
         report::save(&results, &options.output.clone().unwrap_or(options.repository.join("target/bench")))?;
     }
     ensure!(failures.is_empty(), "some measurements failed:\n{}", failures.join("\n"));

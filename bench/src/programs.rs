@@ -14,6 +14,8 @@ use crate::process::{output, sh};
 pub struct Programs {
     pub sidecars: Vec<Program>,
     pub last_release: Option<Program>,
+    /// With `--train`, the directory for the sidecar's counts.
+    pub counts: Option<String>,
     pub stand_in: Option<Program>,
     pub floor: Program,
     pub etcd: Program,
@@ -41,6 +43,7 @@ impl Programs {
                 .as_deref()
                 .map(|file| Program::native(file, "last-release"))
                 .transpose()?,
+            counts: options.train.as_deref().map(|directory| expose(directory, "counts")).transpose()?,
             stand_in: options.stand_in.as_deref().map(|file| Program::native(file, "stand-in")).transpose()?,
             floor: Program::native(&std::env::current_exe()?.with_file_name("floor"), "floor")?,
             etcd: Program::native(options.etcd.as_deref().context(UNSET)?, "etcd")?,

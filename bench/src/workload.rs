@@ -53,6 +53,23 @@ impl Workload {
     /// These share one process of each proxy, so that its peak RSS covers all three.
     pub const CORE: [Self; 3] = [Self::Serial, Self::Busy, Self::Bulk];
 
+    /// What the release build is optimised for.
+    pub const TRAINING: [Self; 13] = [
+        Self::Serial,
+        Self::Busy,
+        Self::Bulk,
+        Self::Put,
+        Self::Watch,
+        Self::Json,
+        Self::Translated,
+        Self::Connect,
+        Self::OwnTls,
+        Self::HttpsSerial,
+        Self::HttpsBusy,
+        Self::LargeReads,
+        Self::BesideWatchers,
+    ];
+
     pub fn description(self) -> &'static str {
         match self {
             Self::Serial => "a Range of 256 B, one at a time",

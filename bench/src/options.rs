@@ -87,7 +87,7 @@ impl Options {
 
     pub fn workloads(&self) -> Vec<Workload> {
         if self.train.is_some() {
-            return Workload::TRAINING.into();
+            return [&Workload::OF_CALLS[..], &[Workload::LargeReads, Workload::BesideWatchers]].concat();
         }
         match (self.workloads.is_empty(), self.system_calls) {
             (false, _) => chosen_or_all(&self.workloads),

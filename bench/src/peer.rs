@@ -97,9 +97,7 @@ impl Kind {
     pub fn takes_part_in(self, workload: Workload) -> bool {
         match (workload, self.class()) {
             _ if self.rules().is_some() => Workload::CORE.contains(&workload),
-            (_, Class::LastRelease) => {
-                Workload::CORE.contains(&workload) || matches!(workload, Workload::Put | Workload::Watch)
-            }
+            (_, Class::LastRelease) => Workload::OF_CALLS.contains(&workload),
             (Workload::StandIn, class) => class == Class::StandIn,
             (_, Class::StandIn) => false,
             _ if workload.presses_gateway() => self.is_l7_sidecar(),

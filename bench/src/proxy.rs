@@ -59,7 +59,8 @@ impl Setup<'_> {
             (Kind::SidecarPolicy | Kind::SidecarLargePolicy, _) => sidecar(&policy_flags(peer.kind)?),
             (Kind::SidecarAccessLog, _) => sidecar(&(policy_flags(peer.kind)? + " --access-log scratch/access.log")),
             (Kind::LastRelease, _) => {
-                last_release.as_ref().context("it was not built")?.command(&format!("run {IDENTITY} --ktls off"))
+                let program = last_release.as_ref().context("it was not built")?;
+                program.command(&format!("run {IDENTITY} --ktls off {app_tls} {translate}"))
             }
             (Kind::StandInSplice, _) => stand_in("splice")?,
             (Kind::StandInCopy, _) => stand_in("copy")?,

@@ -20,15 +20,22 @@ const SMALL_POLICY: Rivals = Rivals::One(Kind::SidecarPolicy);
 
 const LAST_RELEASE: Rivals = Rivals::One(Kind::LastRelease);
 
-const TARGETS: [Target; 40] = [
+const TARGETS: [Target; 47] = [
     Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(0.90, LAST_RELEASE)),
     Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(0.90, LAST_RELEASE)),
     Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(0.95, LAST_RELEASE)),
     Target::new("CPU per call: put", Put, ProxyCpuUs, AtMost(0.95, LAST_RELEASE)),
     Target::new("CPU per watch event", Watch, ProxyCpuUs, AtMost(0.95, LAST_RELEASE)),
+    Target::new("CPU per call: json", Json, ProxyCpuUs, AtMost(1.0, LAST_RELEASE)),
+    Target::new("CPU per call: translated", Translated, ProxyCpuUs, AtMost(1.0, LAST_RELEASE)),
+    Target::new("CPU per call: connect", Connect, ProxyCpuUs, AtMost(1.0, LAST_RELEASE)),
+    Target::new("CPU per call: own-tls", OwnTls, ProxyCpuUs, AtMost(1.0, LAST_RELEASE)),
+    Target::new("CPU per call: https-serial", HttpsSerial, ProxyCpuUs, AtMost(1.0, LAST_RELEASE)),
+    Target::new("CPU per call: https-busy", HttpsBusy, ProxyCpuUs, AtMost(1.0, LAST_RELEASE)),
     Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(1.15, FLOOR)),
     Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(1.20, FLOOR)),
+    Target::new("CPU per call: connect", Connect, ProxyCpuUs, AtMost(1.30, FLOOR)),
     Target::new("CPU per watch event", Watch, ProxyCpuUs, AtMost(0.85, Rivals::Tunnels)),
     Target::new("CPU per call: https-serial", HttpsSerial, ProxyCpuUs, AtMost(1.0, Rivals::Tunnels)),
     Target::new("CPU per call: https-busy", HttpsBusy, ProxyCpuUs, AtMost(1.0, Rivals::Tunnels)),

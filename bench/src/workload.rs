@@ -53,8 +53,8 @@ impl Workload {
     /// These share one process of each proxy, so that its peak RSS covers all three.
     pub const CORE: [Self; 3] = [Self::Serial, Self::Busy, Self::Bulk];
 
-    /// What the release build is optimised for.
-    pub const TRAINING: [Self; 13] = [
+    /// Those that measure the cost of a call to real etcd.
+    pub const OF_CALLS: [Self; 11] = [
         Self::Serial,
         Self::Busy,
         Self::Bulk,
@@ -66,8 +66,6 @@ impl Workload {
         Self::OwnTls,
         Self::HttpsSerial,
         Self::HttpsBusy,
-        Self::LargeReads,
-        Self::BesideWatchers,
     ];
 
     pub fn description(self) -> &'static str {

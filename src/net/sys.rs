@@ -52,17 +52,13 @@ pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
 /// Turns the kernel's tuning of the buffer's size off or on.
 pub fn freeze_receive_buffer(socket: &impl AsFd, frozen: bool) -> io::Result<()> {
     const SOCK_RCVBUF_LOCK: libc::c_int = 2;
-    let locks = if frozen { SOCK_RCVBUF_LOCK } else { 0 };
-    // SAFETY: the kernel only reads `locks`, and is told its size.
-    let result = unsafe {
-        libc::setsockopt(
-            socket.as_fd().as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_BUF_LOCK,
-            (&raw const locks).cast(),
-            size_of_val(&locks) as libc::socklen_t,
-        )
-    };
+    set_option(socket, libc::SOL_SOCKET, libc::SO_BUF_LOCK, if frozen { SOCK_RCVBUF_LOCK } else { 0 })
+}
+
+fn set_option(socket: &impl AsFd, level: libc::c_int, name: libc::c_int, value: libc::c_int) -> io::Result<()> {
+    let (socket, length) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel only reads `value`, and is told its size.
+    let result = unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), length) };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
@@ -87,18 +83,7 @@ pub fn return_free_memory() {
 /// Lets the kernel decrypt TLS 1.3 straight into the reader's buffer. A record that is padded after all is decrypted twice.
 pub fn expect_no_tls_padding(socket: &impl AsFd) -> io::Result<()> {
     const TLS_RX_EXPECT_NO_PAD: libc::c_int = 4;
-    let on: libc::c_int = 1;
-    // SAFETY: the pointer and the length are those of `on`, which outlives the call and is only read.
-    let result = unsafe {
-        libc::setsockopt(
-            socket.as_fd().as_raw_fd(),
-            libc::SOL_TLS,
-            TLS_RX_EXPECT_NO_PAD,
-            (&raw const on).cast(),
-            size_of_val(&on) as libc::socklen_t,
-        )
-    };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    set_option(socket, libc::SOL_TLS, TLS_RX_EXPECT_NO_PAD, 1)
 }
 
 /// Sends one record that is not application data on a kTLS socket.

@@ -6,10 +6,8 @@ use rustls::{Error, InvalidMessage};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::Fault;
 use super::session::{Endpoint, encode};
-
-const RECORD_HEADER: usize = 5;
+use super::{Fault, RECORD_HEADER};
 
 /// `incoming` was read from the socket already. `sending` is shown each flight before it leaves.
 pub async fn complete(

@@ -25,3 +25,6 @@ pub use kernel_records::KernelTls;
 pub use key_usage::KeyState;
 pub use session::Session;
 pub use user_records::UserTls;
+
+/// A record's type, version and length.
+const RECORD_HEADER: usize = 5;

@@ -2,16 +2,15 @@
 
 use rustls::unbuffered::{ConnectionState, EncryptError, UnbufferedStatus};
 
-use super::Fault;
 use super::key_usage::{KeyState, KeyUsage};
 use super::session::{Endpoint, Session, encode};
+use super::{Fault, RECORD_HEADER};
 
 /// Records are read this far into a buffer, so that their plaintext can gather at its start. It is the
 /// most that rustls accepts in one record, so the plaintext never catches up with the records.
 const HEADROOM: usize = 16 * 1024;
-const RECORD_HEAD: usize = 5;
 /// What TLS 1.3 adds to the data in a record: the head, the content type and the tag.
-const RECORD_OVERHEAD: usize = RECORD_HEAD + 1 + 16;
+const RECORD_OVERHEAD: usize = RECORD_HEADER + 1 + 16;
 
 pub struct UserTls {
     session: Session,
@@ -57,8 +56,8 @@ impl UserTls {
 
     /// How many more bytes end the record that has begun, if that is known.
     pub fn rest_of_record(&self) -> Option<usize> {
-        let [.., high, low] = *self.records.partial.first_chunk::<RECORD_HEAD>()?;
-        (RECORD_HEAD + usize::from(u16::from_be_bytes([high, low])))
+        let [.., high, low] = *self.records.partial.first_chunk::<RECORD_HEADER>()?;
+        (RECORD_HEADER + usize::from(u16::from_be_bytes([high, low])))
             .checked_sub(self.records.partial.len())
             .filter(|rest| *rest > 0)
     }

@@ -76,7 +76,7 @@ impl Families {
     pub fn set_failing(&self, counted: &[ProblemCount]) {
         let is_cut_off = self.members_in_use().is_empty();
         let mut failing = BTreeMap::<_, bool>::new();
-        for counted in counted.iter().filter(|counted| counted.member != MemberLabel::HttpProxy.as_str()) {
+        for counted in counted.iter().filter(|counted| counted.concerns_etcd()) {
             *failing.entry(counted.problem.cause().label).or_default() |=
                 counted.hurts_now() || is_cut_off && counted.is_unreachable_now();
         }

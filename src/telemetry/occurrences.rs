@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Diagnosis, Finding, Problem, Refusal, TlsReason};
+use super::{Diagnosis, Finding, MemberLabel, Problem, Refusal, TlsReason};
 use crate::etcd::errors::EtcdError;
 
 /// A problem is taken to go on for at least this long after it last occurred.
@@ -71,6 +71,11 @@ impl Occurrences {
 }
 
 impl ProblemCount {
+    /// False for a problem with the app's HTTP proxy, which carries other traffic too.
+    pub fn concerns_etcd(&self) -> bool {
+        self.member != MemberLabel::HttpProxy.as_str()
+    }
+
     /// Whether it shows by itself that an app's calls are failing now.
     ///
     /// A failure to reach a member does not, since the app may be using another. Neither do the errors that clients

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::net::HostPort;
-use crate::telemetry::{Finding, MemberLabel, Problem, ProblemCount};
+use crate::telemetry::{Finding, Problem, ProblemCount};
 use crate::tools::report::{self, Check, Status, Topic};
 
 /// What is hurting an app now fails. The rest only warns.
@@ -12,7 +12,7 @@ pub fn checks(counted: Option<&[ProblemCount]>) -> Vec<Check> {
         let ProblemCount { problem, member, address, count, age, is_current, fix, .. } = counted;
         let times = if *count == 1 { "once".to_owned() } else { format!("{count} times") };
         let at = if address == member || address.is_empty() { String::new() } else { format!(" at {address}") };
-        let is_etcds = member != MemberLabel::HttpProxy.as_str();
+        let is_etcds = counted.concerns_etcd();
         let status = if is_etcds && counted.hurts_now() { Status::Fail } else { Status::Warn };
         let subject = if member.is_empty() { "sidecar" } else { member };
         let check = Check::new(
@@ -50,7 +50,7 @@ pub fn is_current(counted: &[ProblemCount], finding: Finding) -> bool {
 
 /// Where the app has failed to reach etcd. An old failure counts only if no member is known, since members move.
 pub fn failed_endpoints(counted: &[ProblemCount], knows_members: bool) -> impl Iterator<Item = HostPort> {
-    let of_etcd = counted.iter().filter(|counted| counted.member != MemberLabel::HttpProxy.as_str());
+    let of_etcd = counted.iter().filter(|counted| counted.concerns_etcd());
     let of_etcd = of_etcd.filter(move |counted| counted.is_current || !knows_members);
     // `other` has no port.
     of_etcd
@@ -61,7 +61,7 @@ pub fn failed_endpoints(counted: &[ProblemCount], knows_members: bool) -> impl I
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::telemetry::{ConnectReason, Failure, Telemetry};
+    use crate::telemetry::{ConnectReason, Failure, MemberLabel, Telemetry};
 
     #[test]
     fn a_failure_at_the_http_proxy_is_shown_and_is_no_member_to_check() {

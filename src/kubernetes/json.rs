@@ -16,3 +16,8 @@ pub fn containers_of(pod: &Value) -> impl Iterator<Item = &Value> {
 pub fn run_as_user(spec: &Value, container: &Value) -> Option<u64> {
     [container, spec].iter().find_map(|holder| holder["securityContext"]["runAsUser"].as_u64())
 }
+
+/// Of several entries with one name, the container gets the last.
+pub fn variable_of<'a>(container: &'a Value, name: &str) -> Option<&'a Value> {
+    items(&container["env"]).iter().rfind(|variable| variable["name"] == name)
+}

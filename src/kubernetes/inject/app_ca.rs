@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::annotations::AppCaPath;
 use super::identity::read_only;
 use super::known_ca_paths::{self, NamedPath};
-use crate::kubernetes::json::items;
+use crate::kubernetes::json::{items, variable_of};
 use crate::kubernetes::keys::PREFIX;
 use crate::pki::{bundle_path, mirror_name};
 
@@ -255,7 +255,7 @@ impl<'a> AppFile<'a> {
         let references = self.mount["subPathExpr"].as_str().unwrap_or_default().split("$(").skip(1);
         let mut env = Vec::new();
         for (name, _) in references.filter_map(|rest| rest.split_once(')')) {
-            let variable = items(&container["env"]).iter().rfind(|variable| variable["name"] == name);
+            let variable = variable_of(container, name);
             let variable = variable.filter(|variable| !variable["value"].as_str().unwrap_or_default().contains("$("));
             let variable = variable.ok_or_else(|| Obstacle::SubPathExpr(mount_path(&self.mount).to_owned()))?;
             env.extend((!env.contains(variable)).then(|| variable.clone()));

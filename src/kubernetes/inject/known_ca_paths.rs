@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::annotations::file_path;
 use super::app_ca;
-use crate::kubernetes::json::items;
+use crate::kubernetes::json::{items, variable_of};
 
 const VARIABLES: [&str; 6] = [
     "ETCDCTL_CACERT",
@@ -56,7 +56,7 @@ pub fn find(container: &Value) -> Result<Option<NamedPath>, Unclear> {
 
 fn in_variables(container: &Value) -> impl Iterator<Item = (String, &str)> {
     VARIABLES.into_iter().filter_map(|name| {
-        let variable = items(&container["env"]).iter().rfind(|variable| variable["name"] == name)?;
+        let variable = variable_of(container, name)?;
         let value = variable["value"].as_str().unwrap_or_default();
         (!value.is_empty() || !variable["valueFrom"].is_null()).then(|| (name.to_owned(), value))
     })

@@ -4,8 +4,9 @@
 use serde_json::{Value, json};
 
 use super::containers::{INIT, SIDECAR, admin_port, is_copier, variable};
+use super::pod::cni_policy;
 use crate::config::variable_name;
-use crate::kubernetes::flags::{Flags, entries};
+use crate::kubernetes::flags::entries;
 use crate::kubernetes::json::{containers_of, run_as_user};
 use crate::kubernetes::keys::CNI_POLICY;
 
@@ -78,8 +79,7 @@ fn add_to_rules(pod: &mut Value, flag: &str, values: &[String]) {
         let missing = values.iter().map(String::as_str).filter(|value| entries(list).all(|listed| listed != *value));
         entries(list).chain(missing).collect::<Vec<_>>().join(",")
     };
-    if let Some(Ok(mut policy)) = pod["metadata"]["annotations"][CNI_POLICY].as_str().map(serde_json::from_str::<Flags>)
-    {
+    if let Some(mut policy) = cni_policy(pod) {
         let list = policy.entry(flag.to_owned()).or_default();
         *list = extended(list);
         pod["metadata"]["annotations"][CNI_POLICY] = json!(policy).to_string().into();

@@ -13,7 +13,7 @@ use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
 use super::{app_ca, mesh, proxies, writer};
 use crate::config::{AppTls, InitSettings, RunSettings};
-use crate::kubernetes::flags;
+use crate::kubernetes::flags::{self, Flags};
 use crate::kubernetes::json::{containers_of, items, run_as_user};
 use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, POLICY, PREFIX};
 
@@ -158,6 +158,11 @@ pub fn unsupported_reason(pod: &Value) -> Option<&'static str> {
 
 pub fn is_injected(pod: &Value) -> bool {
     sidecar_of(pod).is_some()
+}
+
+/// `init`'s flags, if the CNI plugin installs this pod's rules.
+pub(super) fn cni_policy(pod: &Value) -> Option<Flags> {
+    serde_json::from_str(pod["metadata"]["annotations"][CNI_POLICY].as_str()?).ok()
 }
 
 pub fn sidecar_of(pod: &Value) -> Option<&Value> {

@@ -4,11 +4,11 @@
 use serde_json::{Value, json};
 
 use super::containers::{SIDECAR, is_copier, setting};
-use super::pod::sidecar_of;
+use super::pod::{cni_policy, sidecar_of};
 use super::{PodError, app_ca, proxies};
-use crate::kubernetes::flags::{Flags, entries};
+use crate::kubernetes::flags::entries;
 use crate::kubernetes::json::{containers_of, items, run_as_user};
-use crate::kubernetes::keys::{CNI_POLICY, PREFIX};
+use crate::kubernetes::keys::PREFIX;
 
 /// For an injected pod. Idempotent, because a later webhook such as Vault's may add the writer. Returns a warning.
 pub fn start_after_writer(pod: &mut Value) -> Result<Option<String>, PodError> {
@@ -50,8 +50,7 @@ pub fn start_after_writer(pod: &mut Value) -> Result<Option<String>, PodError> {
 
 /// The rules send an HTTP proxy's traffic through the sidecar, which is not running yet.
 fn needs_the_sidecar(pod: &Value, writer: &Value) -> bool {
-    let policy =
-        pod["metadata"]["annotations"][CNI_POLICY].as_str().and_then(|text| serde_json::from_str::<Flags>(text).ok());
+    let policy = cni_policy(pod);
     let rule = |flag: &str| match &policy {
         Some(policy) => policy.get(flag).map(String::as_str),
         None => containers_of(pod)

@@ -93,6 +93,7 @@ impl Membership {
         let key = (at.clone(), Some(member.id));
         let ask = || self.clone().ask(self.target_in(cluster, at.clone(), Some(member)));
         match age {
+            Age::New => self.prober.answers.fresh(key, Duration::ZERO, ask),
             Age::Fresh => self.prober.answers.fresh(key, ANSWER_TTL, ask),
             Age::Recent => self.prober.answers.recent(key, REFRESH_INTERVAL, ask),
         }

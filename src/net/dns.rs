@@ -21,6 +21,8 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 pub enum Age {
     Recent,
     Fresh,
+    /// No stored answer will do. Callers that ask at the same time still share one look-up.
+    New,
 }
 
 /// Shared by every [`Dns`], because `/checkup` has its own and uses the same pool of blocking threads.
@@ -125,6 +127,7 @@ impl Dns {
         let answer = match age {
             Age::Recent => cache.recent(key, REFRESH_AFTER, ask),
             Age::Fresh => cache.fresh(key, RETRY_AFTER, ask),
+            Age::New => cache.fresh(key, Duration::ZERO, ask),
         };
         answer.map(|answer| answer.value).boxed()
     }

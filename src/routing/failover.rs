@@ -23,8 +23,8 @@ impl Router {
             let look_up = |age| timeout(connector.timeout, connector.dns.addresses(&endpoint, age));
             match look_up(Age::Recent).await.unwrap_or_default() {
                 addresses if addresses.contains(&dialled) => addresses,
-                // The app may have a newer answer.
-                _ => look_up(Age::Fresh).await.unwrap_or_default(),
+                // The app may have a newer answer, however young the stored one is.
+                _ => look_up(Age::New).await.unwrap_or_default(),
             }
         };
         let all = join_all(names.iter().map(resolve).collect::<Vec<_>>()).await;

@@ -37,6 +37,20 @@ fn every_client_goes_on_to_the_next_address_if_the_first_is_dead_or_silent() {
 }
 
 #[test]
+fn an_address_that_the_name_has_only_just_got_is_failed_over_from() {
+    let lab = Lab::new();
+    let mut cluster = behind_one_name(&lab);
+    cluster.members[0].kill();
+    let _sidecar = lab.sidecar("");
+    let call = "curl -fsS --resolve all.lab:2379:10.79.0.10 http://all.lab:2379/version";
+    // This leaves the sidecar with an answer that lacks the dead address.
+    lab.set_hosts("10.79.0.11 all.lab");
+    sh(call).fails();
+    lab.set_hosts("10.79.0.10 all.lab\n10.79.0.11 all.lab");
+    sh(call).ok();
+}
+
+#[test]
 fn a_call_for_one_member_never_moves() {
     let lab = Lab::new();
     let mut cluster = behind_one_name(&lab);

@@ -186,7 +186,7 @@ pub async fn exchange(
         }
     };
     // The connection ended before its member's name was known. Its calls are counted once it is.
-    if let Some(lookup) = exchange.naming.into_lookup().filter(|_| recorder.awaits_label()) {
+    if let Some(lookup) = exchange.naming.finish().filter(|_| recorder.awaits_label()) {
         tokio::spawn(async move { recorder.label(Some(lookup.await)) });
     }
     outcome

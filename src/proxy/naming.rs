@@ -60,8 +60,13 @@ impl<'a> Naming<'a> {
         Some(self.proxy.leader_watch.follow(member, label, &self.at))
     }
 
-    pub fn into_lookup(self) -> Option<BoxFuture<'static, MemberLabel>> {
-        self.lookup
+    /// The rest of the look-up, for a connection that has ended. Its member is then watched like any other.
+    pub fn finish(self) -> Option<impl Future<Output = MemberLabel> + use<>> {
+        let Self { proxy, at, responder, lookup } = self;
+        let proxy = proxy.clone();
+        lookup.map(|lookup| {
+            lookup.inspect(move |label| _ = Naming { proxy: &proxy, at, responder, lookup: None }.follow(label))
+        })
     }
 }
 

@@ -31,6 +31,18 @@ fn it_does_not_hold_up_a_member_that_shuts_down() {
 }
 
 #[test]
+fn a_member_is_watched_although_the_only_connection_ended_before_its_name_was_known() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    // The second connection is the sidecar's own, for the member list. It now takes a second.
+    let second = "-m statistic --mode nth --every 1000 --packet 1";
+    lab.outside(|| sh(&format!("iptables -A INPUT -i hosts -p tcp --syn --dport 2379 {second} -j DROP")).ok());
+    sh("curl -fsS $M0/version").ok();
+    sidecar.expect("member_has_leader member=etcd-0", 1);
+}
+
+#[test]
 fn a_replaced_member_is_no_longer_looked_for_and_its_successor_keeps_the_gauge() {
     let lab = Lab::new();
     let mut cluster =

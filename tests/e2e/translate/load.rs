@@ -96,8 +96,9 @@ fn large_requests_take_turns() {
     let put = "curl -fsS $M0/v3/kv/put --data-binary @body";
     sh(put).ok();
     let before = sidecar.peak_bytes();
-    assert_eq!(sh(&format!("for n in {{1..40}}; do {put} & done; wait")).ok().matches("header").count(), 40);
-    assert_grew_less(&sidecar, before, 45);
+    assert_eq!(sh(&format!("for n in {{1..120}}; do {put} & done; wait")).ok().matches("header").count(), 120);
+    // Gaps in the heap make the growth vary from 35 to 50 MiB. With no budget, it is over 100 MiB.
+    assert_grew_less(&sidecar, before, 75);
     sidecar.expect("gateway_memory_bytes", 0);
 }
 

@@ -1,15 +1,19 @@
 //! The app's connections. They always dial etcd's own address, and the pod's rules do the rest.
 
+use std::io::ErrorKind;
+use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{default_provider, kx_group};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 
 use crate::lab::{DIR, ETCD};
@@ -17,6 +21,9 @@ use crate::workload::Wire;
 
 /// A read that is larger than the buffer goes past it.
 const UNBUFFERED: usize = 1;
+/// Below the range that the proxies dial from. A connection from a port that a proxy has just used would inherit that
+/// connection's exemption from capture, and be refused by the guard chain.
+const SOURCE_PORTS: Range<u16> = 1024..15_000;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -69,7 +76,7 @@ impl Dialer {
     }
 
     pub async fn dial(&self) -> Result<Box<dyn Stream>> {
-        let socket = TcpStream::connect(ETCD).await?;
+        let socket = connect().await?;
         socket.set_nodelay(true)?;
         let socket = BufReader::with_capacity(self.read_buffer, socket);
         Ok(match &self.tls {
@@ -77,4 +84,19 @@ impl Dialer {
             None => Box::new(socket),
         })
     }
+}
+
+pub async fn connect() -> Result<TcpStream> {
+    static TURN: AtomicUsize = AtomicUsize::new(0);
+    for _ in SOURCE_PORTS {
+        let port = SOURCE_PORTS.start + (TURN.fetch_add(1, Ordering::Relaxed) % SOURCE_PORTS.len()) as u16;
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        socket.bind((Ipv4Addr::UNSPECIFIED, port).into())?;
+        match socket.connect(ETCD.into()).await {
+            Err(error) if error.kind() == ErrorKind::AddrNotAvailable => {}
+            connected => return Ok(connected?),
+        }
+    }
+    bail!("the app has no free source port")
 }

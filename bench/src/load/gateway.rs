@@ -168,7 +168,7 @@ fn request(path: &str, body: &str) -> String {
 }
 
 async fn post(path: &str, body: &Value) -> Result<TcpStream> {
-    let mut socket = TcpStream::connect(ETCD).await?;
+    let mut socket = super::dial::connect().await?;
     socket.write_all(request(path, &body.to_string()).as_bytes()).await?;
     Ok(socket)
 }

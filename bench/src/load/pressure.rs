@@ -6,14 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use tokio::io::{AsyncReadExt, duplex, join};
-use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::callers::Caller;
 use super::grpc::{Call, Channel};
 use super::{App, LARGE, SMALL, complete};
-use crate::lab::ETCD;
 use crate::process::{PATIENCE, Process};
 use crate::results::{Metric, Sample};
 
@@ -94,7 +92,7 @@ fn limit_cpu(proxy: &Process, is_done: &AtomicBool) -> Result<()> {
 
 /// Returns what keeps the connection open. h2 would read all that it can, so it only gets to write.
 async fn read_slowly(call: Call, time: Duration) -> Result<impl Send> {
-    let ((mut replies, requests), (silence, unused)) = (TcpStream::connect(ETCD).await?.into_split(), duplex(1));
+    let ((mut replies, requests), (silence, unused)) = (super::dial::connect().await?.into_split(), duplex(1));
     let (mut channel, mut streams) = (Channel::over(join(silence, requests)).await?, Vec::new());
     for _ in 0..REPLIES_PER_READER {
         streams.push(channel.send(&call).await?);

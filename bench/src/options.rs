@@ -80,7 +80,7 @@ impl Options {
         }
         match self.system_calls && self.peers.is_empty() {
             true if self.check => vec![Kind::SidecarKtls],
-            true => vec![Kind::Sidecar, Kind::SidecarKtls, Kind::SidecarL4Ktls],
+            true => vec![Kind::Sidecar, Kind::SidecarAutoKtls, Kind::SidecarKtls, Kind::SidecarL4Ktls],
             false => chosen_or_all(&self.peers),
         }
     }

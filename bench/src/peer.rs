@@ -10,6 +10,7 @@ use crate::workload::{Wire, Workload};
 pub enum Kind {
     Sidecar,
     SidecarL4,
+    SidecarAutoKtls,
     SidecarKtls,
     SidecarL4Ktls,
     SidecarPolicy,
@@ -44,6 +45,7 @@ impl Kind {
         match self {
             Self::Sidecar => "etcd-sidecar",
             Self::SidecarL4 => "etcd-sidecar l4",
+            Self::SidecarAutoKtls => "etcd-sidecar auto",
             Self::SidecarKtls => "etcd-sidecar kTLS",
             Self::SidecarL4Ktls => "etcd-sidecar l4 kTLS",
             Self::SidecarPolicy => "100 rules",
@@ -65,7 +67,8 @@ impl Kind {
 
     pub fn class(self) -> Class {
         match self {
-            Self::Sidecar | Self::SidecarL4 | Self::SidecarKtls | Self::SidecarL4Ktls => Class::Sidecar,
+            Self::Sidecar | Self::SidecarL4 => Class::Sidecar,
+            Self::SidecarAutoKtls | Self::SidecarKtls | Self::SidecarL4Ktls => Class::Sidecar,
             Self::SidecarPolicy | Self::SidecarLargePolicy | Self::SidecarAccessLog => Class::Sidecar,
             Self::LastRelease => Class::LastRelease,
             Self::StandInSplice | Self::StandInCopy => Class::StandIn,
@@ -90,7 +93,7 @@ impl Kind {
     }
 
     pub fn needs_ktls(self) -> bool {
-        matches!(self, Self::SidecarKtls | Self::SidecarL4Ktls)
+        matches!(self, Self::SidecarAutoKtls | Self::SidecarKtls | Self::SidecarL4Ktls)
     }
 
     /// Whether the two make sense together.

@@ -54,6 +54,7 @@ impl Setup<'_> {
         let mut command = match (peer.kind, self.wire) {
             (Kind::Sidecar, _) => sidecar("--ktls off"),
             (Kind::SidecarL4, _) => sidecar("--ktls off --mode l4"),
+            (Kind::SidecarAutoKtls, _) => sidecar("--ktls auto"),
             (Kind::SidecarKtls, _) => sidecar("--ktls on"),
             (Kind::SidecarL4Ktls, _) => sidecar("--ktls on --mode l4"),
             (Kind::SidecarPolicy | Kind::SidecarLargePolicy, _) => sidecar(&policy_flags(peer.kind)?),

@@ -10,6 +10,7 @@ use crate::workload::Workload::{self, *};
 
 const FLOOR: Rivals = Rivals::One(Kind::Floor);
 const HAPROXY: Rivals = Rivals::One(Kind::HaproxyTcp);
+const AUTO: Subject = Subject::Emulated(Kind::SidecarAutoKtls);
 const KTLS: Subject = Subject::Emulated(Kind::SidecarKtls);
 const KTLS_L4: Subject = Subject::Emulated(Kind::SidecarL4Ktls);
 
@@ -20,7 +21,7 @@ const SMALL_POLICY: Rivals = Rivals::One(Kind::SidecarPolicy);
 
 const LAST_RELEASE: Rivals = Rivals::One(Kind::LastRelease);
 
-const TARGETS: [Target; 47] = [
+const TARGETS: [Target; 48] = [
     Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(0.90, LAST_RELEASE)),
     Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(0.90, LAST_RELEASE)),
     Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(0.95, LAST_RELEASE)),
@@ -42,6 +43,8 @@ const TARGETS: [Target; 47] = [
     Target::new("p50: translated", Translated, P50Us, AtMost(1.0, Rivals::One(Kind::Direct))),
     Target::new("CPU per MiB by splice: stand-in", StandIn, ProxyCpuUs, AtMost(1.0, Rivals::One(Kind::StandInCopy)))
         .of(Subject::Other(Kind::StandInSplice)),
+    Target::new("system calls, --ktls auto: serial", Serial, SystemCalls, AtMost(1.0, Rivals::One(Kind::Sidecar)))
+        .of(AUTO),
     Target::new("system calls per MiB, kTLS: bulk", Bulk, SystemCalls, Within(300.0, "calls")).of(KTLS),
     Target::new("system calls per MiB, kTLS: queued", Queued, SystemCalls, Within(300.0, "calls")).of(KTLS),
     Target::new("bytes not spliced, kTLS: queued", Queued, CopiedPercent, Within(10.0, "%")).of(KTLS),
@@ -138,10 +141,10 @@ impl Target {
     }
 
     fn judge(&self, results: &Results, sidecar: &Peer) -> Option<Finding> {
+        let results = if matches!(self.subject, Subject::Emulated(_)) { results.emulated.as_deref()? } else { results };
         let own = match self.subject {
             Subject::Sidecar => results.series(sidecar, self.workload, self.metric)?,
-            Subject::Other(kind) => self.best(results, Rivals::One(kind))?.1,
-            Subject::Emulated(kind) => self.best(results.emulated.as_ref()?, Rivals::One(kind))?.1,
+            Subject::Other(kind) | Subject::Emulated(kind) => self.best(results, Rivals::One(kind))?.1,
         };
         let has_core = Workload::CORE.iter().all(|core| results.workloads().contains(core));
         let ratio = |(name, other)| (own.over(other), "×", Some(name));

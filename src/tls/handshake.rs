@@ -3,16 +3,20 @@
 
 use rustls::unbuffered::{ConnectionState, UnbufferedStatus};
 use rustls::{Error, InvalidMessage};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::TcpStream;
 
 use super::session::{Endpoint, encode};
 use super::{Fault, RECORD_HEADER};
 
+/// A TLS 1.3 client sends this as soon as it has the ServerHello, and nobody waits for it.
+const CHANGE_CIPHER_SPEC: [u8; 6] = [20, 3, 3, 0, 1, 1];
+
 /// `incoming` was read from the socket already. `sending` is shown each flight before it leaves.
-pub async fn complete(
+pub async fn complete<E: Endpoint>(
     socket: &mut TcpStream,
-    connection: &mut impl Endpoint,
+    connection: &mut E,
     mut incoming: Vec<u8>,
     mut sending: impl FnMut(&[u8]),
 ) -> Result<(), Fault> {
@@ -45,15 +49,30 @@ pub async fn complete(
             }
         };
         incoming.drain(..discard);
-        if needs_input {
-            sending(&outgoing);
-            socket.write_all(&std::mem::take(&mut outgoing)).await?;
-            if may_write && !connection.state().is_handshaking() {
-                return Ok(());
-            }
-            read_record(socket, &mut incoming).await?;
+        if !needs_input {
+            continue;
         }
+        let is_last = may_write && !connection.state().is_handshaking();
+        // Each packet costs both ends a wake-up. So a client's last flight shares one with its first request, unless
+        // that takes over 200 ms to come.
+        if is_last || outgoing != CHANGE_CIPHER_SPEC {
+            sending(&outgoing);
+            let flags = if is_last && E::IS_CLIENT { libc::MSG_MORE } else { 0 };
+            send_all(socket, &std::mem::take(&mut outgoing), flags).await?;
+        }
+        if is_last {
+            return Ok(());
+        }
+        read_record(socket, &mut incoming).await?;
     }
+}
+
+async fn send_all(socket: &TcpStream, mut bytes: &[u8], flags: libc::c_int) -> std::io::Result<()> {
+    while !bytes.is_empty() {
+        let send = || SockRef::from(socket).send_with_flags(bytes, flags | libc::MSG_NOSIGNAL);
+        bytes = &bytes[socket.async_io(Interest::WRITABLE, send).await?..];
+    }
+    Ok(())
 }
 
 async fn read_record(socket: &mut TcpStream, incoming: &mut Vec<u8>) -> Result<(), Fault> {

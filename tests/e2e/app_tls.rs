@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
 use crate::aliases::distinct_members;
-use crate::lab::{Ca, ClusterPlan, Lab, Leaf, Sidecar, connect, eventually, read, sh, write};
+use crate::lab::{Ca, ClusterPlan, Lab, Leaf, Sidecar, TLS13, connect, eventually, read, sh, spawn, write};
 
 const NAMES: &str = "10.79.0.10 etcd-0.lab wrong.lab\n10.79.0.11 etcd-1.lab\n10.79.0.12 etcd-2.lab";
 const ETCDCTL: &str = "etcdctl --cacert state/app-ca.crt";
@@ -18,6 +18,14 @@ pub fn terminating(lab: &Lab, flags: &str) -> Sidecar {
 /// With certificates that have no address.
 fn named(size: usize) -> ClusterPlan {
     ClusterPlan { size, names: &["etcd-#.lab"], advertise: "https://etcd-#.lab:2379", ..Default::default() }
+}
+
+#[test]
+fn the_members_handshake_ends_although_the_app_sends_no_request() {
+    let lab = Lab::new();
+    let server = lab.tls_server(TLS13, |stream| _ = stream.write_all(b"the member speaks first\n"));
+    let _sidecar = terminating(&lab, "");
+    spawn(&format!("openssl s_client -quiet -connect {server}")).wait_for("the member speaks first");
 }
 
 #[test]

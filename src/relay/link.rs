@@ -356,6 +356,8 @@ impl Link {
                 Layer::UserTls(tls) => {
                     let alert = tls.close_notify()?;
                     tls.records.control.extend(alert);
+                    // The alert then shares a packet with the FIN.
+                    _ = SockRef::from(&self.socket).set_tcp_cork(true);
                 }
                 Layer::KernelTls(tls) => tls.close_notify(),
             }

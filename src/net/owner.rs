@@ -1,5 +1,6 @@
 //! Asks the kernel which user a socket in this network namespace belongs to. It needs no privilege.
 
+use std::cell::Cell;
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
 
@@ -13,6 +14,11 @@ const UID_OFFSET: usize = 16 + 64;
 /// The offset of `idiag_state` in the reply.
 const STATE_OFFSET: usize = 16 + 1;
 const TCP_LISTEN: u8 = 10;
+
+thread_local! {
+    /// Each new connection asks, and opening a socket costs more than the question.
+    static NETLINK: Cell<Option<Socket>> = const { Cell::new(None) };
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -53,11 +59,13 @@ pub fn socket_owner(local: SocketAddr, remote: SocketAddr) -> Option<Owner> {
 
     // The kernel has answered by the time that the request is sent.
     let kind = Type::DGRAM.nonblocking();
-    let socket =
-        Socket::new(Domain::from(libc::AF_NETLINK), kind, Some(Protocol::from(libc::NETLINK_SOCK_DIAG))).ok()?;
+    let open = || Socket::new(Domain::from(libc::AF_NETLINK), kind, Some(Protocol::from(libc::NETLINK_SOCK_DIAG))).ok();
+    let socket = NETLINK.take().or_else(open)?;
     socket.send(&request).ok()?;
     let mut reply = [0; 512];
     let length = (&socket).read(&mut reply).ok()?;
+    // It is kept only once its reply has been read, so that no question gets an earlier one's answer.
+    NETLINK.set(Some(socket));
     let number = |offset: usize| reply[..length].get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes);
     // With no such connection, the kernel answers for a listener on that port, if there is one.
     if reply[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() || reply[STATE_OFFSET] == TCP_LISTEN {

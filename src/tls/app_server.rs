@@ -17,8 +17,8 @@ use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, Sign
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
+use super::cipher_suites::CIPHER_SUITES;
 use super::client_hello::{ClientHello, KeyKind};
-use super::key_usage::CIPHER_SUITES;
 use super::odd_sni;
 use crate::pki::{Certificate, LeafKey, LeafNames, LocalCa};
 

@@ -12,7 +12,7 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, Other
 use webpki::RawPublicKeyEntity;
 
 use super::Fault;
-use super::key_usage::CIPHER_SUITES;
+use super::cipher_suites::CIPHER_SUITES;
 use crate::pki::{Certificate, Identity, Trust};
 use crate::telemetry::{Failure, TlsReason};
 

@@ -1,28 +1,13 @@
 //! Tracks how much a TLS key has encrypted. Kernel TLS enforces no limit, and with TLS 1.2 rustls would close the
 //! connection in the middle of a call.
 
-use std::sync::LazyLock;
-
-use rustls::crypto::{CipherSuiteCommon, aws_lc_rs};
-use rustls::{SupportedCipherSuite, Tls12CipherSuite};
+use rustls::SupportedCipherSuite;
+use rustls::crypto::aws_lc_rs;
 
 pub const MAX_RECORD: usize = 16 * 1024;
 const BLOCK: usize = 16;
 /// In full records: room for the write that crosses the limit, and for a key update.
 const MARGIN: u64 = 64;
-
-/// rustls counts every record as a full one, and so would end a TLS 1.2 connection after four hours of 1,000 small
-/// calls a second. These are its suites without that count. [`KeyUsage`] keeps the real limit.
-pub static CIPHER_SUITES: LazyLock<Vec<SupportedCipherSuite>> = LazyLock::new(|| {
-    let without_record_limit = |suite: &SupportedCipherSuite| match *suite {
-        SupportedCipherSuite::Tls12(suite) => {
-            let common = CipherSuiteCommon { confidentiality_limit: u64::MAX, ..suite.common };
-            SupportedCipherSuite::Tls12(Box::leak(Box::new(Tls12CipherSuite { common, ..*suite })))
-        }
-        tls13 => tls13,
-    };
-    aws_lc_rs::DEFAULT_CIPHER_SUITES.iter().map(without_record_limit).collect()
-});
 
 /// In blocks of 16 bytes, which is what AES-GCM's bound is about: 2²⁴ full records are 2³⁴ of them.
 pub struct KeyUsage {
@@ -97,7 +82,7 @@ mod tests {
     #[test]
     fn with_tls_1_2_the_limit_is_kept_here_and_not_by_rustls() {
         let id = rustls::CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256;
-        let suite = *CIPHER_SUITES.iter().find(|suite| suite.suite() == id).unwrap();
+        let suite = *crate::tls::cipher_suites::CIPHER_SUITES.iter().find(|suite| suite.suite() == id).unwrap();
         assert!(matches!(suite, SupportedCipherSuite::Tls12(suite) if suite.common.confidentiality_limit == u64::MAX));
         assert_eq!(KeyUsage::new(suite).limit, KeyUsage::new(TLS13_AES_128_GCM_SHA256).limit);
     }

@@ -1,6 +1,7 @@
 //! TLS handshakes, and records in user space and in the kernel.
 
 mod app_server;
+mod cipher_suites;
 pub mod classify;
 mod client_config;
 mod client_hello;

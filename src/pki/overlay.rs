@@ -45,7 +45,7 @@ fn plan(Overlay { volume, file }: &Overlay, mirror: &Path, bundle: &Path) -> io:
     let mut links = Links::from([(mirror.join(file), bundle.to_owned())]);
     for folder in file.ancestors().skip(1) {
         let entries = match fs::read_dir(volume.join(folder)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && folder != "" => continue,
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !folder.as_os_str().is_empty() => continue,
             entries => entries?,
         };
         for entry in entries {

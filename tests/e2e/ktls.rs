@@ -92,7 +92,8 @@ fn with_tls_1_2_no_explicit_nonce_is_used_twice() {
     let lab = Lab::new();
     let (sender, nonces) = std::sync::mpsc::channel();
     let server = lab.tls_server(TLS12, move |stream| {
-        // The handshake's last record has sequence number 0, and these have the next ones.
+        // rustls may have read the first record along with the handshake's last, which has sequence number 0.
+        stream.read_exact(&mut [0; 5]).and_then(|()| stream.write_all(b"!")).unwrap();
         let next_nonce = |_| {
             let mut head = [0; 5];
             stream.sock.read_exact(&mut head).unwrap();
@@ -101,14 +102,14 @@ fn with_tls_1_2_no_explicit_nonce_is_used_twice() {
             stream.write_all(b"!").unwrap();
             u64::from_be_bytes(*record.first_chunk().unwrap())
         };
-        sender.send((1..=8).map(next_nonce).collect::<Vec<_>>()).unwrap();
+        sender.send((2..=9).map(next_nonce).collect::<Vec<_>>()).unwrap();
     });
     let _sidecar = lab.sidecar(ON);
     for _ in 0..4 {
         let mut app = connect(&server);
-        (1..=8).for_each(|_| app.write_all(b"hello").and_then(|()| app.read_exact(&mut [0])).unwrap());
+        (1..=9).for_each(|_| app.write_all(b"hello").and_then(|()| app.read_exact(&mut [0])).unwrap());
         // One starting value XOR the sequence number never repeats, and the handshake used that same rule.
-        let starts: Vec<_> = (1..).zip(nonces.recv().unwrap()).map(|(sequence, nonce)| sequence ^ nonce).collect();
+        let starts: Vec<_> = (2..).zip(nonces.recv().unwrap()).map(|(sequence, nonce)| sequence ^ nonce).collect();
         assert_eq!(starts, [starts[0]; 8]);
     }
 }

@@ -16,6 +16,9 @@ use crate::relay::{Link, LinkStatus, LinkStream};
 
 /// Small pieces are joined into one write of up to this size. It is also the size of a filtered read.
 const BATCH: usize = 32 * 1024;
+/// hyper's buffers grow with the size of its reads, and the budget does not cover them. With small reads, the rest of a
+/// request that waits for its turn stays in the kernel.
+const HTTP1_READ: usize = 16 * 1024;
 
 /// What happened on the app's link before the gateway got it.
 pub enum Opening {
@@ -61,6 +64,7 @@ impl<'a> AppStream<'a> {
         };
         match opening {
             Opening::Http1(bytes, leg) => {
+                stream.link.set_read_size(HTTP1_READ);
                 stream.leg = leg.map(LegReader::new);
                 stream.filter(&bytes);
             }

@@ -29,6 +29,8 @@ pub struct LinkStream<L: BorrowMut<Link> = Link> {
     link: L,
     peer: Side,
     unread: Bytes,
+    /// The most that one read takes from the link, unless there is a quota.
+    read_size: usize,
     /// Bytes written since the last check for room.
     unchecked: usize,
     liveness: Liveness,
@@ -80,12 +82,17 @@ impl<L: BorrowMut<Link>> LinkStream<L> {
                 link,
                 peer,
                 unread: Bytes::new(),
+                read_size: READ_SIZE,
                 unchecked: 0,
                 liveness: Liveness::default(),
                 status: status.clone(),
             },
             status,
         )
+    }
+
+    pub fn set_read_size(&mut self, bytes: usize) {
+        self.read_size = bytes;
     }
 
     /// Reads ahead a little, so that the stream's end shows in its status while nobody else reads.
@@ -219,7 +226,7 @@ impl<L: BorrowMut<Link> + Unpin> AsyncRead for LinkStream<L> {
         let limit = {
             let quota = &mut *this.status.quota.lock();
             quota.is_wanted = quota.left == Some(0);
-            quota.left.unwrap_or(READ_SIZE)
+            quota.left.unwrap_or(this.read_size)
         };
         if limit == 0 { Poll::Pending } else { this.poll_link(cx, buffer, limit) }
     }

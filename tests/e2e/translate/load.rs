@@ -97,9 +97,28 @@ fn large_requests_take_turns() {
     sh(put).ok();
     let before = sidecar.peak_bytes();
     assert_eq!(sh(&format!("for n in {{1..120}}; do {put} & done; wait")).ok().matches("header").count(), 120);
-    // Gaps in the heap make the growth vary from 35 to 50 MiB. With no budget, it is over 100 MiB.
+    // The budget, each waiting connection and gaps in the heap come to 40 to 50 MiB. With no budget, it is over 100 MiB.
     assert_grew_less(&sidecar, before, 75);
     sidecar.expect("gateway_memory_bytes", 0);
+}
+
+#[test]
+fn a_connection_keeps_no_large_buffer_after_a_large_request() {
+    const CONNECTIONS: usize = 60;
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(grpc_only());
+    let sidecar = lab.sidecar("--translate=json");
+    let body = json!({"key": "YQ==", "value": base64(vec![7; MIB])});
+    let put = |_| {
+        let mut reply = post("kv/put", body.clone());
+        assert!(reply.fill_buf().unwrap().starts_with(b"HTTP/1.1 200"));
+        reply
+    };
+    let _warm_up: Vec<_> = (0..5).map(put).collect();
+    let before = sidecar.resident_bytes();
+    let _open: Vec<_> = (0..CONNECTIONS).map(put).collect();
+    let kib_each = sidecar.resident_bytes().saturating_sub(before) / CONNECTIONS / 1024;
+    assert!(kib_each < 150, "{kib_each} KiB");
 }
 
 #[test]

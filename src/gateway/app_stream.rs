@@ -10,15 +10,13 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::HTTP1_READ;
 use crate::capture::app_socket;
 use crate::protocol::{AckFilter, AuthorityFilter, LegReader, Malformed, PREFACE, ProxyLeg, Side, Sides, Takeover};
 use crate::relay::{Link, LinkStatus, LinkStream};
 
 /// Small pieces are joined into one write of up to this size. It is also the size of a filtered read.
 const BATCH: usize = 32 * 1024;
-/// hyper's buffers grow with the size of its reads, and the budget does not cover them. With small reads, the rest of a
-/// request that waits for its turn stays in the kernel.
-const HTTP1_READ: usize = 16 * 1024;
 
 /// What happened on the app's link before the gateway got it.
 pub enum Opening {

@@ -13,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::HTTP1_READ;
 use super::body::{self, Abort, Body};
 use super::call::Backend;
 use super::reply::Reply;
@@ -95,7 +96,9 @@ impl Forwarder {
 
     async fn connect(&self) -> Result<Connection, CallError> {
         let (Connected { link, mark, .. }, _) = self.dialer.connect(Protocol::Http1).await?;
-        let stream = TokioIo::new(LinkStream::new(link).0);
+        let (mut stream, _) = LinkStream::new(link);
+        stream.set_read_size(HTTP1_READ);
+        let stream = TokioIo::new(stream);
         let (sender, connection) =
             Builder::new().preserve_header_case(true).handshake(stream).await.map_err(CallError::broken)?;
         let task = tokio::spawn(async move {

@@ -33,3 +33,6 @@ pub use member_apis::{MemberApis, json_is_refused, v2_is_served};
 
 /// The limit on a message from a member that is held whole, and on all that one v2 read gathers.
 const MAX_REPLY: usize = 1024 * 1024 * 1024;
+/// hyper's buffers grow with the size of its reads, and the budget does not cover them. With small reads, the rest of a
+/// message that has to wait stays in the kernel.
+const HTTP1_READ: usize = 16 * 1024;

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::grpc_only;
 use crate::lab::grpc::Client;
 use crate::lab::http1::base64;
-use crate::lab::{Cluster, Lab, Sidecar, connect, keep_alive_call, sh, write};
+use crate::lab::{Cluster, ClusterPlan, Lab, Sidecar, connect, has_v2_store, keep_alive_call, sh, write};
 
 const MIB: usize = 1 << 20;
 
@@ -102,23 +102,46 @@ fn large_requests_take_turns() {
     sidecar.expect("gateway_memory_bytes", 0);
 }
 
+/// Checks the memory that each connection keeps after `call` has used it.
+#[track_caller]
+fn assert_each_keeps_less<T>(sidecar: &Sidecar, kib: usize, call: impl Fn() -> T) {
+    const CONNECTIONS: usize = 60;
+    let _warm_up: Vec<_> = (0..5).map(|_| call()).collect();
+    let before = sidecar.resident_bytes();
+    let _open: Vec<_> = (0..CONNECTIONS).map(|_| call()).collect();
+    let kept = sidecar.resident_bytes().saturating_sub(before) / CONNECTIONS / 1024;
+    assert!(kept < kib, "{kept} KiB");
+}
+
 #[test]
 fn a_connection_keeps_no_large_buffer_after_a_large_request() {
-    const CONNECTIONS: usize = 60;
     let lab = Lab::new();
     let _cluster = lab.cluster_with(grpc_only());
     let sidecar = lab.sidecar("--translate=json");
     let body = json!({"key": "YQ==", "value": base64(vec![7; MIB])});
-    let put = |_| {
+    assert_each_keeps_less(&sidecar, 150, || {
         let mut reply = post("kv/put", body.clone());
         assert!(reply.fill_buf().unwrap().starts_with(b"HTTP/1.1 200"));
         reply
-    };
-    let _warm_up: Vec<_> = (0..5).map(put).collect();
-    let before = sidecar.resident_bytes();
-    let _open: Vec<_> = (0..CONNECTIONS).map(put).collect();
-    let kib_each = sidecar.resident_bytes().saturating_sub(before) / CONNECTIONS / 1024;
-    assert!(kib_each < 150, "{kib_each} KiB");
+    });
+}
+
+#[test]
+fn a_connection_keeps_no_large_buffer_after_a_large_reply_that_was_sent_on() {
+    if !has_v2_store() {
+        return;
+    }
+    let lab = Lab::new();
+    let _cluster = lab.cluster_with(ClusterPlan { size: 1, ..ClusterPlan::default() });
+    let sidecar = lab.sidecar("--translate=json");
+    write("value", "7".repeat(MIB));
+    sh("curl -fsS -o /dev/null -X PUT $M0/v2/keys/a --data-urlencode value@value").ok();
+    assert_each_keeps_less(&sidecar, 250, || {
+        let mut socket = connect(&Cluster::address(0));
+        socket.write_all(b"GET /v2/keys/a HTTP/1.1\r\nHost: etcd\r\n\r\n").unwrap();
+        assert!(chunks(BufReader::new(socket.try_clone().unwrap())).map(|chunk| chunk.len()).sum::<usize>() > MIB);
+        socket
+    });
 }
 
 #[test]

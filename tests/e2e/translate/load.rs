@@ -8,7 +8,7 @@ use serde_json::json;
 use super::grpc_only;
 use crate::lab::grpc::Client;
 use crate::lab::http1::base64;
-use crate::lab::{Cluster, ClusterPlan, Lab, Sidecar, connect, has_v2_store, keep_alive_call, sh, write};
+use crate::lab::{Cluster, ClusterPlan, Lab, Sidecar, connect, keep_alive_call, sh, write};
 
 const MIB: usize = 1 << 20;
 
@@ -128,9 +128,7 @@ fn a_connection_keeps_no_large_buffer_after_a_large_request() {
 
 #[test]
 fn a_connection_keeps_no_large_buffer_after_a_large_reply_that_was_sent_on() {
-    if !has_v2_store() {
-        return;
-    }
+    crate::lab::needs_v2_store!();
     let lab = Lab::new();
     let _cluster = lab.cluster_with(ClusterPlan { size: 1, ..ClusterPlan::default() });
     let sidecar = lab.sidecar("--translate=json");

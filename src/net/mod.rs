@@ -3,6 +3,7 @@
 mod address;
 mod buffers;
 mod cache;
+mod diag;
 mod dial;
 mod dns;
 pub mod http;
@@ -24,7 +25,7 @@ pub use dns::{Age, Dns};
 pub use interfaces::{loopbacks, own_addresses};
 pub use listener::{Accepted, BoundSocket, Listener, canonical, reset_on_close};
 pub use loops::{LoopMark, Loops, Signature};
-pub use owner::{Owner, socket_owner};
+pub use owner::{Ends, Owner, Served};
 pub use pipe::{Pipe, allow_pipes};
 pub use signals::StopSignals;
 pub use turns::{Turns, Work};

@@ -1,24 +1,24 @@
-//! Asks the kernel which user a socket in this network namespace belongs to. It needs no privilege.
+//! Finds the app's end of an accepted connection, and so the user that it belongs to.
+//!
+//! Its addresses do not identify it. Linux gives one source port to connections for different members. Once they are
+//! redirected they clash, and NAT gives the later one a random port, which may be that of an unrelated socket. Only a
+//! privileged process can ask what the port was. So a socket counts as the app's only if it mirrors the accepted one:
+//! each has received what the other has sent, and at the same time.
 
-use std::cell::Cell;
-use std::io::Read;
-use std::net::{IpAddr, SocketAddr};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
-use socket2::{Domain, Protocol, Socket, Type};
+use parking_lot::Mutex;
 
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
-/// The size of `nlmsghdr` plus `inet_diag_req_v2`.
-const REQUEST_LENGTH: u32 = 16 + 56;
-/// The offset of `idiag_uid` in the reply. `idiag_inode` follows it.
-const UID_OFFSET: usize = 16 + 64;
-/// The offset of `idiag_state` in the reply.
-const STATE_OFFSET: usize = 16 + 1;
-const TCP_LISTEN: u8 = 10;
+use super::diag::{self, SocketFacts, Traffic};
 
-thread_local! {
-    /// Each new connection asks, and opening a socket costs more than the question.
-    static NETLINK: Cell<Option<Socket>> = const { Cell::new(None) };
-}
+/// The kernel's times are in ticks, which are at most this long.
+const TICK_MS: u32 = 10;
+/// How far apart a retransmission or a stalled machine may put the times of the two ends.
+const STALL_MS: u32 = 1000;
+
+/// The local address of each connection that is being served, by its `peer` and `dialled`.
+static SERVED: Mutex<BTreeMap<(SocketAddr, SocketAddr), SocketAddr>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -28,6 +28,25 @@ pub enum Owner {
     Closed,
 }
 
+/// The addresses of an accepted connection.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    /// The same as `local`, unless the connection was redirected.
+    pub dialled: SocketAddr,
+}
+
+/// Keeps a connection known to [`Ends::of_served`] for as long as it is held.
+pub struct Served(Ends);
+
+/// The accepted socket, as it was before and after another socket was looked at.
+struct Mirror {
+    before: Traffic,
+    after: Traffic,
+    had_received_fin: bool,
+}
+
 impl Owner {
     pub fn uid(self) -> Option<u32> {
         match self {
@@ -35,41 +54,105 @@ impl Owner {
             Self::Closed => None,
         }
     }
+
+    fn of(socket: &SocketFacts) -> Self {
+        socket.uid.map_or(Self::Closed, Self::User)
+    }
 }
 
-/// The owner of the TCP socket at `local` that is connected to `remote`. `None` if there is no such socket, or the
-/// kernel does not say.
-pub fn socket_owner(local: SocketAddr, remote: SocketAddr) -> Option<Owner> {
-    let padded = |address: SocketAddr| match address.ip() {
-        IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
-        IpAddr::V6(ip) => ip.octets().into(),
-    };
-    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    let header = [
-        &REQUEST_LENGTH.to_ne_bytes()[..],
-        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
-        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
-        &[0; 8],
-    ];
-    // In any state, on any interface, and with no cookie.
-    let (query, rest) =
-        ([family as u8, libc::IPPROTO_TCP as u8, 0, 0, 255, 255, 255, 255], [&[0; 4][..], &[255; 8]].concat());
-    let ports = [local.port().to_be_bytes(), remote.port().to_be_bytes()].concat();
-    let request = [&header.concat(), &query[..], &ports, &padded(local), &padded(remote), &rest].concat();
-
-    // The kernel has answered by the time that the request is sent.
-    let kind = Type::DGRAM.nonblocking();
-    let open = || Socket::new(Domain::from(libc::AF_NETLINK), kind, Some(Protocol::from(libc::NETLINK_SOCK_DIAG))).ok();
-    let socket = NETLINK.take().or_else(open)?;
-    socket.send(&request).ok()?;
-    let mut reply = [0; 512];
-    let length = (&socket).read(&mut reply).ok()?;
-    // It is kept only once its reply has been read, so that no question gets an earlier one's answer.
-    NETLINK.set(Some(socket));
-    let number = |offset: usize| reply[..length].get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes);
-    // With no such connection, the kernel answers for a listener on that port, if there is one.
-    if reply[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() || reply[STATE_OFFSET] == TCP_LISTEN {
-        return None;
+impl Ends {
+    pub fn of_served(peer: SocketAddr, dialled: SocketAddr) -> Option<Self> {
+        let local = *SERVED.lock().get(&(peer, dialled))?;
+        Some(Self { local, peer, dialled })
     }
-    Some(if number(UID_OFFSET + 4)? == 0 { Owner::Closed } else { Owner::User(number(UID_OFFSET)?) })
+
+    pub fn serve(self) -> Served {
+        SERVED.lock().insert((self.peer, self.dialled), self.local);
+        Served(self)
+    }
+
+    /// The owner of the app's socket. `None` if the kernel does not say, or it could be either of two users'.
+    pub fn owner(self) -> Option<Owner> {
+        let owners = self.possible_owners();
+        let first = *owners.first()?;
+        owners.iter().all(|owner| *owner == first).then_some(first)
+    }
+
+    /// The owner of each socket that may be the app's. There are none if the kernel does not say.
+    pub fn possible_owners(self) -> Vec<Owner> {
+        if self.dialled == self.local {
+            return diag::find(self.peer, self.dialled).iter().map(Owner::of).collect();
+        }
+        self.owners_behind_nat().unwrap_or_default()
+    }
+
+    fn owners_behind_nat(self) -> Option<Vec<Owner>> {
+        let accepted = diag::find(self.local, self.peer)?;
+        let before = accepted.traffic?;
+        let mut mirror = Mirror { before, after: before, had_received_fin: accepted.has_received_fin };
+        // The sidecar's own sockets are never redirected, and one that passes bytes on looks just like the app's.
+        let own_uid = Some(nix::unistd::geteuid().as_raw());
+        if let Some(socket) = diag::find(self.peer, self.dialled) {
+            let is_mirrored = socket.uid != own_uid && mirror.fits(&socket) && mirror.fits_to_the_tick(&socket);
+            if is_mirrored || closed_after_reply(&socket, &accepted) {
+                return Some(vec![Owner::of(&socket)]);
+            }
+        }
+
+        let mut sockets = diag::connected_to(self.dialled)?;
+        let accepted = diag::find(self.local, self.peer)?;
+        mirror.after = accepted.traffic?;
+        sockets.retain(|socket| socket.local.ip() == self.peer.ip() && socket.uid != own_uid && mirror.fits(socket));
+        // A socket that has arrived under its own port is another connection's.
+        sockets.retain(|socket| {
+            socket.local.port() == self.peer.port() || Self::of_served(socket.local, self.dialled).is_none()
+        });
+        if sockets.iter().any(|socket| mirror.fits_to_the_tick(socket)) {
+            sockets.retain(|socket| mirror.fits_to_the_tick(socket));
+        }
+        if sockets.is_empty() && accepted.has_received_fin {
+            return Some(vec![Owner::Closed]);
+        }
+        Some(sockets.iter().map(Owner::of).collect())
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        SERVED.lock().remove(&(self.0.peer, self.0.dialled));
+    }
+}
+
+impl Mirror {
+    /// Holds for the app's socket, whatever is in flight.
+    fn fits(&self, socket: &SocketFacts) -> bool {
+        let Some(app) = socket.traffic else { return false };
+        // A SYN counts as a byte that was acknowledged, and a FIN also as one that was received.
+        let upward = app.bytes_acked <= self.after.bytes_received + 1
+            && self.before.bytes_received <= app.bytes_sent + u64::from(socket.has_sent_fin);
+        let downward =
+            self.before.bytes_acked <= app.bytes_received + 1 && app.bytes_received <= self.after.bytes_sent + 1;
+        let [sent, received] = self.gaps_in_time(app);
+        upward && downward && (socket.has_sent_fin || !self.had_received_fin) && sent.min(received) <= STALL_MS
+    }
+
+    fn fits_to_the_tick(&self, socket: &SocketFacts) -> bool {
+        socket.traffic.is_some_and(|app| self.gaps_in_time(app).iter().all(|gap| *gap <= TICK_MS))
+    }
+
+    /// By how many milliseconds the two sockets disagree on when data last passed, in each direction.
+    fn gaps_in_time(&self, app: Traffic) -> [u32; 2] {
+        let gap = |age: u32, one: u32, other: u32| age.abs_diff(age.clamp(one.min(other), one.max(other)));
+        [
+            gap(app.ms_since_sent, self.before.ms_since_received, self.after.ms_since_received),
+            gap(app.ms_since_received, self.before.ms_since_sent, self.after.ms_since_sent),
+        ]
+    }
+}
+
+/// Most connections end this way, so it must need no search. The kernel keeps no counts for such a socket, but it is
+/// in this state only for the moment until its peer closes too. An unrelated one would be in TIME_WAIT.
+fn closed_after_reply(socket: &SocketFacts, accepted: &SocketFacts) -> bool {
+    let waits_for_fin = socket.traffic.is_none() && socket.has_sent_fin && !socket.has_received_fin;
+    waits_for_fin && accepted.has_received_fin && accepted.traffic.is_some_and(|traffic| traffic.bytes_sent > 0)
 }

@@ -20,6 +20,7 @@ pub struct TcpInfo {
     pub window_is_shut: bool,
     /// Bytes that wait for the window.
     pub unsent: usize,
+    pub bytes_received: u64,
 }
 
 pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
@@ -46,6 +47,7 @@ pub fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
         awaits_ack: info.tcpi_unacked > 0 || info.tcpi_probes > 1,
         window_is_shut: info.tcpi_backoff > 0,
         unsent: info.tcpi_notsent_bytes as usize,
+        bytes_received: info.tcpi_bytes_received,
     })
 }
 

@@ -15,7 +15,7 @@ use super::exchange::Outcome;
 use super::{Proxy, alias_access, connection, http_proxy, memory};
 use crate::capture::{Verdict, canary, original_destination};
 use crate::config::RunSettings;
-use crate::net::{Accepted, BoundSocket, Listener, loopbacks, own_addresses, reset_on_close};
+use crate::net::{Accepted, BoundSocket, Ends, Listener, Served, canonical, loopbacks, own_addresses, reset_on_close};
 use crate::relay::Link;
 use crate::routing::NewAlias;
 use crate::telemetry::{Finding, Refusal};
@@ -27,6 +27,12 @@ enum Kind {
     Capture,
     /// `--listen` or an alias, at this address.
     Own(SocketAddr),
+}
+
+struct Admitted {
+    destination: Destination,
+    slot: Slot,
+    served: Served,
 }
 
 impl Listeners {
@@ -66,13 +72,8 @@ async fn serve_aliases(proxy: Arc<Proxy>, mut aliases: mpsc::UnboundedReceiver<N
 async fn accept(proxy: Arc<Proxy>, mut listener: Listener, kind: Kind) {
     loop {
         let accepted = listener.accept().await;
-        let admitted = destination(&proxy, &accepted, kind).and_then(|destination| match destination {
-            Some(_) if accepted.on_spare => Err(Refusal::FileDescriptors),
-            Some(destination) => Ok(Some((destination, proxy.capacity.take()?))),
-            None => Ok(None),
-        });
-        match admitted {
-            Ok(Some((destination, slot))) => _ = tokio::spawn(serve(proxy.clone(), accepted.socket, destination, slot)),
+        match admit(&proxy, &accepted, kind) {
+            Ok(Some(admitted)) => _ = tokio::spawn(serve(proxy.clone(), accepted.socket, admitted)),
             // A new socket's buffer always has room for this.
             Ok(None) => _ = socket2::SockRef::from(&accepted.socket).send(canary::REPLY),
             Err(refusal) => {
@@ -84,14 +85,15 @@ async fn accept(proxy: Arc<Proxy>, mut listener: Listener, kind: Kind) {
 }
 
 /// `None` for a canary.
-fn destination(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<Destination>, Refusal> {
+fn admit(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<Admitted>, Refusal> {
     let capture = &proxy.settings.capture;
+    let local = canonical(accepted.socket.local_addr().map_err(|_| Refusal::NotRedirected)?);
     let dialled = original_destination(&accepted.socket).map_err(|_| Refusal::NotRedirected)?;
     if proxy.membership.connector.dialer.is_loop(&accepted.socket, accepted.peer, dialled) {
         return Err(Refusal::Loop);
     }
     let on_loopback = |port| dialled.ip().is_loopback() && dialled.port() == port;
-    Ok(Some(match kind {
+    let destination = match kind {
         Kind::Own(address) => Destination::Listener(address),
         Kind::Capture if on_loopback(capture.canary_port()) => return Ok(None),
         Kind::Capture if on_loopback(capture.capture_port) => return Err(Refusal::NotRedirected),
@@ -100,10 +102,17 @@ fn destination(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<
         }
         Kind::Capture if dialled.ip().is_loopback() && proxy.listens_at(dialled) => Destination::Listener(dialled),
         Kind::Capture => Destination::Address(dialled),
-    }))
+    };
+    if accepted.on_spare {
+        return Err(Refusal::FileDescriptors);
+    }
+    let slot = proxy.capacity.take()?;
+    let served = Ends { local, peer: accepted.peer, dialled }.serve();
+    Ok(Some(Admitted { destination, slot, served }))
 }
 
-async fn serve(proxy: Arc<Proxy>, socket: TcpStream, destination: Destination, slot: Slot) {
+async fn serve(proxy: Arc<Proxy>, socket: TcpStream, admitted: Admitted) {
+    let Admitted { destination, slot, served } = admitted;
     if proxy.membership.connector.dialer.source_ports.note_connection(Instant::now()) {
         proxy.telemetry.finding(Finding::ConnectionChurn, "");
     }
@@ -116,5 +125,5 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, destination: Destination, s
     if !matches!(outcome, Outcome::Close) {
         reset_on_close(app.socket());
     }
-    drop((app, slot));
+    drop((served, app, slot));
 }

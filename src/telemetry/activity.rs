@@ -13,7 +13,7 @@ use super::leases::Leases;
 use super::printable;
 use crate::etcd::access::{Need, Verdict};
 use crate::etcd::{Key, KeyRange, Method, Operation, Scope};
-use crate::net::socket_owner;
+use crate::net::{Ends, canonical};
 use crate::protocol::Call;
 
 /// How many calls are queued for a slow subscriber before further ones are dropped.
@@ -258,7 +258,10 @@ impl Caller {
 
     /// Looked up on first use. That must happen before the app closes its socket.
     pub fn uid(&self) -> Option<u32> {
-        *self.uid.get_or_init(|| self.addresses.and_then(|(own, dialled)| socket_owner(own, dialled)?.uid()))
+        *self.uid.get_or_init(|| {
+            let (peer, dialled) = self.addresses?;
+            Ends::of_served(canonical(peer), dialled)?.owner()?.uid()
+        })
     }
 }
 

@@ -40,6 +40,7 @@ mod metrics;
 mod monitoring;
 mod passwords;
 mod policy;
+mod port_clashes;
 mod pressure;
 mod rotation;
 mod router;

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use super::error::Error;
 use super::iptables::{self, Family, Tables};
-use super::{canary, nftables};
+use super::{canary, nftables, routes};
 use crate::config::{Backend, InitSettings};
 
 /// A backend that has been decided on.
@@ -26,6 +26,7 @@ pub fn install(settings: &InitSettings) -> Result<String, Error> {
         Some(firewall) => firewall.install(settings)?,
         None => install_anywhere(settings)?,
     };
+    routes::add();
     // Rules left in another backend would go on capturing with their old settings. They go last, so there is no gap.
     for other in in_use.into_iter().filter(|other| *other != firewall) {
         other.remove()?;
@@ -62,6 +63,7 @@ pub fn remove(backend: Backend) -> Result<String, Error> {
             changed
         }
     };
+    routes::remove();
     Ok(if changed { "rules removed" } else { "there are no rules to remove" }.to_owned())
 }
 

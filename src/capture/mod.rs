@@ -10,6 +10,7 @@ mod iptables;
 mod monitor;
 mod nftables;
 mod policy;
+mod routes;
 mod rules;
 mod watch;
 

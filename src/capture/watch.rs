@@ -16,7 +16,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, recv};
 
 use super::error::Error;
-use super::{install, is_installed, nftables};
+use super::{install, is_installed, nftables, routes};
 use crate::config::InitSettings;
 
 /// A firewall script that runs `iptables -F` and then `iptables -X` would fail if the rules came back in between.
@@ -72,6 +72,8 @@ pub fn watch(settings: &InitSettings) -> Result<(), WatchError> {
         }
         let started = Instant::now();
         let is_whole = is_installed(settings).unwrap_or(false);
+        // An interface may have been added, or have lost its routes by going down.
+        routes::add();
         check_time = started.elapsed();
         let error = if is_whole { None } else { put_back(settings).err().map(|error| error.to_string()) };
         if let Some(error) = error.as_ref().filter(|_| error != last_error) {

@@ -1,7 +1,10 @@
 //! This network namespace's own addresses.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 /// It may wait for a lock that the whole node shares, so the relay's thread must not call it.
 pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
@@ -13,6 +16,19 @@ pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
         v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))
     });
     Ok(addresses.collect())
+}
+
+/// The interfaces that have an IP address, except loopback. It may wait as [`own_addresses`] does.
+pub fn interface_indexes() -> io::Result<BTreeSet<u32>> {
+    let mut indexes = BTreeSet::new();
+    for interface in nix::ifaddrs::getifaddrs()? {
+        let Some(address) = interface.address else { continue };
+        let is_ip = address.as_sockaddr_in().is_some() || address.as_sockaddr_in6().is_some();
+        if is_ip && !interface.flags.contains(InterfaceFlags::IFF_LOOPBACK) {
+            indexes.extend(if_nametoindex(interface.interface_name.as_str()).ok());
+        }
+    }
+    Ok(indexes)
 }
 
 /// The loopback address of each family that is among `own`, which is where REDIRECT delivers.

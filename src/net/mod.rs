@@ -22,7 +22,7 @@ pub use buffers::{ReceiveBuffer, room_to_send};
 pub use cache::Cache;
 pub use dial::{DialError, Dialer, Dialled};
 pub use dns::{Age, Dns};
-pub use interfaces::{loopbacks, own_addresses};
+pub use interfaces::{interface_indexes, loopbacks, own_addresses};
 pub use listener::{Accepted, BoundSocket, Listener, canonical, reset_on_close};
 pub use loops::{LoopMark, Loops, Signature};
 pub use owner::{Ends, Owner, Served};

@@ -180,6 +180,30 @@ fn a_pod_without_ipv6_is_served() {
 }
 
 #[test]
+fn a_socket_that_is_bound_to_an_interface_is_served() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    lab.outside(|| sh("ip address add fe80::10/64 dev hosts").ok());
+    let link_local = lab.outside(|| TcpListener::bind("[::]:4001").unwrap());
+    link_local.set_nonblocking(true).unwrap();
+    let routes = || sh("ip route show table all; ip -6 route show table all | grep -w ::1").ok();
+    let before = routes();
+    for backend in BACKENDS {
+        let _sidecar = lab.sidecar(&format!("--backend={backend} --etcd-ports=2379,4001"));
+        sh("curl -fsS --max-time 20 --interface 'if!eth0' $M0/version http://[fd79::10]:2379/version").ok();
+
+        let _app = spawn("curl -gsS --max-time 20 http://[fe80::10%25eth0]:4001/version");
+        let (mut upstream, _) = crate::lab::eventually(|| link_local.accept().map_err(|error| error.to_string()));
+        let mut first_byte = [0];
+        upstream.read_exact(&mut first_byte).unwrap();
+        assert_eq!(first_byte, [0x16], "a TLS handshake");
+
+        sh("etcd-sidecar init --remove").ok();
+        assert_eq!(routes(), before);
+    }
+}
+
+#[test]
 fn only_the_chosen_ports_networks_and_users_are_captured() {
     let _lab = Lab::new();
     let _sidecar = Sidecar::run_as(2379, "", "--capture-port 16000");

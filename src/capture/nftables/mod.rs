@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 
 use memchr::memmem;
 use netlink::Transaction;
-pub use netlink::subscribe;
+pub use netlink::{attribute, subscribe};
 use statement::Statement;
 
 use super::error::Error;

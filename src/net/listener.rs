@@ -54,6 +54,11 @@ impl BoundSocket {
         socket.map(Self).map_err(|source| BindError { address, flag, source })
     }
 
+    /// A kernel that cannot do this is no reason not to listen.
+    pub fn save_syns(&self) {
+        _ = super::sys::save_syns(&self.0);
+    }
+
     pub fn into_listener(self) -> io::Result<Listener> {
         Ok(Listener { socket: TcpListener::from_std(self.0)?, spare: spare() })
     }

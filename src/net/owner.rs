@@ -2,8 +2,8 @@
 //!
 //! Its addresses do not identify it. Linux gives one source port to connections for different members. Once they are
 //! redirected they clash, and NAT gives the later one a random port, which may be that of an unrelated socket. Only a
-//! privileged process can ask what the port was. So a socket counts as the app's only if it mirrors the accepted one:
-//! each has received what the other has sent, and at the same time.
+//! privileged process can ask what the port was, so the nftables backend notes it in the SYN. Without that note, a socket
+//! counts as the app's only if it mirrors the accepted one: each has received what the other has sent, at the same time.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -17,8 +17,8 @@ const TICK_MS: u32 = 10;
 /// How far apart a retransmission or a stalled machine may put the times of the two ends.
 const STALL_MS: u32 = 1000;
 
-/// The local address of each connection that is being served, by its `peer` and `dialled`.
-static SERVED: Mutex<BTreeMap<(SocketAddr, SocketAddr), SocketAddr>> = Mutex::new(BTreeMap::new());
+/// Each connection that is being served, by its `peer` and `dialled`.
+static SERVED: Mutex<BTreeMap<(SocketAddr, SocketAddr), Ends>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -35,6 +35,8 @@ pub struct Ends {
     pub peer: SocketAddr,
     /// The same as `local`, unless the connection was redirected.
     pub dialled: SocketAddr,
+    /// The port of the app's socket, if the rules have noted it.
+    pub source_port: Option<u16>,
 }
 
 /// Keeps a connection known to [`Ends::of_served`] for as long as it is held.
@@ -62,12 +64,11 @@ impl Owner {
 
 impl Ends {
     pub fn of_served(peer: SocketAddr, dialled: SocketAddr) -> Option<Self> {
-        let local = *SERVED.lock().get(&(peer, dialled))?;
-        Some(Self { local, peer, dialled })
+        SERVED.lock().get(&(peer, dialled)).copied()
     }
 
     pub fn serve(self) -> Served {
-        SERVED.lock().insert((self.peer, self.dialled), self.local);
+        SERVED.lock().insert((self.peer, self.dialled), self);
         Served(self)
     }
 
@@ -83,7 +84,20 @@ impl Ends {
         if self.dialled == self.local {
             return diag::find(self.peer, self.dialled).iter().map(Owner::of).collect();
         }
-        self.owners_behind_nat().unwrap_or_default()
+        match self.source_port {
+            Some(port) => self.socket_at(port).iter().map(Owner::of).collect(),
+            None => self.owners_behind_nat().unwrap_or_default(),
+        }
+    }
+
+    fn socket_at(self, port: u16) -> Option<SocketFacts> {
+        let source = SocketAddr::new(self.peer.ip(), port);
+        if let Some(socket) = diag::find(source, self.dialled) {
+            return Some(socket);
+        }
+        // Only a search finds a socket that is bound to an interface. It is in vain once the connection has ended.
+        diag::find(self.local, self.peer)?.traffic?;
+        diag::connected_to(self.dialled)?.into_iter().find(|socket| socket.local == source)
     }
 
     fn owners_behind_nat(self) -> Option<Vec<Owner>> {

@@ -57,6 +57,27 @@ pub fn freeze_receive_buffer(socket: &impl AsFd, frozen: bool) -> io::Result<()>
     set_option(socket, libc::SOL_SOCKET, libc::SO_BUF_LOCK, if frozen { SOCK_RCVBUF_LOCK } else { 0 })
 }
 
+/// Has the kernel keep the SYN of each connection that this listener accepts.
+pub fn save_syns(listener: &impl AsFd) -> io::Result<()> {
+    set_option(listener, libc::IPPROTO_TCP, libc::TCP_SAVE_SYN, 1)
+}
+
+/// The IP and TCP headers of an accepted connection's SYN. They are empty if none was kept, or it was taken before.
+pub fn take_saved_syn(socket: &impl AsFd) -> io::Result<Vec<u8>> {
+    let mut headers = vec![0_u8; 256];
+    let mut length = headers.len() as libc::socklen_t;
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `length` bytes to `headers`, which is that large.
+    let result = unsafe {
+        libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_SAVED_SYN, headers.as_mut_ptr().cast(), &mut length)
+    };
+    if result != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    headers.truncate(length as usize);
+    Ok(headers)
+}
+
 fn set_option(socket: &impl AsFd, level: libc::c_int, name: libc::c_int, value: libc::c_int) -> io::Result<()> {
     let (socket, length) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the kernel only reads `value`, and is told its size.

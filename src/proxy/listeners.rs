@@ -13,7 +13,7 @@ use super::capacity::Slot;
 use super::destination::{Destination, Route};
 use super::exchange::Outcome;
 use super::{Proxy, alias_access, connection, http_proxy, memory};
-use crate::capture::{Verdict, canary, original_destination};
+use crate::capture::{Verdict, app_socket, canary, original_destination};
 use crate::config::RunSettings;
 use crate::net::{Accepted, BoundSocket, Ends, Listener, Served, canonical, loopbacks, own_addresses, reset_on_close};
 use crate::relay::Link;
@@ -41,7 +41,9 @@ impl Listeners {
         if !settings.no_capture {
             for ip in loopbacks(&own_addresses()?) {
                 let address = SocketAddr::new(ip, settings.capture.capture_port);
-                listeners.push((BoundSocket::bind(address, "--capture-port")?, Kind::Capture));
+                let socket = BoundSocket::bind(address, "--capture-port")?;
+                socket.save_syns();
+                listeners.push((socket, Kind::Capture));
             }
         }
         for address in &settings.listen {
@@ -107,7 +109,8 @@ fn admit(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<Admitt
         return Err(Refusal::FileDescriptors);
     }
     let slot = proxy.capacity.take()?;
-    let served = Ends { local, peer: accepted.peer, dialled }.serve();
+    let source_port = app_socket::take_source_port(&accepted.socket);
+    let served = Ends { local, peer: accepted.peer, dialled, source_port }.serve();
     Ok(Some(Admitted { destination, slot, served }))
 }
 

@@ -133,6 +133,8 @@ fn a_dry_run_needs_no_privilege_and_prints_what_init_would_install() {
     let listed = || sh("nft list table inet etcd_sidecar | sed -E 's/ comment .*|meta nfproto ipv. //g'").ok();
     sh(&format!("etcd-sidecar init --backend nftables {MANY_FLAGS}")).ok();
     let installed = listed();
+    // A host's firewall may be saved with these rules in it, and must load again.
+    sh("nft list ruleset >saved.nft; nft flush ruleset; nft -f saved.nft").ok();
     sh("nft -f rules.nft").ok();
     assert_eq!(listed().lines().collect::<Vec<_>>(), installed.lines().collect::<Vec<_>>());
 }

@@ -7,6 +7,8 @@ use socket2::{Domain, Socket, Type};
 
 use crate::lab::{Lab, POD_IP, eventually, keep_alive_call, patience, read, sh};
 
+/// Only the first notes the port in the SYN.
+const BACKENDS: [&str; 2] = ["nftables", "nft"];
 const MEMBER: &str = "10.79.0.10:2379";
 const OTHER_HOST: &str = "10.79.0.11:2379";
 
@@ -31,9 +33,15 @@ fn change_port(from: u16, to: u16) {
 
 #[test]
 fn an_app_has_not_left_because_a_closed_socket_has_its_new_port() {
+    for backend in BACKENDS {
+        has_not_left(backend);
+    }
+}
+
+fn has_not_left(backend: &str) {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
-    let sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar(&format!("--backend={backend}"));
     for (port, half_closes) in [(20000, false), (20010, true)] {
         drop(dial(2379, port + 1, MEMBER));
         change_port(port, port + 1);
@@ -51,11 +59,18 @@ fn an_app_has_not_left_because_a_closed_socket_has_its_new_port() {
 
 #[test]
 fn a_call_is_logged_under_its_own_uid_whatever_became_of_its_port() {
+    for backend in BACKENDS {
+        is_logged_under_its_own_uid(backend);
+    }
+}
+
+fn is_logged_under_its_own_uid(backend: &str) {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
-    let _sidecar = lab.sidecar_with_state("--access-log=state/log --first-byte-timeout=60s");
+    let _sidecar =
+        lab.sidecar_with_state(&format!("--backend={backend} --access-log=state/log --first-byte-timeout=60s"));
     let put = |mut app: &TcpStream, uid: u32| {
-        let body = format!(r#"{{"key":"{}"}}"#, crate::lab::http1::base64(&format!("of-{uid}")));
+        let body = format!(r#"{{"key":"{}"}}"#, crate::lab::http1::base64(format!("of-{uid}")));
         let request = format!("POST /v3/kv/put HTTP/1.1\r\nHost: etcd\r\nContent-Length: {}\r\n\r\n{body}", body.len());
         app.write_all(request.as_bytes()).unwrap();
         let line = eventually(|| {
@@ -79,4 +94,27 @@ fn a_call_is_logged_under_its_own_uid_whatever_became_of_its_port() {
     put(&dial(1005, 20020, "[::ffff:10.79.0.10]:2379"), 1005);
     let _first = dial(1006, 20030, "[fd79::11]:2379");
     put(&dial(1007, 20030, "[fd79::10]:2379"), 1007);
+}
+
+#[test]
+fn users_who_send_the_same_at_the_same_time_are_told_apart() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let _sidecar = lab.sidecar_with_state("--access-log=state/log --first-byte-timeout=60s");
+    let mut open = Vec::new();
+    for uid in 1000..1008 {
+        let port = 20000 + uid as u16;
+        open.push((uid, dial(uid, port, OTHER_HOST), dial(uid, port, MEMBER)));
+    }
+    for (uid, _, app) in &mut open {
+        let body = format!(r#"{{"key":"{}"}}"#, crate::lab::http1::base64(uid.to_string()));
+        let request = format!("POST /v3/kv/put HTTP/1.1\r\nHost: etcd\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        app.write_all(request.as_bytes()).unwrap();
+    }
+    let log =
+        eventually(|| Some(read("state/log")).filter(|log| log.matches("}\n").count() == 8).ok_or(read("state/log")));
+    for line in log.lines() {
+        let call: serde_json::Value = serde_json::from_str(line).unwrap();
+        assert_eq!(call["key"], call["uid"].to_string(), "{line}");
+    }
 }

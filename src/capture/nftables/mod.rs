@@ -18,6 +18,9 @@ use crate::config::InitSettings;
 
 pub const TABLE: &str = "etcd_sidecar";
 const OWNED_TABLE: &str = "etcd_sidecar_watch";
+/// Notes the app's source port in each captured SYN, before NAT can change it. It is a table of its own because a kernel
+/// may refuse to change packets, as in a user namespace. Capture works without it.
+const PORTS_TABLE: &str = "etcd_sidecar_ports";
 /// Just before iptables' `nat` table, where a Service's or a mesh's rule could take the connection.
 const NAT_PRIORITY: i32 = libc::NF_IP_PRI_NAT_DST - 1;
 /// Followed by the port, and by a checksum of all rules. Every rule has this comment, which tells a later `init` what
@@ -41,15 +44,16 @@ pub fn install(settings: &InitSettings) -> Result<bool, Error> {
     if is_installed(settings)? {
         return Ok(false);
     }
-    let mut transaction = deletion();
-    transaction.add_table();
-    Table::of(settings).fill(transaction).map(|_| true).map_err(failure)
+    Table::of(settings).replace(TABLE).map_err(failure)?;
+    _ = Table::for_ports(settings).replace(PORTS_TABLE);
+    Ok(true)
 }
 
 /// Returns whether there were any rules.
 pub fn remove() -> Result<bool, Error> {
     let had_rules = count(&netlink::dump_rules(TABLE).map_err(failure)?, TABLE) > 0;
-    deletion().commit().map(|_| had_rules).map_err(failure)
+    deletion(PORTS_TABLE).commit().map_err(failure)?;
+    deletion(TABLE).commit().map(|_| had_rules).map_err(failure)
 }
 
 pub fn is_installed(settings: &InitSettings) -> Result<bool, Error> {
@@ -66,18 +70,26 @@ pub fn capture_port() -> Option<u16> {
 
 /// The input for `nft -f` that does what `init` does.
 pub fn script(settings: &InitSettings) -> String {
-    let mut text = format!("table inet {TABLE}\ndelete table inet {TABLE}");
-    if settings.remove {
-        return text;
+    let mut text = String::new();
+    for (name, table) in [(TABLE, Table::of(settings)), (PORTS_TABLE, Table::for_ports(settings))] {
+        _ = writeln!(text, "table inet {name}\ndelete table inet {name}");
+        if settings.remove {
+            continue;
+        }
+        _ = writeln!(text, "table inet {name} {{");
+        for TableChain { name, hook, rules } in table.chains {
+            _ = writeln!(text, "  chain {name} {{");
+            if let Some((kind, priority)) = hook {
+                _ = writeln!(text, "    type {kind} hook output priority {priority};");
+            }
+            for rule in rules {
+                _ = writeln!(text, "    {}", rule.text);
+            }
+            text += "  }\n";
+        }
+        text += "}\n";
     }
-    _ = writeln!(text, "\ntable inet {TABLE} {{");
-    for TableChain { name, hook, rules } in Table::of(settings).chains {
-        _ = writeln!(text, "  chain {name} {{");
-        hook.inspect(|(kind, priority)| _ = writeln!(text, "    type {kind} hook output priority {priority};"));
-        rules.iter().for_each(|rule| _ = writeln!(text, "    {}", rule.text));
-        text += "  }\n";
-    }
-    text + "}"
+    text.trim_end().to_owned()
 }
 
 /// Makes a second copy of the redirect rules, in a table that a firewall cannot flush. It lasts until the socket is
@@ -112,6 +124,18 @@ impl Table {
         Self { chains, comment: format!("{COMMENT}{}, rules {:08x}", settings.capture.capture_port, checksum.sum()) }
     }
 
+    fn for_ports(settings: &InitSettings) -> Self {
+        let rules = vec![Statement::note_source_port(settings.capture.capture_port)];
+        let chain = TableChain { name: "note", hook: Some(("filter", libc::NF_IP_PRI_FILTER)), rules };
+        Self { chains: vec![chain], comment: "tells the sidecar which socket is the app's".to_owned() }
+    }
+
+    fn replace(&self, name: &'static str) -> io::Result<()> {
+        let mut transaction = deletion(name);
+        transaction.add_table();
+        self.fill(transaction).map(drop)
+    }
+
     fn fill(&self, mut transaction: Transaction) -> io::Result<OwnedFd> {
         for TableChain { name, hook, rules } in &self.chains {
             transaction.add_chain(name, *hook);
@@ -122,8 +146,8 @@ impl Table {
 }
 
 /// The table is added first, since deleting one that is missing would fail the whole transaction.
-fn deletion() -> Transaction {
-    let mut transaction = Transaction::on(TABLE);
+fn deletion(table: &'static str) -> Transaction {
+    let mut transaction = Transaction::on(table);
     transaction.add_table();
     transaction.delete_table();
     transaction

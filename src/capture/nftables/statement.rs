@@ -26,11 +26,35 @@ impl Statement {
 
     /// Jumps to a chain if the packet is a SYN, or with `is_reply`, the reply to one.
     pub fn jump_on_syn(is_reply: bool, chain: &str) -> Self {
+        Self::syn(is_reply).and(Self::new(format!("jump {chain}"), [verdict(libc::NFT_JUMP, Some(chain))]))
+    }
+
+    /// Copies both ports of a captured SYN into its acknowledgement number, which means nothing without the ACK flag.
+    /// `nft` could not load a saved ruleset that copied the source port alone, because of that field's type.
+    pub fn note_source_port(capture_port: u16) -> Self {
+        const ACKNOWLEDGEMENT: u32 = 8;
+        const CHECKSUM: u32 = 16;
+        let store = expression(
+            "payload",
+            &[
+                number(5, REGISTER),
+                number(2, libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32),
+                number(3, ACKNOWLEDGEMENT),
+                number(4, 4),
+                number(6, libc::NFT_PAYLOAD_CSUM_INET as u32),
+                number(7, CHECKSUM),
+            ],
+        );
+        let captured = Self::test(Condition::ToPort(capture_port)).and(Self::test(Condition::Redirected));
+        Self::syn(false).and(captured).and(Self::new("tcp ackseq set @th,0,32", [tcp_header(0, 4), store]))
+    }
+
+    fn syn(is_reply: bool) -> Self {
         const FIN_SYN_RST_ACK: u8 = 0x17;
         let (words, flags) = if is_reply { ("syn | ack", 0x12) } else { ("syn", 0x02) };
         let expressions = [tcp_header(13, 1), mask(&[FIN_SYN_RST_ACK]), equals(&[flags])];
         let test = Self::new(format!("tcp flags & (fin | syn | rst | ack) == {words}"), expressions);
-        Self::tcp().and(test).and(Self::new(format!("jump {chain}"), [verdict(libc::NFT_JUMP, Some(chain))]))
+        Self::tcp().and(test)
     }
 
     fn new(text: impl Into<String>, expressions: impl Into<Vec<Vec<u8>>>) -> Self {

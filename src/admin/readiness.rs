@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::capture::Observed;
+use crate::capture::{Observed, app_path};
 use crate::proxy::Proxy;
 use crate::telemetry::{Cause, Diagnosis, Finding, advice};
 
@@ -26,7 +26,10 @@ pub async fn check(proxy: &Proxy) -> Result<(), NotReady> {
         Ok(rules) if rules.own_uid_is_captured => {
             (Diagnosis::SidecarCaptured.cause(), format!("it runs as uid {}", nix::unistd::geteuid()))
         }
-        Ok(rules) if rules.flags_match => return Ok(()),
+        Ok(rules) if rules.flags_match => match app_path::check(&proxy.settings.capture).await {
+            Ok(()) => return Ok(()),
+            Err(blocked) => (Diagnosis::CaptureBlocked.cause(), blocked.to_string()),
+        },
         Ok(_) => (Finding::CaptureFlagsDiffer.cause(), "some etcd traffic may leave in plaintext".to_owned()),
         Err(problem) => (Diagnosis::CaptureMissing.cause(), problem.to_string()),
     };

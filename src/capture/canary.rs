@@ -21,6 +21,8 @@ pub const SOME_UIDS_ARE_EXEMPT: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 3);
 
 /// Captured only if `--capture-uids` is given.
 pub const ONLY_LISTED_UIDS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 4);
+/// Captured only if the rules also capture [`super::app_path::NOWHERE`]. Without that, it must not be dialled.
+pub const NOWHERE_IS_CAPTURED: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 5);
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -38,11 +40,19 @@ pub fn of_listed_uid(uid: u32) -> Ipv4Addr {
 
 /// Whether the canary reaches the sidecar. An error means that the result is inconclusive.
 pub async fn probe(ip: impl Into<IpAddr>, port: u16) -> Result<bool, Missed> {
-    use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
     let canary = SocketAddr::new(ip.into(), port);
+    hear(canary, TcpStream::connect(canary)).await
+}
+
+/// As [`probe`], for a connection that the caller makes.
+pub(super) async fn hear(
+    canary: SocketAddr,
+    connect: impl Future<Output = io::Result<TcpStream>>,
+) -> Result<bool, Missed> {
+    use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
     let probe = async {
         let mut reply = [0; REPLY.len()];
-        TcpStream::connect(canary).await?.read_exact(&mut reply).await?;
+        connect.await?.read_exact(&mut reply).await?;
         io::Result::Ok(reply == REPLY)
     };
     let problem = match time::timeout(TIMEOUT, probe).await {

@@ -1,6 +1,7 @@
 //! The capture policy, the rules that implement it, and the canaries with which an unprivileged process tests those
 //! rules.
 
+pub mod app_path;
 pub mod app_socket;
 pub mod canary;
 mod destination;

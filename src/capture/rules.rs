@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 
 use super::policy::{Clause, Hosts};
-use super::{Policy, Verdict, canary};
+use super::{Policy, Verdict, app_path, canary};
 use crate::config::{InitSettings, Mark};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,10 +95,12 @@ impl Builder<'_> {
         let redirect = Action::Redirect(capture.capture_port);
         let canary = |ip: IpAddr| by_destination(Some(ip.into()), Some(capture.canary_port()));
         let mut always = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), capture.fingerprint().into()];
+        always.push(canary::NOWHERE_IS_CAPTURED.into());
         let listed = if capture_uids.is_empty() { exempt_uids } else { capture_uids };
         always.extend(listed.iter().map(|uid| IpAddr::from(canary::of_listed_uid(*uid))));
         always.extend((!capture_uids.is_empty()).then_some(IpAddr::from(canary::ONLY_LISTED_UIDS)));
         let mut rules: Vec<_> = always.into_iter().map(|ip| rule(&canary(ip), redirect)).collect();
+        rules.extend(self.for_nowhere(redirect));
         let if_exempt = if capture_uids.is_empty() && exempt_uids.is_empty() { Action::Bypass } else { redirect };
         rules.push(rule(&canary(canary::SOME_UIDS_ARE_EXEMPT.into()), if_exempt));
         let by_uid = canary(canary::UID_IS_CAPTURED.into());
@@ -120,6 +122,7 @@ impl Builder<'_> {
             rules.extend(remote.flat_map(|clause| self.clause(clause, by_original_destination, Action::Reset)));
         }
         rules.push(rule(&[Condition::Redirected], Action::Return));
+        rules.extend(self.for_nowhere(Action::Reset));
         rules.extend(self.exemptions(&[], Action::Return));
         rules.extend(clauses.iter().flat_map(|clause| self.clause(clause, by_destination, Action::Reset)));
         rules
@@ -131,6 +134,12 @@ impl Builder<'_> {
         let captured =
             [Condition::FromPort(capture.capture_port), Condition::RedirectedFromOtherPort(capture.canary_port())];
         vec![rule(&[Condition::Uid(*proxy_uid)], Action::Return), rule(&captured, Action::Drop)]
+    }
+
+    /// For every uid, so that the sidecar can send this canary too.
+    fn for_nowhere(&self, action: Action) -> [Rule; 2] {
+        let port = app_path::port(&self.settings.capture);
+        app_path::NOWHERE.map(|ip| rule(&by_destination(Some(ip.into()), port), action))
     }
 
     fn exemptions(&self, conditions: &[Condition], action: Action) -> Vec<Rule> {

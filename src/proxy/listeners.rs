@@ -13,7 +13,7 @@ use super::capacity::Slot;
 use super::destination::{Destination, Route};
 use super::exchange::Outcome;
 use super::{Proxy, alias_access, connection, http_proxy, memory};
-use crate::capture::{Verdict, app_socket, canary, original_destination};
+use crate::capture::{Verdict, app_path, app_socket, canary, original_destination};
 use crate::config::RunSettings;
 use crate::net::{Accepted, BoundSocket, Ends, Listener, Served, canonical, loopbacks, own_addresses, reset_on_close};
 use crate::relay::Link;
@@ -98,6 +98,7 @@ fn admit(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<Admitt
     let destination = match kind {
         Kind::Own(address) => Destination::Listener(address),
         Kind::Capture if on_loopback(capture.canary_port()) => return Ok(None),
+        Kind::Capture if app_path::NOWHERE.contains(&dialled.ip()) => return Ok(None),
         Kind::Capture if on_loopback(capture.capture_port) => return Err(Refusal::NotRedirected),
         Kind::Capture if proxy.capture_policy.classify(dialled) == Verdict::HttpProxy => {
             Destination::HttpProxy(dialled)

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::sidecar::{AdminError, Sidecar};
+use crate::capture::app_path::{self, Blocked};
 use crate::capture::{NotInEffect, Observed, Policy, Verdict, canary};
 use crate::config::CaptureSettings;
 use crate::telemetry::{Diagnosis, Finding};
@@ -14,6 +15,7 @@ pub struct Pod<'a> {
     pub sidecar: Result<&'a Sidecar, &'a AdminError>,
     pub capture: Capture,
     pub policy: Policy,
+    app_path: Result<(), Blocked>,
     in_kubernetes: bool,
     kernel_tls: Result<(), NoKernelTls>,
 }
@@ -41,10 +43,14 @@ impl<'a> Pod<'a> {
                 Err(problem) => Capture::Missing(problem),
             },
         };
+        let app_path = match &capture {
+            Capture::InEffect(rules) if rules.flags_match => app_path::check(settings).await,
+            _ => Ok(()),
+        };
         let probed = tokio::task::spawn_blocking(crate::tls::probe_kernel_tls).await;
         let kernel_tls = probed.unwrap_or_else(|error| Err(NoKernelTls::Unfit(error.into())));
         let in_kubernetes = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-        Self { settings, sidecar, capture, policy: Policy::new(settings), in_kubernetes, kernel_tls }
+        Self { settings, sidecar, capture, policy: Policy::new(settings), app_path, in_kubernetes, kernel_tls }
     }
 
     /// Whether an app here can be expected to rely on a sidecar.
@@ -98,8 +104,14 @@ impl<'a> Pod<'a> {
 
     fn capture_check(&self) -> Check {
         let check = |detail: &str| Check::new(Topic::Capture, "", detail);
+        let is_captured = self.sidecar.is_ok_and(|sidecar| sidecar.status.is_captured);
+        if let Err(blocked) = &self.app_path
+            && !is_captured
+        {
+            return check(&blocked.to_string()).failing(Diagnosis::CaptureBlocked.cause());
+        }
         match &self.capture {
-            Capture::InEffect(_) if self.sidecar.is_ok_and(|sidecar| sidecar.status.is_captured) => {
+            Capture::InEffect(_) if is_captured => {
                 check("the sidecar's own connections are captured").failing(Diagnosis::SidecarCaptured.cause())
             }
             Capture::InEffect(rules) if !rules.flags_match => {

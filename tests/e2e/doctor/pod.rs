@@ -250,3 +250,34 @@ fn an_admin_port_that_hangs_or_is_not_the_sidecars() {
     eventually(|| sh(&format!("grep stopped /proc/{}/status", sidecar.pid())).result());
     doctor("").says("fail sidecar admin_unreachable", "no reply");
 }
+
+#[test]
+fn a_firewall_that_stops_captured_connections_fails_readiness_and_doctor() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let outgoing = "type filter hook output priority 0; policy drop; oif lo accept; ct state established accept; tcp dport 2379 accept";
+    let incoming = "type filter hook input priority 0; policy drop; ip saddr 127.0.0.0/8 accept; ip6 saddr ::1 accept; ct state established accept";
+    let untracked = "type filter hook output priority raw; tcp dport 2379 notrack";
+    let walls = [
+        (outgoing, "add rule inet wall rules ct status dnat tcp dport 15379 accept"),
+        (incoming, "add rule inet wall rules iif lo accept"),
+        (untracked, "flush chain inet wall rules"),
+    ];
+    lab.outside(|| sh("iptables -t raw -A PREROUTING -d 192.0.0.8").ok());
+    for backend in crate::capture::BACKENDS {
+        let sidecar = lab.sidecar(&format!("--backend={backend} --endpoints=$M0"));
+        for (rules, fix) in walls {
+            sh(&format!("nft 'table inet wall {{ chain rules {{ {rules}; }}; }}'")).ok();
+            let reply = sidecar.get("/readyz");
+            assert!(reply.contains(" 503 ") && reply.contains("127.0.0.1:15379"), "{backend}, {rules}: {reply}");
+            doctor_with(AS_SIDECAR, "").says("fail capture capture_blocked", "127.0.0.1:15379");
+
+            sh(&format!("nft {fix}; curl -fsS $M0/version; curl -fsS localhost:15380/readyz")).ok();
+            sh("nft delete table inet wall").ok();
+        }
+        // The canary starts in another way where there is a default route.
+        sh("ip route replace default via 10.79.0.200").ok();
+    }
+    let counted = lab.outside(|| sh("iptables-save -c -t raw").ok());
+    assert!(counted.contains("[0:0] -A PREROUTING"), "a canary left the pod: {counted}");
+}

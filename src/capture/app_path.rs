@@ -19,6 +19,11 @@ pub const NOWHERE: [IpAddr; 2] =
 
 #[derive(Debug, thiserror::Error)]
 pub enum Blocked {
+    /// The reply that carries a cookie belongs to no socket, so the rules cannot tell that it is the sidecar's.
+    #[error(
+        "net.ipv4.tcp_syncookies is 2, so the rules cannot check who accepts a captured connection: set it to 1, or use --no-capture"
+    )]
+    SynCookies,
     #[error(
         "a connection for port {etcd_port} did not reach the sidecar ({problem}); the rules send it from the pod's address to {redirected}"
     )]
@@ -30,8 +35,16 @@ pub fn port(settings: &CaptureSettings) -> Option<u16> {
     settings.etcd_ports.iter().copied().min()
 }
 
+pub fn check_syn_cookies() -> Result<(), Blocked> {
+    match std::fs::read_to_string("/proc/sys/net/ipv4/tcp_syncookies") {
+        Ok(setting) if setting.trim() == "2" => Err(Blocked::SynCookies),
+        _ => Ok(()),
+    }
+}
+
 /// `settings` must be those of the rules. It also passes if there is no way to tell.
 pub async fn check(settings: &CaptureSettings) -> Result<(), Blocked> {
+    check_syn_cookies()?;
     let Some(etcd_port) = port(settings) else { return Ok(()) };
     if canary::probe(canary::NOWHERE_IS_CAPTURED, settings.canary_port()).await != Ok(true) {
         return Ok(());

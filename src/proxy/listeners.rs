@@ -39,6 +39,8 @@ impl Listeners {
     pub fn bind(settings: &RunSettings) -> Result<Self, Box<dyn Error>> {
         let mut listeners = Vec::new();
         if !settings.no_capture {
+            // With no listener, apps are refused at once. With one, they would hang.
+            app_path::check_syn_cookies()?;
             for ip in loopbacks(&own_addresses()?) {
                 let address = SocketAddr::new(ip, settings.capture.capture_port);
                 let socket = BoundSocket::bind(address, "--capture-port")?;

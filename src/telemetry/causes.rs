@@ -397,7 +397,7 @@ causes! {
             "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture";
         CaptureBlocked = "capture_blocked",
             "the rules are in place, but an app's captured connection cannot reach the sidecar",
-            "have the pod's firewall track etcd's ports, and allow output and input from the pod's address to the capture port on loopback";
+            "have the pod's firewall track etcd's ports, and allow output and input from the pod's address to the capture port on loopback; keep net.ipv4.tcp_syncookies at 0 or 1";
         SidecarCaptured = "sidecar_captured",
             "the rules capture the sidecar's own uid, so none of its connections can leave the pod",
             "run the sidecar as the uid that init was given in --proxy-uid";

@@ -45,6 +45,8 @@ impl<'a> Pod<'a> {
         };
         let app_path = match &capture {
             Capture::InEffect(rules) if rules.flags_match => app_path::check(settings).await,
+            // This would be why no sidecar has started.
+            Capture::LeadsNowhere => app_path::check_syn_cookies(),
             _ => Ok(()),
         };
         let probed = tokio::task::spawn_blocking(crate::tls::probe_kernel_tls).await;

@@ -281,3 +281,19 @@ fn a_firewall_that_stops_captured_connections_fails_readiness_and_doctor() {
     let counted = lab.outside(|| sh("iptables-save -c -t raw").ok());
     assert!(counted.contains("[0:0] -A PREROUTING"), "a canary left the pod: {counted}");
 }
+
+#[test]
+fn with_syn_cookies_always_on_the_sidecar_is_not_ready_and_does_not_start() {
+    let lab = Lab::new();
+    let sidecar = lab.sidecar("");
+    sh("echo 2 >/proc/sys/net/ipv4/tcp_syncookies").ok();
+    let reply = sidecar.get("/readyz");
+    assert!(reply.contains(" 503 ") && reply.contains("tcp_syncookies"), "{reply}");
+    doctor_with(AS_SIDECAR, "").says("fail capture capture_blocked", "tcp_syncookies");
+
+    drop(sidecar);
+    assert!(sh(&format!("timeout 20 {AS_SIDECAR} etcd-sidecar run")).fails().contains("tcp_syncookies"));
+    doctor_with(AS_SIDECAR, "").says("fail capture capture_blocked", "tcp_syncookies");
+    let refused = std::net::TcpStream::connect("10.79.0.10:2379").unwrap_err();
+    assert_eq!(refused.kind(), std::io::ErrorKind::ConnectionRefused);
+}

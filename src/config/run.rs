@@ -55,7 +55,7 @@ pub struct RunSettings {
     #[command(flatten)]
     pub app_ca: AppCaSettings,
 
-    /// Which JSON and v2 requests the sidecar serves itself, over gRPC: auto for those that the member would refuse; json or v2 for all of that API; or none
+    /// Which JSON and v2 requests the sidecar serves itself, over gRPC: auto for JSON that the member would refuse; json or v2 for all of that API; or none
     #[arg(long, value_enum, value_name = "API,…", value_delimiter = ',', default_value = "auto")]
     pub translate: Vec<Translate>,
 

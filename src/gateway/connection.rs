@@ -15,7 +15,7 @@ use super::forward::{Dialer, Forwarder};
 use super::guard::Guard;
 use super::memory::Memory;
 use super::session::Session;
-use super::{MemberApis, http1, http2};
+use super::{JsonCheck, http1, http2};
 use crate::client::{CallError, Channel, Connected, Verified};
 use crate::config::RunSettings;
 use crate::etcd::{ClientUrls, Operation};
@@ -36,7 +36,7 @@ const EVENTS_QUOTA: usize = 16 * 1024;
 pub struct Shared<'a> {
     pub settings: &'a RunSettings,
     pub budget: Arc<Budget>,
-    pub member_apis: &'a MemberApis,
+    pub json_check: &'a JsonCheck,
     /// With the owner of the app's socket, if that is known.
     pub guard: Option<(Arc<Guard>, Option<u32>)>,
 }
@@ -61,7 +61,7 @@ pub struct Gateway<'a, S> {
 impl<'a, S: EventSink> Gateway<'a, S> {
     /// `member` must have negotiated HTTP/2, and nothing may have been sent on it.
     pub async fn start(
-        Shared { settings, budget, member_apis, guard }: Shared<'a>,
+        Shared { settings, budget, json_check, guard }: Shared<'a>,
         (app, opening): (&'a mut Link, Opening),
         member: (Connected, Verified),
         dialer: Dialer,
@@ -73,9 +73,8 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         let (events, links) = (Events::new(app_status.clone()), Sides { app: app_status, member: channel.status() });
         let forwarder = Forwarder::new(dialer);
         let backend = Backend { channel, memory: Memory::new(budget, is_http2) };
-        let (missing_apis, v2, websocket) = Default::default();
-        let session =
-            Arc::new(Session { settings, member_apis, missing_apis, backend, forwarder, events, guard, v2, websocket });
+        let (v2, websocket) = Default::default();
+        let session = Arc::new(Session { settings, json_check, backend, forwarder, events, guard, v2, websocket });
         let shared = session.clone();
         let server = match is_http2 {
             true => async move { http2::serve(app, &shared).await }.boxed(),

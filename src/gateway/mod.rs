@@ -16,7 +16,7 @@ mod guard;
 mod http1;
 mod http2;
 mod json;
-mod member_apis;
+mod json_check;
 mod memory;
 mod other_paths;
 mod reply;
@@ -29,7 +29,7 @@ pub use budget::Budget;
 pub use connection::{Gateway, Shared};
 pub use forward::Dialer;
 pub use guard::{Guard, PolicyFile};
-pub use member_apis::{MemberApis, json_is_refused, v2_is_served};
+pub use json_check::{JsonCheck, json_is_refused};
 
 /// The limit on a message from a member that is held whole, and on all that one v2 read gathers.
 const MAX_REPLY: usize = 1024 * 1024 * 1024;

@@ -18,7 +18,7 @@ use super::forward::Forwarder;
 use super::guard::{Guard, Review};
 use super::reply::{self, Reply};
 use super::websocket::{self, Upgraded};
-use super::{MemberApis, grpc, json, other_paths, v2};
+use super::{JsonCheck, grpc, json, other_paths, v2};
 use crate::client::CallError;
 use crate::config::{RunSettings, Translate};
 use crate::etcd::{Api, ListFormat, Method, Operation};
@@ -29,9 +29,7 @@ use crate::tls::Fault;
 
 pub struct Session<'a> {
     pub settings: &'a RunSettings,
-    pub member_apis: &'a MemberApis,
-    /// Those that `--translate auto` has found missing. They stay translated, since a v2 client keeps the view's indexes.
-    pub missing_apis: Mutex<Vec<Api>>,
+    pub json_check: &'a JsonCheck,
     pub backend: Backend,
     pub forwarder: Forwarder,
     pub events: Events,
@@ -119,18 +117,14 @@ impl Session<'_> {
     }
 
     async fn translates(&self, api: Api) -> bool {
-        let always = match api {
-            Api::Json => self.settings.translates(Translate::Json),
+        match api {
+            Api::Json if self.settings.translates(Translate::Json) => true,
+            Api::Json if self.settings.translates(Translate::Auto) => {
+                Box::pin(self.json_check.is_refused(&self.forwarder.dialer)).await
+            }
             Api::V2 => self.settings.translates(Translate::V2),
-            Api::Grpc | Api::Http => return false,
-        };
-        if always || self.missing_apis.lock().contains(&api) {
-            return true;
+            Api::Json | Api::Grpc | Api::Http => false,
         }
-        let is_missing = self.settings.translates(Translate::Auto)
-            && Box::pin(self.member_apis.is_missing(api, &self.forwarder.dialer)).await;
-        self.missing_apis.lock().extend(is_missing.then_some(api));
-        is_missing
     }
 
     /// A list that cannot be read passes unchanged, with a finding.

@@ -10,7 +10,7 @@ use super::capacity::Capacity;
 use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
 use crate::config::RunSettings;
-use crate::gateway::{Budget, Guard, MemberApis};
+use crate::gateway::{Budget, Guard, JsonCheck};
 use crate::membership::{LeaderWatch, Listing, Membership};
 use crate::routing::{Aliases, Balancer, Locator, Router, UrlChooser};
 use crate::telemetry::{Failure, Finding, Reason, Telemetry, TlsReason};
@@ -27,7 +27,7 @@ pub struct Proxy {
     /// When an app last finished a TLS handshake with the sidecar.
     pub(super) last_app_handshake: Mutex<Option<Instant>>,
     pub(super) budget: Arc<Budget>,
-    pub(super) member_apis: MemberApis,
+    pub(super) json_check: JsonCheck,
     /// Set with a policy or an access log.
     pub(super) guard: Option<Arc<Guard>>,
     pub(super) capture_policy: Policy,
@@ -54,7 +54,7 @@ impl Proxy {
             capacity: Capacity::new(settings.max_connections, settings.has_gateway()),
             guard,
             budget: Budget::new(settings.gateway_memory, telemetry.gateway_memory()),
-            member_apis: MemberApis::new(membership.clone()),
+            json_check: JsonCheck::default(),
             capture_policy: Policy::new(&settings.capture),
             balancer: Balancer::new(router.clone(), aliases.clone(), telemetry.clone()),
             router,

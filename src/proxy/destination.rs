@@ -12,7 +12,7 @@ use super::Proxy;
 use super::first_call::Unjudged;
 use crate::client::{Connected, Target, Verified};
 use crate::config::Translate;
-use crate::etcd::{Api, Member};
+use crate::etcd::Member;
 use crate::gateway::Dialer;
 use crate::membership::ClusterKey;
 use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
@@ -148,12 +148,12 @@ impl<'a> Route<'a> {
         takes_http1: bool,
     ) -> Option<(Upstream, Verified)> {
         self.name = name.map(str::to_owned);
-        let Proxy { membership, router, settings, member_apis, .. } = self.proxy;
+        let Proxy { membership, router, settings, json_check, .. } = self.proxy;
         loop {
             self.dial().await?;
             let dialled = *self.dialled.take()?;
             let (intent, target) = (self.intent(), self.target()?);
-            let translates = takes_http1 && (settings.has_gateway() || member_apis.was_missing(Api::Json, &target));
+            let translates = takes_http1 && (settings.has_gateway() || json_check.was_refused(&target));
             let alpn = if translates { &Protocol::Http2.alpn() } else { alpn };
             let securing = router.secure(dialled, (!self.awaits_name).then_some(&intent), &target, alpn);
             let (connected, server) = match securing.await {

@@ -59,7 +59,7 @@ struct Exchange<'a> {
     uid: Option<u32>,
     /// Set for a connection that cannot be judged. It resolves once a policy is enforced.
     enforced: Option<BoxFuture<'a, ()>>,
-    /// Set where `--translate auto` decides on the connection's JSON and v2 requests.
+    /// Set where `--translate auto` decides on the connection's JSON requests.
     dialer: Option<Box<Dialer>>,
     /// Set after the member has refused such a request. If that API is translated from now on, an HTTP/1 relay is reset,
     /// so that the app's next request reaches the gateway.
@@ -251,10 +251,10 @@ impl Exchange<'_> {
 
     /// For an HTTP/2 connection, by the API of its first call.
     async fn needs_gateway(&mut self, first: Option<Api>, dialer: &Dialer) -> bool {
-        let Proxy { settings, member_apis, .. } = &**self.proxy;
+        let Proxy { settings, json_check, .. } = &**self.proxy;
         let Some(api) = first.filter(|api| *api != Api::Grpc) else { return settings.judges_calls() };
         self.dialer = settings.translates(Translate::Auto).then(|| dialer.clone().into());
-        settings.has_gateway() || member_apis.needs_gateway(api, dialer).await
+        settings.has_gateway() || json_check.needs_gateway(api, dialer).await
     }
 
     /// With no `member`, the same address is dialled again. No call has been sent there yet.
@@ -290,7 +290,7 @@ impl Exchange<'_> {
             let shared = Shared {
                 settings: &proxy.settings,
                 budget: proxy.budget.clone(),
-                member_apis: &proxy.member_apis,
+                json_check: &proxy.json_check,
                 guard,
             };
             let starting = Box::pin(Gateway::start(shared, (&mut *app, opening), member, dialer, &mut *recorder));
@@ -385,7 +385,7 @@ impl Exchange<'_> {
     }
 
     fn act_on(&mut self, notice: Notice, path: &mut impl DataPath<Sink = Recorder>) {
-        let Proxy { telemetry, membership, settings, urls, v2_check, member_apis, .. } = &**self.proxy;
+        let Proxy { telemetry, membership, settings, urls, v2_check, .. } = &**self.proxy;
         let translates = |api| settings.translates(api);
         match notice {
             Notice::Identified(ids) => {
@@ -416,22 +416,20 @@ impl Exchange<'_> {
                 self.is_explained = true;
                 telemetry.finding(Finding::GrpcOnlyPort, &self.at.address.to_string());
             }
-            Notice::GatewayCommonName => self.member_refused(Api::Json, Finding::GatewayCommonName),
+            Notice::GatewayCommonName => self.json_refused(Finding::GatewayCommonName),
             Notice::GatewayDisabled | Notice::GatewayBroken if translates(Translate::Json) => {}
-            Notice::GatewayDisabled => self.member_refused(Api::Json, Finding::GatewayDisabled),
-            Notice::GatewayBroken => self.member_refused(Api::Json, Finding::GatewayBroken),
+            Notice::GatewayDisabled => self.json_refused(Finding::GatewayDisabled),
+            Notice::GatewayBroken => self.json_refused(Finding::GatewayBroken),
             Notice::V2Disabled | Notice::V2KeyNotFound(_) if translates(Translate::V2) => {}
-            Notice::V2KeyNotFound(_)
-                if self.dialer.as_ref().is_some_and(|dialer| member_apis.was_missing(Api::V2, &dialer.target)) => {}
-            Notice::V2Disabled => self.member_refused(Api::V2, Finding::V2Disabled),
+            Notice::V2Disabled => telemetry.finding(Finding::V2Disabled, ""),
             Notice::V2HidesData => telemetry.finding(Finding::V2HidesData, ""),
             Notice::V2KeyNotFound(key) => v2_check.consider(self.at.clone(), key),
         }
     }
 
-    fn member_refused(&mut self, api: Api, finding: Finding) {
+    fn json_refused(&mut self, finding: Finding) {
         match &self.dialer {
-            Some(dialer) => self.reconsidered = Some(translation::reconsider(self.proxy, dialer, api, finding)),
+            Some(dialer) => self.reconsidered = Some(translation::reconsider(self.proxy, dialer, finding)),
             None => self.proxy.telemetry.finding(finding, ""),
         }
     }

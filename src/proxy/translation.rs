@@ -26,13 +26,13 @@ pub async fn needs_gateway(proxy: &Proxy, app: &mut Link, bytes: &mut Vec<u8>, d
         *bytes = stream.take_unread().into();
     }
     Protocol::sniff(bytes).is_none_or(|protocol| protocol == Protocol::Http1)
-        && proxy.member_apis.needs_gateway(first_api(bytes), dialer).await
+        && proxy.json_check.needs_gateway(first_api(bytes), dialer).await
 }
 
-/// A member has refused a request that was not translated. Returns whether the next one will be. If not, this raises
+/// A member has refused a JSON request that was not translated. Returns whether the next one will be. If not, this raises
 /// the finding, also if the connection has ended by then.
-pub fn reconsider(proxy: &Arc<Proxy>, dialer: &Dialer, api: Api, finding: Finding) -> JoinHandle<bool> {
-    let (asking, telemetry) = (proxy.member_apis.ask_again(api, dialer), proxy.telemetry.clone());
+pub fn reconsider(proxy: &Arc<Proxy>, dialer: &Dialer, finding: Finding) -> JoinHandle<bool> {
+    let (asking, telemetry) = (proxy.json_check.ask_again(dialer), proxy.telemetry.clone());
     tokio::spawn(async move {
         let is_missing = asking.await == Some(true);
         if !is_missing {

@@ -10,7 +10,7 @@ use crate::client::{CallError, Channel, Connector, Leader, Target};
 use crate::config::Translate;
 use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::messages::{RangeReply, RangeRequest};
-use crate::gateway::{json_is_refused, v2_is_served};
+use crate::gateway::json_is_refused;
 use crate::net::http::Reply;
 use crate::telemetry::Finding;
 use crate::tools::report::{Check, Status, Topic};
@@ -39,20 +39,14 @@ pub fn checks(members: &[(String, &Apis)], sidecar: Option<&admin::Status>) -> V
         let translates = sidecar.is_some_and(|sidecar| sidecar.settings.translate.contains(&api));
         translates.then(|| Check::new(topic, "", "translated by the sidecar, so it works as gRPC does"))
     };
-    // Both checks ask what `--translate auto` asks, so its choice can be told from their results.
-    let unless_missing = |is_missing: bool, apis: &Apis, check: Check| {
-        let serves_grpc = matches!(apis.grpc, Ok(_) | Err(CallError::Status { .. }));
-        translated(Translate::Auto, check.topic).filter(|_| is_missing && serves_grpc).unwrap_or(check)
-    };
     let gateway = |apis: &Apis| {
-        let own =
-            || unless_missing(apis.gateway.as_ref().is_ok_and(json_is_refused), apis, apis.gateway_check(&counted));
-        translated(Translate::Json, Topic::Gateway).unwrap_or_else(own)
+        // This check asks what `--translate auto` asks, so its choice can be told from the result.
+        let serves_grpc = matches!(apis.grpc, Ok(_) | Err(CallError::Status { .. }));
+        let is_refused = apis.gateway.as_ref().is_ok_and(json_is_refused);
+        let by_auto = translated(Translate::Auto, Topic::Gateway).filter(|_| is_refused && serves_grpc);
+        translated(Translate::Json, Topic::Gateway).or(by_auto).unwrap_or_else(|| apis.gateway_check(&counted))
     };
-    let lacks_v2 = members.iter().all(|(_, apis)| apis.v2.as_ref().is_ok_and(|reply| !v2_is_served(reply)));
-    let v2 = |apis: &Apis| {
-        translated(Translate::V2, Topic::V2).unwrap_or_else(|| unless_missing(lacks_v2, apis, apis.v2_check(&counted)))
-    };
+    let v2 = |apis: &Apis| translated(Translate::V2, Topic::V2).unwrap_or_else(|| apis.v2_check(&counted));
     let judges: [&dyn Fn(&Apis) -> Check; 3] = [&Apis::grpc_check, &gateway, &v2];
     let mut checks = Vec::new();
     for judge in judges {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::grpc_only;
 use crate::lab::http1::Http1;
-use crate::lab::{Cluster, ClusterPlan, Lab, Leaf, eventually, sh};
+use crate::lab::{Cluster, ClusterPlan, Lab, Leaf, sh};
 
 /// The key is `/app/a`.
 const PUT: &str = r#"/v3/kv/put -d '{"key":"L2FwcC9h","value":"Yg=="}'"#;
@@ -64,21 +64,23 @@ async fn a_kept_connection_is_moved_to_the_gateway_when_auth_is_turned_on() {
 }
 
 #[test]
-fn v2_reads_v3_data_where_there_is_no_v2_store() {
+fn v2_reads_v3_data_only_if_that_is_asked_for() {
     let lab = Lab::new();
-    let cluster = lab.cluster_with(ClusterPlan { flags: "--enable-v2=false", ..grpc_only() });
+    let cluster =
+        lab.cluster_with(ClusterPlan { flags: "--enable-v2=false --enable-grpc-gateway=false", ..grpc_only() });
     cluster.admin(0, "put /app/a from-v3").ok();
     let sidecar = lab.sidecar("");
-    // A client that asks for the version first is served from its second connection on.
-    eventually(|| sh("curl -fsS $M0/version $M0/v2/keys/app/a | grep from-v3").result());
-    assert_eq!(sh("ETCDCTL_API=2 etcdctl --endpoints $M0 get /app/a").ok(), "from-v3");
-    assert!(sh("curl -sS $M0/v2/keys/absent").ok().contains("Key not found"));
-    assert!(!is_translated(&format!("$M0/v2/keys/app/a -o /dev/null --next -fsSi $M0{PUT}")));
-    sidecar.expect("findings_total", 0);
+    assert_eq!(sh("curl -sS $M0/v2/keys/?recursive=true").ok(), "404 page not found");
+    // Nor does it change on a connection that the gateway serves for its JSON calls.
+    let after_json = sh(&format!("curl -fsS -o /dev/null $M0{PUT} --next -sS $M0/v2/keys/app/a")).ok();
+    assert_eq!(after_json, "404 page not found");
+    sidecar.expect("findings_total kind=v2_disabled", 2);
+    assert!(sidecar.wait_for("v2_disabled").contains("--translate v2"));
+    assert!(sh("etcd-sidecar doctor").fails().contains("--translate v2"));
     drop(sidecar);
 
-    let _sidecar = lab.sidecar("--translate=none");
-    assert_eq!(sh("curl -sS $M0/v2/keys/app/a").ok(), "404 page not found");
+    let _sidecar = lab.sidecar("--translate=auto,v2");
+    assert_eq!(sh("ETCDCTL_API=2 etcdctl --endpoints $M0 get /app/a").ok(), "b");
     sh("etcd-sidecar run --translate none,v2").fails_with_one_line(&["cannot be combined"]);
 }
 

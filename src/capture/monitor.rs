@@ -76,18 +76,20 @@ impl Monitor {
     }
 
     /// Whether the rules capture a user's etcd connections. For an unknown user, true only if they capture everyone.
-    /// False if the canaries are inconclusive.
+    /// If the canaries are inconclusive the last answer stands, and with none it is false.
     pub async fn captures(&self, uid: Option<u32>) -> bool {
         let port = self.settings.canary_port();
+        let last = self.captured_uids.last_ever(&uid).unwrap_or(false);
         let ask = move || async move {
             let answers = |ip| canary::probe(ip, port);
             match (answers(canary::SOME_UIDS_ARE_EXEMPT).await, uid) {
                 (Ok(false), _) => true,
                 (Ok(true), Some(uid)) => {
                     let both = tokio::try_join!(answers(canary::of_listed_uid(uid)), answers(canary::ONLY_LISTED_UIDS));
-                    both.is_ok_and(|(is_listed, only_listed)| is_listed == only_listed)
+                    both.map_or(last, |(is_listed, only_listed)| is_listed == only_listed)
                 }
-                _ => false,
+                (Ok(true), None) => false,
+                (Err(_), _) => last,
             }
         };
         self.captured_uids.fresh(uid, OBSERVATION_TTL, ask).await

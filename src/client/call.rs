@@ -190,6 +190,11 @@ impl Replies {
 }
 
 impl CallError {
+    /// Whether the server itself said this. Otherwise it was slow or out of reach, and may yet answer.
+    pub fn is_answer(&self) -> bool {
+        matches!(self, Self::Status { .. } | Self::Unreadable(_))
+    }
+
     pub fn too_large(limit: usize) -> Self {
         Self::Unreadable(format!("the reply is larger than {} MiB", limit >> 20))
     }

@@ -20,13 +20,14 @@ const MAX_AGE: Duration = Duration::from_secs(30);
 /// For a refusal that contradicts the last answer. It bounds how often an app can make the sidecar ask.
 const MIN_AGE: Duration = Duration::from_millis(100);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// The app's request waits for the answer, so a slow member is taken to serve everything itself.
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the app's request waits for an answer. The test goes on, for the next request.
+const WAIT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REPLY: usize = 64 * 1024;
 
 #[derive(Default)]
 pub struct JsonCheck {
-    /// Whether JSON must be translated. `None` if the member did not say.
+    /// Whether JSON must be translated. `None` until the member has said.
     answers: Cache<NamedAddress, Option<bool>>,
 }
 
@@ -47,7 +48,10 @@ impl JsonCheck {
             Some(None) => self.answers.fresh(at, RETRY_INTERVAL, || self.ask(dialer)),
             _ => self.answers.recent(at, MAX_AGE, || self.ask(dialer)),
         };
-        answer.await == Some(true)
+        match timeout(WAIT, answer).await {
+            Ok(answer) => answer == Some(true),
+            Err(_) => self.was_refused(&dialer.target),
+        }
     }
 
     /// The last answer, without asking.
@@ -60,9 +64,16 @@ impl JsonCheck {
         self.answers.fresh(dialer.target.at.clone(), MIN_AGE, || self.ask(dialer))
     }
 
+    /// A test that fails or runs out of time says nothing, so the last real answer stands.
     fn ask(&self, dialer: &Dialer) -> impl Future<Output = Option<bool>> + use<> {
         let dialer = dialer.clone();
-        async move { timeout(TIMEOUT, refuses_json(&dialer)).await.ok()?.ok() }
+        let answers = self.answers.clone();
+        async move {
+            match timeout(TIMEOUT, refuses_json(&dialer)).await {
+                Ok(Ok(is_refused)) => Some(is_refused),
+                Ok(Err(_)) | Err(_) => answers.last_ever(&dialer.target.at).flatten(),
+            }
+        }
     }
 }
 

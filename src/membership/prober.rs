@@ -59,6 +59,14 @@ impl Prober {
     pub(super) fn new(connector: Arc<Connector>, listeners: Vec<SocketAddr>) -> Self {
         Self { channels: Channels::new(connector), listeners, answers: Cache::default() }
     }
+
+    /// A probe that got no answer says nothing about the server, so it is reused only to ration the next.
+    fn max_age(&self, key: &(NamedAddress, Option<MemberId>), wanted: Duration) -> Duration {
+        match self.answers.last_ever(key) {
+            Some(Err(error)) if !error.is_answer() => wanted.min(ANSWER_TTL),
+            _ => wanted,
+        }
+    }
 }
 
 impl Answer {
@@ -75,7 +83,9 @@ impl Answer {
 impl Membership {
     /// An answer no older than `max_age`. The probe starts at once, and goes on if nobody waits for it.
     pub fn probe(self: &Arc<Self>, at: &NamedAddress, max_age: Duration) -> BoxFuture<'static, Probe> {
-        self.prober.answers.fresh((at.clone(), None), max_age, || self.clone().ask(self.target(at.clone())))
+        let key = (at.clone(), None);
+        let max_age = self.prober.max_age(&key, max_age);
+        self.prober.answers.fresh(key, max_age, || self.clone().ask(self.target(at.clone())))
     }
 
     pub fn probe_target(self: &Arc<Self>, target: Target) -> BoxFuture<'static, Probe> {
@@ -95,7 +105,10 @@ impl Membership {
         match age {
             Age::New => self.prober.answers.fresh(key, Duration::ZERO, ask),
             Age::Fresh => self.prober.answers.fresh(key, ANSWER_TTL, ask),
-            Age::Recent => self.prober.answers.recent(key, REFRESH_INTERVAL, ask),
+            Age::Recent => {
+                let max_age = self.prober.max_age(&key, REFRESH_INTERVAL);
+                self.prober.answers.recent(key, max_age, ask)
+            }
         }
     }
 

@@ -25,6 +25,13 @@ struct Entry<V> {
     pending: Option<Shared<BoxFuture<'static, V>>>,
 }
 
+/// A clone shares the entries.
+impl<K, V> Clone for Cache<K, V> {
+    fn clone(&self) -> Self {
+        Self { entries: self.entries.clone() }
+    }
+}
+
 impl<K, V> Default for Cache<K, V> {
     fn default() -> Self {
         Self { entries: Arc::default() }

@@ -109,10 +109,13 @@ impl Locator {
     async fn is_steady(&self, cluster: Option<ClusterKey>, member: &Member, at: &NamedAddress) -> bool {
         let (membership, expected) = (self.membership.clone(), expected(cluster, member));
         let (key, target) = ((at.clone(), member.id), membership.target_in(cluster, at.clone(), Some(member)));
+        let was_steady = self.steadiness.last_ever(&key) == Some(true);
         let ask = move || async move {
             for _ in 0..STEADY_ANSWERS {
-                if !is_from(&membership.probe_anew(&target).await, expected) {
-                    return false;
+                match membership.probe_anew(&target).await {
+                    Err(error) if !error.is_answer() => return was_steady,
+                    probe if !is_from(&probe, expected) => return false,
+                    _ => {}
                 }
             }
             true

@@ -219,3 +219,24 @@ fn an_apps_pause_before_its_body_is_not_charged_to_the_member() {
         assert!(sidecar.metrics().sum("request_duration_seconds_sum") < 1.5, "{flags}");
     }
 }
+
+#[test]
+fn a_member_gets_its_name_soon_after_a_probe_that_got_no_answer() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("--connect-timeout=1s --translate=none");
+    // Only the app's connection gets through, so the sidecar's own cannot fetch the member list.
+    let first_connection = "-i hosts -p tcp --syn -m statistic --mode nth --every 1000 --packet 0";
+    let rules =
+        format!("iptables -A INPUT {first_connection} -j ACCEPT; iptables -A INPUT -i hosts -p tcp --syn -j DROP");
+    lab.outside(|| sh(&rules).ok());
+    sh("curl -fsS $M0/version").ok();
+    sidecar.expect("requests_total member=10.79.0.10:2379", 1);
+
+    cluster.restore_network();
+    crate::lab::eventually(|| {
+        sh("curl -fsS $M0/version").ok();
+        let is_named = sidecar.metrics().sum("requests_total member=etcd-0") > 0.0;
+        is_named.then_some(()).ok_or("the member is still labelled by its address".into())
+    });
+}

@@ -98,3 +98,26 @@ fn a_real_v2_store_is_not_hidden_even_at_a_member_that_does_not_serve_it() {
     assert_eq!(sh("curl -sS $M0/v2/keys/app/a").ok(), "404 page not found");
     sidecar.expect("findings_total kind=v2_disabled", 1);
 }
+
+#[tokio::test]
+async fn json_stays_translated_after_a_test_of_the_member_got_no_answer() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(1);
+    cluster.enable_auth();
+    let sidecar = lab.sidecar("--connect-timeout=1s");
+    let mut client = Http1::connect(&Cluster::address(0)).await;
+    let put = json!({"key": "L2FwcC9h"});
+    assert_eq!(client.post("kv/put", put.clone()).await.0, 200);
+
+    // The app's connection goes on working, while the test, which is repeated after 30 s, cannot connect.
+    let refuse = "INPUT -i hosts -p tcp --syn -j REJECT --reject-with tcp-reset";
+    lab.outside(|| sh(&format!("iptables -A {refuse}")).ok());
+    tokio::time::sleep(std::time::Duration::from_secs(30)).await;
+    for _ in 0..10 {
+        assert_eq!(client.post("kv/put", put.clone()).await.0, 200);
+        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    }
+    lab.outside(|| sh(&format!("iptables -D {refuse}")).ok());
+    assert!(is_translated(&format!("$M0{PUT}")));
+    sidecar.expect("requests_total api=json method=Put code=200", 12);
+}

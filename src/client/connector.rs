@@ -123,13 +123,33 @@ impl Connector {
         self.secure(dialled, target, alpn, !self.settings.server_name.is_empty()).await
     }
 
-    /// Returns the name in the server's certificate that belongs to its address.
+    /// Returns a name in the server's certificate that belongs to its address. It is enough for the sidecar's own
+    /// calls, which only read.
     pub async fn check_address(&self, target: &Target, server: &Verified) -> Result<String, Failure> {
-        let (certificate, identity, ip) =
-            (server.certificate(), &*server.trusted.identity.name, target.at.address.ip());
-        NameCheck { settings: &self.settings, dns: &self.dns, ip, identity, certificate }
-            .run(&target.claims, self.timeout)
-            .await
+        let check = self.name_check(target.at.address, server, !self.settings.no_dns_names);
+        check.run(&target.claims, self.timeout).await
+    }
+
+    /// The same for an app that gave only the address: the certificate has it, or a name that `--endpoints` or one of
+    /// the `claims` gives for it.
+    pub async fn prove_address(
+        &self,
+        address: SocketAddr,
+        server: &Verified,
+        claims: &[Claim],
+    ) -> Result<String, Failure> {
+        self.name_check(address, server, false).run(claims, self.timeout).await
+    }
+
+    fn name_check<'a>(&'a self, address: SocketAddr, server: &'a Verified, asks_dns: bool) -> NameCheck<'a> {
+        NameCheck {
+            settings: &self.settings,
+            dns: &self.dns,
+            ip: address.ip(),
+            identity: &server.trusted.identity.name,
+            certificate: server.certificate(),
+            asks_dns,
+        }
     }
 
     /// Has the next handshake with a server show its current certificate.

@@ -39,6 +39,9 @@ pub struct NameCheck<'a> {
     /// The name of the identity that trusts the certificate.
     pub identity: &'a str,
     pub certificate: &'a Certificate,
+    /// Whether any name in the certificate will do if DNS ties it to the address. That is no proof that an app meant
+    /// this server, since a stranger with the same CA passes too once it has inherited the address.
+    pub asks_dns: bool,
 }
 
 impl NameCheck<'_> {
@@ -60,7 +63,7 @@ impl NameCheck<'_> {
         }
         let mut claims = claims.to_vec();
         claims.extend(self.settings.endpoints.iter().map(|endpoint| Claim::own(&endpoint.host)));
-        if !self.settings.no_dns_names {
+        if self.asks_dns {
             let exact = self.certificate.dns_names.iter().filter(|name| !name.starts_with('*'));
             claims.extend(exact.take(MAX_SAN_LOOKUPS).map(|name| Claim::own(name)));
         }
@@ -72,14 +75,14 @@ impl NameCheck<'_> {
             };
             let checks = FuturesUnordered::new();
             claims.iter().for_each(|claim| checks.push(check(claim).boxed()));
-            if !self.settings.no_dns_names {
+            if self.asks_dns {
                 checks.push(self.fitting_reverse_name(&mut tried).boxed());
             }
             checks.filter_map(std::future::ready).next().await
         };
         let note = match time::timeout(timeout, proof).await {
             Ok(Some(name)) => return Ok(name),
-            Ok(None) if self.settings.no_dns_names => "; --no-dns-names is set",
+            Ok(None) if !self.asks_dns => "",
             Ok(None) => "; none of them resolves to the address",
             Err(_) => "; DNS did not answer in time",
         };

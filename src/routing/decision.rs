@@ -1,6 +1,7 @@
 //! The one decision: may this server have the connection of an app that meant that? Captured connections,
 //! proxy requests, listeners and aliases all come here, before any request is sent.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use tokio::time::timeout;
 use super::history::{History, Visit};
 use super::proof::proves;
 use super::{Expected, Intent};
-use crate::client::{CallError, Connected, Target, Verified};
+use crate::client::{CallError, Claim, Connected, Target, Verified};
 use crate::etcd::Member;
 use crate::membership::{ANSWER_TTL, MemberKey, Membership, Unconfirmed};
 use crate::net::{Age, Dialled, HostPort, NamedAddress};
@@ -130,11 +131,29 @@ impl Router {
     }
 
     async fn by_address(&self, candidate: Candidate<'_>) -> Result<Accepted, Failure> {
-        let name = self.membership.connector.check_address(candidate.target, candidate.server).await?;
+        let address = candidate.target.at.address;
+        let mut claims = if candidate.proves_address() { Vec::new() } else { self.verified_claims(address) };
+        // An app that dials `localhost` counts as giving only an address, and its own TLS would accept that name.
+        if address.ip().is_loopback() {
+            claims.push(Claim::own("localhost"));
+        }
+        let name = self.membership.connector.prove_address(address, candidate.server, &claims).await?;
         if !candidate.proves_address() {
-            self.check_same_cluster(candidate.target.at.address.into(), candidate).await?;
+            self.check_same_cluster(address.into(), candidate).await?;
         }
         Ok(Accepted::Address(name))
+    }
+
+    /// What verified member lists say. The sidecar may have read a stranger's list too, so a list counts only if an app
+    /// has been let through to one of its members, or `--endpoints` name one.
+    fn verified_claims(&self, address: SocketAddr) -> Vec<Claim> {
+        let endpoints = &self.membership.connector.settings.endpoints;
+        let history = self.history.lock();
+        let is_wanted = |certificate: &Certificate| {
+            history.has_accepted_one_like(certificate)
+                || endpoints.iter().any(|endpoint| proves(certificate, &endpoint.host))
+        };
+        self.membership.claims_at(address, |cluster| cluster.certificates().any(|(shown, _)| is_wanted(shown)))
     }
 
     async fn by_name(&self, intent: &Intent, candidate: Candidate<'_>) -> Result<Accepted, Failure> {

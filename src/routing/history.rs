@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::net::{HostPort, NamedAddress};
-use crate::pki::Trusted;
+use crate::pki::{Certificate, Trusted};
 use crate::telemetry::Failure;
 
 const MAX_VISITS: usize = 512;
@@ -55,6 +55,11 @@ impl History {
 
     pub fn has_accepted(&self, fingerprint: u64) -> bool {
         self.visits.iter().any(|(_, visit)| visit.server.chain.leaf().fingerprint == fingerprint)
+    }
+
+    /// The same, for a certificate that may have been renewed since.
+    pub fn has_accepted_one_like(&self, certificate: &Certificate) -> bool {
+        self.visits.iter().any(|(_, visit)| visit.server.chain.leaf().is_like(certificate))
     }
 
     /// Newest first.

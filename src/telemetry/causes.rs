@@ -121,7 +121,7 @@ causes! {
             "put the CA that signed etcd's server certificates in --cacert";
         ServerNameMismatch = "server_name_mismatch",
             "the member's certificate is not valid for any name that belongs to its address",
-            "add the address or its DNS name to the certificate, or give one of its names in --server-name";
+            "add the address to the certificate, or name the member by its DNS name in --endpoints, or give one of the certificate's names in --server-name";
         ServerExpired = "server_expired",
             "the member's certificate has expired or is not valid yet",
             "renew the member's certificate, and check both clocks";

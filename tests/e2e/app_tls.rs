@@ -101,7 +101,7 @@ fn an_app_fails_on_a_name_that_the_member_lacks_or_a_ca_that_it_does_not_trust()
     let lab = Lab::new();
     lab.set_hosts(NAMES);
     let _cluster = lab.cluster_with(named(1));
-    let sidecar = terminating(&lab, "");
+    let sidecar = terminating(&lab, "--endpoints=etcd-0.lab");
     let shown =
         sh("openssl s_client -connect 10.79.0.10:2379 </dev/null | openssl x509 -noout -ext subjectAltName").ok();
     assert!(shown.ends_with(" DNS:etcd-0.lab, IP Address:10.79.0.10"), "{shown}");

@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::lab::{ClusterPlan, Lab, http_get, sh, write};
+use crate::lab::{ClusterPlan, Lab, exchange, sh, write};
 
 /// `make NAME ISSUER EXTENSION…` writes NAME.crt and NAME.key, and NAME.chain with the issuers but the root.
 /// `ca` adds what a CA needs, and `member` the address.
@@ -194,7 +194,7 @@ fn agree(shapes: &[(&str, Both)], install: &str) {
             "10.79.0.10"
         };
         let sidecar = lab.sidecar("");
-        let connects = http_get("10.79.0.10:2379", "/version").is_ok();
+        let connects = exchange("10.79.0.10:2379", format!("GET /version HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes()).is_ok();
         let accepts = matches!(expected, Accept | OnlySidecarRefuses(_));
         // On a busy machine, a success may need more than one try.
         let oracle = lab.outside(|| (0..if accepts { 20 } else { 1 }).any(|_| etcdctl(host)));

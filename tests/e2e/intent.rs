@@ -67,6 +67,9 @@ fn an_address_stays_with_its_cluster_unless_the_certificate_proves_it() {
     let lab = Lab::new();
     let mut cluster = named(&lab, 3);
     let sidecar = lab.sidecar("");
+    // The member list, which this call has the sidecar read, ties the address to the certificate.
+    sh("curl -fsS http://etcd-2.lab:2379/version").ok();
+    sidecar.expect("member_info member=etcd-2", 1);
     sh("etcdctl --endpoints $M2 get a").ok();
     recycle(&lab, &mut cluster, &["stranger.lab"]);
     sh("curl -fsS http://stranger.lab:2379/version").ok();

@@ -25,7 +25,7 @@ fn assert_refused(sidecar: &Sidecar) -> String {
 }
 
 #[test]
-fn a_dns_name_counts_if_it_resolves_to_the_dialled_address() {
+fn a_dns_name_counts_only_if_the_operator_has_tied_it_to_the_address() {
     let lab = Lab::new();
     let _cluster = member_named(&lab, &["localhost", "etcd-0.lab"]);
     lab.set_hosts("10.79.0.11 etcd-0.lab");
@@ -33,46 +33,48 @@ fn a_dns_name_counts_if_it_resolves_to_the_dialled_address() {
     assert!(line.contains("tried 10.79.0.10") && line.contains("presented DNS:localhost, DNS:etcd-0.lab"), "{line}");
 
     lab.set_hosts("10.79.0.10 other.lab etcd-0.lab");
-    assert_accepted(&lab.sidecar(""));
-    assert_refused(&lab.sidecar("--no-dns-names"));
+    let line = assert_refused(&lab.sidecar(""));
+    assert!(line.contains("--endpoints") && line.contains("--server-name"), "{line}");
     assert_accepted(&lab.sidecar("--no-dns-names --endpoints=https://etcd-0.lab:2379"));
 }
 
 #[test]
-fn a_wildcard_matches_the_reverse_name_with_or_without_the_clusters_suffix() {
-    for names in [&["*.etcd.ns.svc"], &["*.etcd.ns.svc.cluster.local"]] {
-        let lab = Lab::new();
-        let _cluster = member_named(&lab, names);
-        lab.set_hosts("10.79.0.10 etcd-0.etcd.ns.svc.cluster.local");
-        assert_accepted(&lab.sidecar(""));
-        assert_refused(&lab.sidecar("--no-dns-names"));
-        lab.set_hosts("10.79.0.10 etcd-0.etcd.other.svc.cluster.local");
-        assert!(assert_refused(&lab.sidecar("")).contains("etcd-0.etcd.other.svc"));
-    }
+fn a_reverse_name_proves_nothing() {
+    let lab = Lab::new();
+    let _cluster = member_named(&lab, &["*.etcd.ns.svc"]);
+    lab.set_hosts("10.79.0.10 etcd-0.etcd.ns.svc");
+    assert_refused(&lab.sidecar(""));
 }
 
 #[test]
-fn a_reverse_name_counts_only_if_it_resolves_back() {
+fn a_strangers_member_list_vouches_for_nothing() {
+    let lab = Lab::new();
+    lab.set_hosts("10.79.0.10 stranger.lab");
+    let mut cluster = lab.cluster(1);
+    cluster.replace_with_stranger(0, &["stranger.lab"]);
+    let sidecar = lab.sidecar("--endpoints=10.79.0.10 --listen=127.0.0.1:2379");
+    // The listener's search for its cluster makes the sidecar read the stranger's list.
+    sh("curl -fsS 127.0.0.1:2379/version").fails();
+    sidecar.expect("member_info member=stranger", 1);
+    sh("etcdctl --endpoints $M0 --command-timeout 1s put a b").fails();
+    sidecar.expect_some("tls_errors_total reason=server_name_mismatch");
+    assert_eq!(cluster.admin(0, "get a").ok(), "");
+}
+
+#[test]
+fn an_endpoints_address_outlasts_an_outage_of_dns() {
     let lab = Lab::new();
     let _cluster = member_named(&lab, &["*.etcd.ns.svc"]);
-    let serve = |forward: &str| {
-        let records = format!(
-            "--ptr-record=10.0.79.10.in-addr.arpa,a.etcd.ns.svc --address=/a.etcd.ns.svc/{forward} --local=/svc/"
-        );
-        let dns = crate::lab::spawn(&format!("dnsmasq -d -C /dev/null -R -h -a 127.0.0.1 -z {records}"));
-        dns.wait_for("started");
-        dns
-    };
+    let dns = crate::lab::spawn(
+        "dnsmasq -d -C /dev/null -R -h -a 127.0.0.1 -z --address=/a.etcd.ns.svc/10.79.0.10 --local=/svc/",
+    );
+    dns.wait_for("started");
     crate::lab::write("nsswitch.conf", "hosts: dns\n");
     crate::lab::write("resolv.conf", "nameserver 127.0.0.1\n");
-    let dns = serve("10.79.0.11");
-    assert!(assert_refused(&lab.sidecar("")).contains("tried 10.79.0.10, a.etcd.ns.svc"));
-    drop(dns);
-    let dns = serve("10.79.0.10");
-    let sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar("--endpoints=a.etcd.ns.svc");
     assert_accepted(&sidecar);
 
-    // An outage, for longer than the answers are fresh, takes neither of them away.
+    // For longer than the answer is fresh.
     drop(dns);
     for _ in 0..7 {
         std::thread::sleep(std::time::Duration::from_secs(1));

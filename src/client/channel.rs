@@ -207,6 +207,11 @@ impl Channel {
         failure.or_else(|| self.status.ended_without_data().then(classify::closed_after_handshake))
     }
 
+    /// Whether the connection ended because the server's host fell silent.
+    pub fn has_timed_out(&self) -> bool {
+        self.status.fault().is_some_and(Fault::is_timeout)
+    }
+
     /// How the socket failed, if it did.
     pub fn io_error(&self) -> Option<ErrorKind> {
         match self.status.fault()? {

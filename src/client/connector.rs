@@ -21,7 +21,7 @@ use crate::net::http::{Reply, fetch};
 use crate::net::{Age, DialError, Dialer, Dialled, Dns, HostPort, LoopMark, NamedAddress, Signature};
 use crate::pki::{Certificate, Identities, Trust, Trusted};
 use crate::protocol::{Protocol, hello_random};
-use crate::relay::{Link, LinkStream, probe_when_silent};
+use crate::relay::{Link, LinkStream, Patience, probe_when_silent};
 use crate::telemetry::{ConnectReason, Failure, Reason, TlsReason};
 use crate::tls::classify::{self, Attempt};
 use crate::tls::{Fault, Handover, Rejection, Session, handshake};
@@ -98,7 +98,7 @@ impl Connector {
             DialError::Timeout => Failure::connect(ConnectReason::Timeout, format!("no answer in {:?}", self.timeout)),
             DialError::Loop => own_uid_is_captured(),
         })?;
-        probe_when_silent(&dialled.socket).map_err(|error| connect_failure(&error))?;
+        probe_when_silent(&dialled.socket, Patience::Long).map_err(|error| connect_failure(&error))?;
         Ok(dialled)
     }
 
@@ -196,7 +196,10 @@ impl Connector {
     }
 
     pub async fn connect(&self, target: &Target, protocol: Protocol) -> Result<(Connected, Verified), Failure> {
-        self.handshake(self.dial(target.at.address).await?, target, protocol.alpn()).await
+        let dialled = self.dial(target.at.address).await?;
+        let (mut connected, server) = self.handshake(dialled, target, protocol.alpn()).await?;
+        connected.link.be_impatient();
+        Ok((connected, server))
     }
 
     /// Makes one HTTP/1 request on a connection of its own: a POST if there is a body, else a GET.

@@ -4,6 +4,8 @@
 //! it. So nothing is polled until that has happened.
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +20,7 @@ use crate::client::probe::{self, State};
 use crate::client::{CallError, Channel, Leader};
 use crate::etcd::Method;
 use crate::etcd::errors::EtcdError;
-use crate::net::NamedAddress;
+use crate::net::{DialError, NamedAddress};
 use crate::pki::Certificate;
 use crate::telemetry::{Diagnosis, MemberLabel, Problem, Telemetry};
 
@@ -28,6 +30,7 @@ const LINGER: Duration = Duration::from_secs(60);
 const RECHECK: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
 /// How often an app's connection may cut short the pause before the next try.
 const SHORTCUT_INTERVAL: Duration = Duration::from_secs(10);
+const DIAL_TIMEOUT: Duration = Duration::from_millis(500);
 /// With five members behind a Service, this many tries reach a given one 97 times in 100.
 const SERVICE_TRIES: usize = 16;
 
@@ -39,14 +42,22 @@ pub struct LeaderWatch {
 }
 
 /// The member is watched for as long as this is held.
-pub struct Fence(watch::Receiver<bool>);
+pub struct Fence(watch::Receiver<Standing>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Usable,
+    Fenced,
+    /// Its host is silent, while another member serves.
+    Unreachable,
+}
 
 struct Followed {
     label: MemberLabel,
     /// Where the app last reached it.
     at: NamedAddress,
     has_leader: Option<bool>,
-    is_fenced: watch::Sender<bool>,
+    standing: watch::Sender<Standing>,
     last_used: Instant,
     /// Tells that an app has reached it, so that a member which is back is watched at once.
     reached: Arc<Notify>,
@@ -54,13 +65,18 @@ struct Followed {
 
 impl Fence {
     pub fn is_fenced(&self) -> bool {
-        *self.0.borrow()
+        *self.0.borrow() == Standing::Fenced
     }
 
-    pub async fn fenced(&mut self) {
-        if self.0.wait_for(|is_fenced| *is_fenced).await.is_err() {
-            std::future::pending().await
+    /// Waits until the member is fenced, or is found unreachable once more.
+    pub async fn next_trouble(&mut self) -> Standing {
+        while self.0.changed().await.is_ok() {
+            let standing = *self.0.borrow_and_update();
+            if standing != Standing::Usable {
+                return standing;
+            }
         }
+        std::future::pending().await
     }
 }
 
@@ -80,13 +96,14 @@ impl LeaderWatch {
                 label: label.clone(),
                 at: at.clone(),
                 has_leader: None,
-                is_fenced: watch::Sender::new(false),
+                standing: watch::Sender::new(Standing::Usable),
                 last_used: Instant::now(),
             }
         });
         (followed.at, followed.last_used) = (at.clone(), Instant::now());
         followed.reached.notify_waiters();
-        let fence = Fence(followed.is_fenced.subscribe());
+        let mut fence = Fence(followed.standing.subscribe());
+        fence.0.mark_changed();
         if followed.label != *label && matches!(label, MemberLabel::Name(_)) {
             let before = std::mem::replace(&mut followed.label, label.clone());
             [&before, label].into_iter().for_each(|label| self.export(&all, label));
@@ -107,8 +124,9 @@ impl LeaderWatch {
             has_it(&own) && !others.is_empty() && !has_it(&others)
         };
         let mut followed = self.followed.lock();
-        let fenced =
-            followed.iter_mut().find(|(member, followed)| *followed.is_fenced.borrow() && is_its_alone(member));
+        let fenced = followed
+            .iter_mut()
+            .find(|(member, followed)| *followed.standing.borrow() == Standing::Fenced && is_its_alone(member));
         fenced.map(|(_, followed)| followed.last_used = Instant::now()).is_some()
     }
 
@@ -126,7 +144,7 @@ impl LeaderWatch {
                 sleep(LINGER).await;
                 let mut all = self.followed.lock();
                 let is_unused =
-                    |own: &Followed| own.is_fenced.receiver_count() == 0 && own.last_used.elapsed() >= LINGER;
+                    |own: &Followed| own.standing.receiver_count() == 0 && own.last_used.elapsed() >= LINGER;
                 if all.get(&member).is_none_or(is_unused) {
                     break all.remove(&member);
                 }
@@ -151,6 +169,10 @@ impl LeaderWatch {
                     _ = self.watch(member, &own) => {}
                     () = channel.going_away() => {}
                 }
+                if own.has_timed_out() {
+                    self.set(member, None, false);
+                    self.report_silence(member, own.address).await;
+                }
             }
             self.set(member, None, false);
             pause = if started.elapsed() > REFRESH_INTERVAL { RECHECK[0] } else { REFRESH_INTERVAL.min(pause * 2) };
@@ -160,6 +182,28 @@ impl LeaderWatch {
             } else if timeout(pause, reached.notified()).await.is_ok() {
                 (pause, next_shortcut) = (RECHECK[0] / 2, Instant::now() + SHORTCUT_INTERVAL);
             }
+        }
+    }
+
+    /// For as long as the member's host is silent, tells its connections whenever another member serves. An outage of
+    /// the pod's whole network tells them nothing, since their clients would have nowhere to go.
+    async fn report_silence(&self, member: MemberKey, address: SocketAddr) {
+        let dialer = &self.membership.connector.dialer;
+        let mut others = Others::of(&self.membership, member);
+        let mut pause = RECHECK[0];
+        loop {
+            let others_serve = others.have_quorum().await;
+            // This comes second, since the network may have come back for all members at once.
+            match dialer.dial(address, DIAL_TIMEOUT).await {
+                Err(DialError::Timeout) => {}
+                Err(DialError::Io(error)) if error.kind() != ErrorKind::ConnectionRefused => {}
+                Ok(_) | Err(_) => return,
+            }
+            if others_serve && let Some(followed) = self.followed.lock().get(&member) {
+                followed.standing.send_replace(Standing::Unreachable);
+            }
+            sleep(pause).await;
+            pause = RECHECK[1].min(pause * 2);
         }
     }
 
@@ -228,7 +272,8 @@ impl LeaderWatch {
     fn set(&self, member: MemberKey, has_leader: Option<bool>, is_fenced: bool) {
         let mut all = self.followed.lock();
         let Some(followed) = all.get_mut(&member) else { return };
-        followed.is_fenced.send_if_modified(|current| std::mem::replace(current, is_fenced) != is_fenced);
+        let standing = if is_fenced { Standing::Fenced } else { Standing::Usable };
+        followed.standing.send_if_modified(|current| std::mem::replace(current, standing) != standing);
         let (before, label) = (std::mem::replace(&mut followed.has_leader, has_leader), followed.label.clone());
         self.export(&all, &label);
         match (before, has_leader) {

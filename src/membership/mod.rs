@@ -21,7 +21,7 @@ mod tests;
 pub use cluster::{Cluster, Sighting, claim};
 pub use driver::Membership;
 pub use keys::{ClusterKey, MemberKey};
-pub use leader_watch::{Fence, LeaderWatch};
+pub use leader_watch::{Fence, LeaderWatch, Standing};
 pub use machine::{Event, List, REFRESH_INTERVAL};
 pub use member_info::export_member_info;
 pub use prober::{ANSWER_TTL, Answer, Probe, Unconfirmed};

@@ -1,7 +1,6 @@
 //! Chooses the relay or the gateway for a connection, runs it, acts on its notices, and counts how it ended.
 
 use std::future::poll_fn;
-use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -23,7 +22,7 @@ use crate::config::{Mode, Translate};
 use crate::etcd::access::Verdict;
 use crate::etcd::{Api, ClientUrls};
 use crate::gateway::{Dialer, Gateway, Opening, Shared};
-use crate::membership::{Fence, MemberKey, Sighting};
+use crate::membership::{Fence, MemberKey, Sighting, Standing};
 use crate::net::{NamedAddress, reset_on_close};
 use crate::pki::Trusted;
 use crate::protocol::{ListId, Notice, Observer, Protocol, Side, Sides};
@@ -65,6 +64,7 @@ struct Exchange<'a> {
     /// so that the app's next request reaches the gateway.
     reconsidered: Option<JoinHandle<bool>>,
     is_http1_relay: bool,
+    is_grpc: bool,
     rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
     /// The app gave no name. Cleared once the `ambiguous_address` finding has been raised.
     is_nameless: bool,
@@ -131,6 +131,7 @@ pub async fn exchange(
         dialer,
         reconsidered: None,
         is_http1_relay: protocol == Protocol::Http1 && gateway_route.is_none(),
+        is_grpc: protocol == Protocol::Http2,
         rewrites: FuturesUnordered::new(),
         is_nameless,
         is_explained: is_http_proxy,
@@ -214,6 +215,7 @@ impl Exchange<'_> {
                 ControlFlow::Break(ending) => break ending,
             };
             let intent = Intent::of_authority(&authority);
+            self.is_grpc = relay.first_call_api() == Some(Api::Grpc);
             if let Some(route) = &mut gateway_route {
                 if unjudged.is_some() {
                     route.dialer.intent = intent.clone();
@@ -316,16 +318,21 @@ impl Exchange<'_> {
     /// authority.
     async fn run(&mut self, path: &mut impl DataPath<Sink = Recorder>) -> ControlFlow<Ending, String> {
         loop {
-            let fence = self.fence.as_mut().filter(|_| self.proxy.settings.fence_leaderless);
             tokio::select! {
                 biased;
                 Some((list, urls)) = self.rewrites.next(), if !self.rewrites.is_empty() => {
                     path.rewrite(list, urls);
                     self.check_ambiguity();
                 }
-                Some(()) = OptionFuture::from(fence.map(Fence::fenced)) => {
+                Some(standing) = OptionFuture::from(self.fence.as_mut().map(Fence::next_trouble)) => {
+                    let loss = match standing {
+                        Standing::Fenced => Loss::Fenced,
+                        // Only gRPC clients can be relied on to reconnect.
+                        Standing::Unreachable if self.is_grpc && path.member_is_silent() => Loss::Timeout,
+                        Standing::Unreachable | Standing::Usable => continue,
+                    };
                     (self.fence, self.is_explained) = (None, true);
-                    path.sink().lost(Loss::Fenced);
+                    path.sink().lost(loss);
                     path.abort();
                 }
                 Some(()) = OptionFuture::from(self.enforced.as_mut()) => {
@@ -468,7 +475,7 @@ impl Exchange<'_> {
             }
             CloseReason::Failed(Side::Member, fault) => {
                 identity.and_then(|identity| classify::after_handshake(&fault, identity)).or_else(|| {
-                    losses?.lost(loss(&fault));
+                    losses?.lost(if fault.is_timeout() { Loss::Timeout } else { Loss::Reset });
                     None
                 })
             }
@@ -481,20 +488,5 @@ impl Exchange<'_> {
         };
         failure.inspect(|failure| proxy.count_failure(self.at.address, failure));
         outcome
-    }
-}
-
-fn loss(fault: &Fault) -> Loss {
-    match fault {
-        // If an ICMP error came earlier, the kernel reports a timeout as that error.
-        Fault::Io(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable
-            ) =>
-        {
-            Loss::Timeout
-        }
-        _ => Loss::Reset,
     }
 }

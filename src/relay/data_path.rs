@@ -19,6 +19,10 @@ pub trait DataPath {
     fn rewrite(&mut self, list: ListId, urls: ClientUrls);
     /// Ends the connection at the next run. Open calls are counted as the member's failures.
     fn abort(&mut self);
+    /// Whether the member's host has acknowledged nothing for several seconds. False where that is not known.
+    fn member_is_silent(&self) -> bool {
+        false
+    }
     /// The side that closed or failed first, if one has.
     fn first_closed(&self) -> Option<Side>;
 }

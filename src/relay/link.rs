@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::backlog::Backlog;
+use super::liveness::{Patience, probe_when_silent};
 use crate::net::sys::tcp_info;
 use crate::net::{ReceiveBuffer, room_to_send};
 use crate::tls::{Fault, Handover, KernelTls, KeyState, Session, UserTls, attach_kernel_tls};
@@ -32,6 +33,7 @@ pub struct Link {
     closing: bool,
     /// Whether its keys are to go to the kernel once it carries bulk.
     awaits_handover: bool,
+    pub(super) patience: Patience,
 }
 
 /// How the plaintext is encrypted, if at all.
@@ -65,6 +67,7 @@ impl Link {
             held: Vec::new(),
             closing: false,
             awaits_handover: false,
+            patience: Patience::Long,
         }
     }
 
@@ -105,6 +108,12 @@ impl Link {
             self.layer = Layer::KernelTls(KernelTls::install(&self.socket, tls.into_session())?.into());
         }
         Ok(None)
+    }
+
+    /// Has the link fail within 10 s once the peer's host is silent.
+    pub fn be_impatient(&mut self) {
+        self.patience = Patience::Short;
+        _ = probe_when_silent(&self.socket, self.patience);
     }
 
     pub fn socket(&self) -> &TcpStream {

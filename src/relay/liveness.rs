@@ -1,4 +1,4 @@
-//! Notices a dead path within 10 seconds, without an idle timeout and without a timer per call.
+//! Notices a dead path, without an idle timeout and without a timer per call.
 //!
 //! The kernel probes a connection that is idle, and a ticker watches one that has bytes in flight.
 //! TCP_USER_TIMEOUT would not do: it also cuts a live peer that is slow to read, and starts its count
@@ -15,16 +15,38 @@ use tokio::time::{self, Sleep};
 
 use crate::net::sys::tcp_info;
 
-/// How long a peer's kernel may leave probes or data unacknowledged.
-const DEAD_AFTER: Duration = Duration::from_secs(8);
 const FIRST_PROBE: Duration = Duration::from_secs(4);
 const TICK: Duration = Duration::from_secs(1);
 
+/// How long a peer's kernel may leave probes or data unacknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// For the sidecar's own connections, which nobody misses.
+    Short,
+    /// For an app's connection, which must ride out an outage of 60 s as its own would. TCP's pauses double, so it may
+    /// send again only 102 s after such an outage began.
+    Long,
+}
+
+impl Patience {
+    fn dead_after(self) -> Duration {
+        match self {
+            Self::Short => Duration::from_secs(8),
+            Self::Long => Duration::from_secs(120),
+        }
+    }
+}
+
 /// Has the kernel probe a silent peer, and fail the socket if it is gone.
-pub fn probe_when_silent(socket: &TcpStream) -> io::Result<()> {
-    let probes = (DEAD_AFTER - FIRST_PROBE).as_secs() / TICK.as_secs();
+pub fn probe_when_silent(socket: &TcpStream, patience: Patience) -> io::Result<()> {
+    let probes = (patience.dead_after() - FIRST_PROBE).as_secs() / TICK.as_secs();
     let keepalive = TcpKeepalive::new().with_time(FIRST_PROBE).with_interval(TICK).with_retries(probes as u32);
     SockRef::from(socket).set_tcp_keepalive(&keepalive)
+}
+
+/// Whether the peer's kernel has left at least two probes in a row, or data for as long, unacknowledged.
+pub fn is_silent(socket: &TcpStream) -> bool {
+    tcp_info(socket).is_ok_and(|info| info.awaits_ack && info.since_last_ack >= FIRST_PROBE + TICK)
 }
 
 /// A timer that runs only while bytes may be unacknowledged, so an idle connection causes no wake-ups.
@@ -61,9 +83,9 @@ impl Liveness {
         self.ticker.take_if(|ticker| ticker.as_mut().poll(cx).is_ready()).is_some()
     }
 
-    pub fn path_state(member: &TcpStream) -> PathState {
+    pub fn path_state(member: &TcpStream, patience: Patience) -> PathState {
         match tcp_info(member) {
-            Ok(info) if info.awaits_ack && info.since_last_ack >= DEAD_AFTER => PathState::Dead,
+            Ok(info) if info.awaits_ack && info.since_last_ack >= patience.dead_after() => PathState::Dead,
             Ok(info) if info.awaits_ack || info.window_is_shut => PathState::InDoubt,
             _ => PathState::Alive,
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::lifecycle::{CloseReason, Lifecycle, Stage};
 use super::link::Spliced;
-use super::liveness::{Liveness, probe_when_silent};
+use super::liveness::{Liveness, Patience, is_silent, probe_when_silent};
 use super::read_strategy::{FULL_READ, ReadStrategy, Take, is_known_payload};
 use super::scratch::{Output, SCRATCH, Scratch};
 use super::{DataPath, EventSink, Link, Progress};
@@ -382,7 +382,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         // The member may have stalled halfway through a reply, and an idle connection keeps no buffer.
         self.links.app.release().or_else(|fault| self.write_failed(Side::App, fault))?;
         let [app, member] = Side::BOTH.map(|side| self.links[side].socket().take_error().unwrap_or_else(Some));
-        let path_state = Liveness::path_state(self.links.member.socket());
+        let path_state = Liveness::path_state(self.links.member.socket(), Patience::Long);
         let tick = self.lifecycle.tick(path_state, Sides { app, member }, Instant::now())?;
         if tick.again {
             self.liveness.start_ticking();
@@ -392,7 +392,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         }
         // Nothing reads from the app any more, and only probes can tell that it is gone for good.
         if self.lifecycle.stage(Side::App) == Stage::Done {
-            _ = probe_when_silent(self.links.app.socket());
+            _ = probe_when_silent(self.links.app.socket(), Patience::Short);
         }
         Ok(())
     }
@@ -428,6 +428,10 @@ impl<S: EventSink> DataPath for Relay<'_, S> {
 
     fn abort(&mut self) {
         self.end(CloseReason::Aborted);
+    }
+
+    fn member_is_silent(&self) -> bool {
+        is_silent(self.links.member.socket())
     }
 
     fn first_closed(&self) -> Option<Side> {

@@ -140,7 +140,7 @@ impl<L: BorrowMut<Link>> LinkStream<L> {
 
     fn check_liveness(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
         while self.liveness.poll_tick(cx) {
-            match Liveness::path_state(self.link.borrow().socket()) {
+            match Liveness::path_state(self.link().socket(), self.link().patience) {
                 PathState::Alive => {}
                 PathState::InDoubt => self.liveness.start_ticking(),
                 PathState::Dead => {

@@ -58,3 +58,11 @@ mod tests {
         }
     }
 }
+
+impl Fault {
+    /// If an ICMP error came earlier, the kernel reports a timeout as that error.
+    pub fn is_timeout(&self) -> bool {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        matches!(self, Self::Io(error) if matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable))
+    }
+}

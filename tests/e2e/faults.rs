@@ -9,6 +9,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::lab::grpc::{Client, Error, WatchReply};
+use crate::lab::http1::Http1;
 use crate::lab::{Cluster, Lab, TLS13, connect, eventually, exchange, http_get, keep_alive_call, noise, sh, spawn};
 
 const MIB: usize = 1024 * 1024;
@@ -134,7 +135,7 @@ fn under_load_no_fault_loses_or_repeats_a_write_or_a_revision() {
 }
 
 #[tokio::test]
-async fn a_silent_watch_is_closed_within_ten_seconds_only_if_its_member_is_black_holed() {
+async fn a_silent_watch_is_closed_early_only_if_its_member_is_black_holed() {
     let lab = Lab::new();
     let cluster = lab.cluster(2);
     let sidecar = lab.sidecar("");
@@ -151,7 +152,7 @@ async fn a_silent_watch_is_closed_within_ten_seconds_only_if_its_member_is_black
         late_writer.get("key").await
     };
     let both =
-        tokio::time::timeout(Duration::from_secs(10), async { tokio::join!(lost.next::<WatchReply>(), late_write) });
+        tokio::time::timeout(Duration::from_secs(20), async { tokio::join!(lost.next::<WatchReply>(), late_write) });
     assert!(matches!(both.await, Ok((Err(_), Err(_)))));
     sidecar.expect("requests_total member=etcd-1 method=Watch code=Unavailable", 1);
     sidecar.expect("connections_lost_total member=etcd-1 reason=timeout", 2);
@@ -160,6 +161,32 @@ async fn a_silent_watch_is_closed_within_ten_seconds_only_if_its_member_is_black
     tokio::time::timeout(Duration::from_secs(4), stays.next::<WatchReply>()).await.unwrap_err();
     healthy.put("key", b"still here").await.unwrap();
     assert_eq!(stays.next::<WatchReply>().await.unwrap().events[0].pair.value, b"still here");
+}
+
+#[tokio::test]
+async fn a_short_outage_ends_no_connection_whose_client_has_nowhere_to_go_or_would_not_reconnect() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(2);
+    let sidecar = lab.sidecar("");
+    let create = serde_json::json!({"create_request": {"key": "a2V5"}});
+    let mut json = Http1::connect(&Cluster::address(1)).await.send("POST", "/v3/watch", create).await.unwrap();
+    json.next().await.unwrap();
+    let client = Client::connect(&Cluster::address(0)).await.unwrap();
+    let mut grpc = client.watch("key", 0).await.unwrap();
+    sidecar.expect("member_has_leader", 2);
+
+    cluster.black_hole(0);
+    cluster.black_hole(1);
+    tokio::time::sleep(Duration::from_secs(12)).await;
+    // Member 0 serves again, while the JSON watch's member is still silent.
+    lab.outside(|| sh("iptables -D INPUT 1; iptables -D OUTPUT 1").ok());
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    cluster.restore_network();
+
+    client.put("key", b"after").await.unwrap();
+    assert_eq!(grpc.next::<WatchReply>().await.unwrap().events[0].pair.value, b"after");
+    assert_eq!(json.next().await.unwrap().unwrap()["result"]["events"][0]["kv"]["value"], "YWZ0ZXI=");
+    assert_eq!(sidecar.metrics().sum("connections_lost_total"), 0.0);
 }
 
 #[test]

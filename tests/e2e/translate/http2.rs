@@ -136,18 +136,10 @@ async fn a_stalled_stream_is_slowed_alone_and_a_cancelled_one_is_cancelled_at_th
 }
 
 #[tokio::test]
-async fn a_dead_member_is_a_reset_and_one_that_shuts_down_is_a_goaway() {
+async fn a_member_that_shuts_down_is_a_goaway() {
     let lab = Lab::new();
     let cluster = lab.cluster_with(grpc_only());
-    let sidecar = lab.sidecar("--translate=json");
-    let is_reset = |error: crate::lab::grpc::Error| error.downcast_ref::<h2::Error>().is_some_and(h2::Error::is_io);
-
-    let (_app, client) = grpc_through_gateway().await;
-    cluster.black_hole(0);
-    assert!(is_reset(client.with_timeout(Duration::from_secs(12)).put("k", b"v").await.unwrap_err()));
-    sidecar.expect("connections_lost_total member=etcd-0 reason=timeout", 1);
-    sidecar.expect("requests_total method=Put code=Unavailable", 1);
-    cluster.restore_network();
+    let _sidecar = lab.sidecar("--translate=json");
 
     let (app, client) = grpc_through_gateway().await;
     let _watch = client.watch("k", 0).await.unwrap();

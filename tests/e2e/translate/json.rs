@@ -306,19 +306,12 @@ async fn a_member_that_is_gone_or_refuses_the_identity_is_a_reset() {
     let watch = json!({"create_request": {"key": "YQ=="}});
     let call = || exchange(&Cluster::address(0), b"POST /v3/kv/range HTTP/1.0\r\n\r\n").map_err(|error| error.kind());
 
-    let mut dark = client().await.send("POST", "/v3/watch", &watch).await.unwrap();
-    dark.next().await.unwrap();
-    cluster.black_hole(0);
-    dark.next().await.unwrap_err();
-    sidecar.expect("connections_lost_total member=etcd-0 reason=timeout", 1);
-    cluster.restore_network();
-
     let mut killed = client().await.send("POST", "/v3/watch", &watch).await.unwrap();
     killed.next().await.unwrap();
     cluster.members[0].kill();
     killed.next().await.unwrap_err();
     assert_eq!(call(), Err(std::io::ErrorKind::ConnectionReset));
-    sidecar.expect("requests_total method=Watch code=Unavailable", 2);
+    sidecar.expect("requests_total method=Watch code=Unavailable", 1);
 
     cluster.restart(0);
     let (mut stopped, mut waiting) = (client().await.send("POST", "/v3/watch", &watch).await.unwrap(), client().await);

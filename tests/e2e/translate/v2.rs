@@ -133,7 +133,7 @@ fn the_recipes_for_curl_and_v2_run_as_written() {
     let cluster = lab.cluster_with(crate::lab::ClusterPlan { names: &["10.79.0.10", "etcd-0.example"], ..grpc_only() });
     cluster.enable_auth();
     lab.set_hosts("10.79.0.10 etcd-0.example");
-    let _sidecar = lab.sidecar("");
+    let _sidecar = lab.sidecar("--translate=auto,v2");
     let blocks = include_str!("../../../docs/recipes.md").split("```sh\n").filter_map(|rest| rest.split("```").next());
     let run = |start: &str| sh(blocks.clone().find(|block| block.starts_with(start)).unwrap()).ok();
     assert!(run("curl").contains(r#""value":"hello""#));

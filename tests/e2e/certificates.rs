@@ -194,7 +194,8 @@ fn agree(shapes: &[(&str, Both)], install: &str) {
             "10.79.0.10"
         };
         let sidecar = lab.sidecar("");
-        let connects = exchange("10.79.0.10:2379", format!("GET /version HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes()).is_ok();
+        let connects =
+            exchange("10.79.0.10:2379", format!("GET /version HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes()).is_ok();
         let accepts = matches!(expected, Accept | OnlySidecarRefuses(_));
         // On a busy machine, a success may need more than one try.
         let oracle = lab.outside(|| (0..if accepts { 20 } else { 1 }).any(|_| etcdctl(host)));

@@ -182,12 +182,17 @@ async fn an_app_that_leaves_gives_up_its_place_in_a_locks_queue() {
             if keys == expected { Ok(()) } else { Err(keys) }
         })
     };
+    let wait_and_leave = |times| {
+        let waiter = spawn(r#"curl -sS $M0/v3/lock/lock -d '{"name":"bQ==","lease":2}'"#);
+        queue_is("m/1 m/2");
+        drop(waiter);
+        queue_is("m/1");
+        sidecar.expect("requests_total method=Lock code=Canceled", times);
+    };
+    // The first time also opens the sockets that the sidecar keeps for itself.
+    wait_and_leave(1);
     let before = sidecar.descriptors();
-    let waiter = spawn(r#"curl -sS $M0/v3/lock/lock -d '{"name":"bQ==","lease":2}'"#);
-    queue_is("m/1 m/2");
-    drop(waiter);
-    queue_is("m/1");
-    sidecar.expect("requests_total method=Lock code=Canceled", 1);
+    wait_and_leave(2);
     sidecar.expect("connections_lost_total", 0);
     eventually(|| (sidecar.descriptors() <= before + 1).then_some(()).ok_or("sockets are left open".into()));
 }

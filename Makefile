@@ -8,7 +8,9 @@ SEEDS ?= 1-64
 
 SCRIPTS := $(CURDIR)/tests/scripts
 DEMO_PACKAGES := build-essential etcd-server etcd-client iptables iproute2 curl openssl
-TEST_PACKAGES := $(DEMO_PACKAGES) nftables prometheus tcpdump strace dnsmasq-base python3-etcd python3-etcd3 python3-etcd3gw
+GO_PACKAGES := golang-go golang-etcd-server-dev
+TEST_PACKAGES := $(DEMO_PACKAGES) nftables prometheus tcpdump strace dnsmasq-base python3-etcd python3-etcd3 python3-etcd3gw \
+  $(GO_PACKAGES)
 SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 
 # Builds as the user, and runs the tests behind the given script.
@@ -41,7 +43,7 @@ dist:
 test-e2e:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
 	$(call e2e,isolate) --test-threads 4 --skip ktls:: --skip patroni:: $(or $(TESTS),--skip differential::seed)
-	$(if $(TESTS),,$(call e2e,isolate) --test-threads 4 differential::seed)
+	$(if $(TESTS),,$(call e2e,isolate) --test-threads 4 --show-output differential::seed)
 
 soak:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
@@ -68,10 +70,11 @@ test-kubernetes:
 	tests/kubernetes/run
 
 lint:
-	@$(SCRIPTS)/install-packages build-essential shellcheck
+	@$(SCRIPTS)/install-packages build-essential shellcheck $(GO_PACKAGES)
 	set -e; for crate in . bench tests/fuzz; do \
 	  cargo fmt --check --manifest-path $$crate/Cargo.toml; \
 	  cargo clippy --locked --manifest-path $$crate/Cargo.toml --target-dir target --all-targets -- -D warnings; \
 	done
 	shellcheck $(SHELL_SCRIPTS)
+	$(SCRIPTS)/check-clients
 	$(SCRIPTS)/check-licences

@@ -33,10 +33,14 @@ pub struct Call {
     pub client: Client,
     pub target: Target,
     pub writes: bool,
-    /// The app's own TLS should get an answer, so the client waits for one. Otherwise it gives up early.
+    /// The app's own TLS should get an answer.
+    pub answerable: bool,
+    /// The client waits for an answer or a refusal. Otherwise it gives up early.
     pub waits: bool,
     /// While the call lasts, a server that may take it is within reach.
     pub deliverable: bool,
+    /// The target's first address refuses connections.
+    pub fails_over: bool,
 }
 
 pub struct Outcome {
@@ -45,6 +49,8 @@ pub struct Outcome {
     pub end: Instant,
     /// The value that a read found, or the client's complaint.
     pub result: Result<Option<String>, String>,
+    /// It failed by the known fault that `survival.rs` describes.
+    pub excused: bool,
 }
 
 const GIVES_UP_AFTER: Duration = Duration::from_millis(400);
@@ -55,8 +61,33 @@ fn deadline() -> Duration {
 }
 
 /// How much longer a captured client waits: 5 s, which is the default `--connect-timeout`.
-fn slack() -> Duration {
+pub fn slack() -> Duration {
     patience() / 6
+}
+
+/// On a busy machine a cluster can hold an election at any time, in one run and not in the other. These errors
+/// are etcd's own answers to such luck, so the sidecar did deliver the call.
+pub fn is_etcds_own(complaint: &str) -> bool {
+    let errors = [
+        "etcdserver: leader changed",
+        "etcdserver: no leader",
+        "etcdserver: request timed out",
+        "raft proposal dropped",
+        // A member that is shutting down answers a new gRPC call with an empty page.
+        "HTTP status code 200; transport: missing content-type",
+        // A deadline inside etcd. A client's own has the code DeadlineExceeded.
+        "code = Unknown desc = context deadline exceeded",
+        "UNKNOWN: context deadline exceeded",
+        "ValueError('context deadline exceeded')",
+    ];
+    errors.iter().any(|error| complaint.contains(error))
+}
+
+impl Transport {
+    pub fn urls(self, target: Target) -> Vec<String> {
+        let scheme = if self == Self::OwnTls { "https" } else { "http" };
+        target.hosts().iter().map(|host| format!("{scheme}://{host}:2379")).collect()
+    }
 }
 
 impl Call {
@@ -68,7 +99,7 @@ impl Call {
             true => self.parse(output.stdout.trim()),
             false => Err(format!("{} {}", output.stdout.trim(), output.stderr.trim()).replace('\n', " ")),
         };
-        Outcome { call: self, start, end, result }
+        Outcome { call: self, start, end, result, excused: false }
     }
 
     /// No two calls write the same value, so a value in a store tells which call put it there.
@@ -81,12 +112,12 @@ impl Call {
     }
 
     fn command(self, transport: Transport) -> String {
-        let (scheme, tls, slack) = match transport {
-            Transport::OwnTls => ("https", "--cacert tls/ca.crt --cert tls/tls.crt --key tls/tls.key", Duration::ZERO),
-            Transport::Captured => ("http", "", slack()),
+        let (tls, slack) = match transport {
+            Transport::OwnTls => ("--cacert tls/ca.crt --cert tls/tls.crt --key tls/tls.key", Duration::ZERO),
+            Transport::Captured => ("", slack()),
         };
-        let urls: Vec<_> = self.target.hosts().iter().map(|host| format!("{scheme}://{host}:2379")).collect();
-        let (url, value) = (urls.join(","), self.value());
+        let url = transport.urls(self.target).join(",");
+        let value = self.value();
         let seconds = if self.waits { deadline() + slack } else { GIVES_UP_AFTER }.as_secs_f64();
         let etcdctl = format!("etcdctl {tls} --endpoints {url} --dial-timeout {seconds}s --command-timeout {seconds}s");
         let curl = format!("curl -sS --http1.1 {tls} --max-time {seconds} {url}");

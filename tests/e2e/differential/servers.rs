@@ -4,7 +4,7 @@
 //! needs no restart, and the test can always reach every server from outside the pod.
 
 use super::script::Setup;
-use super::store::header;
+use super::store::{header, put_marker};
 use super::topology::{
     ADDRESSES, B, Certificate, Event, Health, MEMBERS_OF_A, SERVERS, SERVICE_NAME, Server, Topology, ip, name,
 };
@@ -57,22 +57,35 @@ impl<'a> Servers<'a> {
                 }
                 self.wait_for_quorum();
             }
-            Event::Moves(..) => self.write_rules(),
+            Event::Stops(server) => {
+                self.a.stop_gracefully(server);
+                self.wait_for_quorum();
+            }
+            Event::Moves(..) | Event::OutageBegins | Event::OutageEnds => self.write_rules(),
             Event::Published(_) => self.write_dns(),
             Event::ServerCertificate(server, certificate) => issue(self.lab, self.setup, server, certificate),
             Event::NewClientCertificate => self.lab.ca.issue("tls/tls", Leaf::client("app")),
         }
     }
 
+    /// Gives every watch an event, and returns its revision.
+    pub fn mark(&self) -> u64 {
+        let member = MEMBERS_OF_A.into_iter().find(|member| self.can_answer(*member)).unwrap();
+        eventually(|| put_marker(self.lab, member))
+    }
+
     fn wait_for_quorum(&self) {
         for member in MEMBERS_OF_A {
-            // The JSON gateway shows the member's certificate to the member itself, so it needs a valid one.
-            let can_answer = matches!(self.topology.health[member], Health::Up | Health::CutFromPod)
-                && self.topology.certificate[member] == Certificate::Valid;
-            if can_answer {
+            if self.can_answer(member) {
                 eventually(|| header(self.lab, member));
             }
         }
+    }
+
+    /// The JSON gateway shows the member's certificate to the member itself, so it needs a valid one.
+    fn can_answer(&self, member: Server) -> bool {
+        matches!(self.topology.health[member], Health::Up | Health::CutFromPod)
+            && self.topology.certificate[member] == Certificate::Valid
     }
 
     fn write_dns(&self) {
@@ -86,6 +99,9 @@ impl<'a> Servers<'a> {
     fn write_rules(&self) {
         const RESET: &str = "-j REJECT --reject-with tcp-reset";
         let (mut nat, mut filter) = (String::new(), String::new());
+        if self.topology.outage {
+            filter += "-A INPUT -i hosts -j DROP\n-A OUTPUT -o hosts -j DROP\n";
+        }
         for address in ADDRESSES {
             let dialled = format!("-A INPUT -i hosts -p tcp -m conntrack --ctorigdst {}", ip(address));
             let Some(server) = self.topology.holder(address) else {

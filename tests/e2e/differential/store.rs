@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use super::topology::{B, ClusterName, Server, ip};
 use crate::lab::http1::base64;
+use crate::lab::steady::{MARKER, PREFIX};
 use crate::lab::{Lab, eventually, sh};
 
-/// Every call uses this one key, so that all calls to a store bear on each other.
+/// Every call of the script uses this one key, so that all calls to a store bear on each other.
 pub const KEY: &str = "key";
 
 /// etcd keeps the keys of its two APIs apart.
@@ -50,18 +51,41 @@ pub fn header(lab: &Lab, server: Server) -> Result<Value, String> {
     Ok(ask(lab, server, &request)?[0]["header"].take())
 }
 
+/// Returns the revision of the write.
+pub fn put_marker(lab: &Lab, server: Server) -> Result<u64, String> {
+    let request = format!("/v3/kv/put -f --max-time 2 -d '{}'", json!({"key": base64(MARKER)}));
+    Ok(number(&ask(lab, server, &request)?[0]["header"]["revision"]))
+}
+
+/// The long-lived apps name only cluster A, so B should have none.
+pub fn steady_keys_in_b(lab: &Lab) -> u64 {
+    let range = json!({"key": base64(PREFIX), "range_end": base64("\0"), "count_only": true});
+    number(&eventually(|| ask(lab, B, &format!("/v3/kv/range -f -d '{range}'")))[0]["count"])
+}
+
 pub fn decode(value: &Value) -> Option<String> {
     String::from_utf8(base64::engine::general_purpose::STANDARD.decode(value.as_str()?).ok()?).ok()
 }
 
-/// A new store is at revision 1, and each put adds one.
+/// etcd's JSON has 64-bit numbers as strings, and leaves out a zero.
+fn number(value: &Value) -> u64 {
+    value.as_str().map_or(0, |digits| digits.parse().unwrap())
+}
+
+/// Walks back from the newest value, which revision 0 stands for. A new store is at revision 1, and is empty.
 fn v3_log(lab: &Lab, server: Server) -> Result<Vec<String>, String> {
-    let newest: u64 = header(lab, server)?["revision"].as_str().unwrap().parse().unwrap();
-    let reads: Vec<_> =
-        (2..=newest).map(|revision| json!({"request_range": {"key": base64(KEY), "revision": revision}})).collect();
-    let reply = ask(lab, server, &format!("/v3/kv/txn -f -d '{}'", json!({"success": reads})))?;
-    let value = |index| decode(&reply[0]["responses"][index]["response_range"]["kvs"][0]["value"]).unwrap();
-    Ok((0..reads.len()).map(value).collect())
+    let mut log = Vec::new();
+    let mut revision = 0;
+    loop {
+        let range = json!({"key": base64(KEY), "revision": revision});
+        let reply = ask(lab, server, &format!("/v3/kv/range -f -d '{range}'"))?;
+        let found = &reply[0]["kvs"][0];
+        let Some(value) = decode(&found["value"]) else {
+            return Ok(log);
+        };
+        log.insert(0, value);
+        revision = number(&found["mod_revision"]) - 1;
+    }
 }
 
 /// v2 has no reads of the past, but a watch from a past index returns the first change at or after it.

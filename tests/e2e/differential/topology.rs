@@ -43,6 +43,11 @@ pub enum Certificate {
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
     Becomes(Server, Health),
+    /// The server shuts down in good order. After that it is as if killed.
+    Stops(Server),
+    /// Every packet to or from the pod is dropped.
+    OutageBegins,
+    OutageEnds,
     /// The server takes the address, and whoever held it takes the server's old one. DNS does not follow.
     Moves(Server, Address),
     /// DNS catches up with the server's address.
@@ -68,6 +73,7 @@ pub struct Topology {
     pub address: [Address; 4],
     pub in_dns: [Address; 4],
     pub certificate: [Certificate; 4],
+    pub outage: bool,
 }
 
 impl Topology {
@@ -77,12 +83,16 @@ impl Topology {
             address: [0, 1, 2, 3],
             in_dns: [0, 1, 2, 3],
             certificate: [Certificate::Valid; 4],
+            outage: false,
         }
     }
 
     pub fn apply(&mut self, event: Event) {
         match event {
             Event::Becomes(server, health) => self.health[server] = health,
+            Event::Stops(server) => self.health[server] = Health::Killed,
+            Event::OutageBegins => self.outage = true,
+            Event::OutageEnds => self.outage = false,
             Event::Moves(server, address) => {
                 if let Some(holder) = self.holder(address) {
                     self.address[holder] = self.address[server];
@@ -127,6 +137,10 @@ impl Topology {
                 })
                 .is_some_and(|server| server != B && serves(server)),
         }
+    }
+
+    pub fn first_address_refuses(&self, target: Target) -> bool {
+        self.servers_behind(target).next().is_some_and(|server| self.health[server] == Health::Killed)
     }
 
     /// In the order that a dialler tries them.

@@ -171,6 +171,12 @@ impl Cluster<'_> {
         self.members[number].signal(Signal::SIGCONT);
     }
 
+    /// Ends a member as Kubernetes would. It finishes the calls that it has, and waits some seconds for streams.
+    pub fn stop_gracefully(&mut self, number: usize) {
+        self.members[number].signal(Signal::SIGTERM);
+        self.members[number].wait();
+    }
+
     pub fn restart(&mut self, number: usize) {
         self.members[number].kill();
         self.members[number] = self.launch(number, "existing");

@@ -10,6 +10,7 @@ mod pki;
 mod process;
 mod selector;
 mod sidecar;
+pub mod steady;
 mod tls_server;
 
 use std::fs::{self, File};

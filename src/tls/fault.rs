@@ -41,6 +41,14 @@ fn words(variant: &impl Debug) -> String {
     text.split(['(', ' ']).next().unwrap_or_default().to_snake_case().replace('_', " ")
 }
 
+impl Fault {
+    /// If an ICMP error came earlier, the kernel reports a timeout as that error.
+    pub fn is_timeout(&self) -> bool {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        matches!(self, Self::Io(error) if matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use rustls::{AlertDescription, CertificateError, InvalidMessage};
@@ -56,13 +64,5 @@ mod tests {
         ] {
             assert_eq!(Fault::Tls(error).to_string(), words);
         }
-    }
-}
-
-impl Fault {
-    /// If an ICMP error came earlier, the kernel reports a timeout as that error.
-    pub fn is_timeout(&self) -> bool {
-        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
-        matches!(self, Self::Io(error) if matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable))
     }
 }

@@ -22,6 +22,8 @@ pub use cluster::{Cluster, Sighting, claim};
 pub use driver::Membership;
 pub use keys::{ClusterKey, MemberKey};
 pub use leader_watch::{Fence, LeaderWatch, Standing};
+#[cfg(test)]
+pub use machine::Machine;
 pub use machine::{Event, List, REFRESH_INTERVAL};
 pub use member_info::export_member_info;
 pub use prober::{ANSWER_TTL, Answer, Probe, Unconfirmed};

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use super::cluster::{Cluster, Sighting};
 use super::keys::{ClusterKey, MemberKey};
+use crate::client::Claim;
 use crate::etcd::{Member, Responder};
 use crate::pki::Certificate;
 use crate::telemetry::{MemberLabel, printable};
@@ -66,6 +67,15 @@ impl Snapshot {
     pub fn member_at(&self, address: SocketAddr) -> Option<MemberKey> {
         self.clusters()
             .find_map(|cluster| Some(MemberKey { cluster: cluster.key, member: cluster.member_at(address)? }))
+    }
+
+    /// What the lists of some clusters say. Once a member has answered at the address, only its own cluster's counts.
+    pub fn claims_at(&self, address: SocketAddr, counts: impl Fn(&Cluster) -> bool) -> Vec<Claim> {
+        let clusters: Vec<_> = self.clusters().filter(|cluster| counts(cluster)).collect();
+        match clusters.iter().find(|cluster| cluster.observed_at(address).is_some()) {
+            Some(owner) => owner.claims(),
+            None => clusters.into_iter().flat_map(Cluster::claims).collect(),
+        }
     }
 
     /// The member's label: its etcd name, with the id added if the name is not unique. There is none until the member

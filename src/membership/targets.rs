@@ -24,16 +24,6 @@ impl Membership {
         }
     }
 
-    /// What the lists of some clusters say. Once a member has answered at the address, only its own cluster's counts.
-    pub fn claims_at(&self, address: SocketAddr, counts: impl Fn(&Cluster) -> bool) -> Vec<Claim> {
-        let snapshot = self.snapshot();
-        let mut clusters: Vec<_> = snapshot.clusters().filter(|cluster| counts(cluster)).collect();
-        if let Some(owner) = clusters.iter().find(|cluster| cluster.observed_at(address).is_some()) {
-            clusters = vec![owner];
-        }
-        clusters.into_iter().flat_map(Cluster::claims).collect()
-    }
-
     /// Where the server is thought to be of `cluster`. If it is thought to be `member`, it may prove that one's names.
     pub fn target_in(&self, cluster: Option<ClusterKey>, at: NamedAddress, member: Option<&Member>) -> Target {
         let snapshot = self.snapshot();

@@ -128,7 +128,7 @@ impl Certificate {
     /// As in Go: an address matches only an IP entry, and `*` is one whole label, before any number of others.
     pub fn is_valid_for(&self, host: &str) -> bool {
         if let Ok(ip) = host.parse::<IpAddr>() {
-            return self.ip_addresses.iter().any(|own| own.to_canonical() == ip.to_canonical());
+            return self.has_address(ip);
         }
         let host = host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase();
         let parent = host.split_once('.').filter(|(first, rest)| !first.is_empty() && !rest.is_empty());
@@ -136,6 +136,10 @@ impl Certificate {
             Some(wildcard) => parent.is_some_and(|(_, parent)| parent == wildcard),
             None => !host.is_empty() && *name == host,
         })
+    }
+
+    pub fn has_address(&self, ip: IpAddr) -> bool {
+        self.ip_addresses.iter().any(|own| own.to_canonical() == ip.to_canonical())
     }
 }
 

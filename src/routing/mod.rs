@@ -7,13 +7,18 @@ mod balancer;
 mod decision;
 mod election;
 mod expected;
+mod facts;
 mod failover;
 mod first_call;
 mod history;
 mod intent;
 mod locator;
 mod proof;
+mod rules;
+#[cfg(test)]
+mod rules_tests;
 mod urls;
+mod wanted;
 
 pub use alias_table::may_be_alias;
 pub use aliases::{Aliases, NewAlias};

@@ -130,12 +130,14 @@ impl Certificate {
         if let Ok(ip) = host.parse::<IpAddr>() {
             return self.has_address(ip);
         }
-        let host = host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase();
-        let parent = host.split_once('.').filter(|(first, rest)| !first.is_empty() && !rest.is_empty());
-        self.dns_names.iter().any(|name| match name.strip_prefix("*.") {
-            Some(wildcard) => parent.is_some_and(|(_, parent)| parent == wildcard),
-            None => !host.is_empty() && *name == host,
-        })
+        let host = normalized(host);
+        self.dns_names.iter().any(|name| name_matches(name, &host))
+    }
+
+    /// As in OpenSSL, which falls back on the CN if there is no DNS name. Go never does.
+    pub fn common_name_stands_for(&self, host: &str) -> bool {
+        let Some(common_name) = &self.common_name else { return false };
+        self.dns_names.is_empty() && name_matches(&common_name.to_ascii_lowercase(), &normalized(host))
     }
 
     pub fn has_address(&self, ip: IpAddr) -> bool {
@@ -168,6 +170,16 @@ impl Certificate {
         let names: Vec<_> = names.iter().map(ToString::to_string).collect();
         Self::parse(rcgen::generate_simple_self_signed(names).unwrap().cert.der()).unwrap()
     }
+}
+
+fn normalized(host: &str) -> String {
+    host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase()
+}
+
+/// Both are in lower case.
+fn name_matches(name: &str, host: &str) -> bool {
+    let Some(wildcard) = name.strip_prefix("*.") else { return !host.is_empty() && name == host };
+    host.split_once('.').is_some_and(|(first, parent)| !first.is_empty() && !parent.is_empty() && parent == wildcard)
 }
 
 /// Reads OpenSSL's `X509_CERT_AUX`: a sequence of an optional list of trusted purposes, an optional list of

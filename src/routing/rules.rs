@@ -117,6 +117,12 @@ impl Case<'_> {
         {
             return self.by_address();
         }
+        // OpenSSL's clients accept a CN, and Go's do not. It is the weaker proof, so it needs the address as well.
+        if self.has_address()
+            && let Some(name) = names.iter().find(|name| self.certificate().common_name_stands_for(name))
+        {
+            return Ok(Accepted::Name(name.clone()));
+        }
         // This alone is not enough: it also holds for a stranger that has inherited the address.
         self.check_address()?;
         for name in names {

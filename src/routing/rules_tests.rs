@@ -61,6 +61,24 @@ fn a_name_is_proved_by_the_certificate() {
 }
 
 #[test]
+fn a_common_name_counts_with_the_address_and_no_dns_name() {
+    for (certificate, flags, name, verdict) in [
+        ("CN=a.lab 10.0.0.1", "", "a.lab", "name a.lab []"),
+        ("CN=A.Lab 10.0.0.1", "--no-dns-names", "a.lab", "name a.lab []"),
+        ("CN=*.lab 10.0.0.1", "", "a.lab", "name a.lab []"),
+        ("CN=b.lab 10.0.0.1", "", "a.lab", "AppNameMismatch [check confirm]"),
+        ("CN=m1.a.lab 10.0.0.1", "", "a.lab", "AppNameMismatch [check confirm]"),
+        ("CN=a.lab 10.0.0.1 localhost", "", "a.lab", "AppNameMismatch [check confirm]"),
+        ("CN=a.lab 10.0.0.2", "", "a.lab", "ServerNameMismatch [check]"),
+        // A fixed word stays one, or it would be refused at the members that have another CN.
+        ("CN=etcd 10.0.0.1", "", "etcd", "address 10.0.0.1 [word]"),
+    ] {
+        let world = World::new(certificate, flags).dns("a.lab", HERE);
+        assert_eq!(world.decide(&named(name)), verdict, "{certificate} {flags}");
+    }
+}
+
+#[test]
 fn an_address_needs_the_certificate_or_the_operator() {
     for (certificate, flags, verdict) in [
         ("10.0.0.1", "", "address 10.0.0.1 []"),
@@ -337,7 +355,10 @@ fn silence() -> CallError {
 }
 
 fn certificate(names: &str) -> Certificate {
-    Certificate::for_names(&Vec::from_iter(names.split(' ')))
+    let alternative_names: Vec<_> = names.split(' ').filter(|name| !name.starts_with("CN=")).collect();
+    let mut certificate = Certificate::for_names(&alternative_names);
+    certificate.common_name = names.split(' ').find_map(|name| name.strip_prefix("CN=")).map(str::to_owned);
+    certificate
 }
 
 fn server(names: &str, identity: &str) -> Arc<Trusted> {

@@ -142,6 +142,42 @@ fn a_member_with_a_renewed_certificate_is_served_while_its_old_sessions_are_stil
 }
 
 #[test]
+fn a_name_that_is_only_the_common_name_counts_if_the_certificate_has_the_address_and_no_dns_name() {
+    let lab = Lab::new();
+    lab.set_hosts("10.79.0.10 etcd-0.lab other.lab");
+    let issue = |names: &str| {
+        write("names", format!("subjectAltName={names}\nextendedKeyUsage=serverAuth,clientAuth"));
+        sh("openssl req -new -key etcd-0.key -subj /CN=etcd-0.lab \
+            | openssl x509 -req -CA ca.crt -CAkey ca.key -extfile names -out new.crt && mv new.crt etcd-0.crt")
+        .ok();
+    };
+    sh("openssl genpkey -algorithm ec -pkeyopt ec_paramgen_curve:P-256 -out etcd-0.key").ok();
+    issue("IP:10.79.0.10");
+    let _cluster = lab.cluster_with(ClusterPlan { size: 1, names: &[], ..Default::default() });
+    // curl has a check of its own, which is stricter than OpenSSL's.
+    let own_tls = |host: &str| {
+        let client = "openssl s_client -connect 10.79.0.10:2379 -CAfile ca.crt -cert root.crt -key root.key";
+        lab.outside(|| sh(&format!("{client} -verify_return_error -verify_hostname {host} </dev/null")))
+    };
+    {
+        let sidecar = lab.sidecar("");
+        own_tls("etcd-0.lab").ok();
+        sh("curl -fsS http://etcd-0.lab:2379/version").ok();
+        sh("etcdctl --endpoints http://etcd-0.lab:2379 --command-timeout 20s put a b").ok();
+        own_tls("other.lab").fails();
+        sh("curl -fsS http://other.lab:2379/version").fails();
+        sidecar.wait_for("app_name_mismatch");
+    }
+    for (names, reason) in [("IP:10.79.0.10,DNS:b.lab", "app_name_mismatch"), ("IP:10.79.0.11", "server_name_mismatch")]
+    {
+        issue(names);
+        let sidecar = lab.sidecar("");
+        sh("curl -fsS http://etcd-0.lab:2379/version").fails();
+        sidecar.wait_for(reason);
+    }
+}
+
+#[test]
 fn a_headless_service_with_wildcard_certificates_works_by_every_name_with_no_flag() {
     let lab = Lab::new();
     let plan = ClusterPlan {

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::keys::MemberKey;
 use super::machine::{Action, Event, Machine, Place};
+use super::occupants::Occupants;
 use super::prober::Prober;
 use super::snapshot::Snapshot;
 use crate::client::Connector;
@@ -19,6 +20,7 @@ pub struct Membership {
     pub connector: Arc<Connector>,
     pub(super) prober: Prober,
     snapshot: ArcSwap<Snapshot>,
+    occupants: ArcSwap<Occupants>,
     changes: watch::Sender<()>,
     events: mpsc::UnboundedSender<Message>,
 }
@@ -31,14 +33,24 @@ impl Membership {
     pub fn new(connector: Arc<Connector>, listeners: Vec<SocketAddr>) -> (Arc<Self>, impl Future<Output = ()>) {
         let (events, received) = mpsc::unbounded_channel();
         let prober = Prober::new(connector.clone(), listeners);
-        let membership =
-            Arc::new(Self { connector, prober, snapshot: ArcSwap::default(), changes: watch::Sender::new(()), events });
+        let membership = Arc::new(Self {
+            connector,
+            prober,
+            snapshot: ArcSwap::default(),
+            occupants: ArcSwap::default(),
+            changes: watch::Sender::new(()),
+            events,
+        });
         let task = drive(Arc::downgrade(&membership), received);
         (membership, task)
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.snapshot.load_full()
+    }
+
+    pub(super) fn occupants(&self) -> Arc<Occupants> {
+        self.occupants.load_full()
     }
 
     /// Tells of every new snapshot.
@@ -85,7 +97,7 @@ impl Membership {
                 join_all(targets.into_iter().map(|target| self.probe_target(target))).await;
                 self.send(Event::ProbeEnded(cluster, round));
             }
-            Action::Publish | Action::Identified(_) => {}
+            Action::Publish | Action::PublishOccupants | Action::Identified(_) => {}
         }
     }
 }
@@ -107,6 +119,7 @@ async fn drive(membership: Weak<Membership>, mut events: mpsc::UnboundedReceiver
                     membership.snapshot.store(machine.snapshot().clone().into());
                     membership.changes.send_replace(());
                 }
+                Action::PublishOccupants => membership.occupants.store(machine.occupants().clone().into()),
                 Action::Identified(member) => identified = Some(member),
                 Action::Resolve(_) | Action::Probe(..) => _ = tokio::spawn(membership.clone().perform(action)),
             }

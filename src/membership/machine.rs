@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::cluster::{Cluster, Sighting};
 use super::keys::{ClusterKey, MemberKey};
+use super::occupants::{Inquiry, Occupants, Outcome, Sample};
 use super::replacement::{Silence, Successor};
 use super::snapshot::Snapshot;
 use crate::etcd::{Member, Responder};
@@ -34,6 +35,10 @@ pub struct List {
 pub enum Event {
     /// A server has answered the sidecar's own call. `list` is `None` if etcd refused to give it.
     Answered { ids: Responder, address: SocketAddr, certificate: Box<Certificate>, list: Option<List> },
+    /// A probe has ended, whoever wanted it.
+    Probed(Inquiry, Arc<Outcome>),
+    /// A series of new connections has looked for one member at an address.
+    Sampled(Inquiry, Sample),
     /// A member has answered an app.
     Replied { member: MemberKey, address: SocketAddr },
     /// A list has come some other way, such as in a reply to an app.
@@ -54,6 +59,8 @@ pub enum Event {
 pub enum Action {
     /// The snapshot has changed.
     Publish,
+    /// The occupants have changed. They do so with every probe, so they are published apart, and wake nobody.
+    PublishOccupants,
     /// The member that an [`Event::Answered`] came from.
     Identified(MemberKey),
     Resolve(HostPort),
@@ -73,6 +80,7 @@ pub struct Round(u64);
 #[derive(Default)]
 pub struct Machine {
     snapshot: Snapshot,
+    occupants: Occupants,
     timers: BTreeMap<ClusterKey, Timers>,
     rounds: u64,
     /// The actions so far of the event that is being handled.
@@ -109,6 +117,10 @@ impl Machine {
         &self.snapshot
     }
 
+    pub fn occupants(&self) -> &Occupants {
+        &self.occupants
+    }
+
     pub fn next_wake(&self) -> Option<Instant> {
         let times = |timers: &Timers| {
             [Some(timers.refresh_at), timers.settle_at, timers.probes.as_ref().map(|probes| probes.until)]
@@ -129,6 +141,14 @@ impl Machine {
                 cluster.last_probed = Some(address);
                 self.has_changed |= cluster.add_certificate(member.member, *certificate);
                 identified = Some(Action::Identified(member));
+            }
+            Event::Probed(inquiry, outcome) => {
+                self.occupants.add_outcome(inquiry, outcome, now);
+                self.actions.push(Action::PublishOccupants);
+            }
+            Event::Sampled(inquiry, sample) => {
+                self.occupants.add_sample(inquiry, sample, now);
+                self.actions.push(Action::PublishOccupants);
             }
             Event::Replied { member, address } => self.heard(member, address, now),
             Event::Listed(key, list) => self.listed(key, list, now),

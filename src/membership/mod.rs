@@ -5,10 +5,12 @@
 
 mod cluster;
 mod driver;
+mod in_flight;
 mod keys;
 mod leader_watch;
 mod machine;
 mod member_info;
+mod occupants;
 mod prober;
 mod quorum;
 mod replacement;
@@ -20,12 +22,14 @@ mod tests;
 
 pub use cluster::{Cluster, Sighting, claim};
 pub use driver::Membership;
+pub use in_flight::InFlight;
 pub use keys::{ClusterKey, MemberKey};
 pub use leader_watch::{Fence, LeaderWatch, Standing};
 #[cfg(test)]
 pub use machine::Machine;
 pub use machine::{Event, List, REFRESH_INTERVAL};
 pub use member_info::export_member_info;
-pub use prober::{ANSWER_TTL, Answer, Probe, Unconfirmed};
+pub use occupants::ANSWER_TTL;
+pub use prober::{Answer, Probe, Unconfirmed};
 pub use server_names::ServerNames;
 pub use snapshot::{Listing, Snapshot};

@@ -4,24 +4,28 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, ready};
 use tokio::time::timeout;
 
 use super::cluster::Cluster;
 use super::driver::Membership;
+use super::in_flight::InFlight;
 use super::keys::{ClusterKey, MemberKey};
 use super::machine::{Event, List, REFRESH_INTERVAL};
+use super::occupants::{ANSWER_TTL, Inquiry, Outcome, Sample};
 use crate::client::probe::{self, State};
 use crate::client::{CallError, Channel, Channels, Connector, Target, Verified};
 use crate::etcd::{Member, MemberId, Responder};
-use crate::net::{Age, Cache, NamedAddress};
+use crate::net::{Age, NamedAddress};
+use crate::telemetry::Failure;
 
-/// How long an answer is good for where it decides a route.
-pub const ANSWER_TTL: Duration = Duration::from_secs(2);
 /// A kept connection that is slower than this may be dead, so a new one is tried.
 const KEPT_TIMEOUT: Duration = Duration::from_secs(1);
 /// With five members behind a Service, this many tries miss a given one only once in a thousand times.
 const MAX_PROBES: usize = 32;
+/// How often an address must give the same member. A Service with three members does so once in 6,561 tries.
+const STEADY_ANSWERS: usize = 8;
 
 pub type Probe = Result<Answer, CallError>;
 
@@ -51,20 +55,17 @@ pub(super) struct Prober {
     channels: Channels,
     /// The sidecar's own listeners, which must not be taken for members.
     listeners: Vec<SocketAddr>,
-    /// By address, and by the member whose names the server may prove, if any.
-    answers: Cache<(NamedAddress, Option<MemberId>), Probe>,
+    probes: InFlight<Inquiry, Arc<Outcome>>,
+    samples: InFlight<Inquiry, ()>,
 }
 
 impl Prober {
     pub(super) fn new(connector: Arc<Connector>, listeners: Vec<SocketAddr>) -> Self {
-        Self { channels: Channels::new(connector), listeners, answers: Cache::default() }
-    }
-
-    /// A probe that got no answer says nothing about the server, so it is reused only to ration the next.
-    fn max_age(&self, key: &(NamedAddress, Option<MemberId>), wanted: Duration) -> Duration {
-        match self.answers.last_ever(key) {
-            Some(Err(error)) if !error.is_answer() => wanted.min(ANSWER_TTL),
-            _ => wanted,
+        Self {
+            channels: Channels::new(connector),
+            listeners,
+            probes: InFlight::default(),
+            samples: InFlight::default(),
         }
     }
 }
@@ -72,6 +73,11 @@ impl Prober {
 impl Answer {
     pub fn cluster(&self) -> Option<ClusterKey> {
         Some(self.responder?.cluster)
+    }
+
+    /// With no cluster, any member with that id will do.
+    pub fn is_from(&self, cluster: Option<ClusterKey>, member: MemberId) -> bool {
+        self.responder.is_some_and(|own| own.member == member && cluster.is_none_or(|cluster| cluster == own.cluster))
     }
 
     /// Wraps members that this server has sent, for the state machine.
@@ -83,13 +89,38 @@ impl Answer {
 impl Membership {
     /// An answer no older than `max_age`. The probe starts at once, and goes on if nobody waits for it.
     pub fn probe(self: &Arc<Self>, at: &NamedAddress, max_age: Duration) -> BoxFuture<'static, Probe> {
-        let key = (at.clone(), None);
-        let max_age = self.prober.max_age(&key, max_age);
-        self.prober.answers.fresh(key, max_age, || self.clone().ask(self.target(at.clone())))
+        self.probe_unless_fresh(Inquiry::anyone_at(at), max_age, || self.target(at.clone()))
     }
 
     pub fn probe_target(self: &Arc<Self>, target: Target) -> BoxFuture<'static, Probe> {
-        self.prober.answers.fresh((target.at.clone(), None), Duration::ZERO, || self.clone().ask(target))
+        self.probe_unless_fresh(Inquiry::anyone_at(&target.at), Duration::ZERO, || target)
+    }
+
+    /// For an address where an app's connection would go. If it is out of reach, `count` is called, but only once for
+    /// each probe, and also if nobody waits.
+    pub fn probe_for_app(
+        self: &Arc<Self>,
+        at: &NamedAddress,
+        count: impl FnOnce(&Failure) + Send + 'static,
+    ) -> BoxFuture<'static, Probe> {
+        let report = move |outcome: Arc<Outcome>| {
+            if let Some(failure) = outcome.failure_to_count() {
+                count(failure);
+            }
+            outcome.probe.clone()
+        };
+        let inquiry = Inquiry::anyone_at(at);
+        if let Some(outcome) = self.occupants().fresh(&inquiry, ANSWER_TTL, now()) {
+            return ready(report(outcome.clone())).boxed();
+        }
+        let probing = self.start_probe(inquiry, || self.target(at.clone())).map(report).shared();
+        tokio::spawn(probing.clone());
+        probing.boxed()
+    }
+
+    /// How the last probe of the address ended, unless that was long ago.
+    pub fn last_probe(&self, at: &NamedAddress) -> Option<Probe> {
+        Some(self.occupants().last(&Inquiry::anyone_at(at), now())?.probe.clone())
     }
 
     /// Where the server is thought to be `member`. With `Age::Recent`, an old answer stands in while a new one is fetched.
@@ -100,25 +131,54 @@ impl Membership {
         at: &NamedAddress,
         age: Age,
     ) -> BoxFuture<'static, Probe> {
-        let key = (at.clone(), Some(member.id));
-        let ask = || self.clone().ask(self.target_in(cluster, at.clone(), Some(member)));
+        let inquiry = Inquiry { at: at.clone(), member: Some(member.id) };
+        let target = || self.target_in(cluster, at.clone(), Some(member));
         match age {
-            Age::New => self.prober.answers.fresh(key, Duration::ZERO, ask),
-            Age::Fresh => self.prober.answers.fresh(key, ANSWER_TTL, ask),
+            Age::New => self.probe_unless_fresh(inquiry, Duration::ZERO, target),
+            Age::Fresh => self.probe_unless_fresh(inquiry, ANSWER_TTL, target),
             Age::Recent => {
-                let max_age = self.prober.max_age(&key, REFRESH_INTERVAL);
-                self.prober.answers.recent(key, max_age, ask)
+                let last = self.occupants().last(&inquiry, now()).cloned();
+                let next = self.probe_unless_fresh(inquiry, REFRESH_INTERVAL, target);
+                match last {
+                    Some(outcome) => ready(outcome.probe.clone()).boxed(),
+                    None => next,
+                }
             }
         }
     }
 
+    /// Whether the address leads to `member` every time, as a Service's does not.
+    pub async fn is_steady(self: &Arc<Self>, cluster: Option<ClusterKey>, member: &Member, at: &NamedAddress) -> bool {
+        let inquiry = Inquiry { at: at.clone(), member: Some(member.id) };
+        let asked = now();
+        if let Some(is_steady) = self.occupants().is_steady(&inquiry, asked) {
+            return is_steady;
+        }
+        let start = || {
+            let membership = self.clone();
+            let inquiry = inquiry.clone();
+            let target = self.target_in(cluster, at.clone(), Some(member));
+            let id = member.id;
+            async move {
+                let sample = membership.sample(&target, cluster, id).await;
+                membership.apply(Event::Sampled(inquiry, sample)).await;
+            }
+        };
+        self.prober.samples.join_or_start(inquiry.clone(), start).await;
+        self.occupants().is_steady(&inquiry, asked) == Some(true)
+    }
+
     /// Asks on a new connection, which may lead elsewhere than a kept one.
-    pub async fn probe_anew(&self, target: &Target) -> Probe {
+    async fn probe_anew(&self, target: &Target) -> Probe {
         if self.prober.listeners.contains(&target.at.address) {
             return Err(CallError::broken("this is the sidecar's own listener"));
         }
         let channel = self.prober.channels.open(target).await?;
-        self.ask_on(&channel).await.inspect_err(|_| self.prober.channels.close(&target.at))
+        let probe = self.ask_on(&channel).await;
+        if probe.is_err() {
+            self.prober.channels.close(&target.at);
+        }
+        probe
     }
 
     /// Probes again on a new connection. It is for an address where an app has reached another member than the kept
@@ -150,7 +210,8 @@ impl Membership {
                 return Err(Unconfirmed::Other(answer.responder));
             }
             // After a renewal, full handshakes show the new certificate, and resumed ones go on showing the old.
-            let (own, probed) = (server.certificate(), answer.server.certificate());
+            let own = server.certificate();
+            let probed = answer.server.certificate();
             if own.fingerprint != probed.fingerprint {
                 if server.is_resumed && own.is_like(probed) {
                     return Ok(());
@@ -166,7 +227,7 @@ impl Membership {
     /// Reads the member list at an address that is new, or where an unknown member has answered.
     pub async fn discover(self: &Arc<Self>, at: &NamedAddress, has_replied: bool) -> Probe {
         let gives_list = |probe: Probe| probe.is_ok_and(|last| last.refusal.is_none() && last.responder.is_some());
-        let is_news = has_replied && self.prober.answers.last(&(at.clone(), None)).is_none_or(gives_list);
+        let is_news = has_replied && self.last_probe(at).is_none_or(gives_list);
         let answer = self.probe(at, if is_news { ANSWER_TTL } else { REFRESH_INTERVAL }).await?;
         if let Some(cluster) = answer.cluster() {
             self.settled(cluster).await;
@@ -214,8 +275,8 @@ impl Membership {
         };
         let mut answer = Answer { responder: None, state, server: channel.server.clone(), refusal: list.clone().err() };
         if let Some(ids) = ids {
-            let (certificate, list) =
-                (channel.server.certificate().clone().into(), list.ok().map(|list| answer.list(list)));
+            let certificate = channel.server.certificate().clone().into();
+            let list = list.ok().map(|list| answer.list(list));
             answer.responder = self.apply(Event::Answered { ids, address: channel.address, certificate, list }).await;
         }
         Ok(answer)
@@ -228,12 +289,55 @@ impl Membership {
         snapshot.get(cluster)?.member(member)?.is_learner.then_some(Responder { cluster: cluster.id, member })
     }
 
-    async fn ask(self: Arc<Self>, target: Target) -> Probe {
+    /// `target` is worked out only if a new probe is needed.
+    fn probe_unless_fresh(
+        self: &Arc<Self>,
+        inquiry: Inquiry,
+        max_age: Duration,
+        target: impl FnOnce() -> Target,
+    ) -> BoxFuture<'static, Probe> {
+        match self.occupants().fresh(&inquiry, max_age, now()) {
+            Some(outcome) => ready(outcome.probe.clone()).boxed(),
+            None => self.start_probe(inquiry, target).map(|outcome| outcome.probe.clone()).boxed(),
+        }
+    }
+
+    fn start_probe(
+        self: &Arc<Self>,
+        inquiry: Inquiry,
+        target: impl FnOnce() -> Target,
+    ) -> BoxFuture<'static, Arc<Outcome>> {
+        self.prober.probes.join_or_start(inquiry.clone(), || self.clone().run_probe(inquiry, target())).boxed()
+    }
+
+    async fn run_probe(self: Arc<Self>, inquiry: Inquiry, target: Target) -> Arc<Outcome> {
+        let outcome = Outcome::new(self.ask(&target).await);
+        self.apply(Event::Probed(inquiry, outcome.clone())).await;
+        outcome
+    }
+
+    async fn sample(&self, target: &Target, cluster: Option<ClusterKey>, member: MemberId) -> Sample {
+        for _ in 0..STEADY_ANSWERS {
+            match self.probe_anew(target).await {
+                Ok(answer) if answer.is_from(cluster, member) => {}
+                Err(error) if !error.is_answer() => return Sample::NoAnswer,
+                _ => return Sample::SomeoneElse,
+            }
+        }
+        Sample::AlwaysTheMember
+    }
+
+    async fn ask(&self, target: &Target) -> Probe {
         if let Some(kept) = self.prober.channels.kept(&target.at)
             && let Ok(Ok(answer)) = timeout(KEPT_TIMEOUT, self.ask_on(&kept)).await
         {
             return Ok(answer);
         }
-        self.probe_anew(&target).await
+        self.probe_anew(target).await
     }
+}
+
+/// By the state machine's clock, which tests may have stopped.
+fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
 }

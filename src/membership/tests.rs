@@ -73,6 +73,7 @@ impl World {
             for action in self.machine.handle(event, self.now) {
                 match action {
                     Action::Publish => self.published = self.machine.snapshot().clone(),
+                    Action::PublishOccupants => {}
                     Action::Identified(member) => _ = identified.get_or_insert(member),
                     Action::Resolve(_) if self.dns_is_down => {}
                     Action::Resolve(endpoint) => {

@@ -13,12 +13,13 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::election::{self, DefaultCluster, Vote};
 use super::expected::mismatch;
+use super::rules::Accepted;
 use super::{Aliases, Candidate, Intent, Router};
-use crate::client::CallError;
 use crate::client::probe::State;
+use crate::client::{CallError, Target, Verified};
 use crate::etcd::Member;
-use crate::membership::{ANSWER_TTL, Cluster, ClusterKey, Event, Membership, Probe};
-use crate::net::{Age, Cache, HostPort, NamedAddress};
+use crate::membership::{ANSWER_TTL, ClusterKey, Event, InFlight, Membership, Probe};
+use crate::net::{Age, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Telemetry};
 
 /// How long one server may keep a connection waiting before the next is tried as well, as in RFC 8305.
@@ -27,12 +28,27 @@ pub const STAGGER: Duration = Duration::from_millis(250);
 pub struct Balancer {
     membership: Arc<Membership>,
     router: Arc<Router>,
+    /// Has the result of the last election, since that is saved with the aliases.
     aliases: Arc<Aliases>,
     telemetry: Arc<Telemetry>,
-    elections: Cache<(), Option<DefaultCluster>>,
-    election_began: Mutex<Instant>,
-    checks: Cache<NamedAddress, Probe>,
+    election: InFlight<(), Option<DefaultCluster>>,
+    election_times: Mutex<ElectionTimes>,
     turn: AtomicUsize,
+}
+
+/// When an election last began, and when one last ended.
+#[derive(Clone, Copy)]
+struct ElectionTimes {
+    began: Instant,
+    ended: Option<Instant>,
+}
+
+/// A server that has a vote, since an app that dialled the endpoint would be let through to it.
+struct Voter {
+    vote: Vote,
+    accepted: Accepted,
+    target: Target,
+    server: Arc<Verified>,
 }
 
 impl Balancer {
@@ -42,9 +58,8 @@ impl Balancer {
             router,
             aliases,
             telemetry,
-            elections: Cache::default(),
-            election_began: Instant::now().into(),
-            checks: Cache::default(),
+            election: InFlight::default(),
+            election_times: Mutex::new(ElectionTimes { began: Instant::now(), ended: None }),
             // Each pod starts elsewhere, or all would load the same member.
             turn: fastrand::usize(..).into(),
         })
@@ -52,17 +67,21 @@ impl Balancer {
 
     /// What `--endpoints` lead to now. `None` if none of them has answered yet.
     pub async fn default_cluster(self: &Arc<Self>) -> Option<DefaultCluster> {
-        let elect = || {
-            *self.election_began.lock() = Instant::now();
+        let ended = self.election_times.lock().ended;
+        if ended.is_some_and(|ended| ended.elapsed() < ANSWER_TTL)
+            && let Some(current) = self.aliases.default_cluster()
+        {
+            return Some(current);
+        }
+        let election = self.election.join_or_start((), || {
+            self.election_times.lock().began = Instant::now();
             self.clone().elect()
-        };
-        let max_age = if self.aliases.default_cluster().is_some() { ANSWER_TTL } else { Duration::ZERO };
-        let election = self.elections.fresh((), max_age, elect);
+        });
         if !self.knows_members() {
             return election.await;
         }
         // With a cluster to stay with, slow endpoints must not hold the app up. The election goes on.
-        let deadline = *self.election_began.lock() + STAGGER;
+        let deadline = self.election_times.lock().began + STAGGER;
         timeout_at(deadline, election).await.unwrap_or_else(|_| self.aliases.default_cluster())
     }
 
@@ -74,7 +93,9 @@ impl Balancer {
         excluded: &[NamedAddress],
     ) -> Option<NamedAddress> {
         let mut queue = self.candidates(cluster, excluded).await.into_iter();
-        let (mut racing, mut fallback, mut silent) = (FuturesUnordered::new(), None, None);
+        let mut racing = FuturesUnordered::new();
+        let mut fallback = None;
+        let mut silent = None;
         loop {
             match queue.next() {
                 Some(address) => racing.push(self.check(&address).map(move |probe| (address, probe))),
@@ -88,11 +109,13 @@ impl Balancer {
                 Err(CallError::Unreachable(_)) => {}
                 Err(error) if cluster.is_some() => silent = Some((address, error)),
                 // With no gRPC at any endpoint, as on etcd's HTTP-only port, there is no cluster to tell apart.
-                _ => _ = fallback.get_or_insert(address),
+                _ => fallback = fallback.or(Some(address)),
             }
         }
-        if let (None, Some((address, error))) = (&fallback, silent) {
-            self.count(address.address, &Failure::connect(ConnectReason::MemberNotFound, error));
+        if fallback.is_none()
+            && let Some((at, error)) = silent
+        {
+            self.count(at.address, &Failure::connect(ConnectReason::MemberNotFound, error));
         }
         fallback
     }
@@ -104,49 +127,60 @@ impl Balancer {
 
     async fn elect(self: Arc<Self>) -> Option<DefaultCluster> {
         let endpoints = &self.membership.connector.settings.endpoints;
-        let votes = collect(endpoints.iter().map(|endpoint| self.vote(endpoint)).collect(), endpoints.len()).await;
+        let voting = endpoints.iter().map(|endpoint| self.vote(endpoint)).collect();
+        let votes = collect(voting, endpoints.len(), |vote| *vote).await;
         let elected = election::elect(self.aliases.default_cluster(), &votes, endpoints.len());
-        elected.inspect(|elected| self.aliases.set_default_cluster(*elected))
+        if let Some(elected) = elected {
+            self.aliases.set_default_cluster(elected);
+        }
+        self.election_times.lock().ended = Some(Instant::now());
+        elected
     }
 
     /// An endpoint's addresses hold an election of their own. The look-up is fresh, since an old answer may lead to
     /// whoever has inherited a member's address.
     async fn vote(self: &Arc<Self>, endpoint: &HostPort) -> Option<Vote> {
-        let (membership, connector) = (&self.membership, &self.membership.connector);
+        let connector = &self.membership.connector;
         let addresses = timeout(connector.timeout, connector.dns.addresses(endpoint, Age::Fresh)).await.ok()?;
-        let admitted = Mutex::new(Vec::new());
-        let vote_of = async |at: NamedAddress, probe: BoxFuture<'static, Probe>| {
-            let (answer, target) = (probe.await.ok()?, membership.target(at));
-            // A server has a vote only if an app that dialled this endpoint would be let through to it.
-            let candidate = Candidate { target: &target, server: &answer.server };
-            let verdict = self.router.decide(&Intent::of_host(Some(&endpoint.host)), candidate).await;
-            let accepted = verdict.inspect_err(|failure| self.count(target.at.address, failure)).ok()?;
-            let (cluster, snapshot) = (DefaultCluster::of(&answer), membership.snapshot());
-            admitted.lock().push((cluster, accepted, target, answer.server));
-            let members = cluster.key().map_or(&[][..], |key| snapshot.members(key));
-            let is_advertised = members.iter().flat_map(Member::endpoints).any(|own| own == *endpoint);
-            Some(Vote { cluster, by_name: is_advertised && endpoint.server_name().is_some() })
-        };
         let voting = FuturesUnordered::new();
         for address in &addresses {
-            let at = membership.names_at(*address).by(endpoint);
-            let has_failed = matches!(self.checks.last(&at), Some(Err(_)));
+            let at = self.membership.names_at(*address).by(endpoint);
+            let has_failed = matches!(self.membership.last_probe(&at), Some(Err(_)));
             let check = self.check(&at);
             if !(has_failed && self.knows_members()) {
-                voting.push(vote_of(at, check));
+                voting.push(self.voter(endpoint, at, check));
             }
         }
-        let votes = collect(voting, addresses.len()).await;
+        let voters = collect(voting, addresses.len(), |voter| voter.vote).await;
+        let votes: Vec<_> = voters.iter().map(|voter| voter.vote).collect();
         // Only a majority ties the endpoint to a cluster, since the first to answer may be a stranger.
         let majority = election::majority(&votes, addresses.len());
-        let winner = admitted.into_inner().into_iter().find(|(cluster, ..)| Some(*cluster) == majority);
-        if let Some((_, accepted, target, server)) = winner {
-            self.router.remember(accepted, Candidate { target: &target, server: &server });
+        if let Some(winner) = voters.into_iter().find(|voter| Some(voter.vote.cluster) == majority) {
+            self.router.remember(winner.accepted, Candidate { target: &winner.target, server: &winner.server });
         }
         let current = self.aliases.default_cluster();
         let is_stale = connector.dns.is_stale(&endpoint.host);
         let elected = if is_stale { current } else { election::elect(current, &votes, addresses.len()) };
         votes.into_iter().find(|vote| Some(vote.cluster) == elected)
+    }
+
+    async fn voter(&self, endpoint: &HostPort, at: NamedAddress, check: BoxFuture<'static, Probe>) -> Option<Voter> {
+        let answer = check.await.ok()?;
+        let target = self.membership.target(at);
+        let candidate = Candidate { target: &target, server: &answer.server };
+        let accepted = match self.router.decide(&Intent::of_host(Some(&endpoint.host)), candidate).await {
+            Ok(accepted) => accepted,
+            Err(failure) => {
+                self.count(target.at.address, &failure);
+                return None;
+            }
+        };
+        let cluster = DefaultCluster::of(&answer);
+        let snapshot = self.membership.snapshot();
+        let members = cluster.key().map_or(&[][..], |key| snapshot.members(key));
+        let is_advertised = members.iter().flat_map(Member::endpoints).any(|own| own == *endpoint);
+        let vote = Vote { cluster, by_name: is_advertised && endpoint.server_name().is_some() };
+        Some(Voter { vote, accepted, target, server: answer.server })
     }
 
     /// The candidates in round-robin order. Those that could not serve last time come last.
@@ -160,21 +194,24 @@ impl Balancer {
         addresses.retain(|address| !excluded.contains(address));
         let first = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(addresses.len()).unwrap_or(0);
         addresses.rotate_left(first);
-        let serves = |probe: Probe| {
-            probe.is_ok_and(|answer| answer.state == State::Serving && Some(DefaultCluster::of(&answer)) == cluster)
-        };
-        let (mut good, bad): (Vec<_>, Vec<_>) =
-            addresses.into_iter().partition(|address| self.checks.last(address).is_none_or(serves));
-        for address in &bad {
-            if let (Some(Ok(answer)), Some(key)) = (self.checks.last(address), key)
+        let mut good = Vec::new();
+        let mut bad = Vec::new();
+        for at in addresses {
+            let last = self.membership.last_probe(&at);
+            if last.as_ref().is_none_or(|probe| serves(probe, cluster)) {
+                good.push(at);
+                continue;
+            }
+            if let Some(Ok(answer)) = last
+                && let Some(key) = key
                 && answer.cluster() != Some(key)
             {
-                self.telemetry
-                    .finding(Finding::ClusterMismatch, &mismatch(address.address, answer.cluster(), Some(key)));
+                self.telemetry.finding(Finding::ClusterMismatch, &mismatch(at.address, answer.cluster(), Some(key)));
                 self.membership.send(Event::Moved(key));
             }
             // Asked again in the background, so that one that has recovered comes back.
-            drop(self.check(address));
+            drop(self.check(&at));
+            bad.push(at);
         }
         good.extend(bad);
         good
@@ -182,18 +219,15 @@ impl Balancer {
 
     /// The addresses of the cluster's voting members, and those of `--endpoints`.
     async fn addresses(&self, cluster: Option<ClusterKey>) -> Vec<NamedAddress> {
-        let (membership, connector) = (&self.membership, &self.membership.connector);
-        let voters = cluster.and_then(|key| membership.snapshot().get(key).map(Cluster::voters_addresses));
-        let named = |(address, id)| membership.names_at(address).by_members(|member| member.member == id);
-        let mut addresses: Vec<_> = voters.into_iter().flatten().flat_map(named).collect();
-        // Members behind a router are not meant to be reached at their peer URLs' hosts.
-        if addresses.iter().any(|at| at.name.is_some()) {
-            addresses.retain(|at| at.name.is_some() || membership.names_at(at.address).first().is_some());
-        }
-        let resolve = |endpoint| timeout(STAGGER, connector.dns.addresses(endpoint, Age::Recent));
+        let connector = &self.membership.connector;
         let endpoints = &connector.settings.endpoints;
-        for (endpoint, resolved) in endpoints.iter().zip(join_all(endpoints.iter().map(resolve)).await) {
-            addresses.extend(resolved.into_iter().flatten().map(|address| membership.names_at(address).by(endpoint)));
+        let mut addresses = cluster.map(|key| self.members_addresses(key)).unwrap_or_default();
+        let resolve = |endpoint| timeout(STAGGER, connector.dns.addresses(endpoint, Age::Recent));
+        let answers = join_all(endpoints.iter().map(resolve)).await;
+        for (endpoint, answer) in endpoints.iter().zip(answers) {
+            for address in answer.unwrap_or_default() {
+                addresses.push(self.membership.names_at(address).by(endpoint));
+            }
         }
         if addresses.is_empty() {
             for endpoint in endpoints.iter().map(HostPort::to_string) {
@@ -206,16 +240,25 @@ impl Balancer {
         addresses
     }
 
+    fn members_addresses(&self, key: ClusterKey) -> Vec<NamedAddress> {
+        let snapshot = self.membership.snapshot();
+        let Some(cluster) = snapshot.get(key) else { return Vec::new() };
+        let mut addresses = Vec::new();
+        for (address, id) in cluster.voters_addresses() {
+            addresses.extend(self.membership.names_at(address).by_members(|member| member.member == id));
+        }
+        // Members behind a router are not meant to be reached at their peer URLs' hosts.
+        if addresses.iter().any(|at| at.name.is_some()) {
+            addresses.retain(|at| at.name.is_some() || self.membership.names_at(at.address).first().is_some());
+        }
+        addresses
+    }
+
     /// A probe whose failure counts, since an app's connection would have gone there.
     fn check(self: &Arc<Self>, at: &NamedAddress) -> BoxFuture<'static, Probe> {
-        let (balancer, at) = (self.clone(), at.clone());
-        self.checks.fresh(at.clone(), ANSWER_TTL, move || async move {
-            let probe = balancer.membership.probe(&at, Duration::ZERO).await;
-            if let Err(CallError::Unreachable(failure)) = &probe {
-                balancer.count(at.address, failure);
-            }
-            probe
-        })
+        let balancer = self.clone();
+        let address = at.address;
+        self.membership.probe_for_app(at, move |failure| balancer.count(address, failure))
     }
 
     fn count(&self, address: SocketAddr, failure: &Failure) {
@@ -223,17 +266,29 @@ impl Balancer {
     }
 }
 
-/// Collects votes until a majority of the `voters` agree, or the rest are much slower than the first.
-async fn collect(mut voting: FuturesUnordered<impl Future<Output = Option<Vote>>>, voters: usize) -> Vec<Vote> {
-    let (mut votes, mut deadline) = (Vec::new(), None);
+fn serves(probe: &Probe, cluster: Option<DefaultCluster>) -> bool {
+    probe.as_ref().is_ok_and(|answer| answer.state == State::Serving && Some(DefaultCluster::of(answer)) == cluster)
+}
+
+/// Collects ballots until a majority of the `voters` agree, or the rest are much slower than the first.
+async fn collect<Ballot>(
+    mut voting: FuturesUnordered<impl Future<Output = Option<Ballot>>>,
+    voters: usize,
+    vote_of: fn(&Ballot) -> Vote,
+) -> Vec<Ballot> {
+    let mut ballots = Vec::new();
+    let mut votes = Vec::new();
+    let mut deadline = None;
     while election::majority(&votes, voters).is_none() {
         let next = match deadline {
             Some(deadline) => timeout_at(deadline, voting.next()).await.unwrap_or(None),
             None => voting.next().await,
         };
-        let Some(vote) = next else { break };
-        deadline = deadline.or(vote.map(|_| Instant::now() + STAGGER));
-        votes.extend(vote);
+        let Some(ballot) = next else { break };
+        let Some(ballot) = ballot else { continue };
+        deadline = deadline.or(Some(Instant::now() + STAGGER));
+        votes.push(vote_of(&ballot));
+        ballots.push(ballot);
     }
-    votes
+    ballots
 }

@@ -12,8 +12,8 @@ use crate::state::{self, Loaded, StateError};
 const VERSION: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Stored", into = "Stored")]
-pub struct Entry {
+#[serde(from = "AliasRecord", into = "AliasRecord")]
+pub struct SavedAlias {
     pub port: u16,
     pub member: Member,
     /// `None` until the member is found in a cluster.
@@ -24,7 +24,7 @@ pub struct Entry {
 
 /// An entry in the file. Release 0.1.0 wrote only the first two fields, and 0.2.0 all but the last.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct AliasRecord {
     port: u16,
     member: Member,
     /// 0 if it is not known.
@@ -36,22 +36,28 @@ struct Stored {
     twin: u16,
 }
 
-impl From<Stored> for Entry {
-    fn from(Stored { port, member, cluster_id, from_endpoints, twin }: Stored) -> Self {
-        let cluster = (cluster_id != 0).then_some(ClusterKey { id: ClusterId(cluster_id), twin });
-        Self { port, member, cluster, is_default: from_endpoints }
+impl From<AliasRecord> for SavedAlias {
+    fn from(record: AliasRecord) -> Self {
+        let key = ClusterKey { id: ClusterId(record.cluster_id), twin: record.twin };
+        let cluster = (record.cluster_id != 0).then_some(key);
+        Self { port: record.port, member: record.member, cluster, is_default: record.from_endpoints }
     }
 }
 
-impl From<Entry> for Stored {
-    fn from(Entry { port, member, cluster, is_default }: Entry) -> Self {
-        let (cluster_id, twin) = cluster.map_or((0, 0), |key| (key.id.0, key.twin));
-        Self { port, member, cluster_id, from_endpoints: is_default, twin }
+impl From<SavedAlias> for AliasRecord {
+    fn from(alias: SavedAlias) -> Self {
+        Self {
+            port: alias.port,
+            member: alias.member,
+            cluster_id: alias.cluster.map_or(0, |key| key.id.0),
+            from_endpoints: alias.is_default,
+            twin: alias.cluster.map_or(0, |key| key.twin),
+        }
     }
 }
 
 #[derive(Serialize, Deserialize)]
-struct Contents<Aliases> {
+struct AliasDocument<Aliases> {
     version: u64,
     aliases: Aliases,
 }
@@ -64,21 +70,23 @@ pub struct AliasFile {
 impl AliasFile {
     /// Reads the entries, and proves that the directory can be written. A file that cannot be
     /// understood is set aside, never overwritten.
-    pub fn open(directory: &Path) -> Result<(Self, Vec<Entry>), StateError> {
+    pub fn open(directory: &Path) -> Result<(Self, Vec<SavedAlias>), StateError> {
         let file = Self { path: directory.join("aliases.json") };
-        let entries = file.read().and_then(|entries| {
-            file.write(&entries)?;
-            Ok(entries)
-        });
-        let entries = entries.map_err(|source| StateError { directory: directory.to_owned(), source })?;
+        let in_directory = |source| StateError { directory: directory.to_owned(), source };
+        let entries = file.read().map_err(in_directory)?;
+        file.write(&entries).map_err(in_directory)?;
         Ok((file, entries))
     }
 
-    pub fn write(&self, entries: &[Entry]) -> io::Result<()> {
-        state::replace(&self.path, &serde_json::to_vec_pretty(&Contents { version: VERSION, aliases: entries })?, 0o644)
+    pub fn write(&self, entries: &[SavedAlias]) -> io::Result<()> {
+        state::replace(
+            &self.path,
+            &serde_json::to_vec_pretty(&AliasDocument { version: VERSION, aliases: entries })?,
+            0o644,
+        )
     }
 
-    fn read(&self) -> io::Result<Vec<Entry>> {
+    fn read(&self) -> io::Result<Vec<SavedAlias>> {
         Ok(match state::load(&self.path, parse)? {
             Loaded::Whole(entries) => entries,
             Loaded::Missing => Vec::new(),
@@ -102,12 +110,12 @@ enum Damage {
     Incomplete,
 }
 
-fn parse(bytes: &[u8]) -> Result<Vec<Entry>, Damage> {
-    let Contents::<Vec<Entry>> { aliases, .. } = state::parse_versioned(bytes, VERSION)?;
-    match aliases.iter().any(|entry| entry.port == 0 || entry.member.id == MemberId::NONE) {
-        true => Err(Damage::Incomplete),
-        false => Ok(aliases),
+fn parse(bytes: &[u8]) -> Result<Vec<SavedAlias>, Damage> {
+    let AliasDocument::<Vec<SavedAlias>> { aliases, .. } = state::parse_versioned(bytes, VERSION)?;
+    if aliases.iter().any(|entry| entry.port == 0 || entry.member.id == MemberId::NONE) {
+        return Err(Damage::Incomplete);
     }
+    Ok(aliases)
 }
 
 #[cfg(test)]
@@ -125,10 +133,10 @@ mod tests {
             (with(r#""cluster_id": 7, "from_endpoints": true"#), Some(key), true),
         ] {
             let entries = parse(text.as_bytes()).unwrap();
-            let [Entry { port: 15777, member, .. }] = &entries[..] else { panic!("{entries:?}") };
+            let [SavedAlias { port: 15777, member, .. }] = &entries[..] else { panic!("{entries:?}") };
             assert_eq!((member.id.0, member.client_urls.len(), member.peer_urls.len()), (10276657743932975437, 1, 1));
             assert_eq!((entries[0].cluster, entries[0].is_default), (cluster, is_default));
-            let written = serde_json::to_vec(&Contents { version: VERSION, aliases: &entries }).unwrap();
+            let written = serde_json::to_vec(&AliasDocument { version: VERSION, aliases: &entries }).unwrap();
             assert_eq!(parse(&written).unwrap(), entries);
         }
     }

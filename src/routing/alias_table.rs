@@ -48,32 +48,55 @@ impl AliasTable {
 
     /// Gives aliases their clusters and their members' new URLs, and withdraws those whose member or cluster is gone.
     pub fn follow(&mut self, snapshot: &Snapshot) {
-        self.aliases.retain_mut(|alias| {
-            let id = alias.member.id;
-            let has_member =
-                |cluster: &&Cluster| cluster.member(id).is_some() || !cluster.observed_addresses_of(id).is_empty();
-            alias.cluster = alias.cluster.or_else(|| Some(snapshot.clusters().find(has_member)?.key));
-            let Some(key) = alias.cluster else { return true };
-            let Some(cluster) = snapshot.get(key) else { return false };
-            match cluster.member(id).filter(|_| cluster.has_current_list()) {
-                Some(member) => alias.member.clone_from(member),
-                None => return !cluster.has_current_list() || cluster.list_version == alias.list_version,
-            }
-            true
-        });
+        self.aliases.retain_mut(|alias| alias.follow(snapshot));
         // If the default cluster has been forgotten, the next election has no incumbent.
-        self.default_cluster.take_if(|default| default.key().is_some_and(|key| snapshot.get(key).is_none()));
+        if let Some(DefaultCluster::WithIds(key)) = self.default_cluster
+            && snapshot.get(key).is_none()
+        {
+            self.default_cluster = None;
+        }
     }
 
     /// An app that kept the last cluster's aliases would go on writing there, so they are withdrawn.
     pub fn set_default_cluster(&mut self, default: DefaultCluster) {
-        let last = self.default_cluster.replace(default).filter(|last| *last != default).and_then(DefaultCluster::key);
-        self.aliases.retain(|alias| last.is_none() || alias.cluster != last);
-        self.former_default = last.or(self.former_default).filter(|former| Some(*former) != default.key());
+        if let Some(DefaultCluster::WithIds(last)) = self.default_cluster
+            && default.key() != Some(last)
+        {
+            self.aliases.retain(|alias| alias.cluster != Some(last));
+            self.former_default = Some(last);
+        }
+        if self.former_default == default.key() {
+            self.former_default = None;
+        }
+        self.default_cluster = Some(default);
     }
 
     fn open(&self) -> impl Iterator<Item = &Alias> {
         self.aliases.iter().filter(|alias| alias.listener.is_some())
+    }
+}
+
+impl Alias {
+    /// Returns whether the alias is to be kept.
+    fn follow(&mut self, snapshot: &Snapshot) -> bool {
+        let id = self.member.id;
+        if self.cluster.is_none() {
+            let has_member =
+                |cluster: &&Cluster| cluster.member(id).is_some() || !cluster.observed_addresses_of(id).is_empty();
+            self.cluster = snapshot.clusters().find(has_member).map(|cluster| cluster.key);
+        }
+        let Some(key) = self.cluster else { return true };
+        let Some(cluster) = snapshot.get(key) else { return false };
+        if !cluster.has_current_list() {
+            return true;
+        }
+        match cluster.member(id) {
+            Some(member) => {
+                self.member.clone_from(member);
+                true
+            }
+            None => cluster.list_version == self.list_version,
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::time;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::alias_file::{AliasFile, Entry};
+use super::alias_file::{AliasFile, SavedAlias};
 use super::alias_table::{Alias, AliasTable, PORTS, address};
 use super::election::DefaultCluster;
 use crate::etcd::{Member, MemberId};
@@ -25,7 +25,7 @@ pub struct Aliases {
     table: Mutex<AliasTable>,
     changed: Notify,
     file: Option<AliasFile>,
-    saved: watch::Sender<Vec<Entry>>,
+    saved: watch::Sender<Vec<SavedAlias>>,
     opened: mpsc::UnboundedSender<NewAlias>,
 }
 
@@ -53,15 +53,17 @@ impl Aliases {
         state_dir: Option<&Path>,
     ) -> Result<(Arc<Self>, mpsc::UnboundedReceiver<NewAlias>), StateError> {
         let (file, entries) = state_dir.map(AliasFile::open).transpose()?.unzip();
-        let (entries, (opened, listeners)) = (entries.unwrap_or_default(), mpsc::unbounded_channel());
+        let entries = entries.unwrap_or_default();
+        let (opened, listeners) = mpsc::unbounded_channel();
         let saved = watch::Sender::new(entries.clone());
         let aliases = Self { membership, table: Mutex::default(), changed: Notify::new(), file, saved, opened };
         let mut table = AliasTable::default();
-        for Entry { port, member, cluster, is_default } in entries.into_iter().take(MAX_ALIASES) {
+        for SavedAlias { port, member, cluster, is_default } in entries.into_iter().take(MAX_ALIASES) {
             if let Some(cluster) = cluster {
                 aliases.membership.apply(Event::Remembered(cluster, member.clone())).await;
-                table.default_cluster =
-                    table.default_cluster.or(is_default.then_some(DefaultCluster::WithIds(cluster)));
+                if is_default && table.default_cluster.is_none() {
+                    table.default_cluster = Some(DefaultCluster::WithIds(cluster));
+                }
             }
             let listener = aliases.listen(port);
             if listener.is_none() {
@@ -79,8 +81,8 @@ impl Aliases {
         self.table().at(address).map(|alias| (alias.cluster, alias.member.clone()))
     }
 
-    pub fn address_of(&self, MemberKey { cluster, member }: MemberKey) -> Option<SocketAddr> {
-        self.table().address_of(Some(cluster), member)
+    pub fn address_of(&self, key: MemberKey) -> Option<SocketAddr> {
+        self.table().address_of(Some(key.cluster), key.member)
     }
 
     pub fn default_cluster(&self) -> Option<DefaultCluster> {
@@ -98,7 +100,8 @@ impl Aliases {
 
     /// The member's alias, which is made if it has none.
     pub(super) fn assign(&self, cluster: Option<ClusterKey>, member: &Member) -> Result<SocketAddr, NoAlias> {
-        let (mut table, snapshot) = (self.table(), self.membership.snapshot());
+        let mut table = self.table();
+        let snapshot = self.membership.snapshot();
         let cluster = cluster.and_then(|key| snapshot.get(key));
         // Twins have the same member ids, so an id alone could lead to the wrong one.
         let is_in_twins = || snapshot.clusters().filter(|cluster| cluster.member(member.id).is_some()).count() > 1;
@@ -117,10 +120,7 @@ impl Aliases {
         if table.aliases.len() >= MAX_ALIASES {
             return Err(NoAlias::TooMany);
         }
-        // Derived from the id, so that even without a state file a port keeps its member.
-        let ports = PORTS.cycle().skip((member.id.0 % PORTS.len() as u64) as usize).take(PORTS.len());
-        let mut free = ports.filter(|port| table.aliases.iter().all(|alias| alias.port != *port));
-        let (port, listener) = free.find_map(|port| Some((port, self.listen(port)?))).ok_or(NoAlias::NoPort)?;
+        let (port, listener) = self.listen_for(member.id, &table)?;
         let list_version = cluster.map_or(0, |cluster| cluster.list_version);
         table.aliases.push(Alias {
             port,
@@ -142,10 +142,12 @@ impl Aliases {
 
     /// Follows the snapshot, and writes the file after every change. A write that fails is tried again.
     pub async fn keep_current(self: Arc<Self>) {
-        let (mut changes, mut has_failed) = (self.membership.changes(), false);
+        let mut changes = self.membership.changes();
+        let mut has_failed = false;
         loop {
             let entries = self.entries();
-            if let Some(file) = self.file.clone().filter(|_| has_failed || entries != *self.saved.borrow()) {
+            let is_due = has_failed || entries != *self.saved.borrow();
+            if is_due && let Some(file) = self.file.clone() {
                 let written = entries.clone();
                 let error = tokio::task::spawn_blocking(move || file.write(&written)).await.ok().and_then(Result::err);
                 if let Some(error) = &error {
@@ -163,15 +165,13 @@ impl Aliases {
 
     /// Looks for the members of aliases that have no cluster yet. Where some are found, the rest have left.
     pub async fn find_clusters(self: Arc<Self>) {
-        let unplaced = |table: &AliasTable| -> Vec<_> {
-            table.aliases.iter().filter(|alias| alias.cluster.is_none()).map(|alias| alias.member.clone()).collect()
-        };
         loop {
-            let sought = unplaced(&self.table());
+            let sought = self.members_without_cluster();
             let targets = join_all(sought.iter().map(|member| self.membership.targets_of(None, member))).await;
             join_all(targets.into_iter().flatten().map(|target| self.membership.probe_target(target))).await;
             if !sought.is_empty() {
-                let (mut table, snapshot) = (self.table(), self.membership.snapshot());
+                let mut table = self.table();
+                let snapshot = self.membership.snapshot();
                 let is_listed = |alias: &Alias| alias.cluster.is_some_and(|key| !snapshot.members(key).is_empty());
                 if table.aliases.iter().any(is_listed) {
                     table.aliases.retain(|alias| alias.cluster.is_some() || !sought.contains(&alias.member));
@@ -182,6 +182,11 @@ impl Aliases {
         }
     }
 
+    fn members_without_cluster(&self) -> Vec<Member> {
+        let table = self.table();
+        table.aliases.iter().filter(|alias| alias.cluster.is_none()).map(|alias| alias.member.clone()).collect()
+    }
+
     /// Locks the table, and first updates it from the snapshot, so that no caller sees an alias that is about to go.
     fn table(&self) -> MutexGuard<'_, AliasTable> {
         let mut table = self.table.lock();
@@ -189,16 +194,28 @@ impl Aliases {
         table
     }
 
-    fn entries(&self) -> Vec<Entry> {
+    fn entries(&self) -> Vec<SavedAlias> {
         let table = self.table();
         let default = table.default_cluster.and_then(DefaultCluster::key);
-        let entry = |Alias { port, member, cluster, .. }: &Alias| Entry {
+        let entry = |Alias { port, member, cluster, .. }: &Alias| SavedAlias {
             port: *port,
             member: member.clone(),
             cluster: *cluster,
             is_default: cluster.is_some() && *cluster == default,
         };
         table.aliases.iter().map(entry).collect()
+    }
+
+    /// The first port tried is derived from the id, so that even without a state file a port keeps its member.
+    fn listen_for(&self, member: MemberId, table: &AliasTable) -> Result<(u16, DropGuard), NoAlias> {
+        let first = (member.0 % PORTS.len() as u64) as usize;
+        for port in PORTS.cycle().skip(first).take(PORTS.len()) {
+            let is_free = table.aliases.iter().all(|alias| alias.port != port);
+            if is_free && let Some(listener) = self.listen(port) {
+                return Ok((port, listener));
+            }
+        }
+        Err(NoAlias::NoPort)
     }
 
     fn listen(&self, port: u16) -> Option<DropGuard> {

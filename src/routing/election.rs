@@ -37,16 +37,17 @@ pub fn majority(votes: &[Vote], endpoints: usize) -> Option<DefaultCluster> {
     votes.iter().map(|vote| vote.cluster).find(|cluster| count(votes, *cluster) * 2 > endpoints)
 }
 
+/// With no majority the current cluster stays, unless it answers nowhere and another has an endpoint's name.
 pub fn elect(current: Option<DefaultCluster>, votes: &[Vote], endpoints: usize) -> Option<DefaultCluster> {
-    let strongest = |votes_for: &dyn Fn(&&Vote) -> bool| {
-        let eligible = votes.iter().filter(votes_for);
-        eligible.min_by_key(|vote| Reverse((vote.by_name, count(votes, vote.cluster)))).map(|vote| vote.cluster)
-    };
-    majority(votes, endpoints).or_else(|| match current {
-        Some(current) if count(votes, current) > 0 => Some(current),
-        Some(current) => strongest(&|vote| vote.by_name).or(Some(current)),
-        None => strongest(&|_| true),
-    })
+    if let Some(winner) = majority(votes, endpoints) {
+        return Some(winner);
+    }
+    let strongest = votes.iter().min_by_key(|vote| Reverse((vote.by_name, count(votes, vote.cluster))));
+    let Some(current) = current else { return strongest.map(|vote| vote.cluster) };
+    match strongest {
+        Some(vote) if vote.by_name && count(votes, current) == 0 => Some(vote.cluster),
+        _ => Some(current),
+    }
 }
 
 fn count(votes: &[Vote], cluster: DefaultCluster) -> usize {

@@ -32,7 +32,12 @@ impl Expected {
 }
 
 pub fn mismatch(address: SocketAddr, found: Option<ClusterKey>, expected: Option<ClusterKey>) -> String {
-    let [found, expected] =
-        [found, expected].map(|key| key.map_or("a server with no ids".to_owned(), |key| format!("cluster {key}")));
-    format!("{address} answers as {found}, not as {expected}")
+    format!("{address} answers as {}, not as {}", describe(found), describe(expected))
+}
+
+fn describe(cluster: Option<ClusterKey>) -> String {
+    match cluster {
+        Some(key) => format!("cluster {key}"),
+        None => "a server with no ids".to_owned(),
+    }
 }

@@ -17,18 +17,11 @@ const MAX_GUESSES: usize = 8;
 impl Router {
     /// All addresses of those `names` that lead to `dialled`, in the resolver's order.
     pub async fn addresses_beside(&self, dialled: SocketAddr, names: &[String]) -> Vec<SocketAddr> {
-        let connector = &self.membership.connector;
-        let resolve = async |name: &String| {
-            let endpoint = HostPort { host: name.clone(), port: dialled.port() };
-            let look_up = |age| timeout(connector.timeout, connector.dns.addresses(&endpoint, age));
-            match look_up(Age::Recent).await.unwrap_or_default() {
-                addresses if addresses.contains(&dialled) => addresses,
-                // The app may have a newer answer, however young the stored one is.
-                _ => look_up(Age::New).await.unwrap_or_default(),
-            }
-        };
-        let all = join_all(names.iter().map(resolve).collect::<Vec<_>>()).await;
-        all.into_iter().filter(|addresses| addresses.contains(&dialled)).flatten().collect()
+        let mut lookups = Vec::new();
+        for name in names {
+            lookups.push(self.addresses_if_among_them(dialled, name));
+        }
+        join_all(lookups).await.concat()
     }
 
     /// The names that a gRPC app may have dialled, before it has said which. Its first call shows whether that was right.
@@ -51,5 +44,20 @@ impl Router {
             self.history.lock().add_refusal(dialled, LateRefusal::WrongAddress, Instant::now());
         }
         may_move
+    }
+
+    /// The name's addresses, or none if `dialled` is not one of them.
+    async fn addresses_if_among_them(&self, dialled: SocketAddr, name: &str) -> Vec<SocketAddr> {
+        let connector = &self.membership.connector;
+        let endpoint = HostPort { host: name.to_owned(), port: dialled.port() };
+        // The app may have a newer answer, however young the stored one is.
+        for age in [Age::Recent, Age::New] {
+            let resolving = connector.dns.addresses(&endpoint, age);
+            let addresses = timeout(connector.timeout, resolving).await.unwrap_or_default();
+            if addresses.contains(&dialled) {
+                return addresses;
+            }
+        }
+        Vec::new()
     }
 }

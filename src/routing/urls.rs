@@ -41,7 +41,7 @@ pub struct Origin {
 }
 
 /// What is the same for every URL of one list.
-struct Job<'a> {
+struct ListContext<'a> {
     /// `None` if it is not known whose list this is.
     cluster: Option<ClusterKey>,
     list: &'a [Member],
@@ -64,11 +64,13 @@ impl UrlChooser {
             timeout(TIMEOUT / 2, resolving)
         );
         let mut list = list.members;
-        cluster.inspect(|key| identify(&mut list, self.membership.snapshot().members(*key)));
-        let job = Job { cluster, list: &list, origin, rules, deadline };
+        if let Some(key) = cluster {
+            identify(&mut list, self.membership.snapshot().members(key));
+        }
+        let context = ListContext { cluster, list: &list, origin, rules, deadline };
         let mut members = Vec::new();
         for member in &list {
-            members.push(join_all(member.client_urls.iter().map(|url| self.client_url(url, member, &job))));
+            members.push(join_all(member.client_urls.iter().map(|url| self.client_url(url, member, &context))));
         }
         join_all(members).await
     }
@@ -85,7 +87,9 @@ impl UrlChooser {
         }
         let has_ids = list.members.iter().all(|member| member.id != MemberId::NONE);
         let probe = self.membership.probe(&origin.at, if has_ids { Duration::ZERO } else { ANSWER_TTL });
-        let (membership, list, responder) = (self.membership.clone(), list.clone(), origin.responder);
+        let membership = self.membership.clone();
+        let list = list.clone();
+        let responder = origin.responder;
         let probing = tokio::spawn(async move {
             let answer = probe.await.ok()?;
             let cluster = responder.or(answer.responder)?.cluster;
@@ -104,27 +108,33 @@ impl UrlChooser {
         let rules = timeout_at(deadline, self.capture.as_ref()?.observe()).await.ok()?.ok()?;
         if !rules.flags_match {
             self.telemetry.finding(Finding::CaptureFlagsDiffer, "");
+            return None;
         }
         // An app that came by a listener may be one of those that the rules leave alone.
-        Some(rules).filter(|rules| rules.flags_match && !(rules.some_uids_are_exempt && origin.listener.is_some()))
+        if rules.some_uids_are_exempt && origin.listener.is_some() {
+            return None;
+        }
+        Some(rules)
     }
 
-    async fn client_url(&self, url: &str, member: &Member, job: &Job<'_>) -> String {
-        let (Some(endpoint), Some((_, rest))) = (HostPort::from_url(url), url.split_once("://")) else {
-            return url.to_owned();
-        };
-        let scheme = job.origin.scheme;
+    async fn client_url(&self, url: &str, member: &Member, context: &ListContext<'_>) -> String {
+        let Some(endpoint) = HostPort::from_url(url) else { return url.to_owned() };
+        let Some((_, rest)) = url.split_once("://") else { return url.to_owned() };
+        let scheme = context.origin.scheme;
         // A server with no id can have no alias, but the way that the app came still leads to it.
-        if let (MemberId::NONE, Some(listener)) = (member.id, job.origin.listener) {
-            return format!("{scheme}://{listener}");
-        }
-        // A connection that was open when --endpoints moved must not teach its app the way back.
-        if let (Some(_), Some(listener)) = (job.origin.listener, self.listener)
-            && job.cluster.is_some_and(|cluster| self.aliases.is_former_default(cluster))
+        if member.id == MemberId::NONE
+            && let Some(listener) = context.origin.listener
         {
             return format!("{scheme}://{listener}");
         }
-        if self.leads_to(&endpoint, member, job).await {
+        // A connection that was open when --endpoints moved must not teach its app the way back.
+        if context.origin.listener.is_some()
+            && let Some(listener) = self.listener
+            && context.cluster.is_some_and(|cluster| self.aliases.is_former_default(cluster))
+        {
+            return format!("{scheme}://{listener}");
+        }
+        if self.leads_to(&endpoint, member, context).await {
             let same = format!("{scheme}://{rest}");
             // Without a port, the scheme was what chose it.
             return if HostPort::from_url(&same).as_ref() == Some(&endpoint) {
@@ -133,7 +143,7 @@ impl UrlChooser {
                 format!("{scheme}://{endpoint}")
             };
         }
-        match self.aliases.assign(job.cluster, member) {
+        match self.aliases.assign(context.cluster, member) {
             Ok(alias) => {
                 _ = timeout(SAVE_TIMEOUT, self.aliases.saved(alias)).await;
                 format!("{scheme}://{alias}")
@@ -147,43 +157,53 @@ impl UrlChooser {
     }
 
     /// Whether an app that dials `endpoint` is captured and reaches `member`.
-    async fn leads_to(&self, endpoint: &HostPort, member: &Member, job: &Job<'_>) -> bool {
+    async fn leads_to(&self, endpoint: &HostPort, member: &Member, context: &ListContext<'_>) -> bool {
         let dns = &self.membership.connector.dns;
-        let Ok(addresses) = timeout_at(job.deadline, dns.addresses(endpoint, Age::Recent)).await else { return false };
-        let unresolvable = |problem: &str| {
-            let detail = format!("{} advertises {endpoint}, which {problem}", member.name);
-            self.telemetry.finding(Finding::UnresolvableMember, &detail);
-            false
+        let Ok(addresses) = timeout_at(context.deadline, dns.addresses(endpoint, Age::Recent)).await else {
+            return false;
         };
         if addresses.is_empty() {
-            return unresolvable("does not resolve");
+            self.report_unresolvable(member, endpoint, "does not resolve");
+            return false;
         }
         let is_local = addresses.iter().any(|address| net::is_local(address.ip()));
         let is_captured = addresses.iter().all(|address| {
             !address.ip().is_unspecified()
-                && job.rules.as_ref().is_some_and(|rules| rules.verdict(*address) == Verdict::Etcd)
+                && context.rules.as_ref().is_some_and(|rules| rules.verdict(*address) == Verdict::Etcd)
         });
         let has_id = member.id != MemberId::NONE;
-        if !is_local && !(is_captured && (!has_id || member.own_endpoints(job.list).contains(endpoint))) {
+        if !is_local && !(is_captured && (!has_id || member.own_endpoints(context.list).contains(endpoint))) {
             return false;
         }
         let names: Vec<_> = addresses.iter().map(|address| self.membership.names_at(*address)).collect();
         let probe = |names: &ServerNames| {
             timeout_at(
-                job.deadline,
-                self.membership.probe_member(job.cluster, member, &names.by(endpoint), Age::Recent),
+                context.deadline,
+                self.membership.probe_member(context.cluster, member, &names.by(endpoint), Age::Recent),
             )
         };
         let answers: Vec<_> = join_all(names.iter().map(probe)).await.into_iter().flatten().flatten().collect();
         let mut responders = answers.iter().filter_map(|answer| answer.responder);
-        match (is_local, has_id && responders.any(|responder| responder.member != member.id)) {
-            // A member that is down keeps its URL: nothing says that it is wrong. A router's address does not
-            // tell the sidecar which member is meant.
-            (false, false) => !names.iter().any(ServerNames::is_ambiguous),
-            (false, true) => unresolvable("leads to another member"),
-            (true, false) if !answers.is_empty() => is_captured,
-            (true, _) => unresolvable("is this pod"),
+        let is_anothers = has_id && responders.any(|responder| responder.member != member.id);
+        if is_local {
+            if is_anothers || answers.is_empty() {
+                self.report_unresolvable(member, endpoint, "is this pod");
+                return false;
+            }
+            return is_captured;
         }
+        if is_anothers {
+            self.report_unresolvable(member, endpoint, "leads to another member");
+            return false;
+        }
+        // A member that is down keeps its URL: nothing says that it is wrong. A router's address does not
+        // tell the sidecar which member is meant.
+        !names.iter().any(ServerNames::is_ambiguous)
+    }
+
+    fn report_unresolvable(&self, member: &Member, endpoint: &HostPort, problem: &str) {
+        let detail = format!("{} advertises {endpoint}, which {problem}", member.name);
+        self.telemetry.finding(Finding::UnresolvableMember, &detail);
     }
 }
 
@@ -193,8 +213,9 @@ fn identify(list: &mut [Member], known: &[Member]) {
         known.iter().flat_map(|member| member.client_urls.iter().map(move |url| (url, member))).collect();
     for entry in list.iter_mut().filter(|entry| entry.id == MemberId::NONE) {
         if let Some(position) = unused.iter().position(|(url, _)| entry.client_urls.contains(url)) {
-            *entry =
-                Member { client_urls: std::mem::take(&mut entry.client_urls), ..unused.remove(position).1.clone() };
+            let (_, member) = unused.remove(position);
+            let client_urls = std::mem::take(&mut entry.client_urls);
+            *entry = Member { client_urls, ..member.clone() };
         }
     }
 }

@@ -89,8 +89,15 @@ impl Requests {
 
 impl Replies {
     pub(super) fn new(response: ResponseFuture, max_reply: usize) -> Self {
-        let (unread, prefix, buffer) = Default::default();
-        Self { response, opened: None, unread, prefix, message: None, buffer, max_reply }
+        Self {
+            response,
+            opened: None,
+            unread: Bytes::new(),
+            prefix: Vec::new(),
+            message: None,
+            buffer: BytesMut::new(),
+            max_reply,
+        }
     }
 
     /// The raw HTTP/2 response, for a caller that has not read any reply.

@@ -60,7 +60,8 @@ impl Channel {
 
     pub async fn over(connector: &Arc<Connector>, connected: (Connected, Verified)) -> Result<Self, CallError> {
         let (channel, connection) = Self::driven(connector, connected).await?;
-        let (progress, mut connection) = (channel.progress.clone(), Box::pin(connection));
+        let progress = channel.progress.clone();
+        let mut connection = Box::pin(connection);
         tokio::spawn(poll_fn(move |cx| {
             let polled = connection.as_mut().poll(cx);
             progress.notify_waiters();

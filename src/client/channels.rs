@@ -35,7 +35,8 @@ impl Channels {
 
     /// The connection that was kept for this target. The server may have closed it since.
     pub fn kept(&self, at: &NamedAddress) -> Option<Channel> {
-        let (trust, mut kept) = (self.connector.trust(), self.kept.lock());
+        let trust = self.connector.trust();
+        let mut kept = self.kept.lock();
         let kept = kept.get_mut(at).filter(|kept| Arc::ptr_eq(&kept.trust, &trust))?;
         kept.used = Instant::now();
         Some(kept.channel.clone())

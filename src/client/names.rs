@@ -74,7 +74,9 @@ impl NameCheck<'_> {
                 self.leads_here(&claim.host).await.then_some(name)
             };
             let checks = FuturesUnordered::new();
-            claims.iter().for_each(|claim| checks.push(check(claim).boxed()));
+            for claim in &claims {
+                checks.push(check(claim).boxed());
+            }
             if self.asks_dns {
                 checks.push(self.fitting_reverse_name(&mut tried).boxed());
             }

@@ -48,15 +48,20 @@ impl Sessions {
         let identities = self.identities.borrow_and_update();
         if identities.has_changed() {
             self.trust = Trust::new(identities.clone());
-            self.servers.values_mut().for_each(|server| server.setup = None);
+            for server in self.servers.values_mut() {
+                server.setup = None;
+            }
         }
         self.trust.clone()
     }
 
     pub fn setup(&mut self, server: &NamedAddress) -> Setup {
-        let (trust, ktls) = (self.trust(), self.ktls);
+        let trust = self.trust();
+        let ktls = self.ktls;
         let server = self.server(server);
-        server.setup.take_if(|(_, made)| made.elapsed() > SESSIONS_TTL);
+        if server.setup.as_ref().is_some_and(|(_, made)| made.elapsed() > SESSIONS_TTL) {
+            server.setup = None;
+        }
         let make = || {
             let named = trust.identities.iter().find(|identity| identity.name == server.identity);
             let identity = named.unwrap_or(&trust.identities[0]).clone();
@@ -71,7 +76,9 @@ impl Sessions {
     /// Forgets the sessions at a server's address, under any name, and has its next handshake present `identity`.
     pub fn start_over(&mut self, server: &NamedAddress, identity: &Identity) {
         let here = self.servers.iter_mut().filter(|(other, _)| other.address == server.address);
-        here.for_each(|(_, other)| other.setup = None);
+        for (_, other) in here {
+            other.setup = None;
+        }
         *self.server(server) = Server { identity: identity.name.clone(), setup: None };
     }
 

@@ -142,7 +142,8 @@ impl Cluster {
     /// Whether a server with this cluster's id is of another cluster all the same: it advertises other URLs for
     /// every member, or its certificate is for another server than the one that this member has shown.
     pub(super) fn is_twin(&self, member: MemberId, Sighting { address, certificate, list }: Sighting<'_>) -> bool {
-        let (known, mut shown) = (self.known_members(), self.certificates().filter(|(_, by)| *by == member).peekable());
+        let known = self.known_members();
+        let mut shown = self.certificates().filter(|(_, by)| *by == member).peekable();
         let last_shown = shown.peek().map(|(last, _)| *last);
         if self.observed_at(address) == Some(member)
             && shown.any(|(shown, _)| shown.fingerprint == certificate.fingerprint)
@@ -214,7 +215,8 @@ impl Cluster {
             return false;
         }
         self.observed.retain(|_, occupant| occupant.is_none_or(|id| list.members.iter().any(|member| member.id == id)));
-        (self.list, self.list_version) = (Some(list), self.list_version + 1);
+        self.list = Some(list);
+        self.list_version += 1;
         let endpoints = self.own_endpoints();
         self.dns.retain(|endpoint, _| endpoints.contains(endpoint));
         self.derive_addresses();
@@ -247,7 +249,8 @@ impl Cluster {
 
     /// For when the cluster has answered. Who has taken an address that it has left says nothing about a later outage.
     pub(super) fn drop_former_addresses(&mut self) -> bool {
-        let (before, resolved) = (self.observed.len(), &self.resolved);
+        let before = self.observed.len();
+        let resolved = &self.resolved;
         self.observed.retain(|address, occupant| occupant.is_some() || resolved.iter().any(|(own, _)| own == address));
         self.observed.len() != before
     }

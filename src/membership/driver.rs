@@ -111,7 +111,8 @@ async fn drive(membership: Weak<Membership>, mut events: mpsc::UnboundedReceiver
             message = events.recv() => message,
             Some(()) = wake => Some((Event::Wake, None)),
         };
-        let (Some((event, waiting)), Some(membership)) = (message, membership.upgrade()) else { return };
+        let Some((event, waiting)) = message else { return };
+        let Some(membership) = membership.upgrade() else { return };
         let mut identified = None;
         for action in machine.handle(event, Instant::now().into_std()) {
             match action {
@@ -124,6 +125,8 @@ async fn drive(membership: Weak<Membership>, mut events: mpsc::UnboundedReceiver
                 Action::Resolve(_) | Action::Probe(..) => _ = tokio::spawn(membership.clone().perform(action)),
             }
         }
-        waiting.into_iter().for_each(|waiting| _ = waiting.send(identified));
+        if let Some(waiting) = waiting {
+            _ = waiting.send(identified);
+        }
     }
 }

@@ -135,7 +135,9 @@ impl Machine {
                 let members = list.as_ref().map_or(&[][..], |list| &list.members);
                 let member =
                     self.snapshot.identify(ids, Sighting { address, certificate: &certificate, list: members });
-                list.into_iter().for_each(|list| self.listed(member.cluster, list, now));
+                if let Some(list) = list {
+                    self.listed(member.cluster, list, now);
+                }
                 self.heard(member, address, now);
                 let (cluster, _) = self.entry(member.cluster, now);
                 cluster.last_probed = Some(address);
@@ -167,7 +169,11 @@ impl Machine {
             Event::Moved(key) => self.resolve(key),
             Event::ProbeEnded(key, round) => {
                 let probes = self.timers.get_mut(&key).and_then(|timers| timers.probes.as_mut());
-                probes.filter(|probes| probes.round == round).into_iter().for_each(|probes| probes.pending -= 1);
+                if let Some(probes) = probes
+                    && probes.round == round
+                {
+                    probes.pending -= 1;
+                }
             }
             Event::Wake => {}
         }
@@ -180,7 +186,9 @@ impl Machine {
     fn heard(&mut self, member: MemberKey, address: SocketAddr, now: Instant) {
         let (cluster, timers) = self.entry(member.cluster, now);
         timers.last_heard = now;
-        timers.probes.take_if(|probes| probes.purpose == Purpose::Search);
+        if timers.is_probing(Purpose::Search) {
+            timers.probes = None;
+        }
         self.has_changed |= std::mem::take(&mut cluster.is_silent) | cluster.drop_former_addresses();
         for cluster in self.snapshot.clusters.values_mut() {
             self.has_changed |= cluster.observe(address, (cluster.key == member.cluster).then_some(member.member));
@@ -191,18 +199,23 @@ impl Machine {
         let (cluster, timers) = self.entry(key, now);
         if list.is_current {
             timers.last_listed = Some(now);
-            timers.probes.take_if(|probes| probes.purpose == Purpose::Refresh);
+            if timers.is_probing(Purpose::Refresh) {
+                timers.probes = None;
+            }
         }
         let is_first = cluster.list.is_none();
         if !cluster.set_list(list) {
             return;
         }
-        (cluster.is_settled, timers.settle_at) = (false, Some(now + PATIENCE));
+        cluster.is_settled = false;
+        timers.settle_at = Some(now + PATIENCE);
         self.has_changed = true;
         self.resolve(key);
         if is_first {
             let others: Vec<_> = self.timers.keys().copied().filter(|other| *other != key).collect();
-            others.into_iter().for_each(|other| self.probe(other, Purpose::Search, now));
+            for other in others {
+                self.probe(other, Purpose::Search, now);
+            }
         }
     }
 
@@ -221,17 +234,17 @@ impl Machine {
                 }
             }
         }
-        let is_searching = self
-            .timers
-            .values()
-            .any(|timers| timers.probes.as_ref().is_some_and(|probes| probes.purpose == Purpose::Search));
+        let is_searching = self.timers.values().any(|timers| timers.is_probing(Purpose::Search));
         for (cluster, timers) in self.snapshot.clusters.values_mut().zip(self.timers.values_mut()) {
             let Some(deadline) = timers.settle_at else { continue };
             if !cluster.is_compared && (!is_searching || deadline <= now) {
-                (cluster.is_compared, self.has_changed) = (true, true);
+                cluster.is_compared = true;
+                self.has_changed = true;
             }
             if deadline <= now || cluster.is_compared && cluster.is_resolved() {
-                (cluster.is_settled, timers.settle_at, self.has_changed) = (true, None, true);
+                cluster.is_settled = true;
+                timers.settle_at = None;
+                self.has_changed = true;
             }
         }
     }
@@ -255,7 +268,8 @@ impl Machine {
 
     fn probe(&mut self, key: ClusterKey, purpose: Purpose, now: Instant) {
         self.rounds += 1;
-        let (round, (cluster, timers)) = (Round(self.rounds), self.entry(key, now));
+        let round = Round(self.rounds);
+        let (cluster, timers) = self.entry(key, now);
         let mut places: Vec<_> = cluster.addresses().into_iter().map(Place::Address).collect();
         match (purpose, &cluster.list) {
             (Purpose::Refresh, _) => places.truncate(1),
@@ -268,7 +282,8 @@ impl Machine {
 
     /// The cluster has answered nowhere. An outage alone ends nothing, so it is forgotten only if it has been replaced.
     fn not_found(&mut self, key: ClusterKey, now: Instant) {
-        let (cluster, last_heard) = (&self.snapshot.clusters[&key], self.timers[&key].last_heard);
+        let cluster = &self.snapshot.clusters[&key];
+        let last_heard = self.timers[&key].last_heard;
         let silence = Silence {
             members: cluster.known_members(),
             duration: now.saturating_duration_since(last_heard),
@@ -289,7 +304,11 @@ impl Machine {
     fn entry(&mut self, key: ClusterKey, now: Instant) -> (&mut Cluster, &mut Timers) {
         if !self.timers.contains_key(&key) {
             let stalest = self.timers.iter().min_by_key(|(_, timers)| timers.last_heard).map(|(key, _)| *key);
-            stalest.filter(|_| self.timers.len() >= MAX_CLUSTERS).into_iter().for_each(|stalest| self.forget(stalest));
+            if self.timers.len() >= MAX_CLUSTERS
+                && let Some(stalest) = stalest
+            {
+                self.forget(stalest);
+            }
             self.has_changed = true;
         }
         let timers = self.timers.entry(key).or_insert(Timers {
@@ -306,5 +325,11 @@ impl Machine {
         self.snapshot.clusters.remove(&key);
         self.timers.remove(&key);
         self.has_changed = true;
+    }
+}
+
+impl Timers {
+    fn is_probing(&self, purpose: Purpose) -> bool {
+        self.probes.as_ref().is_some_and(|probes| probes.purpose == purpose)
     }
 }

@@ -12,7 +12,8 @@ use crate::net::Age;
 use crate::telemetry::{MemberInfo, Telemetry};
 
 pub async fn export_member_info(membership: Arc<Membership>, telemetry: Arc<Telemetry>) {
-    let (mut changes, mut minutes) = (membership.changes(), time::interval(REFRESH_INTERVAL));
+    let mut changes = membership.changes();
+    let mut minutes = time::interval(REFRESH_INTERVAL);
     loop {
         tokio::select! {
             _ = changes.changed() => {
@@ -21,7 +22,9 @@ pub async fn export_member_info(membership: Arc<Membership>, telemetry: Arc<Tele
             _ = minutes.tick() => {
                 // So that their names are known, for SNI, when an app dials their addresses.
                 let Connector { dns, settings, .. } = &*membership.connector;
-                settings.endpoints.iter().for_each(|endpoint| _ = dns.addresses(endpoint, Age::Fresh).now_or_never());
+                for endpoint in &settings.endpoints {
+                    _ = dns.addresses(endpoint, Age::Fresh).now_or_never();
+                }
                 membership.close_idle_connections();
                 telemetry.expire(Instant::now());
             }

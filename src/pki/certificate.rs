@@ -54,7 +54,10 @@ impl Certificate {
         let (rest, x509) = X509Certificate::from_der(der).ok()?;
         let der = &der[..der.len() - rest.len()];
         let usage = x509.extended_key_usage().ok()?.map(|extension| extension.value);
-        let (mut dns_names, mut ip_addresses, mut uris, mut other_names) = (vec![], vec![], vec![], vec![]);
+        let mut dns_names = Vec::new();
+        let mut ip_addresses = Vec::new();
+        let mut uris = Vec::new();
+        let mut other_names = Vec::new();
         for name in x509.subject_alternative_name().ok()?.iter().flat_map(|names| &names.value.general_names) {
             match *name {
                 GeneralName::DNSName(name) => dns_names.push(name.to_ascii_lowercase()),
@@ -188,10 +191,13 @@ fn trusts_servers(settings: &[u8]) -> Option<bool> {
     /// serverAuth and anyExtendedKeyUsage.
     const PURPOSES: [&[u8]; 2] = [&[0x2b, 6, 1, 5, 5, 7, 3, 1], &[0x55, 0x1d, 0x25, 0]];
     fn items(mut der: &[u8]) -> Option<Vec<Any<'_>>> {
-        std::iter::from_fn(|| {
-            (!der.is_empty()).then(|| Any::from_der(der).ok().map(|(rest, item)| (der = rest, item).1))
-        })
-        .collect()
+        let mut items = Vec::new();
+        while !der.is_empty() {
+            let (rest, item) = Any::from_der(der).ok()?;
+            items.push(item);
+            der = rest;
+        }
+        Some(items)
     }
     let has_servers = |list: &Any<'_>| Some(items(list.data)?.iter().any(|purpose| PURPOSES.contains(&purpose.data)));
     for field in items(Any::from_der(settings).ok()?.1.data)? {

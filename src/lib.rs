@@ -15,6 +15,8 @@ mod proxy;
 
 mod gateway;
 
+mod guard;
+
 mod policy;
 
 mod routing;

@@ -11,7 +11,7 @@ use tokio::time;
 use super::supervisor::{Role, supervise};
 use crate::client::Connector;
 use crate::config::{Ktls, RunSettings, UncapturedProxy};
-use crate::gateway::{Guard, PolicyFile};
+use crate::guard::{Guard, PolicyFile};
 use crate::membership::{Membership, export_member_info};
 use crate::net::{Dns, Listener, StopSignals};
 use crate::pki::{AppBundle, Contents, Identities, LocalCa};
@@ -126,8 +126,12 @@ async fn serve(
         _ = time::timeout(settings.drain_timeout, proxy.capacity.idle()) => {}
         () = stop_signals.next() => {}
     }
-    proxy.telemetry.flush_access_log();
-    tracing::info!(connections = proxy.capacity.in_use(), "stopped");
+    let connections = proxy.capacity.in_use();
+    if settings.access_log.is_some() {
+        proxy.stop().await;
+        proxy.telemetry.flush_access_log();
+    }
+    tracing::info!(connections, "stopped");
     Ok(())
 }
 

@@ -100,11 +100,6 @@ impl Replies {
         }
     }
 
-    /// The raw HTTP/2 response, for a caller that has not read any reply.
-    pub fn into_response(self) -> ResponseFuture {
-        self.response
-    }
-
     /// Waits until the next message begins, and returns its length. `None` once the call has ended with status OK.
     /// Cancelling this, or any other read, loses nothing.
     pub async fn next_length(&mut self) -> Result<Option<usize>, CallError> {

@@ -275,7 +275,7 @@ impl Connector {
 
     /// The SNI to send. With `--server-name`, that is the target's own name if it is listed there, or else the first
     /// one listed.
-    fn sni(&self, target: &Target) -> Option<String> {
+    pub fn sni(&self, target: &Target) -> Option<String> {
         let known = target.at.name.as_ref().or(target.default_name.as_ref());
         let mut required = self.settings.server_name.iter().filter_map(RequiredName::host);
         let is_allowed = |known: &&String| required.clone().any(|name| name.eq_ignore_ascii_case(known));
@@ -320,7 +320,7 @@ impl Connected {
 
 /// Whether a TLS router may have caused this failure. With no SNI, a router closes, sends an alert, or shows its own
 /// certificate.
-fn may_need_sni(failure: &Failure) -> bool {
+pub fn may_need_sni(failure: &Failure) -> bool {
     use TlsReason::{ServerNameMismatch, ServerNotTls, ServerUntrusted, UnknownServerName};
     matches!(failure.reason, Reason::Tls(ServerNotTls | UnknownServerName | ServerUntrusted | ServerNameMismatch))
 }

@@ -11,6 +11,6 @@ mod sessions;
 pub use call::{CallError, Piece, Replies};
 pub use channel::{Channel, Leader, WINDOW};
 pub use channels::Channels;
-pub use connector::{Connected, Connector, Target, Verified};
+pub use connector::{Connected, Connector, Target, Verified, may_need_sni};
 pub use names::Claim;
 use names::NameCheck;

@@ -193,17 +193,12 @@ impl RunSettings {
         self.policy.is_some() || self.access_log.is_some()
     }
 
-    /// A JSON call can be judged only by decoding it, so that translates it too.
     pub fn translates(&self, api: Translate) -> bool {
-        self.mode == Mode::L7 && (self.translate.contains(&api) || api == Translate::Json && self.judges_calls())
+        self.mode == Mode::L7 && self.translate.contains(&api)
     }
 
     /// Whether the gateway serves every connection that is not gRPC's, whatever the member could serve itself.
-    pub fn has_gateway(&self) -> bool {
-        self.always_translates() || self.judges_calls()
-    }
-
-    fn always_translates(&self) -> bool {
+    pub fn always_translates(&self) -> bool {
         self.translate.iter().any(|api| matches!(api, Translate::Json | Translate::V2))
     }
 

@@ -106,6 +106,11 @@ impl Need {
         Self::new(op, &[], &[])
     }
 
+    /// About how much memory it takes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>() + self.key.0.len() + self.range_end.0.len()
+    }
+
     /// The first key after its range, or `None` if that has no end. A range that holds no key counts as its first key.
     pub fn end(&self) -> Option<Vec<u8>> {
         match &self.range_end.0[..] {

@@ -67,8 +67,10 @@ impl RequestStart {
             Put | Unlock => single(message, 1),
             Lock | Campaign | Leader | Observe => message.bytes(1).map(Key::folder),
             Watch => message.message(1).map(|create| range(create).unwrap_or_else(|| Key::new(&[], None))),
-            Txn => first_of_txn()
-                .map(|key| Key { touched: needs::decode(Txn, start).map(|all| KeyRange::all_in(&all.needs)), ..key }),
+            Txn => first_of_txn().map(|key| Key {
+                touched: needs::read(Txn, start).ok().map(|all| KeyRange::all_in(&all.needs)),
+                ..key
+            }),
             LeaseKeepAlive | LeaseRevoke => return Self::Lease(message.number(1) as i64),
             _ => None,
         };

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::HTTP1_READ;
 use crate::capture::app_socket;
-use crate::protocol::{AckFilter, AuthorityFilter, LegReader, Malformed, PREFACE, ProxyLeg, Side, Sides, Takeover};
+use crate::protocol::{FrameFilter, LegReader, Malformed, PREFACE, ProxyLeg, Side, Sides, Takeover};
 use crate::relay::{Link, LinkStatus, LinkStream};
 
 /// Small pieces are joined into one write of up to this size. It is also the size of a filtered read.
@@ -34,19 +34,18 @@ pub struct AppStream<'a> {
     pause_at: Option<usize>,
     is_http1: bool,
     pub status: Arc<LinkStatus>,
-    acks: Sides<AckFilter>,
-    authority: Option<Box<AuthorityFilter>>,
+    filters: Sides<FrameFilter>,
     leg: Option<LegReader>,
     /// Set when the next proxy request is for another upstream. Reads then stay pending.
     pub is_diverted: Arc<AtomicBool>,
-    /// Why a proxy request, or a header block, could not be read.
+    /// Why a proxy request could not be read.
     pub malformed: Option<Malformed>,
 }
 
 impl<'a> AppStream<'a> {
     pub fn new(link: &'a mut Link, opening: Opening) -> (Self, Arc<LinkStatus>) {
         let (link, status) = LinkStream::to(Side::App, link);
-        let (unread, acks, is_diverted) = Default::default();
+        let (unread, filters, is_diverted) = Default::default();
         let is_http1 = matches!(opening, Opening::Http1(..));
         let mut stream = Self {
             link,
@@ -54,8 +53,7 @@ impl<'a> AppStream<'a> {
             pause_at: None,
             is_http1,
             status: status.clone(),
-            acks,
-            authority: None,
+            filters,
             leg: None,
             is_diverted,
             malformed: None,
@@ -66,10 +64,10 @@ impl<'a> AppStream<'a> {
                 stream.leg = leg.map(LegReader::new);
                 stream.filter(&bytes);
             }
-            Opening::Http2(Takeover { replay, filters, authority }) => {
-                (stream.acks, stream.authority) = (filters, authority.map(Box::new));
-                let frames = stream.without_authority(replay[PREFACE.len()..].to_vec());
-                (stream.unread, stream.pause_at) = ([PREFACE, &frames].concat().into(), Some(frames.len()));
+            Opening::Http2(Takeover { replay, filters }) => {
+                stream.filters = filters;
+                stream.pause_at = Some(replay.len() - PREFACE.len());
+                stream.unread = replay.into();
             }
         }
         (stream, status)
@@ -94,15 +92,10 @@ impl<'a> AppStream<'a> {
         Ok(())
     }
 
-    fn without_authority(&mut self, frames: Vec<u8>) -> Vec<u8> {
-        let Some(filter) = &mut self.authority else { return frames };
-        filter.apply(&frames).inspect_err(|problem| self.malformed = Some(*problem)).unwrap_or_default()
-    }
-
     fn filter(&mut self, input: &[u8]) {
         let Some(leg) = &mut self.leg else {
-            let frames = self.acks.app.apply(input);
-            return self.unread = self.without_authority(frames).into();
+            self.unread = self.filters.app.apply(input).into();
+            return;
         };
         match leg.push(input) {
             Ok(requests) => self.unread = requests.into(),
@@ -124,7 +117,7 @@ impl AsyncRead for AppStream<'_> {
             match (&self.leg, self.malformed) {
                 (_, Some(problem)) => return Poll::Ready(Err(io::Error::other(problem))),
                 (Some(leg), _) if leg.is_diverted() => return Poll::Pending,
-                (None, _) if self.acks.app.is_done() && self.authority.is_none() => {
+                (None, _) if self.filters.app.is_done() => {
                     return Pin::new(&mut self.link).poll_read(cx, buffer);
                 }
                 _ => {}
@@ -146,13 +139,13 @@ impl AsyncRead for AppStream<'_> {
 
 impl AsyncWrite for AppStream<'_> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        if self.acks.member.is_done() {
+        if self.filters.member.is_done() {
             return Pin::new(&mut self.link).poll_write(cx, data);
         }
         // The filter must see each byte once. A link that has been flushed takes a whole batch.
         ready!(Pin::new(&mut self.link).poll_flush(cx))?;
         let data = &data[..data.len().min(BATCH)];
-        let filtered = self.acks.member.apply(data);
+        let filtered = self.filters.member.apply(data);
         Pin::new(&mut self.link).poll_write(cx, &filtered).map_ok(|_| data.len())
     }
 

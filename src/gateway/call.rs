@@ -11,8 +11,8 @@ use http::{HeaderMap, HeaderValue};
 use super::MAX_REPLY;
 use super::body::{Abort, Sending};
 use super::budget::{Charge, Charged};
-use super::guard::{Conditions, ReplyFilter, Review};
 use super::memory::Memory;
+use super::review::{Conditions, ReplyFilter, Review};
 use crate::client::{CallError, Channel, Leader, Piece, Replies};
 use crate::etcd::Method;
 use crate::etcd::messages::Request;
@@ -32,7 +32,6 @@ pub struct Call {
 /// One whole request, in protobuf.
 pub struct Message {
     pub bytes: Bytes,
-    pub is_compressed: bool,
     /// Kept until the member has taken the message.
     pub charge: Option<Charge>,
 }
@@ -52,13 +51,13 @@ pub struct Backend {
 
 impl From<Vec<u8>> for Message {
     fn from(bytes: Vec<u8>) -> Self {
-        Self { bytes: bytes.into(), is_compressed: false, charge: None }
+        Self { bytes: bytes.into(), charge: None }
     }
 }
 
 impl Message {
     fn into_frame(self) -> Bytes {
-        let frame = grpc::frame(self.is_compressed, &self.bytes);
+        let frame = grpc::frame(false, &self.bytes);
         match self.charge.filter(|charge| !charge.is_empty()) {
             Some(charge) => Bytes::from_owner(Charged(frame, charge)),
             None => frame.into(),

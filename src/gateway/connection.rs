@@ -12,16 +12,16 @@ use super::call::Backend;
 use super::child::Child;
 use super::events::Events;
 use super::forward::{Dialer, Forwarder};
-use super::guard::Guard;
 use super::memory::Memory;
 use super::session::Session;
 use super::{JsonCheck, http1, http2};
 use crate::client::{CallError, Channel, Connected, Verified};
 use crate::config::RunSettings;
 use crate::etcd::{ClientUrls, Operation};
+use crate::guard::AppJudge;
 use crate::net::{Turns, Work};
 use crate::protocol::{ListId, Side, Sides};
-use crate::relay::{CloseReason, DataPath, EventSink, Link, LinkStatus, Progress};
+use crate::relay::{CloseReason, DataPath, EventSink, Link, LinkStatus, Progress, Ticker};
 use crate::telemetry::Path;
 use crate::tls::Fault;
 
@@ -37,8 +37,8 @@ pub struct Shared<'a> {
     pub settings: &'a RunSettings,
     pub budget: Arc<Budget>,
     pub json_check: &'a JsonCheck,
-    /// With the owner of the app's socket, if that is known.
-    pub guard: Option<(Arc<Guard>, Option<u32>)>,
+    /// Set with a policy or an access log.
+    pub judge: Option<Arc<AppJudge>>,
 }
 
 /// Dropping it closes the member's connection, which cancels every call.
@@ -51,6 +51,8 @@ pub struct Gateway<'a, S> {
     is_http2: bool,
     links: Sides<Arc<LinkStatus>>,
     turns: Turns,
+    /// Runs while a call may need a line in the access log before it ends.
+    ticker: Ticker,
     /// The bytes that the app has been sent since it last sent any.
     unasked: usize,
     first_closed: Option<Side>,
@@ -61,7 +63,7 @@ pub struct Gateway<'a, S> {
 impl<'a, S: EventSink> Gateway<'a, S> {
     /// `member` must have negotiated HTTP/2, and nothing may have been sent on it.
     pub async fn start(
-        Shared { settings, budget, json_check, guard }: Shared<'a>,
+        Shared { settings, budget, json_check, judge }: Shared<'a>,
         (app, opening): (&'a mut Link, Opening),
         member: (Connected, Verified),
         dialer: Dialer,
@@ -74,7 +76,7 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         let forwarder = Forwarder::new(dialer);
         let backend = Backend { channel, memory: Memory::new(budget, is_http2) };
         let (v2, websocket) = Default::default();
-        let session = Arc::new(Session { settings, json_check, backend, forwarder, events, guard, v2, websocket });
+        let session = Arc::new(Session { settings, json_check, backend, forwarder, events, judge, v2, websocket });
         let shared = session.clone();
         let server = match is_http2 {
             true => async move { http2::serve(app, &shared).await }.boxed(),
@@ -90,6 +92,7 @@ impl<'a, S: EventSink> Gateway<'a, S> {
             is_http2,
             links,
             turns,
+            ticker: Ticker::default(),
             unasked: 0,
             first_closed: None,
             close_reason: None,
@@ -102,6 +105,14 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         let served = self.poll_in_turn(cx);
         let Sides { app, member } = &self.links;
         let traffic = app.take_traffic();
+        if traffic.read > 0 && self.session.judge.is_some() {
+            self.ticker.start();
+        }
+        while self.ticker.poll_tick(cx) {
+            if self.session.events.announce_old_calls() {
+                self.ticker.start();
+            }
+        }
         self.unasked = if traffic.read > 0 { 0 } else { self.unasked + traffic.written };
         for (from, count) in [(Side::App, traffic.read), (Side::Member, traffic.written)] {
             if count > 0 {

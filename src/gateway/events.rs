@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use h2::Reason;
@@ -94,6 +94,17 @@ impl Events {
         self.0.lock().report.wants_keys = wants_keys;
     }
 
+    /// See [`OpenCall::announce_if_old`].
+    pub fn announce_old_calls(&self) -> bool {
+        let State { report, calls, .. } = &mut *self.0.lock();
+        report.now = Instant::now();
+        let mut has_young = false;
+        for call in calls.values_mut() {
+            has_young |= call.announce_if_old(report);
+        }
+        has_young
+    }
+
     pub fn publish(&self, sink: &mut impl EventSink) -> Option<Notice> {
         sink.publish(&mut self.0.lock().report.events)
     }
@@ -130,7 +141,7 @@ impl CallEvents {
     }
 
     pub fn access(&self, access: Access) {
-        self.with(|call, _| *call.access.get_or_insert_default().as_mut() = access);
+        self.with(|call, report| call.judged(access, report));
     }
 
     /// The same for one watch of a stream, which gets a line of its own in the access log.
@@ -138,9 +149,16 @@ impl CallEvents {
         self.with(|call, report| report.events.push(Event::Fact(Fact::WatchJudged(call.operation(), access.into()))));
     }
 
-    /// The time until the result is dropped is not the member's, and is left out of the call's duration.
-    pub fn pause_clock(&self) -> PausedClock {
-        PausedClock(self.clone(), Instant::now())
+    /// The call waits for the policy's limits, with this much time left.
+    pub fn hold(&self, access: Access, timeout: Option<Duration>) {
+        self.with(|call, report| {
+            call.timeout = timeout;
+            call.hold(access, report.now);
+        });
+    }
+
+    pub fn resume(&self) {
+        self.with(|call, report| call.resume(report.now));
     }
 
     /// Tells which member has answered a v2 request.
@@ -175,14 +193,6 @@ impl CallEvents {
             report.now = Instant::now();
             action(call, report);
         }
-    }
-}
-
-pub struct PausedClock(CallEvents, Instant);
-
-impl Drop for PausedClock {
-    fn drop(&mut self) {
-        self.0.with(|call, report| call.discount(self.1.elapsed(), report.now));
     }
 }
 

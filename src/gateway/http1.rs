@@ -101,7 +101,7 @@ async fn tunnel(
     };
     tokio::select! {
         biased;
-        Some(()) = OptionFuture::from(session.guard.as_ref().map(|(guard, _)| guard.denies(|_| false))) => Ok(()),
+        Some(()) = OptionFuture::from(session.judge.as_ref().map(|judge| judge.guard.denies(|_| false))) => Ok(()),
         Err(error) = requests => Err(error),
         copied = copy(&mut from_member, &mut to_app) => copied.map(drop),
     }

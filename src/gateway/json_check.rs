@@ -1,4 +1,4 @@
-//! `--translate auto`: asks a member whether it would serve a JSON request itself.
+//! Asks a member whether its JSON calls must be translated, and whether they can be.
 
 use std::time::Duration;
 
@@ -8,12 +8,11 @@ use tokio::time::timeout;
 
 use super::Dialer;
 use crate::client::{CallError, Channel, Leader, Target};
-use crate::etcd::Api;
 use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::messages::RangeRequest;
 use crate::net::http::{Reply, fetch};
 use crate::net::{Cache, NamedAddress};
-use crate::protocol::Protocol;
+use crate::protocol::{Code, Protocol};
 use crate::relay::LinkStream;
 
 const MAX_AGE: Duration = Duration::from_secs(30);
@@ -27,51 +26,52 @@ const MAX_REPLY: usize = 64 * 1024;
 
 #[derive(Default)]
 pub struct JsonCheck {
-    /// Whether JSON must be translated. `None` until the member has said.
-    answers: Cache<NamedAddress, Option<bool>>,
+    /// `None` until the member has said.
+    answers: Cache<(NamedAddress, Question), Option<bool>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Question {
+    /// Would the member refuse or fail a JSON call that the gateway could serve?
+    RefusesJson,
+    ServesGrpc,
 }
 
 impl JsonCheck {
-    /// Whether a connection that starts with a request of this API needs the gateway. One that starts with another
-    /// path, such as `/version`, may go on to JSON.
-    pub async fn needs_gateway(&self, first: Api, dialer: &Dialer) -> bool {
-        match first {
-            Api::Grpc | Api::V2 => false,
-            Api::Json | Api::Http => self.is_refused(dialer).await,
-        }
-    }
-
-    /// Whether the member would refuse or could not serve JSON, and the gateway could.
-    pub async fn is_refused(&self, dialer: &Dialer) -> bool {
-        let at = dialer.target.at.clone();
-        let answer = match self.answers.last(&at) {
-            Some(None) => self.answers.fresh(at, RETRY_INTERVAL, || self.ask(dialer)),
-            _ => self.answers.recent(at, MAX_AGE, || self.ask(dialer)),
+    /// False if the member has never said.
+    pub async fn answer(&self, question: Question, dialer: &Dialer) -> bool {
+        let key = (dialer.target.at.clone(), question);
+        let answer = match self.answers.last(&key) {
+            Some(None) => self.answers.fresh(key, RETRY_INTERVAL, || self.ask(question, dialer)),
+            _ => self.answers.recent(key, MAX_AGE, || self.ask(question, dialer)),
         };
-        match timeout(WAIT, answer).await {
-            Ok(answer) => answer == Some(true),
-            Err(_) => self.was_refused(&dialer.target),
-        }
+        let answer = timeout(WAIT, answer).await.unwrap_or_else(|_| self.last_answer(question, &dialer.target));
+        answer == Some(true)
     }
 
-    /// The last answer, without asking.
-    pub fn was_refused(&self, target: &Target) -> bool {
-        self.answers.last_ever(&target.at) == Some(Some(true))
+    /// It does not ask.
+    pub fn last_answer(&self, question: Question, target: &Target) -> Option<bool> {
+        self.answers.last_ever(&(target.at.clone(), question)).flatten()
     }
 
     /// For when the member has refused an app's request, as it starts to do when auth is turned on.
     pub fn ask_again(&self, dialer: &Dialer) -> BoxFuture<'static, Option<bool>> {
-        self.answers.fresh(dialer.target.at.clone(), MIN_AGE, || self.ask(dialer))
+        let question = Question::RefusesJson;
+        self.answers.fresh((dialer.target.at.clone(), question), MIN_AGE, || self.ask(question, dialer))
     }
 
     /// A test that fails or runs out of time says nothing, so the last real answer stands.
-    fn ask(&self, dialer: &Dialer) -> impl Future<Output = Option<bool>> + use<> {
+    fn ask(&self, question: Question, dialer: &Dialer) -> impl Future<Output = Option<bool>> + use<> {
         let dialer = dialer.clone();
         let answers = self.answers.clone();
         async move {
-            match timeout(TIMEOUT, refuses_json(&dialer)).await {
-                Ok(Ok(is_refused)) => Some(is_refused),
-                Ok(Err(_)) | Err(_) => answers.last_ever(&dialer.target.at).flatten(),
+            let answer = match question {
+                Question::RefusesJson => timeout(TIMEOUT, refuses_json(&dialer)).await,
+                Question::ServesGrpc => timeout(TIMEOUT, serves_grpc(&dialer)).await,
+            };
+            match answer {
+                Ok(Ok(answer)) => Some(answer),
+                Ok(Err(_)) | Err(_) => answers.last_ever(&(dialer.target.at, question)).flatten(),
             }
         }
     }
@@ -102,8 +102,8 @@ async fn refuses_json(dialer: &Dialer) -> Result<bool, CallError> {
 async fn serves_grpc(dialer: &Dialer) -> Result<bool, CallError> {
     let channel = Channel::over(&dialer.connector, dialer.connect(Protocol::Http2).await?).await?;
     match channel.call(&RangeRequest::count(Vec::new(), Vec::new()), Leader::Optional).await {
+        Err(CallError::Unreadable(_) | CallError::Status { code: Code::UNIMPLEMENTED, .. }) => Ok(false),
         Ok(_) | Err(CallError::Status { .. }) => Ok(true),
-        Err(CallError::Unreadable(_)) => Ok(false),
         Err(error) => Err(error),
     }
 }

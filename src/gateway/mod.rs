@@ -1,7 +1,7 @@
-//! An HTTP/1 and HTTP/2 server on the app's link, which calls one member over gRPC.
+//! An HTTP/1 and HTTP/2 server on the app's link, which serves JSON and v2 requests by calling one member over gRPC.
 //!
 //! `connection` runs a server (`http1` or `http2`), which gives each request to the `session`. That picks a front end
-//! (`grpc`, `json` or `v2`), which turns the request into a `call::Call`. Other requests are sent on by `forward`.
+//! (`json` or `v2`), which turns the request into a `call::Call`. Other requests are sent on by `forward`.
 
 mod app_stream;
 mod body;
@@ -11,8 +11,6 @@ mod child;
 mod connection;
 mod events;
 mod forward;
-mod grpc;
-mod guard;
 mod http1;
 mod http2;
 mod json;
@@ -20,16 +18,17 @@ mod json_check;
 mod memory;
 mod other_paths;
 mod reply;
+mod review;
 mod session;
 mod v2;
+mod watches;
 mod websocket;
 
 pub use app_stream::Opening;
 pub use budget::Budget;
 pub use connection::{Gateway, Shared};
 pub use forward::Dialer;
-pub use guard::{Guard, PolicyFile};
-pub use json_check::{JsonCheck, json_is_refused};
+pub use json_check::{JsonCheck, Question, json_is_refused};
 
 /// The limit on a message from a member that is held whole, and on all that one v2 read gathers.
 const MAX_REPLY: usize = 1024 * 1024 * 1024;

@@ -2,23 +2,20 @@
 
 use std::task::Poll;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::{Method, Request, StatusCode, header};
+use http::{HeaderValue, Request, StatusCode, header};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::Body as _;
 use serde_json::json;
 
 use super::body::{Abort, Body};
-use super::grpc;
-use super::guard::Review;
 use super::reply::{self, Reply};
+use super::review::Review;
 use super::session::Session;
 use crate::client::CallError;
-use crate::etcd::access::{Need, Right};
-use crate::etcd::{Api, Operation};
+use crate::etcd::{Api, Operation, needs};
 use crate::protocol::Code;
-
-const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
 
 /// Sends the request on if the policy lets it through.
 pub async fn forward(
@@ -27,7 +24,8 @@ pub async fn forward(
     session: &Session<'_>,
     review: &Review,
 ) -> Result<Reply, Abort> {
-    let needs: Vec<_> = right_for(operation, &request).map(Need::keyless).into_iter().collect();
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    let needs = needs::of_path(operation, request.method().as_str().as_bytes(), target.as_bytes());
     let mut revoked = review.revoked(needs.clone());
     if let Err(denial) = review.judge(needs) {
         // hyper closes a connection whose request body is left unread.
@@ -57,25 +55,15 @@ pub async fn forward(
     }))
 }
 
-/// `None` for a request that is always allowed.
-fn right_for(operation: Operation, request: &Request<Body>) -> Option<Right> {
-    let only_reads = matches!(*request.method(), Method::GET | Method::HEAD);
-    let one_check = ["/livez/", "/readyz/"].iter().find_map(|folder| request.uri().path().strip_prefix(folder));
-    let is_one_check = one_check.is_some_and(|name| name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_'));
-    match operation {
-        Operation::Http { .. } if only_reads && is_one_check => None,
-        Operation::Http { path: "/health" | "/livez" | "/readyz" | "/version" } if only_reads => None,
-        Operation::Http { path: "/metrics" } if only_reads => Some(Right::Metrics),
-        Operation::V2 { list: Some(_), .. } if only_reads => None,
-        Operation::HealthWatch => None,
-        Operation::Grpc(None) if request.uri().path_and_query().is_some_and(|target| target == HEALTH_CHECK) => None,
-        _ => Some(Right::Unknown),
-    }
-}
-
 fn refusal(operation: Operation, message: String) -> Reply {
     match operation.api() {
-        Api::Grpc => grpc::status_reply(Code::PERMISSION_DENIED, &message),
+        Api::Grpc => {
+            let mut reply = reply::with_body(StatusCode::OK, "application/grpc", reply::full(Bytes::new()));
+            let message = "etcd-sidecar: the policy denies gRPC on a connection that began with another API";
+            reply.headers_mut().insert("grpc-status", Code::PERMISSION_DENIED.number().into());
+            reply.headers_mut().insert("grpc-message", HeaderValue::from_static(message));
+            reply
+        }
         Api::V2 => reply::json(StatusCode::FORBIDDEN, json!({"errorCode": 110, "message": message, "cause": "a real v2 store cannot be judged: use --translate v2"}).to_string()),
         Api::Json | Api::Http => reply::json(StatusCode::FORBIDDEN, json!({"error": message, "code": Code::PERMISSION_DENIED.number(), "message": message}).to_string()),
     }

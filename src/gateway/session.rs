@@ -15,13 +15,14 @@ use super::body::{Abort, Body};
 use super::call::Backend;
 use super::events::Events;
 use super::forward::Forwarder;
-use super::guard::{Guard, Review};
 use super::reply::{self, Reply};
+use super::review::Review;
 use super::websocket::{self, Upgraded};
-use super::{JsonCheck, grpc, json, other_paths, v2};
+use super::{JsonCheck, Question, json, other_paths, v2};
 use crate::client::CallError;
 use crate::config::{RunSettings, Translate};
-use crate::etcd::{Api, ListFormat, Method, Operation};
+use crate::etcd::{Api, ListFormat, Operation};
+use crate::guard::AppJudge;
 use crate::protocol::list_body::{Encoding, ListBody, MAX_LIST, TOO_LARGE};
 use crate::protocol::{self, Notice, OpenCall, Side};
 use crate::relay::CloseReason;
@@ -33,15 +34,14 @@ pub struct Session<'a> {
     pub backend: Backend,
     pub forwarder: Forwarder,
     pub events: Events,
-    /// Set with a policy or an access log, with the owner of the app's socket if that is known.
-    pub guard: Option<(Arc<Guard>, Option<u32>)>,
+    /// Set with a policy or an access log.
+    pub judge: Option<Arc<AppJudge>>,
     pub v2: v2::Session,
     /// Set once a request has been answered with a switch to a WebSocket.
     pub websocket: Mutex<Option<Box<Upgraded>>>,
 }
 
 enum FrontEnd {
-    Grpc(Method),
     Json(json::Route),
     V2(v2::Route),
 }
@@ -72,16 +72,15 @@ impl Session<'_> {
                     call
                 }
             };
-            call.access = self.guard.is_some().then(Box::default);
+            call.access = self.judge.is_some().then(Box::default);
             call
         });
         let is_view = matches!(front_end, Some(FrontEnd::V2(_)));
         let (request, backend) = (request.map(|body| open.call.watch_request(body)), &self.backend);
         let reply = {
             // It ends with the reply's head, so an app that reads slowly keeps no place under the policy's limits.
-            let review = self.guard.clone().map(|(guard, uid)| Review::new(guard, uid, operation, open.call.clone()));
+            let review = self.judge.clone().map(|judge| Review::new(judge, operation, open.call.clone()));
             match (front_end, review.as_ref()) {
-                (Some(FrontEnd::Grpc(method)), review) => grpc::answer(method, request, backend, review).await,
                 (Some(FrontEnd::Json(route)), review) => {
                     route.answer(request, backend, open.call.clone(), review).await
                 }
@@ -118,9 +117,10 @@ impl Session<'_> {
 
     async fn translates(&self, api: Api) -> bool {
         match api {
-            Api::Json if self.settings.translates(Translate::Json) => true,
+            // A JSON call can be denied only if the sidecar itself makes it.
+            Api::Json if self.settings.translates(Translate::Json) || self.judge.is_some() => true,
             Api::Json if self.settings.translates(Translate::Auto) => {
-                Box::pin(self.json_check.is_refused(&self.forwarder.dialer)).await
+                Box::pin(self.json_check.answer(Question::RefusesJson, &self.forwarder.dialer)).await
             }
             Api::V2 => self.settings.translates(Translate::V2),
             Api::Json | Api::Grpc | Api::Http => false,
@@ -177,7 +177,6 @@ fn json_route(operation: Operation, request: &Request<Body>) -> Option<json::Rou
 fn front_end(operation: Operation, request: &Request<Body>, translates: bool) -> Option<FrontEnd> {
     let is_post = request.method() == http::Method::POST;
     match operation {
-        Operation::Grpc(method) if is_post && grpc::is_protobuf(request.headers()) => method.map(FrontEnd::Grpc),
         Operation::Json(_) if translates && is_post => json_route(operation, request).map(FrontEnd::Json),
         Operation::V2 { verb, .. } if translates && verb != "OPTIONS" => {
             v2::Route::of(request.uri().path()).map(FrontEnd::V2)

@@ -29,7 +29,9 @@ pub enum Fact {
         operation: Operation,
         key: Option<Box<Key>>,
     },
-    /// The gateway has judged one watch of a stream.
+    /// For the access log: a call that has not ended.
+    CallOpened(Box<Call>),
+    /// One watch of a stream has been judged.
     WatchJudged(Operation, Box<Access>),
     WatchEvents(u32),
     WatchEnded(WatchId, WatchEnd),
@@ -96,18 +98,40 @@ pub struct Call {
     pub code: Code,
     pub error: Option<EtcdError>,
     pub key: Option<Box<Key>>,
-    /// Set where the gateway judges calls.
+    /// Set with a policy or an access log.
     pub access: Option<Box<Access>>,
+    pub phase: Phase,
+    /// Set if it has ended while it waited for the policy's limits, or has run out of time because of them.
+    pub is_held_back: bool,
     pub duration: Duration,
     pub request_bytes: u64,
     pub response_bytes: u64,
+}
+
+/// A call that stays open has two lines in the access log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Whole,
+    Opened,
+    Closed,
 }
 
 impl Call {
     /// One watch or renewal, inside a stream that goes on.
     pub fn inner(operation: Operation, error: Option<EtcdError>, duration: Duration) -> Self {
         let code = if matches!(operation, Operation::Grpc(_)) { Code::OK } else { Code::Http(200) };
-        Self { operation, code, error, key: None, access: None, duration, request_bytes: 0, response_bytes: 0 }
+        Self {
+            operation,
+            code,
+            error,
+            key: None,
+            access: None,
+            phase: Phase::Whole,
+            is_held_back: false,
+            duration,
+            request_bytes: 0,
+            response_bytes: 0,
+        }
     }
 
     /// Something that has been judged, and has no outcome of its own.
@@ -127,6 +151,8 @@ pub struct Report {
     pub now: Instant,
     /// Whether a unary request is read for its key.
     pub wants_keys: bool,
+    /// Set if calls that no gate judges are read for the access log, with the verdict that they get.
+    pub relayed_verdict: Option<Verdict>,
     pub events: Vec<Event>,
     pub(super) identified: bool,
     watches: u64,
@@ -134,7 +160,7 @@ pub struct Report {
 
 impl Report {
     pub fn new(now: Instant) -> Self {
-        Self { now, wants_keys: false, events: Vec::new(), identified: false, watches: 0 }
+        Self { now, wants_keys: false, relayed_verdict: None, events: Vec::new(), identified: false, watches: 0 }
     }
 
     pub(super) fn fact(&mut self, fact: Fact) {

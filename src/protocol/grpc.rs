@@ -7,6 +7,29 @@ use super::decimal;
 /// What comes before a message: a flag and its length.
 pub const MESSAGE_PREFIX: usize = 5;
 
+/// A message's prefix, which may come in pieces.
+#[derive(Default)]
+pub struct Prefix {
+    bytes: [u8; MESSAGE_PREFIX],
+    seen: u8,
+}
+
+impl Prefix {
+    /// Takes bytes off `data`. Once the prefix is whole, it returns the flag and the length, and starts anew.
+    pub fn read(&mut self, data: &mut &[u8]) -> Option<(u8, usize)> {
+        while usize::from(self.seen) < MESSAGE_PREFIX {
+            self.bytes[usize::from(self.seen)] = *data.split_off_first()?;
+            self.seen += 1;
+        }
+        self.seen = 0;
+        Some((self.bytes[0], message_length(&self.bytes)?))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.seen == 0
+    }
+}
+
 /// Splits the first message off a body, once it is whole: whether it is compressed, its content, and the rest.
 pub fn split_message(body: &[u8]) -> Option<(bool, &[u8], &[u8])> {
     let (&[flag @ 0..=1, a, b, c, d], rest) = body.split_first_chunk()? else { return None };

@@ -1,5 +1,8 @@
 //! Follows one connection in both directions.
 
+use std::task::{Context, Poll};
+
+use super::gate::{Scheduler, Update};
 use super::own_tls::OwnTls;
 use super::{Flow, Http1, Http2, ListId, Malformed, Protocol, Report, Side, Tape};
 use crate::etcd::ClientUrls;
@@ -80,6 +83,37 @@ impl Observer {
             Self::Blind | Self::Tls(_) => {}
             Self::Http1(observer) => observer.rewrite(urls),
             Self::Http2(observer) => observer.rewrite(list, urls),
+        }
+    }
+
+    /// See [`Http2::set_gate`].
+    pub fn set_gate(&mut self, scheduler: Option<Box<dyn Scheduler>>) {
+        if let Self::Http2(observer) = self {
+            observer.set_gate(scheduler);
+        }
+    }
+
+    /// Waits for news for the gate, which must then be given to [`Self::apply`].
+    pub fn poll_update(&mut self, cx: &mut Context<'_>) -> Poll<Update> {
+        match self {
+            Self::Blind | Self::Tls(_) | Self::Http1(_) => Poll::Pending,
+            Self::Http2(observer) => observer.poll_update(cx),
+        }
+    }
+
+    pub fn apply(&mut self, update: Update, report: &mut Report) -> Result<(), Malformed> {
+        match self {
+            Self::Blind | Self::Tls(_) | Self::Http1(_) => Ok(()),
+            Self::Http2(observer) => observer.apply(update, report),
+        }
+    }
+
+    /// Call it about a second after the app's last bytes, and again for as long as it returns true.
+    pub fn tick(&mut self, report: &mut Report) -> Result<bool, Malformed> {
+        match self {
+            Self::Blind | Self::Tls(_) => Ok(false),
+            Self::Http1(observer) => Ok(observer.announce_old_calls(report)),
+            Self::Http2(observer) => observer.tick(report),
         }
     }
 

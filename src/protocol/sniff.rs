@@ -1,6 +1,9 @@
 //! What a connection's first bytes decide.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use super::http1::MAX_HEADERS;
+use super::http2::frame::frames;
 use super::{MAX_HEAD, PREFACE};
 use crate::net::HostPort;
 
@@ -13,6 +16,18 @@ pub enum Protocol {
     Http1,
     Tls,
     Other,
+}
+
+/// A digest of an HTTP/2 client's first frame. Its SETTINGS tell one gRPC library from another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Greeting(u64);
+
+impl Greeting {
+    /// `None` until the frame is whole.
+    pub fn of(bytes: &[u8]) -> Option<Self> {
+        let (_, settings) = frames(bytes.get(PREFACE.len()..)?).next()?;
+        Some(Self(BuildHasherDefault::<DefaultHasher>::default().hash_one(settings?)))
+    }
 }
 
 impl Protocol {

@@ -15,8 +15,9 @@ pub enum Flow {
 pub struct Tape<'a> {
     input: &'a [u8],
     position: usize,
-    /// `input[unedited..position]` follows `edited` in the output.
+    /// `input[unedited..kept]` follows `edited` in the output, and `input[kept..position]` has been cut.
     unedited: usize,
+    kept: usize,
     edited: &'a mut Vec<u8>,
     last: bool,
     longest_pass: usize,
@@ -26,7 +27,7 @@ impl<'a> Tape<'a> {
     /// `last` says that the sender has closed and nothing follows `input`.
     pub fn new(input: &'a [u8], last: bool, scratch: &'a mut Vec<u8>) -> Self {
         scratch.clear();
-        Self { input, position: 0, unedited: 0, edited: scratch, last, longest_pass: 0 }
+        Self { input, position: 0, unedited: 0, kept: 0, edited: scratch, last, longest_pass: 0 }
     }
 
     /// The longest run of bytes that was taken at once. A long one is a payload.
@@ -36,7 +37,7 @@ impl<'a> Tape<'a> {
 
     /// The bytes to send on, and the input that was not reached.
     pub fn finish(self) -> (&'a [u8], &'a [u8]) {
-        let (run, rest) = (&self.input[self.unedited..self.position], self.rest());
+        let (run, rest) = (&self.input[self.unedited..self.kept], self.rest());
         if self.edited.is_empty() {
             return (run, rest);
         }
@@ -54,10 +55,13 @@ impl<'a> Tape<'a> {
 
     /// Lets up to `count` bytes through.
     pub(super) fn pass(&mut self, count: usize) -> &'a [u8] {
-        let rest = self.rest();
-        let passed = &rest[..count.min(rest.len())];
-        self.position += passed.len();
-        self.longest_pass = self.longest_pass.max(passed.len());
+        if self.kept < self.position && count > 0 && !self.rest().is_empty() {
+            self.commit();
+            self.unedited = self.position;
+            self.kept = self.position;
+        }
+        let passed = self.cut(count);
+        self.kept += passed.len();
         passed
     }
 
@@ -68,12 +72,10 @@ impl<'a> Tape<'a> {
 
     /// Takes up to `count` bytes out of the output.
     pub(super) fn cut(&mut self, count: usize) -> &'a [u8] {
-        if count == 0 || self.rest().is_empty() {
-            return &[];
-        }
-        self.commit();
-        let cut = self.pass(count);
-        self.unedited = self.position;
+        let rest = self.rest();
+        let cut = &rest[..count.min(rest.len())];
+        self.position += cut.len();
+        self.longest_pass = self.longest_pass.max(cut.len());
         cut
     }
 
@@ -81,15 +83,18 @@ impl<'a> Tape<'a> {
         if forward { self.pass(count) } else { self.cut(count) }
     }
 
+    /// Bytes that were cut and are put back as they were cost no copy.
     pub(super) fn insert(&mut self, bytes: &[u8]) {
-        if !bytes.is_empty() {
+        if self.input[self.kept..self.position].starts_with(bytes) {
+            self.kept += bytes.len();
+        } else {
             self.commit();
             self.edited.extend_from_slice(bytes);
         }
     }
 
     fn commit(&mut self) {
-        self.edited.extend_from_slice(&self.input[self.unedited..self.position]);
-        self.unedited = self.position;
+        self.edited.extend_from_slice(&self.input[self.unedited..self.kept]);
+        self.unedited = self.kept;
     }
 }

@@ -3,19 +3,18 @@
 use tokio::net::TcpStream;
 
 use super::Proxy;
+use super::setback::Setback;
 use crate::capture::app_socket;
 use crate::net::Owner;
 use crate::telemetry::Refusal;
 
-/// Whether this app may use the alias. A refusal is counted here.
-pub async fn is_allowed(proxy: &Proxy, app: &TcpStream) -> bool {
+pub async fn check(proxy: &Proxy, app: &TcpStream) -> Result<(), Setback> {
     // A listener is open to every user, and so are the aliases that its member lists name.
-    let (Some(rules), []) = (&proxy.urls.capture, &proxy.settings.listen[..]) else { return true };
+    let (Some(rules), []) = (&proxy.urls.capture, &proxy.settings.listen[..]) else { return Ok(()) };
     let uid = app_socket::owner(app).and_then(Owner::uid);
-    let is_allowed = uid == Some(nix::unistd::geteuid().as_raw()) || rules.captures(uid).await;
-    if !is_allowed {
-        let detail = uid.map_or("its uid is not known".to_owned(), |uid| format!("uid {uid}"));
-        proxy.telemetry.refused(Refusal::UserNotCaptured, Some(&detail));
+    if uid == Some(nix::unistd::geteuid().as_raw()) || rules.captures(uid).await {
+        return Ok(());
     }
-    is_allowed
+    let detail = uid.map_or("its uid is not known".to_owned(), |uid| format!("uid {uid}"));
+    Err(Setback::refused(Refusal::UserNotCaptured, detail))
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::etcd::Operation;
 use crate::etcd::errors::EtcdError;
-use crate::protocol::{Call, Fact, WatchEnd, WatchId};
+use crate::protocol::{Call, Code, Fact, WatchEnd, WatchId};
 use crate::telemetry::activity::{Caller, Holder, OpenWatch};
 use crate::telemetry::{ConnectionSeries, Diagnosis, Problem, Renewal, Telemetry};
 
@@ -24,6 +24,11 @@ impl CallRecorder {
     }
 
     pub fn call(&mut self, call: &Call) {
+        // The member had no chance to answer in time, so this must not count against it.
+        if call.is_held_back && call.code.is_server_failure() {
+            self.series.finished(&Call { code: Code::CANCELED, ..call.clone() });
+            return self.tell(call, call.operation.is_long_lived());
+        }
         self.series.finished(call);
         match call.error {
             Some(error) => self.telemetry.etcd_error(self.series.member(), call.operation.label(), error),
@@ -42,6 +47,7 @@ impl CallRecorder {
                 self.watches.insert(id, activity.list_watch(watch));
                 self.series.count_watches(1);
             }
+            Fact::CallOpened(call) => self.telemetry.log_open_call(&self.holder(), &call),
             Fact::WatchJudged(operation, access) => self.tell(&Call::judged(operation, access), true),
             Fact::WatchEvents(count) => self.series.watch_events(count),
             Fact::WatchEnded(id, end) => self.watch_ended(id, end),

@@ -2,19 +2,24 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use super::capacity::Capacity;
 use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
 use crate::config::RunSettings;
-use crate::gateway::{Budget, Guard, JsonCheck};
+use crate::gateway::{Budget, JsonCheck};
+use crate::guard::Guard;
 use crate::membership::{LeaderWatch, Listing, Membership};
 use crate::routing::{Aliases, Balancer, Locator, Router, UrlChooser};
-use crate::telemetry::{Failure, Finding, Reason, Telemetry, TlsReason};
+use crate::telemetry::Telemetry;
 use crate::tls::AppServer;
+
+const STOP_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Proxy {
     pub settings: Arc<RunSettings>,
@@ -37,6 +42,9 @@ pub struct Proxy {
     pub(super) locator: Locator,
     pub(super) urls: UrlChooser,
     pub(super) v2_check: V2Check,
+    pub(super) stopping: CancellationToken,
+    /// Connections that have ended, and whose calls wait for their member's name.
+    pub(super) late_counts: TaskTracker,
 }
 
 impl Proxy {
@@ -51,7 +59,10 @@ impl Proxy {
         let capture = (!settings.no_capture).then(|| Monitor::new(settings.capture.clone()));
         let router = Router::new(membership.clone());
         Arc::new(Self {
-            capacity: Capacity::new(settings.max_connections, settings.has_gateway()),
+            capacity: Capacity::new(
+                settings.max_connections,
+                settings.always_translates() || settings.policy.is_some(),
+            ),
             guard,
             budget: Budget::new(settings.gateway_memory, telemetry.gateway_memory()),
             json_check: JsonCheck::default(),
@@ -69,6 +80,8 @@ impl Proxy {
             },
             aliases,
             v2_check: V2Check::new(membership.clone(), telemetry.clone()),
+            stopping: CancellationToken::new(),
+            late_counts: TaskTracker::new(),
             app_server,
             last_app_handshake: Mutex::default(),
             settings,
@@ -77,11 +90,15 @@ impl Proxy {
         })
     }
 
-    pub(super) fn count_failure(&self, address: SocketAddr, failure: &Failure) {
-        self.telemetry.failure(&self.membership.snapshot().label_at(address), &address.to_string(), failure);
-        if failure.reason == Reason::Tls(TlsReason::OtherCluster) {
-            self.telemetry.finding(Finding::ClusterMismatch, &failure.detail);
-        }
+    /// Ends the connections that are still open, and waits a moment until their calls are in the access log.
+    pub async fn stop(&self) {
+        self.stopping.cancel();
+        self.late_counts.close();
+        let ended = async {
+            self.capacity.idle().await;
+            self.late_counts.wait().await;
+        };
+        _ = tokio::time::timeout(STOP_TIMEOUT, ended).await;
     }
 
     /// Whether the rules capture the sidecar's own uid.

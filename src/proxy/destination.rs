@@ -1,25 +1,22 @@
 //! Dials the app's destination, fails over to other addresses, and returns a link with a member.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::sleep;
 
 use super::Proxy;
-use super::first_call::Unjudged;
-use crate::client::{Connected, Target, Verified};
-use crate::config::Translate;
+use super::setback::{Obstacle, Setback};
+use super::upstream::{Peer, ReachedMember, Upstream};
+use crate::client::{Connected, Target, may_need_sni};
 use crate::etcd::Member;
 use crate::gateway::Dialer;
 use crate::membership::ClusterKey;
-use crate::net::{Dialled, LoopMark, NamedAddress, Signature};
-use crate::pki::Trusted;
+use crate::net::{Dialled, NamedAddress, Signature};
 use crate::protocol::Protocol;
-use crate::routing::{DefaultCluster, Expected, Intent, STAGGER};
-use crate::telemetry::{Failure, MemberLabel, Refusal};
+use crate::routing::{DefaultCluster, Expected, Intent, STAGGER, UnnamedClient};
+use crate::telemetry::{Failure, MemberLabel, Reason, Refusal};
 
 pub enum Destination {
     Address(SocketAddr),
@@ -30,33 +27,6 @@ pub enum Destination {
     HttpProxy(SocketAddr),
 }
 
-/// The server that a connection has reached, and what is known about it.
-pub struct Upstream {
-    pub connected: Connected,
-    pub protocol: Protocol,
-    /// The name that was asked for, if the address alone would not have led to it.
-    pub name: Option<String>,
-    /// Set if the app gave only an address, and the sidecar chose the SNI.
-    pub is_nameless: bool,
-    /// With the time that the handshake took.
-    pub trusted: Option<(Arc<Trusted>, Duration)>,
-    pub is_http_proxy: bool,
-    /// Set if the gateway may serve the connection.
-    pub gateway_route: Option<Box<GatewayRoute>>,
-    /// Set if the app says whom it meant only with its first call.
-    pub unjudged: Option<Box<Unjudged>>,
-    /// The listener that the app dialled, and whom that stands for.
-    pub listener: Option<(SocketAddr, Expected)>,
-    pub _hello_mark: Option<Box<LoopMark>>,
-}
-
-pub struct GatewayRoute {
-    pub dialer: Dialer,
-    pub server: Verified,
-    /// Set if the gateway serves this HTTP/1 app whatever it asks for. The member then speaks HTTP/2.
-    pub is_chosen: bool,
-}
-
 /// Tries a destination's addresses in turn. None of the app's bytes has been sent yet, so no request is repeated.
 pub struct Route<'a> {
     proxy: &'a Proxy,
@@ -65,13 +35,19 @@ pub struct Route<'a> {
     cluster: Option<ClusterKey>,
     /// Set if the destination is an alias.
     member: Option<Box<Member>>,
-    /// The server name that the app gave.
-    name: Option<String>,
+    /// What the app has said of whom it means.
+    name: Name,
     /// The addresses that were dialled so far. `dialled` is connected to the last.
     tried: Vec<NamedAddress>,
     dialled: Option<Box<Dialled>>,
-    /// Set for captured plaintext HTTP/2, whose name comes with its first call.
-    awaits_name: bool,
+    first_obstacle: Option<Obstacle>,
+}
+
+enum Name {
+    /// From the app's SNI or `Host` header, if it gave one.
+    Early(Option<String>),
+    Awaited(UnnamedClient),
+    Late(Intent),
 }
 
 impl<'a> Route<'a> {
@@ -81,17 +57,32 @@ impl<'a> Route<'a> {
             destination,
             cluster: None,
             member: None,
-            name: None,
+            name: Name::Early(None),
             tried: Vec::new(),
             dialled: None,
-            awaits_name: false,
+            first_obstacle: None,
         }
     }
 
-    /// Opens a TCP connection for the next step to use. `None` if every address failed.
-    pub async fn dial(&mut self) -> Option<()> {
+    /// The address that the app dialled, if the rules brought its connection here.
+    pub fn captured_address(&self) -> Option<SocketAddr> {
+        match self.destination {
+            Destination::Address(address) => Some(address),
+            _ => None,
+        }
+    }
+
+    /// Leaves out an address that is known to be dead.
+    pub fn skip(&mut self, address: SocketAddr) {
+        self.tried.push(address.into());
+    }
+
+    /// Opens a TCP connection for the next step to use.
+    pub async fn dial(&mut self) -> Result<(), Setback> {
         let connector = &self.proxy.membership.connector;
-        let (mut racing, mut unanswered, mut has_more) = (FuturesUnordered::new(), Vec::new(), true);
+        let mut racing = FuturesUnordered::new();
+        let mut unanswered = Vec::new();
+        let mut has_more = true;
         while self.dialled.is_none() {
             let next = async {
                 if !unanswered.is_empty() {
@@ -102,8 +93,11 @@ impl<'a> Route<'a> {
             tokio::select! {
                 biased;
                 Some((at, dialled)) = racing.next() => {
-                    let (at, dialled): (NamedAddress, Result<Dialled, Failure>) = (at, dialled);
-                    self.dialled = dialled.inspect_err(|failure| self.failed(at.address, failure)).ok().map(Box::new);
+                    let at: NamedAddress = at;
+                    match dialled {
+                        Ok(dialled) => self.dialled = Some(Box::new(dialled)),
+                        Err(failure) => self.count(at.address, failure),
+                    }
                     unanswered.retain(|other| *other != at);
                     self.tried.push(at);
                 }
@@ -114,10 +108,10 @@ impl<'a> Route<'a> {
                     }
                     None => has_more = false,
                 },
-                else => return None,
+                else => return Err(self.no_server()),
             }
         }
-        Some(())
+        Ok(())
     }
 
     /// After [`Self::dial`]: resolves once the server has sent something, or closed.
@@ -127,95 +121,115 @@ impl<'a> Route<'a> {
         }
     }
 
-    /// Over mTLS, unless this is an HTTP proxy. `None` if every address failed; each failure has been counted.
-    pub async fn connect(mut self, protocol: Protocol, name: Option<&str>) -> Option<Upstream> {
-        if matches!(self.destination, Destination::HttpProxy(_)) {
-            self.dial().await?;
-            return self.dialled.take().map(|dialled| self.arrive(Connected::plain(*dialled), protocol));
-        }
-        self.awaits_name = protocol == Protocol::Http2 && matches!(self.destination, Destination::Address(_));
-        self.secure(name, &protocol.alpn(), protocol == Protocol::Http1)
-            .await
-            .map(|(upstream, _)| Upstream { protocol, ..upstream })
+    /// For an app that speaks plaintext. The member gets mTLS, unless it is an HTTP proxy.
+    pub async fn connect(mut self, protocol: Protocol, name: Option<&str>) -> Result<Upstream, Setback> {
+        self.name = match self.destination {
+            Destination::HttpProxy(_) => {
+                let connected = Connected::plain(self.take_dialled().await?);
+                return Ok(Upstream { connected, protocol, listener: None, peer: Peer::HttpProxy });
+            }
+            _ => Name::Early(name.map(str::to_owned)),
+        };
+        let upstream = self.secure(&protocol.alpn(), protocol == Protocol::Http1).await?;
+        Ok(Upstream { protocol, ..upstream })
     }
 
-    /// Makes the handshake for an app that has said which name it dialled. The upstream's protocol is the one that the
-    /// app gets.
-    pub async fn secure(
+    /// For a captured HTTP/2 app, which gives its name only with its first call.
+    pub async fn connect_on_guess(mut self, client: UnnamedClient) -> Result<Upstream, Setback> {
+        self.name = Name::Awaited(client);
+        let upstream = self.secure(&Protocol::Http2.alpn(), false).await?;
+        Ok(Upstream { protocol: Protocol::Http2, ..upstream })
+    }
+
+    /// For a gRPC app whose first call has said whom it means.
+    pub async fn connect_for_call(mut self, intent: Intent) -> Result<Upstream, Setback> {
+        self.name = Name::Late(intent);
+        let upstream = self.secure(&Protocol::Http2.alpn(), false).await?;
+        Ok(Upstream { protocol: Protocol::Http2, ..upstream })
+    }
+
+    /// For an app whose TLS is ended here. The upstream's protocol is the one that the app is to get.
+    pub async fn connect_for_tls(
         mut self,
         name: Option<&str>,
         alpn: &[Vec<u8>],
         takes_http1: bool,
-    ) -> Option<(Upstream, Verified)> {
-        self.name = name.map(str::to_owned);
-        let Proxy { membership, router, settings, json_check, .. } = self.proxy;
-        loop {
-            self.dial().await?;
-            let dialled = *self.dialled.take()?;
-            let (intent, target) = (self.intent(), self.target()?);
-            let translates = takes_http1 && (settings.has_gateway() || json_check.was_refused(&target));
-            let alpn = if translates { &Protocol::Http2.alpn() } else { alpn };
-            let securing = router.secure(dialled, (!self.awaits_name).then_some(&intent), &target, alpn);
-            let (connected, server) = match securing.await {
-                Ok(secured) => secured,
-                Err(failure) => {
-                    self.failed(target.at.address, &failure);
-                    continue;
-                }
-            };
-            let trusted = Some((server.trusted.clone(), server.handshake_duration));
-            let is_nameless = target.at.name.is_none() && matches!(self.destination, Destination::Address(_));
-            let is_default = |name: &String| membership.names_at(target.at.address).first() == Some(name);
-            let name = target.at.name.clone().filter(|name| !is_default(name));
-            let protocol = if translates { Protocol::Http1 } else { Protocol::negotiated(server.alpn.as_deref()) };
-            let unjudged = match self.destination {
-                Destination::Address(dialled) if self.awaits_name => {
-                    Some(Box::new(Unjudged { dialled, target: target.clone(), server: server.clone() }))
-                }
-                _ => None,
-            };
-            let gateway_route = (settings.has_gateway() || settings.translates(Translate::Auto)).then(|| {
-                let dialer = Dialer { connector: membership.connector.clone(), router: router.clone(), intent, target };
-                Box::new(GatewayRoute { dialer, server: server.clone(), is_chosen: translates })
-            });
-            return Some((
-                Upstream { name, is_nameless, trusted, gateway_route, unjudged, ..self.arrive(connected, protocol) },
-                server,
-            ));
-        }
+    ) -> Result<Upstream, Setback> {
+        self.name = Name::Early(name.map(str::to_owned));
+        self.secure(alpn, takes_http1).await
     }
 
     /// Refuses a ClientHello that the sidecar itself has sent. Another proxy in the pod has looped it back.
-    pub fn refuse_loop(&self, random: Option<[u8; 32]>) -> Option<()> {
-        let (Some(random), Destination::Address(address)) = (random, &self.destination) else { return Some(()) };
-        let signatures = [Signature::OwnHello(random), Signature::AppHello(random, *address)];
-        let loops = &self.proxy.membership.connector.dialer.loops;
-        if signatures.into_iter().any(|signature| loops.is_loop(signature, || true)) {
-            self.proxy.telemetry.refused(Refusal::Loop, None);
-            return None;
+    pub fn refuse_loop(&self, random: Option<[u8; 32]>) -> Result<(), Setback> {
+        let (Some(random), Some(address)) = (random, self.captured_address()) else { return Ok(()) };
+        for signature in [Signature::OwnHello(random), Signature::AppHello(random, address)] {
+            if self.proxy.membership.connector.dialer.loops.is_loop(signature, || true) {
+                return Err(Setback::Refused(Refusal::Loop, None));
+            }
         }
-        Some(())
+        Ok(())
     }
 
     /// Connects with no TLS of the sidecar's, for an app that brings its own. `name` and `random` are from its
     /// ClientHello.
-    pub async fn pass_through(mut self, name: Option<String>, random: Option<[u8; 32]>) -> Option<Upstream> {
+    pub async fn pass_through(mut self, name: Option<String>, random: Option<[u8; 32]>) -> Result<Upstream, Setback> {
         self.refuse_loop(random)?;
-        self.name = name;
+        self.name = Name::Early(name);
+        let dialled = self.take_dialled().await?;
         let loops = &self.proxy.membership.connector.dialer.loops;
-        self.dial().await?;
-        let dialled = *self.dialled.take()?;
         let mark = random.map(|random| loops.mark(Signature::AppHello(random, dialled.address)).into());
-        Some(Upstream { _hello_mark: mark, ..self.arrive(Connected::plain(dialled), Protocol::Tls) })
+        let connected = Connected::plain(dialled);
+        Ok(Upstream { connected, protocol: Protocol::Tls, listener: self.listener(), peer: Peer::PassedThrough(mark) })
+    }
+
+    async fn take_dialled(&mut self) -> Result<Dialled, Setback> {
+        self.dial().await?;
+        self.dialled.take().map(|dialled| *dialled).ok_or(self.no_server())
+    }
+
+    /// Makes the handshake at one address after another, until a server is accepted.
+    async fn secure(&mut self, alpn: &[Vec<u8>], takes_http1: bool) -> Result<Upstream, Setback> {
+        let Proxy { membership, router, .. } = self.proxy;
+        let awaits_name = match self.name {
+            Name::Awaited(client) => Some(client),
+            Name::Early(_) | Name::Late(_) => None,
+        };
+        loop {
+            let dialled = self.take_dialled().await?;
+            let intent = self.intent();
+            let target = self.target().ok_or(self.no_server())?;
+            let is_for_gateway = takes_http1 && self.proxy.foresees_gateway(&target);
+            let alpn = if is_for_gateway { &Protocol::Http2.alpn() } else { alpn };
+            let known_intent = awaits_name.is_none().then_some(&intent);
+            let (connected, server) = match router.secure(dialled, known_intent, &target, alpn).await {
+                Ok(secured) => secured,
+                Err(failure) => {
+                    self.count(target.at.address, failure);
+                    continue;
+                }
+            };
+            let protocol = if is_for_gateway { Protocol::Http1 } else { Protocol::negotiated(server.alpn.as_deref()) };
+            let is_default = |name: &String| membership.names_at(target.at.address).first() == Some(name);
+            let member = ReachedMember {
+                server,
+                name: target.at.name.clone().filter(|name| !is_default(name)),
+                is_nameless: intent == Intent::Address && self.captured_address().is_some(),
+                speaks_http2_for_gateway: is_for_gateway,
+                awaits_name,
+                dialer: Dialer { connector: membership.connector.clone(), router: router.clone(), intent, target },
+            };
+            return Ok(Upstream { connected, protocol, listener: self.listener(), peer: Peer::Member(member.into()) });
+        }
     }
 
     async fn next_address(&mut self, unanswered: &[NamedAddress]) -> Option<NamedAddress> {
-        let (proxy, used) = (self.proxy, [&self.tried, unanswered].concat());
+        let proxy = self.proxy;
+        let used = [&self.tried, unanswered].concat();
         let first_unused =
             |addresses: &[SocketAddr]| addresses.iter().map(|at| (*at).into()).find(|at| !used.contains(at));
         match self.destination {
             Destination::Address(address) | Destination::HttpProxy(address) => match first_unused(&[address]) {
-                None => first_unused(&proxy.router.addresses_beside(address, &self.names_of(address)).await),
+                None => first_unused(&proxy.router.addresses_beside(address, &self.names()).await),
                 dialled => dialled,
             },
             Destination::Host(_, ref addresses) => first_unused(addresses),
@@ -241,19 +255,23 @@ impl<'a> Route<'a> {
         }
     }
 
-    /// The names that the app may have resolved to get this address.
-    fn names_of(&self, dialled: SocketAddr) -> Vec<String> {
-        match self.destination {
-            Destination::HttpProxy(_) => {
+    /// The names that the app may have resolved to get the address that it dialled.
+    fn names(&self) -> Vec<String> {
+        match (&self.destination, &self.name) {
+            (Destination::HttpProxy(_), _) => {
                 self.proxy.settings.capture.http_proxy.iter().map(|proxy| proxy.0.host.clone()).collect()
             }
-            _ if self.awaits_name => self.proxy.router.likely_names(dialled),
+            (_, Name::Awaited(client)) => self.proxy.router.likely_names(*client),
             _ => self.intent().names().to_vec(),
         }
     }
 
     fn intent(&self) -> Intent {
-        let name = self.name.as_deref();
+        let name = match &self.name {
+            Name::Early(name) => name.as_deref(),
+            Name::Awaited(_) => None,
+            Name::Late(intent) => return intent.clone(),
+        };
         match (&self.destination, self.listener()) {
             // The name is the listener's, not a member's.
             (_, Some((_, expected))) => Intent::Listener(expected),
@@ -264,9 +282,14 @@ impl<'a> Route<'a> {
 
     /// For the address that was dialled last.
     fn target(&self) -> Option<Target> {
-        let (mut at, membership) = (self.tried.last()?.clone(), &self.proxy.membership);
-        let guess = || self.proxy.router.name_to_try(at.address).filter(|_| self.awaits_name);
-        at.name = at.name.clone().or(self.intent().names().first().cloned()).or_else(guess);
+        let membership = &self.proxy.membership;
+        let mut at = self.tried.last()?.clone();
+        if at.name.is_none() {
+            at.name = match self.name {
+                Name::Awaited(_) => self.proxy.router.name_to_try(at.address),
+                Name::Early(_) | Name::Late(_) => self.intent().names().first().cloned(),
+            };
+        }
         Some(match (self.cluster, &self.member) {
             (None, None) => membership.target(at),
             (cluster, member) => membership.target_in(cluster, at, member.as_deref()),
@@ -278,28 +301,20 @@ impl<'a> Route<'a> {
         Some((address, Expected { cluster: self.cluster, member: self.member.as_ref().map(|member| member.id) }))
     }
 
-    fn arrive(&self, connected: Connected, protocol: Protocol) -> Upstream {
-        let is_http_proxy = matches!(self.destination, Destination::HttpProxy(_));
-        Upstream {
-            connected,
-            protocol,
-            name: None,
-            is_nameless: false,
-            trusted: None,
-            is_http_proxy,
-            gateway_route: None,
-            unjudged: None,
-            listener: self.listener(),
-            _hello_mark: None,
-        }
+    /// An address has failed, and the next will be tried.
+    fn count(&mut self, address: SocketAddr, failure: Failure) {
+        self.first_obstacle.get_or_insert(match failure.reason {
+            Reason::Connect(_) => Obstacle::Unreachable,
+            Reason::Tls(_) if may_need_sni(&failure) => Obstacle::MayNeedName,
+            Reason::Tls(_) => Obstacle::Other,
+        });
+        self.proxy.count(&match self.destination {
+            Destination::HttpProxy(_) => Setback::FailedAs(MemberLabel::HttpProxy, address.to_string(), failure.into()),
+            _ => Setback::failed(address, failure),
+        });
     }
 
-    fn failed(&self, address: SocketAddr, failure: &Failure) {
-        match self.destination {
-            Destination::HttpProxy(_) => {
-                self.proxy.telemetry.failure(&MemberLabel::HttpProxy, &address.to_string(), failure)
-            }
-            _ => self.proxy.count_failure(address, failure),
-        }
+    fn no_server(&self) -> Setback {
+        Setback::NoServer(self.first_obstacle.unwrap_or(Obstacle::Other))
     }
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use tokio::time;
 
-use super::Proxy;
-use super::exchange::Outcome;
+use super::setback::Setback;
 use crate::relay::Link;
 use crate::telemetry::Refusal;
 
@@ -15,31 +14,28 @@ const FIRST_READ: usize = 2048;
 
 /// Reads from the app until `decide` returns a value.
 pub async fn read_until<T>(
-    proxy: &Proxy,
     app: &Link,
     bytes: &mut Vec<u8>,
     timeout: Duration,
     decide: impl Fn(&[u8]) -> Option<T>,
-) -> Result<T, Outcome> {
+) -> Result<T, Setback> {
     let reading = async {
         loop {
             if let Some(decision) = decide(bytes) {
                 return Ok(decision);
             }
-            app.socket().readable().await.map_err(|_| Outcome::Reset)?;
+            app.socket().readable().await.map_err(|_| Setback::Harmless)?;
             bytes.reserve(FIRST_READ);
             match app.socket().try_read_buf(bytes) {
-                Ok(0) => return Err(Outcome::Close),
-                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(Outcome::Reset),
+                Ok(0) => return Err(Setback::AppClosed),
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(Setback::Harmless),
                 _ => {}
             }
         }
     };
-    let read = time::timeout(timeout, reading).await;
-    read.unwrap_or_else(|_| {
-        if bytes.is_empty() {
-            proxy.telemetry.refused(Refusal::FirstByteTimeout, None);
-        }
-        Err(Outcome::Reset)
-    })
+    match time::timeout(timeout, reading).await {
+        Ok(read) => read,
+        Err(_) if bytes.is_empty() => Err(Setback::Refused(Refusal::FirstByteTimeout, None)),
+        Err(_) => Err(Setback::Harmless),
+    }
 }

@@ -8,14 +8,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time;
 
+use super::connection::{Outcome, exchange};
 use super::destination::{Destination, Route};
-use super::exchange::{Outcome, exchange};
 use super::first_bytes::read_until;
+use super::setback::Setback;
 use super::{Proxy, connection};
 use crate::capture::Verdict;
-use crate::config::Mode;
 use crate::net::{Age, HostPort, ProxyAddress};
-use crate::protocol::{Http1, Observer, Protocol, ProxyLeg, ProxyRequest};
+use crate::protocol::{Protocol, ProxyLeg, ProxyRequest};
 use crate::relay::Link;
 use crate::routing::may_be_alias;
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
@@ -24,17 +24,17 @@ use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel};
 const DNS_TIMEOUT: Duration = Duration::from_millis(500);
 const TUNNEL_OPEN: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
-pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, address: SocketAddr) -> Outcome {
+pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, address: SocketAddr) -> Result<Outcome, Setback> {
     let mut bytes = Vec::new();
     if !is_known_proxy(proxy, address).await
-        && let Some(outcome) = serve_other_host(proxy, app, address, &mut bytes).await
+        && let Some(outcome) = serve_other_host(proxy, app, address, &mut bytes).await?
     {
-        return outcome;
+        return Ok(outcome);
     }
     loop {
-        match serve_leg(proxy, app, address, bytes).await {
-            Ok(Outcome::Divert(rest)) if app.flush().await.is_ok() => bytes = rest,
-            Ok(outcome) | Err(outcome) => return outcome,
+        match serve_leg(proxy, app, address, bytes).await? {
+            Outcome::Divert(rest) if app.flush().await.is_ok() => bytes = rest,
+            outcome => return Ok(outcome),
         }
     }
 }
@@ -59,21 +59,19 @@ async fn serve_other_host(
     app: &mut Link,
     address: SocketAddr,
     bytes: &mut Vec<u8>,
-) -> Option<Outcome> {
+) -> Result<Option<Outcome>, Setback> {
     let mut route = Route::new(proxy, Destination::HttpProxy(address));
-    if route.dial().await.is_none() {
-        return Some(Outcome::Reset);
-    }
+    route.dial().await?;
     let is_proxy_request = tokio::select! {
         biased;
-        read = read_until(proxy, app, bytes, Duration::MAX, ProxyRequest::starts) => matches!(read, Ok(true)),
+        read = read_until(app, bytes, Duration::MAX, ProxyRequest::starts) => matches!(read, Ok(true)),
         () = route.server_speaks() => false,
     };
     if is_proxy_request {
-        return None;
+        return Ok(None);
     }
     let upstream = route.connect(Protocol::Other, None).await?;
-    Some(exchange(proxy, app, upstream, std::mem::take(bytes), Observer::Blind).await)
+    exchange(proxy, app, upstream, std::mem::take(bytes), None).await.map(Some)
 }
 
 /// Serves requests for as long as they belong to the same upstream as the first.
@@ -82,15 +80,11 @@ async fn serve_leg(
     app: &mut Link,
     address: SocketAddr,
     mut bytes: Vec<u8>,
-) -> Result<Outcome, Outcome> {
-    let request = read_until(proxy, app, &mut bytes, proxy.settings.first_byte_timeout, |bytes| {
-        ProxyRequest::parse(bytes).transpose()
-    })
-    .await?;
-    let request = request.map_err(|problem| {
-        proxy.telemetry.finding(Finding::UnparsedTraffic, problem.0);
-        Outcome::Reset
-    })?;
+) -> Result<Outcome, Setback> {
+    let request =
+        read_until(app, &mut bytes, proxy.settings.first_byte_timeout, |bytes| ProxyRequest::parse(bytes).transpose())
+            .await?;
+    let request = request.map_err(Setback::Unparsed)?;
     let etcd_ports = proxy.settings.capture.etcd_ports.clone();
     let target = request.target.filter(|target| ProxyLeg::may_be_etcd(target, &etcd_ports));
     let etcd = match &target {
@@ -103,19 +97,17 @@ async fn serve_leg(
         proxy.telemetry.finding(Finding::EtcdViaHttpProxy, "");
     }
     if direct && request.connect {
-        route.dial().await.ok_or(Outcome::Reset)?;
-        app.write(TUNNEL_OPEN).await.map_err(|_| Outcome::Reset)?;
-        return Ok(connection::serve(proxy, app, route, bytes.split_off(request.head_length)).await);
+        route.dial().await?;
+        app.write(TUNNEL_OPEN).await.map_err(|_| Setback::Harmless)?;
+        return connection::serve(proxy, app, route, bytes.split_off(request.head_length)).await;
     }
-    let upstream = Box::pin(route.connect(Protocol::Http1, None)).await.ok_or(Outcome::Reset)?;
-    let rewrite = direct && proxy.settings.mode == Mode::L7 && !proxy.settings.no_rewrite;
-    let observer = Observer::Http1(Box::new(Http1::new(rewrite, Some(ProxyLeg { etcd_ports, target, direct }))));
-    Ok(exchange(proxy, app, upstream, bytes, observer).await)
+    let upstream = Box::pin(route.connect(Protocol::Http1, None)).await?;
+    exchange(proxy, app, upstream, bytes, Some(ProxyLeg { etcd_ports, target, direct })).await
 }
 
 /// `None` if the target is not etcd after all. One on an etcd port that does not resolve is reset:
 /// the proxy might know the name, and would be sent the request in plaintext.
-async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Destination>, Outcome> {
+async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Destination>, Setback> {
     let capture = &proxy.settings.capture;
     let resolving = proxy.membership.connector.dns.addresses_to_dial(target);
     let mut addresses = time::timeout(proxy.settings.connect_timeout, resolving).await.unwrap_or_default();
@@ -124,15 +116,14 @@ async fn etcd_destination(proxy: &Proxy, target: &HostPort) -> Result<Option<Des
     }
     // An alias that has been withdrawn was handed out for etcd's requests all the same.
     if addresses.iter().copied().any(may_be_alias) {
-        return Err(Outcome::Reset);
+        return Err(Setback::Harmless);
     }
     if !capture.etcd_ports.contains(&target.port) {
         return Ok(None);
     }
     if addresses.is_empty() {
         let failure = Failure::connect(ConnectReason::Dns, "the app asked its HTTP proxy for it");
-        proxy.telemetry.failure(&MemberLabel::Address(target.to_string()), &target.to_string(), &failure);
-        return Err(Outcome::Reset);
+        return Err(Setback::FailedAs(MemberLabel::Address(target.to_string()), target.to_string(), failure.into()));
     }
     addresses.retain(|address| proxy.capture_policy.classify(*address) == Verdict::Etcd);
     Ok((!addresses.is_empty()).then(|| Destination::Host(target.host.clone(), addresses)))

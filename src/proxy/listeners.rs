@@ -10,8 +10,9 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use super::capacity::Slot;
+use super::connection::Outcome;
 use super::destination::{Destination, Route};
-use super::exchange::Outcome;
+use super::setback::Setback;
 use super::{Proxy, alias_access, connection, http_proxy, memory};
 use crate::capture::{Verdict, app_path, app_socket, canary, original_destination};
 use crate::config::RunSettings;
@@ -123,13 +124,24 @@ async fn serve(proxy: Arc<Proxy>, socket: TcpStream, admitted: Admitted) {
         proxy.telemetry.finding(Finding::ConnectionChurn, "");
     }
     let mut app = Link::plain(socket);
-    let outcome = match destination {
-        Destination::HttpProxy(address) => Box::pin(http_proxy::serve(&proxy, &mut app, address)).await,
-        Destination::Listener(_) if !Box::pin(alias_access::is_allowed(&proxy, app.socket())).await => Outcome::Reset,
-        destination => connection::serve(&proxy, &mut app, Route::new(&proxy, destination), Vec::new()).await,
+    let is_closed = match dispatch(&proxy, &mut app, destination).await {
+        Ok(outcome) => matches!(outcome, Outcome::Close),
+        Err(setback) => {
+            proxy.count(&setback);
+            matches!(setback, Setback::AppClosed)
+        }
     };
-    if !matches!(outcome, Outcome::Close) {
+    if !is_closed {
         reset_on_close(app.socket());
     }
     drop((served, app, slot));
+}
+
+async fn dispatch(proxy: &Arc<Proxy>, app: &mut Link, destination: Destination) -> Result<Outcome, Setback> {
+    match destination {
+        Destination::HttpProxy(address) => return Box::pin(http_proxy::serve(proxy, app, address)).await,
+        Destination::Listener(_) => Box::pin(alias_access::check(proxy, app.socket())).await?,
+        Destination::Address(_) | Destination::Host(..) => {}
+    }
+    connection::serve(proxy, app, Route::new(proxy, destination), Vec::new()).await
 }

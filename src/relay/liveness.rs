@@ -5,18 +5,15 @@
 //! again at every write.
 
 use std::io;
-use std::pin::Pin;
-use std::task::Context;
 use std::time::{Duration, Instant};
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
-use tokio::time::{self, Sleep};
 
+use super::ticker::{TICK, Ticker};
 use crate::net::sys::tcp_info;
 
 const FIRST_PROBE: Duration = Duration::from_secs(4);
-const TICK: Duration = Duration::from_secs(1);
 
 /// How long a peer's kernel may leave probes or data unacknowledged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,10 +46,10 @@ pub fn is_silent(socket: &TcpStream) -> bool {
     tcp_info(socket).is_ok_and(|info| info.awaits_ack && info.since_last_ack >= FIRST_PROBE + TICK)
 }
 
-/// A timer that runs only while bytes may be unacknowledged, so an idle connection causes no wake-ups.
 #[derive(Default)]
 pub struct Liveness {
-    ticker: Option<Pin<Box<Sleep>>>,
+    /// Runs only while bytes may be unacknowledged.
+    pub ticker: Ticker,
     last_sampled: Option<Instant>,
 }
 
@@ -72,15 +69,6 @@ impl Liveness {
         }
         self.last_sampled = Some(now);
         tcp_info(member).ok().map(|info| info.rtt)
-    }
-
-    pub fn start_ticking(&mut self) {
-        self.ticker.get_or_insert_with(|| Box::pin(time::sleep(TICK)));
-    }
-
-    /// After a tick, the ticker stops until it is started again.
-    pub fn poll_tick(&mut self, cx: &mut Context<'_>) -> bool {
-        self.ticker.take_if(|ticker| ticker.as_mut().poll(cx).is_ready()).is_some()
     }
 
     pub fn path_state(member: &TcpStream, patience: Patience) -> PathState {

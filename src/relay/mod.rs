@@ -11,6 +11,7 @@ mod read_strategy;
 mod scratch;
 mod stand_in;
 mod stream;
+mod ticker;
 
 pub use backlog::Backlog;
 pub use data_path::{DataPath, EventSink, Progress};
@@ -20,3 +21,4 @@ pub use liveness::{Patience, probe_when_silent};
 pub use pump::Relay;
 pub use stand_in::stand_in;
 pub use stream::{LinkStatus, LinkStream};
+pub use ticker::Ticker;

@@ -11,8 +11,10 @@ use super::liveness::{Liveness, Patience, is_silent, probe_when_silent};
 use super::read_strategy::{FULL_READ, ReadStrategy, Take, is_known_payload};
 use super::scratch::{Output, SCRATCH, Scratch};
 use super::{DataPath, EventSink, Link, Progress};
+use crate::etcd::access::Verdict;
 use crate::etcd::{Api, ClientUrls};
-use crate::protocol::{FirstCall, Flow, ListId, Observer, Report, Side, Sides, Takeover, Tape};
+use crate::protocol::gate::Scheduler;
+use crate::protocol::{FirstCall, Flow, FrameFilter, ListId, Observer, Report, Side, Sides, Takeover, Tape};
 use crate::telemetry::Path;
 use crate::tls::{BulkMeter, Fault, KeyState};
 
@@ -30,6 +32,8 @@ pub struct Relay<'a, S> {
     lanes: Sides<Lane>,
     /// Set until the app's first call may be sent.
     first_call: Option<Box<FirstCall>>,
+    /// Set after a takeover, until the frames of both sides are in step.
+    filters: Option<Box<Sides<FrameFilter>>>,
     observer: Observer,
     report: Report,
     lifecycle: Lifecycle,
@@ -61,13 +65,14 @@ impl<'a, S: EventSink> Relay<'a, S> {
     pub fn new(links: Sides<&'a mut Link>, first_bytes: Vec<u8>, observer: Observer, sink: &'a mut S) -> Self {
         let now = Instant::now();
         let mut liveness = Liveness::default();
-        liveness.start_ticking();
+        liveness.ticker.start();
         Self {
             lifecycle: if links.member.is_encrypted() { Lifecycle::after_handshake(now) } else { Lifecycle::default() },
             sink,
             links,
             lanes: Sides { app: Lane { unread: first_bytes, ..Lane::default() }, member: Lane::default() },
             first_call: None,
+            filters: None,
             observer,
             report: Report::new(now),
             liveness,
@@ -78,13 +83,26 @@ impl<'a, S: EventSink> Relay<'a, S> {
         }
     }
 
+    /// Has the gate judge an HTTP/2 connection's calls. Call it before the first run.
+    pub fn judge_calls(&mut self, scheduler: Box<dyn Scheduler>) {
+        self.observer.set_gate(Some(scheduler));
+    }
+
+    /// Has the calls only read, for the access log, where they get this verdict.
+    pub fn log_calls(&mut self, verdict: Verdict) {
+        self.observer.set_gate(None);
+        self.report.relayed_verdict = Some(verdict);
+    }
+
     /// Relays until there is a notice or both directions have ended. Cancelling it loses nothing.
     pub async fn run(&mut self) -> Progress {
         std::future::poll_fn(|cx| self.poll_run(cx)).await
     }
 
-    /// Makes an HTTP/2 relay stop at [`Progress::FirstCall`]. Call it before the first run.
-    pub fn hold_first_call(&mut self) {
+    /// Makes an HTTP/2 relay stop at [`Progress::FirstCall`]. Call it before the first run. `filters` are those of a
+    /// takeover, whose replay is the first bytes.
+    pub fn hold_first_call(&mut self, filters: Option<Sides<FrameFilter>>) {
+        self.filters = filters.map(Box::new);
         let unread = &mut self.lanes.app.unread;
         *unread = self.first_call.insert(Box::default()).push(unread);
     }
@@ -96,7 +114,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         let is_wanted = !first_call.has_cancelled_call();
         if is_wanted {
             self.lanes.app.unread.extend(first_call.into_held());
-            self.liveness.start_ticking();
+            self.liveness.ticker.start();
         }
         is_wanted
     }
@@ -106,8 +124,8 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.first_call.as_ref()?.api()
     }
 
-    /// Answers [`Progress::FirstCall`] by giving up the app's connection to the gateway.
-    pub fn hand_over(mut self) -> Option<Takeover> {
+    /// Answers [`Progress::FirstCall`] by giving up the app's connection to another server.
+    pub fn hand_over(&mut self) -> Option<Takeover> {
         self.take_first_call()?.into_takeover()
     }
 
@@ -127,7 +145,11 @@ impl<'a, S: EventSink> Relay<'a, S> {
             // Until the member has seen a call, flow control keeps what the app may send well below one read.
             let app = &self.links.app;
             if let Some(Ok(length)) = (!app.is_encrypted()).then(|| app.socket().try_read(&mut scratch.wire)) {
-                first_call.push(&scratch.wire[..length]);
+                let input = &scratch.wire[..length];
+                match &mut self.filters {
+                    Some(filters) => first_call.push(&filters.app.apply(input)),
+                    None => first_call.push(input),
+                };
             }
         });
         Some(first_call)
@@ -160,7 +182,8 @@ impl<'a, S: EventSink> Relay<'a, S> {
     }
 
     fn round(&mut self, cx: &mut Context<'_>, scratch: &mut Scratch) -> Step {
-        let mut moved = self.step(Side::App, cx, scratch)?.is_ready();
+        let mut moved = self.update_gate(cx)?;
+        moved |= self.step(Side::App, cx, scratch)?.is_ready();
         moved |= self.step(Side::Member, cx, scratch)?.is_ready();
         // Reading can leave TLS records to send, even when it yields no data.
         for from in Side::BOTH {
@@ -170,9 +193,9 @@ impl<'a, S: EventSink> Relay<'a, S> {
         }
         let key_state = self.links.app.key_state().max(self.links.member.key_state());
         if key_state == KeyState::NearLimit {
-            self.liveness.start_ticking();
+            self.liveness.ticker.start();
         }
-        if self.liveness.poll_tick(cx) {
+        if self.liveness.ticker.poll_tick(cx) {
             self.tick()?;
             moved = true;
         }
@@ -182,6 +205,18 @@ impl<'a, S: EventSink> Relay<'a, S> {
             KeyState::NearLimit if self.is_quiet() => Poll::Ready(Err(CloseReason::KeyNearLimit)),
             _ => Poll::Pending,
         }
+    }
+
+    /// Returns whether there was any news for the gate.
+    fn update_gate(&mut self, cx: &mut Context<'_>) -> Result<bool, CloseReason> {
+        let mut has_news = false;
+        while let Poll::Ready(update) = self.observer.poll_update(cx) {
+            self.report.now = Instant::now();
+            self.observer.apply(update, &mut self.report).map_err(CloseReason::Malformed)?;
+            self.liveness.ticker.start();
+            has_news = true;
+        }
+        Ok(has_news)
     }
 
     fn is_quiet(&self) -> bool {
@@ -218,7 +253,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         };
         // The sender is not being read, so only a tick can notice its reset.
         if step.is_pending() {
-            self.liveness.start_ticking();
+            self.liveness.ticker.start();
         }
         step
     }
@@ -231,7 +266,8 @@ impl<'a, S: EventSink> Relay<'a, S> {
         let (source, sink) = self.links.starting_with(from);
         let (room, opaque) =
             (source.read_limit(cx, sink).min(to_boundary.unwrap_or(usize::MAX)), self.observer.opaque(from));
-        let can_splice = source.can_splice() && sink.can_splice();
+        let mut filter = self.filters.as_mut().map(|filters| &mut filters[from]).filter(|filter| !filter.is_done());
+        let can_splice = source.can_splice() && sink.can_splice() && filter.is_none();
         let limit = match can_splice.then(|| self.lanes[from].strategy.next(opaque)) {
             None => room,
             Some(Take::Read(limit)) => limit.min(room),
@@ -244,12 +280,14 @@ impl<'a, S: EventSink> Relay<'a, S> {
         };
         let input = match ready!(source.poll_read(cx, &mut scratch.wire, limit)) {
             Ok([]) => {
-                self.liveness.start_ticking();
+                self.liveness.ticker.start();
                 return Poll::Ready(self.lifecycle.sender_closed(from, Instant::now()));
             }
             Ok(input) => input,
             Err(fault) => return Poll::Ready(Err(self.lifecycle.read_failed(from, fault, Instant::now()))),
         };
+        let filtered = filter.take().map(|filter| filter.apply(input));
+        let input = filtered.as_deref().unwrap_or(input);
         self.note_arrival(from, input.len());
         self.bulk.note_read(input.len());
         if let Some(first_call) = &mut self.first_call {
@@ -350,7 +388,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         let (source, sink) = self.links.starting_with(from);
         // etcd writes a unary reply in three pieces, and each would cost a write and wake the app.
         if self.observer.can_wait() && sink.hold(bytes) {
-            self.liveness.start_ticking();
+            self.liveness.ticker.start();
             return Ok(());
         }
         let can_splice = source.can_splice() && sink.can_splice();
@@ -365,7 +403,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.spent += count;
         self.report.now = Instant::now();
         if from == Side::App {
-            return self.liveness.start_ticking();
+            return self.liveness.ticker.start();
         }
         self.lifecycle.member_answered();
         if let Some(rtt) = self.liveness.sample_rtt(self.links.member.socket(), self.report.now) {
@@ -374,7 +412,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
     }
 
     fn write_failed(&mut self, to: Side, fault: Fault) -> Result<(), CloseReason> {
-        self.liveness.start_ticking();
+        self.liveness.ticker.start();
         self.lifecycle.write_failed(to, fault, Instant::now())
     }
 
@@ -384,8 +422,10 @@ impl<'a, S: EventSink> Relay<'a, S> {
         let [app, member] = Side::BOTH.map(|side| self.links[side].socket().take_error().unwrap_or_else(Some));
         let path_state = Liveness::path_state(self.links.member.socket(), Patience::Long);
         let tick = self.lifecycle.tick(path_state, Sides { app, member }, Instant::now())?;
-        if tick.again {
-            self.liveness.start_ticking();
+        self.report.now = Instant::now();
+        let wants_tick = self.observer.tick(&mut self.report).map_err(CloseReason::Malformed)?;
+        if tick.again || wants_tick {
+            self.liveness.ticker.start();
         }
         if tick.abandon_calls {
             self.abandon_calls();

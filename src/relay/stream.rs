@@ -139,10 +139,10 @@ impl<L: BorrowMut<Link>> LinkStream<L> {
     }
 
     fn check_liveness(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        while self.liveness.poll_tick(cx) {
+        while self.liveness.ticker.poll_tick(cx) {
             match Liveness::path_state(self.link().socket(), self.link().patience) {
                 PathState::Alive => {}
-                PathState::InDoubt => self.liveness.start_ticking(),
+                PathState::InDoubt => self.liveness.ticker.start(),
                 PathState::Dead => {
                     self.status.reset_on_close();
                     return Err(self.fail(Fault::Io(io::ErrorKind::TimedOut.into())));
@@ -238,7 +238,7 @@ impl<L: BorrowMut<Link> + Unpin> AsyncWrite for LinkStream<L> {
             return Poll::Ready(Err(self.fail(Fault::KeyUsageLimit)));
         }
         if self.peer == Side::Member {
-            self.liveness.start_ticking();
+            self.liveness.ticker.start();
             self.check_liveness(cx)?;
         }
         self.status.is_writing.store(true, Relaxed);

@@ -26,6 +26,7 @@ pub use balancer::{Balancer, STAGGER};
 pub use decision::{Candidate, Router};
 pub use election::DefaultCluster;
 pub use expected::Expected;
+pub use history::UnnamedClient;
 pub use intent::Intent;
 pub use locator::Locator;
 pub use urls::{Origin, UrlChooser};

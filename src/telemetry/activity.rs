@@ -14,7 +14,7 @@ use super::printable;
 use crate::etcd::access::{Need, Verdict};
 use crate::etcd::{Key, KeyRange, Method, Operation, Scope};
 use crate::net::{Ends, canonical};
-use crate::protocol::Call;
+use crate::protocol::{Call, Phase};
 
 /// How many calls are queued for a slow subscriber before further ones are dropped.
 const BACKLOG: usize = 4096;
@@ -79,9 +79,19 @@ pub struct CallRecord {
     pub operations: Option<Vec<Need>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
+    /// Set for a call that has two lines in the access log.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<CallState>,
     /// `None` if the call has keys that could not be read.
     #[serde(skip)]
     pub touched: Option<Box<[KeyRange]>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CallState {
+    Open,
+    Closed,
 }
 
 /// Which calls, watches and leases a listener wants. The sidecar applies it, since only it has the whole keys.
@@ -218,6 +228,11 @@ impl CallRecord {
                 .or(call.code.is_error().then(|| call.code.to_string())),
             operations: needs.cloned(),
             verdict: call.access.as_ref().map(|access| access.verdict),
+            state: match call.phase {
+                Phase::Whole => None,
+                Phase::Opened => Some(CallState::Open),
+                Phase::Closed => Some(CallState::Closed),
+            },
             touched: match (&call.key, needs) {
                 (_, Some(needs)) if needs.iter().any(|need| need.op.has_keys()) => Some(KeyRange::all_in(needs)),
                 (Some(key), _) => key.touched.clone(),

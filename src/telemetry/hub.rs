@@ -116,6 +116,13 @@ impl Telemetry {
         }
     }
 
+    /// Only the access log hears of a call before it ends.
+    pub fn log_open_call(&self, holder: &Holder, call: &Call) {
+        if let Some(log) = self.access_log.get() {
+            log.write(&CallRecord::new(holder, call, call.operation.is_long_lived()));
+        }
+    }
+
     /// The log's line has no key, since keys reach only the access log and `tap`.
     pub fn policy_decision(&self, method: &'static str, verdict: Verdict) {
         self.families.policy_decisions.with_label_values(&[method, verdict.label()]).inc();

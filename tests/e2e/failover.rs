@@ -21,7 +21,7 @@ fn every_client_goes_on_to_the_next_address_if_the_first_is_dead_or_silent() {
     ];
     // So long that only a dial beside the unanswered one can be in time.
     let sidecar = lab.sidecar("--connect-timeout=10m");
-    // gRPC gives its name too late, so the sidecar must have heard it before.
+    // gRPC gives its name late, so the sidecar dials beside a silent address only for a name that it has heard before.
     sh(clients[0]).ok();
     cluster.black_hole(0);
     clients.iter().for_each(|client| _ = sh(client).ok());
@@ -34,6 +34,21 @@ fn every_client_goes_on_to_the_next_address_if_the_first_is_dead_or_silent() {
     sh(clients[2]).ok();
     sh("curl -fsS --resolve all.lab:2379:10.79.0.10 --cacert state/app-ca.crt https://all.lab:2379/version").ok();
     sidecar.expect("connect_errors_total address=10.79.0.10:2379 reason=refused", 2);
+}
+
+#[test]
+fn a_grpc_app_that_starts_while_the_first_address_is_dead_needs_no_flag() {
+    let lab = Lab::new();
+    let mut cluster = behind_one_name(&lab);
+    cluster.members[0].kill();
+    let sidecar = lab.sidecar("");
+    sh("for _ in 1 2; do etcdctl --endpoints http://all.lab:2379 get a --consistency s; done").ok();
+    drop(sidecar);
+
+    // A client that lists the members is asked for its name once, and loses no write by that.
+    eventually(|| cluster.admin(1, "put a b").result());
+    let _sidecar = lab.sidecar("");
+    sh("for _ in 1 2 3; do etcdctl --endpoints $ALL put a b; done").ok();
 }
 
 #[test]

@@ -53,7 +53,7 @@ fn an_app_that_gives_a_name_reaches_that_member_and_one_that_gives_none_is_told_
     let cluster = behind_router(&lab);
     sh("install -d -o 2379 state").ok();
     let sidecar = lab.sidecar("--app-tls=terminate --state-dir=state --http-proxy=10.79.0.200:3128");
-    sh("etcdctl --endpoints http://etcd-1.lab:2379 --command-timeout 500ms get a").fails();
+    sh("etcdctl --endpoints http://10.79.0.200:2379 --command-timeout 500ms get a").fails();
     assert!(sidecar.wait_for("server_not_tls").contains("name the members in --endpoints, so that SNI is sent"));
 
     for number in [2, 1, 0] {
@@ -68,8 +68,26 @@ fn an_app_that_gives_a_name_reaches_that_member_and_one_that_gives_none_is_told_
     }
     sidecar.expect("findings_total kind=ambiguous_address", 0);
     // The member list has given the names by now.
-    sh("etcdctl --endpoints http://etcd-1.lab:2379 get a").ok();
+    sh("etcdctl --endpoints http://10.79.0.200:2379 get a").ok();
     sidecar.expect("findings_total kind=ambiguous_address", 1);
+}
+
+#[test]
+fn a_grpc_call_reaches_the_member_that_it_names_with_no_flag_even_while_another_is_dead() {
+    let lab = Lab::new();
+    let mut cluster = behind_router(&lab);
+    let ids = [0, 1, 2].map(|number| cluster.id(number));
+    let sidecar = lab.sidecar("");
+    let reaches = |number: usize| {
+        let script = format!("etcdctl --endpoints http://etcd-{number}.lab:2379 get a --consistency s -w json");
+        assert_eq!(answerers(&script), [ids[number]].into());
+    };
+    for number in [1, 2, 2, 0] {
+        reaches(number);
+    }
+    sidecar.expect("member_info address=10.79.0.200:2379", 3);
+    cluster.members[0].kill();
+    reaches(2);
 }
 
 #[test]
@@ -86,7 +104,7 @@ fn a_grpc_call_for_one_of_two_clusters_behind_a_router_never_runs_on_the_other()
     }
     let keys = |number| cluster.admin(number, "get '' --prefix --keys-only").ok().replace("\n\n", " ");
     assert_eq!([keys(0), keys(2)], ["first third", "fourth second"]);
-    sidecar.expect_some("tls_errors_total reason=app_name_mismatch");
+    assert_eq!(sidecar.metrics().sum("tls_errors_total"), 0.0);
 }
 
 #[test]
@@ -103,7 +121,6 @@ fn aliases_a_listener_and_doctor_reach_each_member() {
             all,
             "{flags}"
         );
-        sidecar.expect_some("findings_total kind=ambiguous_address");
         // Connections take turns, but a member that is slow to answer is passed over. `etcdctl endpoint status` would
         // not do: it opens two connections at once, and which of them gets which turn is a race.
         let mut reached = BTreeSet::new();

@@ -11,6 +11,8 @@ mod client_hello;
 mod etcd;
 #[path = "../../src/tools/check/exposition.rs"]
 mod exposition;
+#[path = "../../src/protocol/tests/gated.rs"]
+mod gated;
 #[path = "../../src/protocol/tests/harness.rs"]
 mod harness;
 #[path = "../../src/net/address.rs"]
@@ -50,6 +52,26 @@ pub fn http2(input: &[u8]) {
     assert_unchanged(&script, &observed.expect("it goes blind instead of failing"));
     // How a rewritten list is cut into frames depends on when credit arrives, so splits may differ.
     _ = Harness::new(Observer::new(Protocol::Http2, true)).play(&script, &sizes);
+}
+
+/// The input goes on from the headers of a call, since a fuzzer would seldom find those.
+pub fn gate(input: &[u8]) {
+    let Some((method, input)) = input.split_first() else { return };
+    let Some((sizes, turns)) = script(input) else { return };
+    let method = etcd::Method::ALL[usize::from(*method) % etcd::Method::ALL.len()];
+    let mut block = Vec::new();
+    for (name, value) in [(":method", "POST"), (":path", method.grpc_path()), ("content-type", "application/grpc")] {
+        protocol::http2::hpack::encode_literal(name.as_bytes(), value.as_bytes(), &mut block);
+    }
+    let headers = [&[0, 0, block.len() as u8, 1, 4, 0, 0, 0, 1], &block[..]].concat();
+    let opening = vec![(Side::Member, EMPTY_SETTINGS.into()), (Side::App, [PREFACE, EMPTY_SETTINGS, &headers].concat())];
+    let script = [opening, turns].concat();
+    let rules = gated::Rules::default();
+    if let Ok(enforced) = Harness::new(rules.observer()).play(&script, &sizes) {
+        gated::assert_member_has_no_denied_request(&enforced.output[Side::App as usize]);
+    }
+    rules.is_audit.store(true, std::sync::atomic::Ordering::Relaxed);
+    assert_unchanged(&script, &Harness::new(rules.observer()).play(&script, &sizes).expect("an audit never fails"));
 }
 
 pub fn first_call(input: &[u8]) {
@@ -186,25 +208,11 @@ pub fn policy(input: &[u8]) {
     });
 }
 
-/// What is sent on needs exactly what was judged.
+/// The reader agrees with the generated decoder, or refuses.
 pub fn needs(input: &[u8]) {
-    let Some((method, message)) = input.split_first() else { return };
+    let [method, size, message @ ..] = input else { return };
     let Some(&method) = etcd::Method::ALL.get(usize::from(*method)) else { return };
-    let Some(judged) = etcd::needs::decode(method, message) else { return };
-    let sent = etcd::needs::decode(method, &judged.encoded).expect("what is sent can be read");
-    assert_eq!((sent.needs, sent.encoded), (judged.needs, judged.encoded));
-}
-
-pub fn authority(input: &[u8]) {
-    let play = |size| {
-        let mut filter = protocol::AuthorityFilter::default();
-        input
-            .chunks(size)
-            .map(|piece| filter.apply(piece).ok())
-            .collect::<Option<Vec<_>>>()
-            .map(|pieces| pieces.concat())
-    };
-    assert_eq!(play(1), play(usize::MAX));
+    etcd::needs::oracle::assert_reader_agrees(method, message, usize::from(*size) + 1);
 }
 
 /// A damaged line hides no other.

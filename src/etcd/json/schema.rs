@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use prost_reflect::{MessageDescriptor, MethodDescriptor};
+use prost_reflect::MethodDescriptor;
 
 use super::{BadRequest, ReplyWriter, request};
 use crate::etcd::Method;
@@ -20,10 +20,6 @@ impl Signature {
     /// `None` for a method that the gateway does not serve.
     pub fn of(method: Method) -> Option<&'static Self> {
         METHODS.get(method.name())
-    }
-
-    pub fn input(&self) -> MessageDescriptor {
-        self.0.input()
     }
 
     pub fn streams_replies(&self) -> bool {

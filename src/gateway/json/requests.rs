@@ -43,7 +43,7 @@ impl JsonRequests {
                 let message = convert(object.json.len(), move || signature.request(&object.json)).await??;
                 self.events.message(Side::App, &message);
                 charge.shrink_to(message.len());
-                return Ok(Some(Message { bytes: message.into(), is_compressed: false, charge: Some(charge) }));
+                return Ok(Some(Message { bytes: message.into(), charge: Some(charge) }));
             }
             self.memory.grow(&mut charge, self.objects.buffered()).await;
             let Some(data) = self.read().await? else { return Ok(self.objects.finish().map(|()| None)?) };

@@ -12,8 +12,8 @@ use crate::etcd::json::Signature;
 use crate::gateway::body::{Abort, Body};
 use crate::gateway::call::{Backend, Call};
 use crate::gateway::events::CallEvents;
-use crate::gateway::guard::Review;
 use crate::gateway::reply::Reply;
+use crate::gateway::review::Review;
 
 #[derive(Clone, Copy)]
 pub struct Route {

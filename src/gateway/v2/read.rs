@@ -16,8 +16,8 @@ use crate::gateway::MAX_REPLY;
 use crate::gateway::budget::Charge;
 use crate::gateway::call::Backend;
 use crate::gateway::events::CallEvents;
-use crate::gateway::guard::Review;
 use crate::gateway::reply::{self, CHUNK, Reply, convert};
+use crate::gateway::review::Review;
 use crate::protocol::Notice;
 
 /// A listing reads in pages, so that it can skip subfolders. etcd counts all remaining keys for each page, so the pages

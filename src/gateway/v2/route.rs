@@ -16,8 +16,8 @@ use crate::etcd::errors::EtcdError;
 use crate::gateway::body::{Abort, Body};
 use crate::gateway::call::Backend;
 use crate::gateway::events::CallEvents;
-use crate::gateway::guard::Review;
 use crate::gateway::reply::{Reply, streamed};
+use crate::gateway::review::Review;
 
 /// What one connection keeps between its requests.
 #[derive(Default)]

@@ -126,8 +126,13 @@ impl Http1 {
         self.end_calls(if gone == Side::App { Code::CANCELED } else { Code::UNAVAILABLE }, report);
     }
 
-    pub fn into_leg(self) -> Option<ProxyLeg> {
-        self.leg
+    /// See [`OpenCall::announce_if_old`].
+    pub fn announce_old_calls(&mut self, report: &mut Report) -> bool {
+        let mut has_young = false;
+        for call in self.exchanges.iter_mut().filter_map(|exchange| exchange.call.as_mut()) {
+            has_young |= call.announce_if_old(report);
+        }
+        has_young
     }
 
     /// Gives back the start of the request that was [`Flow::Diverted`].

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::frame::{DATA, END_STREAM, HEADERS, Head};
-use crate::etcd::Api;
 use crate::etcd::errors::EtcdError;
+use crate::etcd::{Api, Operation};
 use crate::protocol::call::OpenCall;
+use crate::protocol::gate::Opening;
 use crate::protocol::grpc::MESSAGE_PREFIX;
 use crate::protocol::list_body::Encoding;
 use crate::protocol::{Code, Malformed, Report, Side, decimal, grpc, recycle};
@@ -19,6 +20,12 @@ pub struct Fields {
     verb: Vec<u8>,
     path: Vec<u8>,
     grpc: bool,
+    /// Whether the content type names another encoding than protobuf.
+    is_other_grpc: bool,
+    /// A bit for each field that has come, among those that say what a request is.
+    seen: u8,
+    /// Set if one of those has come twice. Servers differ in which one they take.
+    is_ambiguous: bool,
     timeout: Option<Duration>,
     pub status: Option<u16>,
     grpc_status: Option<u8>,
@@ -36,16 +43,48 @@ impl Fields {
 
     pub fn note(&mut self, name: &[u8], value: &[u8]) {
         match name {
-            b":method" => value.clone_into(&mut self.verb),
-            b":path" => value.clone_into(&mut self.path),
+            b":method" => {
+                self.expect_once(1);
+                value.clone_into(&mut self.verb);
+            }
+            b":path" => {
+                self.expect_once(2);
+                value.clone_into(&mut self.path);
+            }
             b":status" => self.status = decimal(value).and_then(|status| status.try_into().ok()),
-            b"content-type" => self.grpc = value.starts_with(b"application/grpc"),
+            b"content-type" => {
+                self.expect_once(4);
+                let suffix = value.strip_prefix(b"application/grpc");
+                self.grpc = suffix.is_some();
+                self.is_other_grpc = suffix.is_some_and(|suffix| !matches!(suffix, b"" | b"+proto"));
+            }
             b"grpc-timeout" => self.timeout = grpc::timeout(value),
             b"grpc-status" => self.grpc_status = decimal(value).and_then(|code| code.try_into().ok()),
             b"grpc-message" => self.error = str::from_utf8(value).ok().and_then(EtcdError::of),
             b"grpc-encoding" | b"content-encoding" => self.encoding = Encoding::named(value),
             _ => {}
         }
+    }
+
+    /// For the gate, if these are the fields of a new request.
+    pub fn opening(&self, head: Head, operation: Operation, is_cut: bool) -> Opening<'_> {
+        let is_readable = matches!(self.encoding, Encoding::Identity | Encoding::Gzip) && !self.is_other_grpc;
+        Opening {
+            stream: head.stream,
+            operation,
+            verb: &self.verb,
+            target: &self.path,
+            is_plain: !self.is_ambiguous && (!self.grpc || is_readable && self.verb == b"POST"),
+            is_gzipped: self.encoding == Encoding::Gzip,
+            timeout: self.timeout,
+            ends_stream: head.has(END_STREAM),
+            is_cut,
+        }
+    }
+
+    fn expect_once(&mut self, bit: u8) {
+        self.is_ambiguous |= self.seen & bit != 0;
+        self.seen |= bit;
     }
 }
 
@@ -58,7 +97,12 @@ pub struct Calls {
 
 impl Calls {
     /// Starts a call, unless the block was a request's trailers.
-    pub fn start(&mut self, stream: u32, fields: &Fields, report: &mut Report) -> Result<Option<&OpenCall>, Malformed> {
+    pub fn start(
+        &mut self,
+        stream: u32,
+        fields: &Fields,
+        report: &mut Report,
+    ) -> Result<Option<&mut OpenCall>, Malformed> {
         if stream <= self.newest {
             return Ok(None);
         }
@@ -69,7 +113,7 @@ impl Calls {
         let mut call = OpenCall::start(&fields.verb, &fields.path, fields.grpc, report);
         call.timeout = fields.timeout;
         self.open.push_back((stream, call));
-        Ok(self.open.back().map(|(_, call)| call))
+        Ok(self.open.back_mut().map(|(_, call)| call))
     }
 
     pub fn get(&mut self, stream: u32) -> Option<&mut OpenCall> {
@@ -79,6 +123,15 @@ impl Calls {
 
     pub fn opaque(&self, stream: u32, from: Side) -> usize {
         self.index(stream).map_or(usize::MAX, |index| self.open[index].1.opaque(from))
+    }
+
+    /// See [`OpenCall::announce_if_old`].
+    pub fn announce_old(&mut self, report: &mut Report) -> bool {
+        let mut has_young = false;
+        for (_, call) in &mut self.open {
+            has_young |= call.announce_if_old(report);
+        }
+        has_young
     }
 
     pub fn are_all_resumable(&self) -> bool {
@@ -136,7 +189,7 @@ impl Calls {
         (*newest == stream && alone && call.operation().is_plain_unary()).then_some(call)
     }
 
-    fn remove(&mut self, stream: u32) -> Option<OpenCall> {
+    pub fn remove(&mut self, stream: u32) -> Option<OpenCall> {
         let (_, call) = self.open.remove(self.index(stream)?)?;
         if self.open.capacity() > 64.max(self.open.len() * 8) {
             self.open.shrink_to(32.max(self.open.len() * 2));

@@ -1,7 +1,6 @@
 //! Holds back an app's first HTTP/2 call until it is known whom the call is for. What comes before it passes,
 //! since gRPC clients send no call until the server has answered their SETTINGS.
 
-use super::authority::AuthorityFilter;
 use super::frame::{CONTINUATION, END_HEADERS, GOAWAY, HEAD, HEADERS, Head, PREFACE, RST_STREAM, SETTINGS, frames};
 use super::hpack::Decoder;
 use super::takeover::Takeover;
@@ -17,7 +16,7 @@ pub struct FirstCall {
     passing: usize,
     /// How much of the preface has come. `None` if something else has, and then nothing more passes.
     preface: Option<usize>,
-    /// What has passed, by sender, in case the gateway takes over. `None` once that is too much to keep.
+    /// What has passed, by sender, in case another server takes over. `None` once that is too much to keep.
     relayed: Option<Sides<Vec<u8>>>,
 }
 
@@ -85,8 +84,7 @@ impl FirstCall {
 
     /// `None` if the frames that were relayed before the call cannot be replayed.
     pub fn into_takeover(self) -> Option<Takeover> {
-        let authority = AuthorityFilter::needed_for(&self.authority().unwrap_or_default());
-        Some(Takeover { authority, ..Takeover::new(&self.relayed?, &self.held)? })
+        Takeover::new(&self.relayed?, &self.held)
     }
 
     fn remember(&mut self, from: Side, bytes: &[u8]) {
@@ -120,10 +118,15 @@ impl FirstCall {
 /// Tells a client that none of its calls was processed, so that it may send them elsewhere, also writes.
 /// The SETTINGS frame is for a client that has had none from the member yet.
 pub fn go_away(reason: &str) -> Vec<u8> {
-    let head = |kind, length| Head { length, kind, flags: 0, stream: 0 }.encode();
     // The last stream is 0, and the code is NO_ERROR.
     let payload = [&[0; 8], reason.as_bytes()].concat();
-    [&head(SETTINGS, 0)[..], &head(GOAWAY, payload.len()), &payload].concat()
+    let head = Head { length: payload.len(), kind: GOAWAY, flags: 0, stream: 0 };
+    [&empty_settings()[..], &head.encode(), &payload].concat()
+}
+
+/// The least that a server can say first.
+pub fn empty_settings() -> [u8; HEAD] {
+    Head { length: 0, kind: SETTINGS, flags: 0, stream: 0 }.encode()
 }
 
 /// The value of the first field that has one of these names.

@@ -17,6 +17,10 @@ pub const GOAWAY: u8 = 7;
 pub const WINDOW_UPDATE: u8 = 8;
 pub const CONTINUATION: u8 = 9;
 
+pub const NO_ERROR: u32 = 0;
+pub const REFUSED_STREAM: u32 = 7;
+pub const CANCEL: u32 = 8;
+
 pub const END_STREAM: u8 = 0x1;
 pub const ACK: u8 = 0x1;
 pub const END_HEADERS: u8 = 0x4;
@@ -92,6 +96,11 @@ pub fn window_update(stream: u32, increment: usize) -> Vec<u8> {
     [&head.encode()[..], &(increment as u32).to_be_bytes()].concat()
 }
 
+pub fn reset(stream: u32, code: u32) -> Vec<u8> {
+    let head = Head { length: 4, kind: RST_STREAM, flags: 0, stream };
+    [&head.encode()[..], &code.to_be_bytes()].concat()
+}
+
 /// A header block, as frames that stand for `opening` and its CONTINUATIONs.
 pub fn header_frames(opening: Head, block: &[u8]) -> Vec<u8> {
     let (mut kind, mut flags, mut frames) = (HEADERS, opening.flags & END_STREAM, Vec::new());
@@ -130,6 +139,8 @@ pub struct Frame {
 pub struct Reader {
     /// A head that arrives in pieces is held back until it is known whether its frame is forwarded.
     partial: Vec<u8>,
+    /// What is left of a frame that has been split.
+    remainder: Option<Head>,
     pub frame: Option<Frame>,
     pub payload: Vec<u8>,
 }
@@ -138,12 +149,26 @@ impl Reader {
     /// Peeks at the next head. The same one is returned until [`Self::begin`] is called.
     pub fn peek(&mut self, tape: &mut Tape<'_>) -> Option<Head> {
         if self.partial.is_empty()
+            && let Some(remainder) = self.remainder.take()
+        {
+            self.partial.extend(remainder.encode());
+        }
+        if self.partial.is_empty()
             && let Some(bytes) = tape.rest().first_chunk()
         {
             return Some(Head::parse(bytes));
         }
         self.partial.extend_from_slice(tape.cut(HEAD - self.partial.len()));
         self.partial.first_chunk().map(Head::parse)
+    }
+
+    /// Makes two frames of the unpadded DATA frame whose head is next. The first has `length` bytes.
+    pub fn split(&mut self, head: Head, length: usize, tape: &mut Tape<'_>) {
+        if self.partial.is_empty() {
+            tape.cut(HEAD);
+        }
+        self.partial = Head { length, flags: 0, ..head }.encode().into();
+        self.remainder = Some(Head { length: head.length - length, ..head });
     }
 
     pub fn begin(&mut self, head: Head, Plan { forward, wanted }: Plan, tape: &mut Tape<'_>) {
@@ -156,16 +181,19 @@ impl Reader {
         self.frame = Some(Frame { head, forward, wanted: wanted.min(head.length), left: head.length });
     }
 
-    /// Continues the current frame, gives its bytes to `passing`, and returns the frame once it is complete.
-    pub fn advance(&mut self, tape: &mut Tape<'_>, passing: impl FnOnce(Head, &[u8])) -> Option<Frame> {
+    /// Continues the current frame. Returns its state afterwards, and the bytes that it has taken.
+    pub fn advance<'a>(&mut self, tape: &mut Tape<'a>) -> Option<(Frame, &'a [u8])> {
         let frame = self.frame.as_mut()?;
         let bytes = tape.take(frame.left, frame.forward);
-        passing(frame.head, bytes);
         let kept = &bytes[..bytes.len().min(frame.wanted)];
         self.payload.extend_from_slice(kept);
         frame.wanted -= kept.len();
         frame.left -= bytes.len();
-        self.frame.take_if(|frame| frame.left == 0)
+        let frame = *frame;
+        if frame.left == 0 {
+            self.frame = None;
+        }
+        Some((frame, bytes))
     }
 
     /// Gives back the piece of a head that was held.

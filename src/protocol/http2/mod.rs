@@ -1,16 +1,20 @@
 //! HTTP/2.
 
-mod authority;
 mod calls;
+mod endings;
 mod first_call;
-pub(super) mod frame;
-pub(super) mod hpack;
+pub mod frame;
+pub mod hpack;
 mod observer;
 mod rewriter;
 mod takeover;
+mod windows;
 
-pub use authority::AuthorityFilter;
-pub use first_call::{FirstCall, go_away};
+pub(super) use calls::Calls;
+pub use endings::Ending;
+pub(super) use endings::{Endings, RequestState};
+pub use first_call::{FirstCall, empty_settings, go_away};
 pub use frame::PREFACE;
 pub use observer::Http2;
-pub use takeover::{AckFilter, Takeover};
+pub use takeover::{FrameFilter, Takeover};
+pub(super) use windows::{CONNECTION, Windows};

@@ -1,33 +1,28 @@
-//! Holds member lists back, and delivers them again within the app's flow-control windows.
+//! Delivers replies that the sidecar has changed, within the app's flow-control windows.
 //!
-//! The member gets a window update for every byte that is held, so it can always finish the reply.
-//! What is delivered in its place is a deficit: the member believes the window to be that much
-//! larger than it is. The deficit is withheld from the app's next WINDOW_UPDATEs, and until it is
-//! gone, a DATA frame that would overrun the real window is split.
+//! A member list is held whole. The member gets a window update for every byte of it, so it can always finish the reply.
 
 use std::collections::BTreeMap;
 
-use super::frame::{self, DATA, END_STREAM, HEADERS, Head, SAFE_PAYLOAD};
+use super::frame::{DATA, END_STREAM, HEADERS, Head};
+use super::windows::{CONNECTION, Windows};
 use crate::etcd::{ClientUrls, ListFormat};
 use crate::protocol::list_body::{Encoding, ListBody, MAX_LIST, TOO_LARGE};
 use crate::protocol::{ListId, Malformed, Notice, Report, Tape};
 
-const DEFAULT_WINDOW: i64 = 65_535;
 /// The limit on the bytes of all the lists that one connection holds at a time.
 const MAX_HELD: usize = 4 * MAX_LIST;
 const MAX_DELIVERIES: usize = 256;
 /// When this many lists are waiting for their URLs, the connection pauses, so that none passes without being rewritten.
 const MAX_AWAITING: usize = 128;
 
+#[derive(Default)]
 pub struct Rewriter {
-    connection: Window,
-    initial_stream_window: i64,
+    pub windows: Windows,
     replies: BTreeMap<u32, Reply>,
     held_bytes: usize,
     deliveries: Vec<Delivery>,
     new_list: bool,
-    /// WINDOW_UPDATE frames that wait for a gap between the app's own.
-    pub window_updates: Vec<u8>,
 }
 
 /// What to do with a frame from the member.
@@ -55,17 +50,9 @@ pub struct Trailers {
     pub changes_table: bool,
 }
 
-#[derive(Clone, Copy)]
-struct Window {
-    /// The app's real flow-control window.
-    open: i64,
-    deficit: usize,
-}
-
 struct Reply {
     format: ListFormat,
     encoding: Encoding,
-    window: Window,
     /// `None` once the reply is known to go through as it is.
     held: Option<Vec<u8>>,
 }
@@ -92,26 +79,15 @@ enum Origin {
     StartOfReply,
     /// One frame that overran a window. The member's next frames wait behind it, and it gets no credit back.
     Overrun,
-}
-
-impl Default for Rewriter {
-    fn default() -> Self {
-        Self {
-            connection: Window { open: DEFAULT_WINDOW, deficit: 0 },
-            initial_stream_window: DEFAULT_WINDOW,
-            replies: BTreeMap::new(),
-            held_bytes: 0,
-            deliveries: Vec::new(),
-            new_list: false,
-            window_updates: Vec::new(),
-        }
-    }
+    /// The next bytes of a stream that the gate may edit. Other streams go on while they wait for window. The member
+    /// gets no credit back, so it stops once the app does.
+    Edited,
 }
 
 impl Rewriter {
     pub fn expect_list(&mut self, stream: u32, format: ListFormat) {
-        let window = Window { open: self.initial_stream_window, deficit: 0 };
-        let reply = Reply { format, encoding: Encoding::Identity, window, held: Some(Vec::new()) };
+        self.windows.follow(stream);
+        let reply = Reply { format, encoding: Encoding::Identity, held: Some(Vec::new()) };
         self.replies.insert(stream, reply);
     }
 
@@ -171,50 +147,18 @@ impl Rewriter {
         self.deliveries.iter().any(|delivery| delivery.reset && delivery.changes_table())
     }
 
-    pub fn set_initial_window(&mut self, size: u32) {
-        let change = i64::from(size) - self.initial_stream_window;
-        self.initial_stream_window = size.into();
-        for reply in self.replies.values_mut() {
-            reply.window.open += change;
-        }
-    }
-
-    /// Whether the app's next WINDOW_UPDATE for `stream` must be cut out and issued again.
-    pub fn has_deficit(&mut self, stream: u32) -> bool {
-        self.window(stream).is_some_and(|window| window.deficit > 0)
-    }
-
-    /// Records the app's WINDOW_UPDATE. If it was `cut` from the stream, the credit that exceeds the deficit is sent
-    /// on.
-    pub fn credit(&mut self, stream: u32, increment: u32, cut: bool) {
-        let Some(window) = self.window(stream) else { return };
-        window.open = window.open.saturating_add(increment.into());
-        if cut {
-            let withheld = window.deficit.min(increment as usize);
-            window.deficit -= withheld;
-            self.update_window(stream, increment as usize - withheld);
-        }
-    }
-
     pub fn admit(&mut self, head: Head, report: &mut Report) -> Admission {
         let full = self.replies.contains_key(&head.stream) && self.is_full(head.length);
-        let mut reply = self.replies.get_mut(&head.stream);
-        let held = reply.as_ref().and_then(|reply| reply.held.as_ref()).map(Vec::len);
+        let held = self.replies.get(&head.stream).and_then(|reply| reply.held.as_ref()).map(Vec::len);
         match (head.kind, held) {
             (DATA, Some(held)) if held + head.length > MAX_LIST || full => {
                 self.release(head.stream, false, Some(TOO_LARGE), report);
                 Admission::Later
             }
             (DATA, Some(_)) => Admission::Collect,
+            (DATA, None) if self.windows.is_overrun_by(head) || self.is_delivering(head.stream) => Admission::Collect,
             (DATA, None) => {
-                let windows = [Some(self.connection), reply.as_ref().map(|reply| reply.window)];
-                if windows.iter().flatten().any(|window| window.deficit > 0 && head.length as i64 > window.open) {
-                    return Admission::Collect;
-                }
-                self.connection.open -= head.length as i64;
-                if let Some(reply) = &mut reply {
-                    reply.window.open -= head.length as i64;
-                }
+                self.windows.spend(head.stream, head.length);
                 Admission::Forward
             }
             (HEADERS, Some(1..)) => {
@@ -225,26 +169,31 @@ impl Rewriter {
         }
     }
 
-    /// Takes the content of a DATA frame that was cut out.
+    /// Takes the content of a DATA frame that was cut out, or what the gate has made of it.
     pub fn collected(&mut self, head: Head, data: &[u8], report: &mut Report) {
+        let stream = head.stream;
         let end_stream = head.has(END_STREAM);
-        let credit = match self.replies.get_mut(&head.stream).and_then(|reply| reply.held.as_mut()) {
-            Some(held) => {
-                held.extend_from_slice(data);
-                self.held_bytes += data.len();
-                if end_stream {
-                    self.release(head.stream, true, None, report);
-                }
-                head.length
+        let is_list = self.replies.contains_key(&stream);
+        if let Some(held) = self.replies.get_mut(&stream).and_then(|reply| reply.held.as_mut()) {
+            held.extend_from_slice(data);
+            self.held_bytes += data.len();
+            if end_stream {
+                self.windows.give_back(CONNECTION, head.length);
+                self.release(stream, true, None, report);
+            } else {
+                self.windows.replace(stream, head.length, 0);
             }
-            None => {
-                self.deliveries.push(Delivery::new(head.stream, data.to_vec(), end_stream, Origin::Overrun));
-                head.length - data.len()
+            return;
+        }
+        self.windows.replace(stream, head.length, data.len());
+        let origin = if !is_list && self.windows.follows(stream) { Origin::Edited } else { Origin::Overrun };
+        match self.delivery(stream) {
+            Some(delivery) if delivery.origin == Origin::Edited => {
+                delivery.body.drain(..std::mem::take(&mut delivery.sent));
+                delivery.body.extend_from_slice(data);
+                delivery.end_stream = end_stream;
             }
-        };
-        self.update_window(0, credit);
-        if !end_stream {
-            self.update_window(head.stream, credit);
+            _ => self.deliveries.push(Delivery::new(stream, data.to_vec(), end_stream, origin)),
         }
     }
 
@@ -266,7 +215,7 @@ impl Rewriter {
     }
 
     pub fn can_deliver(&self) -> bool {
-        self.deliveries.iter().any(|delivery| delivery.awaiting.is_none() && self.room(delivery.stream) > 0)
+        self.deliveries.iter().any(|delivery| delivery.awaiting.is_none() && self.windows.room(delivery.stream) > 0)
     }
 
     /// Whether the member's next frame must wait for a delivery. The rule is stricter at the end of the connection.
@@ -277,30 +226,29 @@ impl Rewriter {
         match lists {
             _ if std::mem::take(&mut self.new_list) => Backlog::NewList,
             1.. if at_eof || lists >= MAX_AWAITING || bytes >= MAX_LIST => Backlog::AwaitsUrls,
-            _ if at_eof || last.origin != Origin::WholeReply => Backlog::AwaitsWindow,
+            _ if at_eof || matches!(last.origin, Origin::StartOfReply | Origin::Overrun) => Backlog::AwaitsWindow,
             _ => Backlog::Clear,
         }
     }
 
     /// Whether both ends see the same bytes and windows as they would without the rewriter.
     pub fn is_settled(&self) -> bool {
-        self.connection.deficit == 0
-            && self.held_bytes == 0
-            && self.deliveries.is_empty()
-            && self.window_updates.is_empty()
-            && self.replies.values().all(|reply| reply.window.deficit == 0)
+        self.windows.is_settled() && self.held_bytes == 0 && self.deliveries.is_empty()
     }
 
     /// True once nothing of the delivery is left.
     fn send(&mut self, delivery: &mut Delivery, tape: &mut Tape<'_>, recoding: bool) -> bool {
-        let (stream, credited) = (delivery.stream, delivery.origin != Origin::Overrun);
+        let stream = delivery.stream;
+        let is_credited = matches!(delivery.origin, Origin::WholeReply | Origin::StartOfReply);
         if delivery.reset {
-            self.update_window(0, if credited { 0 } else { delivery.body.len() - delivery.sent });
+            if !is_credited {
+                self.windows.give_back(CONNECTION, delivery.body.len() - delivery.sent);
+            }
             return true;
         }
         loop {
             let rest = &delivery.body[delivery.sent..];
-            let length = rest.len().min(self.room(stream));
+            let length = rest.len().min(self.windows.room(stream));
             let last = length == rest.len();
             if length == 0 && !last {
                 return false;
@@ -311,10 +259,9 @@ impl Rewriter {
                 tape.insert(&rest[..length]);
             }
             delivery.sent += length;
-            let of_stream = self.replies.get_mut(&stream).map(|reply| &mut reply.window);
-            for window in [&mut self.connection].into_iter().chain(of_stream) {
-                window.open -= length as i64;
-                window.deficit += if credited { length } else { 0 };
+            self.windows.spend(stream, length);
+            if is_credited {
+                self.windows.replace(stream, 0, length);
             }
             if last {
                 if let Some(trailers) = &delivery.trailers {
@@ -327,12 +274,6 @@ impl Rewriter {
                 return true;
             }
         }
-    }
-
-    /// How much the next DATA frame of a stream may hold.
-    fn room(&self, stream: u32) -> usize {
-        let of_stream = self.replies.get(&stream).map_or(i64::MAX, |reply| reply.window.open);
-        self.connection.open.min(of_stream).clamp(0, SAFE_PAYLOAD as i64) as usize
     }
 
     /// Stops holding a reply: it is rewritten, unless there is a `problem` or it cannot be read.
@@ -352,12 +293,13 @@ impl Rewriter {
         self.deliveries.push(delivery);
     }
 
-    fn is_full(&self, more: usize) -> bool {
+    pub fn is_full(&self, more: usize) -> bool {
         let waiting: usize = self.deliveries.iter().map(|delivery| delivery.body.len()).sum();
         self.held_bytes + waiting + more > MAX_HELD || self.deliveries.len() >= MAX_DELIVERIES
     }
 
     fn forget(&mut self, stream: u32) {
+        self.windows.forget(stream);
         if let Some(reply) = self.replies.remove(&stream) {
             self.held_bytes -= reply.held.map_or(0, |held| held.len());
         }
@@ -365,17 +307,6 @@ impl Rewriter {
 
     fn delivery(&mut self, stream: u32) -> Option<&mut Delivery> {
         self.deliveries.iter_mut().find(|delivery| delivery.stream == stream)
-    }
-
-    fn update_window(&mut self, stream: u32, amount: usize) {
-        self.window_updates.extend(frame::window_update(stream, amount));
-    }
-
-    fn window(&mut self, stream: u32) -> Option<&mut Window> {
-        match stream {
-            0 => Some(&mut self.connection),
-            _ => self.replies.get_mut(&stream).map(|reply| &mut reply.window),
-        }
     }
 }
 

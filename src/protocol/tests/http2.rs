@@ -16,11 +16,11 @@ fn observer(rewrite: bool) -> Observer {
     Observer::new(Protocol::Http2, rewrite)
 }
 
-fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     [&Head { length: payload.len(), kind, flags, stream }.encode(), payload].concat()
 }
 
-fn block(fields: &[(&str, &str)]) -> Vec<u8> {
+pub fn block(fields: &[(&str, &str)]) -> Vec<u8> {
     let mut block = Vec::new();
     fields.iter().for_each(|(name, value)| encode_literal(name.as_bytes(), value.as_bytes(), &mut block));
     block
@@ -32,15 +32,15 @@ fn request(stream: u32, method: &str) -> Vec<u8> {
     frame(HEADERS, END_HEADERS, stream, &block(&fields))
 }
 
-fn headers(stream: u32) -> Vec<u8> {
+pub fn headers(stream: u32) -> Vec<u8> {
     frame(HEADERS, END_HEADERS, stream, &[0x88])
 }
 
-fn trailers(stream: u32, status: &str) -> Vec<u8> {
+pub fn trailers(stream: u32, status: &str) -> Vec<u8> {
     frame(HEADERS, END_HEADERS | END_STREAM, stream, &block(&[("grpc-status", status)]))
 }
 
-fn opening() -> Script {
+pub fn opening() -> Script {
     vec![(App, [PREFACE, &frame(SETTINGS, 0, 0, &[])].concat()), (Member, frame(SETTINGS, 0, 0, &[]))]
 }
 

@@ -1,6 +1,8 @@
 //! The observers, driven through their one interface.
 
 mod against_h2;
+mod gate;
+mod gated;
 mod harness;
 mod http1;
 mod http2;

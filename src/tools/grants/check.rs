@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use super::log;
 use crate::etcd::Method;
-use crate::gateway::PolicyFile;
+use crate::guard::PolicyFile;
 
 /// Further denials are only counted.
 const MAX_LISTED: usize = 200;

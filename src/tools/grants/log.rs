@@ -21,6 +21,9 @@ pub struct Line {
     pub operations: Option<Vec<Need>>,
     #[serde(default)]
     pub verdict: Verdict,
+    /// `open` or `closed`, for a call that has two lines.
+    #[serde(default)]
+    state: String,
     #[serde(default)]
     lost: u64,
 }
@@ -84,7 +87,8 @@ impl Totals {
         match serde_json::from_slice::<Line>(json) {
             Ok(line) => {
                 self.lost = self.lost.saturating_add(line.lost);
-                if let Some(needs) = &line.operations {
+                // A call that stayed open was counted by its first line.
+                if let Some(needs) = line.operations.as_ref().filter(|_| line.state != "closed") {
                     each(&line, needs);
                     self.calls += 1;
                 }

@@ -39,8 +39,6 @@ pub struct Call {
     pub waits: bool,
     /// While the call lasts, a server that may take it is within reach.
     pub deliverable: bool,
-    /// The target's first address refuses connections.
-    pub fails_over: bool,
 }
 
 pub struct Outcome {
@@ -49,8 +47,6 @@ pub struct Outcome {
     pub end: Instant,
     /// The value that a read found, or the client's complaint.
     pub result: Result<Option<String>, String>,
-    /// It failed by the known fault that `survival.rs` describes.
-    pub excused: bool,
 }
 
 const GIVES_UP_AFTER: Duration = Duration::from_millis(400);
@@ -99,7 +95,7 @@ impl Call {
             true => self.parse(output.stdout.trim()),
             false => Err(format!("{} {}", output.stdout.trim(), output.stderr.trim()).replace('\n', " ")),
         };
-        Outcome { call: self, start, end, result, excused: false }
+        Outcome { call: self, start, end, result }
     }
 
     /// No two calls write the same value, so a value in a store tells which call put it there.

@@ -19,52 +19,37 @@ use script::Script;
 
 #[test]
 fn seed_1_is_no_worse_behind_the_sidecar() {
-    compare(1, KnownFault::Reported);
+    compare(1);
 }
 
 #[test]
 fn seed_2_is_no_worse_behind_the_sidecar() {
-    compare(2, KnownFault::Reported);
+    compare(2);
 }
 
 #[test]
 fn seed_3_is_no_worse_behind_the_sidecar() {
-    compare(3, KnownFault::Reported);
+    compare(3);
 }
 
 #[test]
 #[ignore = "takes long: run `make soak`"]
 fn soak() {
     let seeds = std::env::var("SEEDS").expect("SEEDS must list the seeds, as in 1-20,35");
-    let failed: Vec<_> =
-        parse_seeds(&seeds).filter(|seed| catch_unwind(|| compare(*seed, KnownFault::Fails)).is_err()).collect();
+    let failed: Vec<_> = parse_seeds(&seeds).filter(|seed| catch_unwind(|| compare(*seed)).is_err()).collect();
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
 
-/// What becomes of the fault that `survival.rs` describes.
-#[derive(PartialEq)]
-enum KnownFault {
-    Reported,
-    Fails,
-}
-
-fn compare(seed: u64, known_fault: KnownFault) {
+fn compare(seed: u64) {
     let script = &Script::new(seed);
     // A lab belongs to a thread, so the two runs share nothing and can go side by side.
-    let [own, mut captured] = std::thread::scope(|scope| {
+    let [own, captured] = std::thread::scope(|scope| {
         [Transport::OwnTls, Transport::Captured]
             .map(|transport| scope.spawn(move || run::run(script, transport)))
             .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
     });
     let transcript = verdict::transcript(script, &own, &captured);
-    let mut lost = verdict::steady_calls_lost(&own, &captured);
-    if known_fault == KnownFault::Reported {
-        let count = survival::excuse_known_fault(&mut captured.apps, &script.episodes());
-        let blocked = verdict::excuse_blocked_failovers(&mut captured);
-        lost += &format!(
-            "\n  lost to the known fault, which fails `make soak`: {count} steady calls, and {blocked} of etcdctl"
-        );
-    }
+    let lost = verdict::steady_calls_lost(&own, &captured);
     let violations = verdict::violations(script, &own, &captured);
     assert!(
         violations.is_empty(),

@@ -26,7 +26,7 @@ pub struct Setup {
     pub slow_watches: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Features {
     None,
     AccessLog,
@@ -35,8 +35,6 @@ pub enum Features {
 }
 
 const FEATURES: [Features; 3] = [Features::None, Features::AccessLog, Features::Policy];
-/// Seeds pick from the first so many. With a log or a policy gRPC takes the gateway, which does not pass yet.
-const FEATURES_IN_USE: usize = 1;
 
 pub enum Step {
     Event(Event),
@@ -68,7 +66,6 @@ impl Script {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let short = SHORT_SCRIPTS.iter().find(|(short_seed, _)| *short_seed == seed);
-        let features = &FEATURES[..FEATURES_IN_USE];
         // Any eight seeds in a row have every setup, and any 24 have each with all the features.
         let setup = Setup {
             ip_in_certificates: seed & 1 != 0,
@@ -77,7 +74,7 @@ impl Script {
                 0 => String::new(),
                 _ => format!("--endpoints={SERVICE_NAME}:2379"),
             },
-            features: features[seed as usize % features.len()],
+            features: FEATURES[seed as usize % FEATURES.len()],
             slow_watches: if short.is_some() { 1 } else { 20 },
         };
         let mut faults = match short {
@@ -260,7 +257,9 @@ impl Generator {
 
     /// Writes to `member` and calls the Service, over both protocols, so that no fault goes unmet. The rest is random.
     fn calls_around(&mut self, member: Server) {
-        let v2 = if crate::lab::has_v2_store() { Client::CurlV2 } else { Client::CurlJson };
+        // No policy allows etcd's own v2 store.
+        let has_v2 = crate::lab::has_v2_store() && self.script.setup.features != Features::Policy;
+        let v2 = if has_v2 { Client::CurlV2 } else { Client::CurlJson };
         let curl = self.rng.choice([Client::CurlJson, v2]).unwrap();
         let any_client = self.rng.choice([Client::Etcdctl, Client::CurlJson, v2]).unwrap();
         let any_server = self.rng.usize(SERVERS);
@@ -296,7 +295,6 @@ impl Generator {
             answerable,
             waits: answerable,
             deliverable: self.topology.can_deliver(target),
-            fails_over: self.topology.first_address_refuses(target),
         }
     }
 }

@@ -7,11 +7,6 @@ use super::client::is_etcds_own;
 use super::script::Episode;
 use crate::lab::steady::{Library, Record, Seconds, SteadyCall, StreamEnd, WATCHES, WatchEvent};
 
-/// A fault of the sidecar that is not mended yet. While a member is down, it connects a gRPC app to another one, and
-/// sends GOAWAY once the first call names the member. The app takes each such connection for ready, and so loses calls
-/// that would have waited for the member. These are grpcio's and Go's words for it.
-const KNOWN_FAULT: [&str; 2] = ["GOAWAY received", "the connection is draining"];
-
 /// The rules that hold for one run by itself.
 pub fn faults(history: &History, episodes: &[Episode]) -> Vec<String> {
     let mut found = Vec::new();
@@ -54,22 +49,6 @@ pub fn losses(own: &History, captured: &History, episodes: &[Episode]) -> Vec<St
         }
     }
     found
-}
-
-/// Takes the calls that [`KNOWN_FAULT`] cost out of the history, and returns how many they were.
-pub fn excuse_known_fault(history: &mut History, episodes: &[Episode]) -> usize {
-    let with_member_down = (0..episodes.len()).filter(|number| episodes[*number].breaks + episodes[*number].cuts > 0);
-    let spans: Vec<_> = with_member_down.map(|number| span(history, number)).collect();
-    let mut count = 0;
-    for (_, record) in &mut history.records {
-        let before = record.calls.len();
-        record.calls.retain(|_, call| {
-            let is_known = KNOWN_FAULT.iter().any(|words| error(call).contains(words));
-            !is_known || !spans.iter().any(|span| call.end.is_some_and(|end| span.contains(&end)))
-        });
-        count += before - record.calls.len();
-    }
-    count
 }
 
 /// How many steady calls each app lost, and how many an app with a deadline of 1 s would have lost besides.

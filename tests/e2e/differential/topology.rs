@@ -139,10 +139,6 @@ impl Topology {
         }
     }
 
-    pub fn first_address_refuses(&self, target: Target) -> bool {
-        self.servers_behind(target).next().is_some_and(|server| self.health[server] == Health::Killed)
-    }
-
     /// In the order that a dialler tries them.
     fn servers_behind(&self, target: Target) -> impl Iterator<Item = Server> {
         let addresses = match target {

@@ -1,11 +1,10 @@
 //! Compares the two runs of a script.
 
-use super::client::{Client, Outcome, is_etcds_own};
+use super::client::{Outcome, is_etcds_own};
 use super::linearizability::{self, Action, Operation};
 use super::run::Run;
 use super::script::{Episode, Script, Step};
 use super::survival;
-use super::topology::Target;
 
 /// One line for each thing that went wrong.
 pub fn violations(script: &Script, own: &Run, captured: &Run) -> Vec<String> {
@@ -18,7 +17,7 @@ pub fn violations(script: &Script, own: &Run, captured: &Run) -> Vec<String> {
         found.extend(problems.map(|problem| format!("{label}: {problem}")));
     }
     for (own, captured) in own.outcomes.iter().zip(&captured.outcomes) {
-        if own.result.is_ok() && captured.result.is_err() && !failed_in_etcd(captured) && !captured.excused {
+        if own.result.is_ok() && captured.result.is_err() && !failed_in_etcd(captured) {
             found.push(format!("only the app's own TLS survived {}: {captured}", own.call));
         }
     }
@@ -29,18 +28,6 @@ pub fn violations(script: &Script, own: &Run, captured: &Run) -> Vec<String> {
         found.push(format!("the lab is broken: own TLS got {answered} of the {expected} answers that it should"));
     }
     found
-}
-
-/// After each GOAWAY of the known fault, the sidecar fails no gRPC connection over from that address for a moment.
-/// So the long-lived apps can keep etcdctl from the Service's other members. Returns how many calls that cost.
-pub fn excuse_blocked_failovers(captured: &mut Run) -> usize {
-    for outcome in &mut captured.outcomes {
-        let call = outcome.call;
-        let found_no_member = outcome.result.as_ref().is_err_and(|complaint| complaint.contains("deadline exceeded"));
-        outcome.excused =
-            call.client == Client::Etcdctl && call.target == Target::Service && call.fails_over && found_no_member;
-    }
-    captured.outcomes.iter().filter(|outcome| outcome.excused).count()
 }
 
 pub fn steady_calls_lost(own: &Run, captured: &Run) -> String {

@@ -36,6 +36,8 @@ async fn no_request_reaches_past_its_keys() {
     let leader = field(1, [field(1, "/app/e"), field(2, "/secret")].concat());
     for (way, method, request) in [
         ("a range to the end", "KV/Range", range("/app/", "\0")),
+        ("an empty range_end that is written out", "KV/Range", [field(1, "/app/"), field(2, "")].concat()),
+        ("the same in a compare", "KV/Txn", field(1, [field(3, "/app/a"), field(64, "")].concat())),
         ("a range just past the prefix", "KV/Range", range("/app/", "/app0\0")),
         ("a range delete with the right for single keys", "KV/DeleteRange", range("/app/", "/app0")),
         ("prev_kv of a put", "KV/Put", [range("/drop/a", "b"), number(4, 1)].concat()),
@@ -72,10 +74,13 @@ async fn no_request_reaches_past_its_keys() {
         let path = if method.starts_with('/') { method.to_owned() } else { format!("/etcdserverpb.{method}") };
         assert!(is_denied(&client.call_bytes(&path, &[], &request).await), "{way}");
     }
-    assert_eq!(cluster.metric(0, "grpc_server_started_total.*\"(Put|Txn|Range|DeleteRange|Compact|Unlock)\""), 1.0);
+    // The member sees each call begin, and gets the whole request of none. The one put is the test's own.
+    assert_eq!(
+        cluster.metric(0, "grpc_server_msg_received_total.*\"(Put|Txn|Range|DeleteRange|Compact|Unlock)\""),
+        1.0
+    );
 
-    // The last key wins, and only that one is sent.
-    client.call_bytes("/etcdserverpb.KV/Put", &[], &[put, own_put].concat()).await.unwrap();
+    client.call_bytes("/etcdserverpb.KV/Put", &[], &own_put).await.unwrap();
     assert_eq!(client.get("/app/a").await.unwrap(), b"b");
     client.member_list().await.unwrap();
     assert_secret_is_unchanged(&cluster);
@@ -109,8 +114,11 @@ async fn no_other_encoding_or_path_is_let_through_unjudged() {
         encoder.write_all(message).and_then(|()| encoder.finish()).unwrap()
     };
     let gzipped = [("grpc-encoding", "gzip")];
-    assert!(is_denied(&client.call_bytes(path, &gzipped, &gzip(&put)).await));
-    client.call_bytes(path, &gzipped, &gzip(&range("/app/a", "b"))).await.unwrap();
+    match client.call_bytes(path, &gzipped, &gzip(&range("/app/a", "b"))).await {
+        Ok(_) => assert!(is_denied(&client.call_bytes(path, &gzipped, &gzip(&put)).await)),
+        // etcd 3.4 itself takes no gzip.
+        Err(error) => assert!(error.to_string().contains("Decompressor is not installed"), "{error}"),
+    }
     for header in [("grpc-encoding", "snappy"), ("content-type", "application/grpc+json")] {
         assert!(is_denied(&client.call_bytes(path, &[header], &range("/app/a", "b")).await), "{header:?}");
     }

@@ -4,6 +4,7 @@ mod access_log;
 mod apps;
 mod bypasses;
 mod limits;
+mod one_path;
 mod property;
 mod watches;
 mod workflow;
@@ -64,5 +65,5 @@ fn number(tag: u32, value: u64) -> Vec<u8> {
 
 /// The fields that Range, DeleteRange and a watch all start with.
 fn range(key: impl AsRef<[u8]>, end: impl AsRef<[u8]>) -> Vec<u8> {
-    [field(1, key), field(2, end)].concat()
+    if end.as_ref().is_empty() { field(1, key) } else { [field(1, key), field(2, end)].concat() }
 }

@@ -119,7 +119,8 @@ impl Requests<'_> {
                 let mut message = Vec::new();
                 if self.rng.bool() {
                     self.touch("read", &keys);
-                    message = field(1, [number(1, self.rng.u64(..2)), field(3, keys.0), field(64, keys.1)].concat());
+                    let end = if keys.1.is_empty() { Vec::new() } else { field(64, keys.1) };
+                    message = field(1, [number(1, self.rng.u64(..2)), field(3, keys.0), end].concat());
                 }
                 for branch in [2, 3] {
                     if self.rng.u8(..3) > 0 {
@@ -172,7 +173,10 @@ async fn no_key_outside_a_policy_is_changed_or_revealed_and_no_call_inside_it_is
             let case = format!("seed {seed}: {:?} under {}", requests.touched, model.yaml());
             assert_eq!(was_allowed, requests.touched.iter().all(|touch| model.is_inside(touch)), "{case}");
             let reply = String::from_utf8_lossy(&reply);
-            assert!(keys.iter().all(|key| model.allows("read", key) || !reply.contains(&format!("<{key}>"))), "{case}");
+            assert!(
+                keys.iter().all(|key| model.allows("read", key) || !reply.contains(&format!("<{key}>"))),
+                "{case}: {reply:?}"
+            );
             verdicts[usize::from(was_allowed)] += 1;
         }
         let after = store(&cluster);

@@ -50,6 +50,11 @@ async fn a_denied_watch_is_answered_in_its_turn_and_a_new_policy_ends_only_what_
     stream.send(&create("c", ""));
     assert_eq!(next(&mut stream).await, "2 +");
     assert_eq!(cluster.metric(0, "etcd_debugging_mvcc_watcher_total"), 2.0);
+
+    // At the limit, a watch can be replaced without waiting for the cancel's reply.
+    stream.send(&field(2, super::number(1, 2)));
+    stream.send(&create("c", ""));
+    assert_eq!([next(&mut stream).await, next(&mut stream).await], ["2 -", "3 +"]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

@@ -2,8 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::watch;
 
@@ -13,6 +11,7 @@ use crate::etcd::Operation;
 use crate::etcd::access::{Access, Need, Right, Verdict};
 use crate::policy::{Mode, Policy};
 use crate::protocol::Call;
+use crate::protocol::gate::WatchCount;
 use crate::telemetry::Telemetry;
 use crate::telemetry::activity::Holder;
 
@@ -21,11 +20,8 @@ pub struct Guard {
     pub(super) policy: Option<watch::Receiver<Arc<Policy>>>,
     pub(super) limiter: Limiter,
     pub(super) telemetry: Arc<Telemetry>,
-    watches: AtomicU32,
+    pub(super) watches: WatchCount,
 }
-
-/// One open watch's place under the limit.
-pub struct WatchSlot(Arc<Guard>);
 
 impl Guard {
     pub fn start(policy: Option<PolicyFile>, telemetry: &Arc<Telemetry>) -> io::Result<Arc<Self>> {
@@ -34,12 +30,12 @@ impl Guard {
             policy,
             limiter: Limiter::default(),
             telemetry: telemetry.clone(),
-            watches: AtomicU32::new(0),
+            watches: WatchCount::default(),
         }))
     }
 
     pub fn is_enforcing(&self) -> bool {
-        self.current().is_some_and(|policy| policy.mode == Mode::Enforce)
+        self.mode() == Some(Mode::Enforce)
     }
 
     /// Counts and returns the verdict on what the policy does or does not allow.
@@ -50,6 +46,7 @@ impl Guard {
             (false, Mode::Enforce) => Verdict::Denied,
             (false, Mode::Audit) => Verdict::WouldDeny,
         };
+        drop(policy);
         self.telemetry.policy_decision(method, verdict);
         verdict
     }
@@ -71,18 +68,23 @@ impl Guard {
         }
     }
 
-    pub(super) fn current(&self) -> Option<Arc<Policy>> {
-        Some(self.policy.as_ref()?.borrow().clone())
+    /// `None` with only an access log.
+    pub fn mode(&self) -> Option<Mode> {
+        Some(self.current()?.mode)
     }
 
-    /// Also returns how many are open with this one.
-    pub(super) fn open_watch(self: &Arc<Self>) -> (WatchSlot, u32) {
-        (WatchSlot(self.clone()), self.watches.fetch_add(1, Relaxed) + 1)
+    pub fn has_policy(&self) -> bool {
+        self.policy.is_some()
     }
-}
 
-impl Drop for WatchSlot {
-    fn drop(&mut self) {
-        self.0.watches.fetch_sub(1, Relaxed);
+    /// Tells of each new policy. `None` with only an access log.
+    pub fn changes(&self) -> Option<watch::Receiver<Arc<Policy>>> {
+        let mut changes = self.policy.clone()?;
+        changes.mark_unchanged();
+        Some(changes)
+    }
+
+    pub(super) fn current(&self) -> Option<watch::Ref<'_, Arc<Policy>>> {
+        Some(self.policy.as_ref()?.borrow())
     }
 }

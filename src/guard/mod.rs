@@ -1,0 +1,15 @@
+//! Holds calls to the policy and its limits, for the relay's gate and for the gateway alike.
+//!
+//! `state` is the process's part, `judge` is one app connection's, and `scheduler` serves that to the gate.
+
+mod judge;
+mod limiter;
+mod reload;
+mod scheduler;
+mod state;
+
+pub use judge::AppJudge;
+pub use limiter::Slot;
+pub use reload::PolicyFile;
+pub use scheduler::GateScheduler;
+pub use state::Guard;

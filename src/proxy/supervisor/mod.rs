@@ -1,0 +1,337 @@
+//! Runs a relay or a gateway, and looks after all that happens around it: the member's name and health, member lists
+//! that wait for their URLs, and the reasons to end the connection from outside.
+
+mod ending;
+mod notices;
+
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+
+use super::Proxy;
+use super::naming::Naming;
+use super::plan::{Plan, Scrutiny};
+use super::recorder::{Connection, Recorder};
+use super::setback::Setback;
+use super::upstream::{Peer, Upstream};
+use crate::capture::original_destination;
+use crate::client::Verified;
+use crate::config::{Mode, Translate};
+use crate::etcd::access::Verdict;
+use crate::etcd::{Api, ClientUrls};
+use crate::gateway::Dialer;
+use crate::guard::{AppJudge, GateScheduler};
+use crate::membership::{Fence, MemberKey, Standing};
+use crate::net::NamedAddress;
+use crate::pki::Trusted;
+use crate::protocol::{ListId, Notice, Protocol, Side};
+use crate::relay::{DataPath, Link, Progress, Relay};
+use crate::routing::{Expected, Intent};
+use crate::telemetry::activity::{Caller, Holder};
+use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal};
+use ending::Ending;
+
+pub struct Supervisor<'a> {
+    pub proxy: &'a Arc<Proxy>,
+    at: NamedAddress,
+    /// Unless the sidecar adds no TLS.
+    trusted: Option<Arc<Trusted>>,
+    listener: Option<(SocketAddr, Expected)>,
+    /// For the URLs of member lists.
+    scheme: &'static str,
+    caller: Arc<Caller>,
+    /// Set with a policy or an access log.
+    judge: Option<Arc<AppJudge>>,
+    traffic: Traffic,
+    naming: Naming<'a>,
+    fence: Option<Fence>,
+    rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
+    /// Each of these may come to a reason to end the connection.
+    interruptions: FuturesUnordered<BoxFuture<'a, Option<Interruption>>>,
+    /// The app gave no name. Cleared once the `ambiguous_address` finding has been raised.
+    is_nameless: bool,
+    /// Set if the connection's end must not be counted in `connections_lost_total`.
+    is_explained: bool,
+}
+
+/// What a connection carries, as far as that changes how it is supervised.
+enum Traffic {
+    /// Its requests are not parsed, or only so that they can be routed.
+    Uncounted,
+    /// Its client reconnects by itself.
+    Grpc,
+    /// With `--translate auto`, the member is asked again if it refuses a JSON call.
+    Http { dialer: Option<Box<Dialer>>, is_http1_relay: bool },
+}
+
+enum Interruption {
+    /// A policy is enforced now, and this connection's calls cannot be judged.
+    PolicyEnforced,
+    /// The member's JSON calls are translated from now on, so the app's next one must reach the gateway.
+    NeedsGateway,
+    Stopping,
+}
+
+/// Why a data path has returned.
+pub enum Pause {
+    /// The relay holds the app's first call, which has this authority.
+    FirstCall(String),
+    Ended(Ending),
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn start(
+        proxy: &'a Arc<Proxy>,
+        app: &Link,
+        upstream: &Upstream,
+        plan: Plan,
+    ) -> Result<(Self, Recorder), Setback> {
+        let mut supervisor = Self::new(proxy, app, upstream);
+        let address = upstream.connected.address;
+        let label = match upstream.peer {
+            Peer::HttpProxy => Some(MemberLabel::HttpProxy),
+            Peer::Member(_) | Peer::PassedThrough(_) => supervisor.identify(None),
+        };
+        if supervisor.is_fenced() {
+            return Err(Setback::refused(Refusal::Fenced, address));
+        }
+        if plan == Plan::Refuse {
+            supervisor.judge_connection();
+            return Err(Setback::refused(Refusal::CannotBeJudged, address));
+        }
+        let handshake = upstream.peer.member().map(|member| Handshake {
+            duration: member.server.handshake_duration,
+            identity: member.server.trusted.identity.name.clone(),
+            server_expiry: member.server.trusted.expiry.clone(),
+        });
+        let connection = Connection {
+            address,
+            caller: supervisor.caller.clone(),
+            protocol: upstream.protocol,
+            handshake,
+            counts_calls: !matches!(supervisor.traffic, Traffic::Uncounted),
+            slow_call: proxy.settings.slow_request,
+        };
+        let mut recorder = Recorder::new(proxy.telemetry.clone(), connection);
+        recorder.label(label);
+        Ok((supervisor, recorder))
+    }
+
+    /// Sets a relay up for the policy and the access log.
+    pub fn follow_plan(&mut self, plan: Plan, relay: &mut Relay<'_, Recorder>) {
+        let (Plan::Relay(scrutiny), Some(judge)) = (plan, self.judge.clone()) else { return };
+        match scrutiny {
+            Scrutiny::None => {}
+            Scrutiny::Gate => relay.judge_calls(Box::new(GateScheduler::new(judge))),
+            Scrutiny::Log => relay.log_calls(Verdict::Allowed),
+            Scrutiny::Unjudged => {
+                relay.log_calls(self.judge_connection());
+                let enforced = async move {
+                    judge.guard.denies(|_| false).await;
+                    Some(Interruption::PolicyEnforced)
+                };
+                self.interruptions.push(enforced.boxed());
+            }
+        }
+    }
+
+    /// An HTTP/2 connection's first call has said whom the app meant, and the server has been accepted.
+    pub fn note_name(&mut self, intent: &Intent, server: &Verified, recorder: &mut Recorder) {
+        self.is_nameless = *intent == Intent::Address;
+        let [name] = intent.names() else { return };
+        // Without the name, the sidecar's own call to this member cannot verify a wildcard certificate.
+        let certificate = server.certificate();
+        let is_wildcard = certificate.is_valid_for(name) && !certificate.dns_names.contains(name);
+        if is_wildcard && server.sni.is_none() && recorder.awaits_label() {
+            self.at.name = Some(name.clone());
+            self.naming = Naming::new(self.proxy, self.at.clone());
+            recorder.label(self.identify(None));
+        }
+    }
+
+    /// For an HTTP/2 connection, at its first call.
+    pub fn note_api(&mut self, api: Api, dialer: &Dialer) {
+        self.check_ambiguity();
+        if api != Api::Grpc && matches!(self.traffic, Traffic::Grpc) {
+            self.traffic = Traffic::http(self.proxy, dialer, false);
+        }
+    }
+
+    /// Behind a Service, the gateway's server may be another member than the first. Returns the connection's judge.
+    pub fn move_to_gateway(&mut self, server: &Verified) -> Option<Arc<AppJudge>> {
+        self.trusted = Some(server.trusted.clone());
+        if let Traffic::Http { is_http1_relay, .. } = &mut self.traffic {
+            *is_http1_relay = false;
+        }
+        self.judge.clone()
+    }
+
+    pub async fn run_to_end(&mut self, path: &mut impl DataPath<Sink = Recorder>) -> Ending {
+        loop {
+            if let Pause::Ended(ending) = self.run(path).await {
+                return ending;
+            }
+        }
+    }
+
+    pub async fn run(&mut self, path: &mut impl DataPath<Sink = Recorder>) -> Pause {
+        loop {
+            tokio::select! {
+                biased;
+                Some((list, urls)) = self.rewrites.next(), if !self.rewrites.is_empty() => {
+                    path.rewrite(list, urls);
+                    self.check_ambiguity();
+                }
+                Some(standing) = OptionFuture::from(self.fence.as_mut().map(Fence::next_trouble)) => {
+                    self.on_trouble(standing, path);
+                }
+                Some(interruption) = self.interruptions.next(), if !self.interruptions.is_empty() => {
+                    if let Some(interruption) = interruption {
+                        self.interrupt(interruption, path);
+                    }
+                }
+                label = self.naming.next() => {
+                    self.named(&label);
+                    path.sink().label(Some(label));
+                }
+                progress = poll_fn(|cx| path.poll_run(cx)) => match progress {
+                    Progress::Notice(notice) => {
+                        if notice == Notice::AppTlsRefused || !matches!(self.traffic, Traffic::Uncounted) {
+                            self.act_on(notice, path);
+                        }
+                    }
+                    Progress::FirstCall(authority) => return Pause::FirstCall(authority),
+                    Progress::Ended(reason) => {
+                        let app_closed_first = path.first_closed() == Some(Side::App);
+                        return Pause::Ended(Ending { reason, app_closed_first });
+                    }
+                },
+            }
+        }
+    }
+
+    /// If the connection has ended before its member's name was known, its calls are counted once it is.
+    pub fn finish(self, mut recorder: Recorder) {
+        let Some(lookup) = self.naming.finish().filter(|_| recorder.awaits_label()) else { return };
+        let stopping = self.proxy.stopping.clone();
+        let address = self.at.address;
+        self.proxy.late_counts.spawn(async move {
+            let label = stopping.run_until_cancelled(lookup).await;
+            recorder.label(Some(label.unwrap_or_else(|| MemberLabel::Address(address.to_string()))));
+        });
+    }
+
+    fn new(proxy: &'a Arc<Proxy>, app: &Link, upstream: &Upstream) -> Self {
+        let member = upstream.peer.member();
+        let is_http_proxy = matches!(upstream.peer, Peer::HttpProxy);
+        let at =
+            NamedAddress { address: upstream.connected.address, name: member.and_then(|member| member.name.clone()) };
+        let caller = Caller::new(app.socket().peer_addr().ok().zip(original_destination(app.socket()).ok()));
+        let guard = proxy.guard.clone().filter(|_| !is_http_proxy);
+        // The owner is looked up now, while the app has its socket open.
+        let judge = guard.map(|guard| AppJudge::new(guard, caller.uid(), at.address));
+        let interruptions = FuturesUnordered::new();
+        // Otherwise the process would exit with no line for the calls that are open.
+        if proxy.settings.access_log.is_some() {
+            interruptions.push(proxy.stopping.cancelled().map(|()| Some(Interruption::Stopping)).boxed());
+        }
+        let traffic = match (upstream.protocol, member) {
+            _ if is_http_proxy || proxy.settings.mode == Mode::L4 => Traffic::Uncounted,
+            (Protocol::Http2, _) => Traffic::Grpc,
+            (Protocol::Http1, Some(member)) => Traffic::http(proxy, &member.dialer, true),
+            _ => Traffic::Http { dialer: None, is_http1_relay: false },
+        };
+        Self {
+            proxy,
+            naming: Naming::new(proxy, at.clone()),
+            at,
+            trusted: member.map(|member| member.server.trusted.clone()),
+            listener: upstream.listener,
+            scheme: if app.is_encrypted() { "https" } else { "http" },
+            caller,
+            judge,
+            traffic,
+            fence: None,
+            rewrites: FuturesUnordered::new(),
+            interruptions,
+            is_nameless: member.is_some_and(|member| member.is_nameless && member.awaits_name.is_none()),
+            is_explained: is_http_proxy,
+        }
+    }
+
+    fn is_fenced(&self) -> bool {
+        match (&self.fence, &self.trusted) {
+            _ if !self.proxy.settings.fence_leaderless => false,
+            (Some(fence), _) => fence.is_fenced(),
+            (None, Some(trusted)) => self.proxy.leader_watch.fences_certificate(trusted.chain.leaf().fingerprint),
+            (None, None) => false,
+        }
+    }
+
+    /// Counts and logs a connection whose calls cannot be judged, as one call.
+    fn judge_connection(&self) -> Verdict {
+        let Some(judge) = &self.judge else { return Verdict::Allowed };
+        let member = self.proxy.membership.snapshot().label_at(self.at.address);
+        judge.guard.judge_connection(&Holder { caller: self.caller.clone(), member: member.as_str().into() })
+    }
+
+    fn on_trouble(&mut self, standing: Standing, path: &mut impl DataPath<Sink = Recorder>) {
+        let loss = match standing {
+            Standing::Fenced => Loss::Fenced,
+            Standing::Unreachable if matches!(self.traffic, Traffic::Grpc) && path.member_is_silent() => Loss::Timeout,
+            Standing::Unreachable | Standing::Usable => return,
+        };
+        self.fence = None;
+        self.is_explained = true;
+        path.sink().lost(loss);
+        path.abort();
+    }
+
+    fn interrupt(&mut self, interruption: Interruption, path: &mut impl DataPath<Sink = Recorder>) {
+        match interruption {
+            Interruption::PolicyEnforced => {
+                self.proxy.count(&Setback::refused(Refusal::CannotBeJudged, self.at.address))
+            }
+            Interruption::NeedsGateway | Interruption::Stopping => {}
+        }
+        self.is_explained = true;
+        path.abort();
+    }
+
+    /// The label, if it is known at once.
+    fn identify(&mut self, responder: Option<MemberKey>) -> Option<MemberLabel> {
+        self.fence = None;
+        if let Some(judge) = &self.judge
+            && let Some(key) = responder.or_else(|| self.proxy.membership.snapshot().member_at(self.at.address))
+        {
+            judge.set_member(key.member);
+        }
+        let label = self.naming.start(responder)?;
+        self.named(&label);
+        Some(label)
+    }
+
+    fn named(&mut self, label: &MemberLabel) {
+        self.fence = self.naming.follow(label);
+        self.check_ambiguity();
+    }
+
+    /// Called again after each member list, since the first connection is made before any list is known.
+    fn check_ambiguity(&mut self) {
+        if self.is_nameless && self.proxy.membership.names_at(self.at.address).is_ambiguous() {
+            self.is_nameless = false;
+            self.proxy.telemetry.finding(Finding::AmbiguousAddress, &self.at.address.to_string());
+        }
+    }
+}
+
+impl Traffic {
+    fn http(proxy: &Proxy, dialer: &Dialer, is_http1_relay: bool) -> Self {
+        let dialer = proxy.settings.translates(Translate::Auto).then(|| dialer.clone().into());
+        Self::Http { dialer, is_http1_relay }
+    }
+}

@@ -158,6 +158,7 @@ impl ConnectionSeries {
         let families = &telemetry.families;
         let active = families.connections_active.with_label_values(&[&*member, protocol.label()]);
         active.inc();
+        telemetry.in_use.opened(&member);
         let [app, member_bytes] = ["sent", "received"].map(|direction| {
             ["copy", "splice"].map(|path| families.bytes.with_label_values(&[&*member, direction, path]))
         });
@@ -201,6 +202,7 @@ impl ConnectionSeries {
 impl Drop for ConnectionSeries {
     fn drop(&mut self) {
         self.active.dec();
+        self.telemetry.in_use.closed(&self.member);
         self.count_watches(-self.watches);
         for (method, open) in std::mem::take(&mut self.streams) {
             self.count_streams(method, -open);

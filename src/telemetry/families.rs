@@ -11,8 +11,6 @@ use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
-use super::{MemberLabel, ProblemCount};
-
 /// There are few buckets, because each adds a series for every member.
 const RENEWAL_BUCKETS: [f64; 5] = [0.005, 0.05, 0.25, 1.0, 5.0];
 
@@ -58,31 +56,10 @@ pub struct Families {
 }
 
 impl Families {
-    /// The `member` labels that have an open connection.
-    pub fn members_in_use(&self) -> Vec<String> {
-        let families = self.connections_active.collect();
-        let open = families
-            .iter()
-            .flat_map(|family| family.get_metric())
-            .filter(|series| series.get_gauge().get_value() > 0.0);
-        let members = open.flat_map(|series| series.get_label()).filter(|label| label.name() == "member");
-        members
-            .map(|label| label.value().to_owned())
-            .filter(|member| member != MemberLabel::HttpProxy.as_str())
-            .collect()
-    }
-
-    /// A member that cannot be reached counts only while the app has no connection to any.
-    pub fn set_failing(&self, counted: &[ProblemCount]) {
-        let is_cut_off = self.members_in_use().is_empty();
-        let mut failing = BTreeMap::<_, bool>::new();
-        for counted in counted.iter().filter(|counted| counted.concerns_etcd()) {
-            *failing.entry(counted.problem.cause().label).or_default() |=
-                counted.hurts_now() || is_cut_off && counted.is_unreachable_now();
+    pub fn set_failing(&self, by_reason: &BTreeMap<&'static str, bool>) {
+        for (reason, is_failing) in by_reason {
+            self.app_failing.with_label_values(&[reason]).set(i64::from(*is_failing));
         }
-        failing
-            .into_iter()
-            .for_each(|(reason, is_failing)| self.app_failing.with_label_values(&[reason]).set(is_failing.into()));
     }
 
     pub fn new(latency_buckets: &[f64]) -> Self {

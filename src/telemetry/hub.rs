@@ -11,9 +11,10 @@ use super::access_log::{AccessLog, LogFile};
 use super::activity::{Activity, CallRecord, Holder};
 use super::expiry::Expiries;
 use super::families::Families;
+use super::in_use::MembersInUse;
 use super::labels::LabelSet;
 use super::limiter::Limiter;
-use super::occurrences::{Occurrences, ProblemCount};
+use super::occurrences::{Occurrences, ProblemCount, failing_by_reason};
 use super::{
     Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal,
     advice, log,
@@ -34,6 +35,7 @@ pub struct Telemetry {
     pub activity: Activity,
     pub(super) families: Families,
     pub(super) expiries: Expiries,
+    pub(super) in_use: MembersInUse,
     labels: Mutex<Labels>,
     limiter: Limiter,
     access_log: OnceLock<Arc<AccessLog>>,
@@ -73,6 +75,7 @@ impl Telemetry {
             activity: Activity::default(),
             families,
             expiries: Expiries::default(),
+            in_use: MembersInUse::default(),
             labels: Mutex::default(),
             limiter: Limiter::default(),
             access_log: OnceLock::new(),
@@ -84,12 +87,8 @@ impl Telemetry {
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             self.families.tasks.set(runtime.metrics().num_alive_tasks() as i64);
         }
-        let (dropped, counter) = (log::dropped_lines(), &self.families.log_lines_dropped);
-        // The lock keeps two scrapes from adding the same lines.
-        let labels = self.labels.lock();
-        counter.inc_by(dropped.saturating_sub(counter.get()));
-        self.families.set_failing(&labels.counted());
-        drop(labels);
+        self.families.log_lines_dropped.inc_by(log::take_dropped_lines());
+        self.families.set_failing(&failing_by_reason(&self.counted(), self.in_use.is_empty()));
         prometheus::TextEncoder::new().encode_to_string(&self.families.gather()).unwrap_or_default()
     }
 
@@ -270,7 +269,7 @@ impl Telemetry {
     }
 
     pub fn members_in_use(&self) -> Vec<String> {
-        self.families.members_in_use()
+        self.in_use.names()
     }
 
     pub fn identity_reloaded(&self, identity: &str, ok: bool) {
@@ -332,7 +331,7 @@ mod tests {
     use super::*;
     use crate::etcd::{ClusterId, MemberId};
     use crate::protocol::Protocol;
-    use crate::telemetry::ConnectionSeries;
+    use crate::telemetry::{ConnectReason, ConnectionSeries};
 
     fn info(name: &str) -> MemberInfo {
         MemberInfo { name: name.into(), id: MemberId(1), cluster: ClusterId(9), address: None }
@@ -355,6 +354,34 @@ mod tests {
         for name in ["stays", "connected"] {
             assert!(text.contains(&format!("connections_total{{member=\"{name}\"")), "{text}");
         }
+    }
+
+    #[test]
+    fn a_member_is_in_use_until_its_last_connection_closes_or_moves() {
+        let telemetry = Telemetry::new(false, &[1.0]);
+        let name = |name: &str| MemberLabel::Name(name.into());
+        let open = |member| ConnectionSeries::open(&telemetry, &member, Protocol::Http2, None);
+        let _proxied = open(MemberLabel::HttpProxy);
+        let first = open(name("a"));
+        let mut second = open(name("a"));
+        drop(first);
+        assert_eq!(telemetry.members_in_use(), ["a"]);
+        second.relabel(&name("b"));
+        telemetry.families.connections_active.reset();
+        assert_eq!(telemetry.members_in_use(), ["b"]);
+        drop(second);
+        assert!(telemetry.members_in_use().is_empty());
+    }
+
+    #[test]
+    fn an_unreachable_member_fails_the_app_only_while_it_has_no_other() {
+        let telemetry = Telemetry::new(false, &[1.0]);
+        let refused = Failure::connect(ConnectReason::Refused, "");
+        telemetry.failure(&MemberLabel::Name("a".into()), "10.0.0.1:2379", &refused);
+        let other = ConnectionSeries::open(&telemetry, &MemberLabel::Name("b".into()), Protocol::Http2, None);
+        assert!(telemetry.render().contains(r#"app_failing{reason="refused"} 0"#));
+        drop(other);
+        assert!(telemetry.render().contains(r#"app_failing{reason="refused"} 1"#));
     }
 
     #[test]

@@ -35,8 +35,12 @@ impl Log {
     }
 }
 
-pub fn dropped_lines() -> u64 {
-    QUEUE_OVERFLOWS.get().map_or(0, ErrorCounter::dropped_lines) as u64 + FAILED_WRITES.load(Ordering::Relaxed)
+/// The number of lines dropped since this was last called.
+pub fn take_dropped_lines() -> u64 {
+    static TAKEN: AtomicU64 = AtomicU64::new(0);
+    let overflows = QUEUE_OVERFLOWS.get().map_or(0, ErrorCounter::dropped_lines) as u64;
+    let total = overflows + FAILED_WRITES.load(Ordering::Relaxed);
+    total.saturating_sub(TAKEN.fetch_max(total, Ordering::Relaxed))
 }
 
 impl Drop for Log {

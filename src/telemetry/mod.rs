@@ -9,6 +9,7 @@ mod expiry;
 mod families;
 mod health;
 mod hub;
+mod in_use;
 mod labels;
 mod leases;
 mod limiter;

@@ -1,5 +1,6 @@
 //! How often and how lately each problem has occurred, and whether that means that an app is being hurt now.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::{Diagnosis, Finding, MemberLabel, Problem, Refusal, TlsReason};
@@ -100,6 +101,18 @@ impl ProblemCount {
     pub fn is_unreachable_now(&self) -> bool {
         self.is_current && matches!(self.problem, Problem::Tls(_) | Problem::Connect(_))
     }
+}
+
+/// For each reason that has been counted, whether an app's calls are failing for it now.
+///
+/// A member that cannot be reached counts only while the app `is_cut_off`, with no connection to any.
+pub(super) fn failing_by_reason(counted: &[ProblemCount], is_cut_off: bool) -> BTreeMap<&'static str, bool> {
+    let mut failing = BTreeMap::new();
+    for counted in counted.iter().filter(|counted| counted.concerns_etcd()) {
+        let is_failing = counted.hurts_now() || (is_cut_off && counted.is_unreachable_now());
+        *failing.entry(counted.problem.cause().label).or_default() |= is_failing;
+    }
+    failing
 }
 
 #[cfg(test)]

@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use crate::capture::{Observed, app_path};
 use crate::proxy::Proxy;
-use crate::telemetry::{Cause, Diagnosis, Finding, advice};
+use crate::telemetry::{Cause, Diagnosis, Finding, Phrase};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
-#[error("{cause}: {detail}; {}", advice(.fix))]
+#[error("{cause}: {detail}; {fix}")]
 pub struct NotReady {
-    cause: &'static str,
+    cause: Phrase,
     detail: String,
-    fix: &'static str,
+    fix: Phrase,
 }
 
 /// Checks only capture: the admin port is not served until the identity is loaded and the listeners are bound.
@@ -34,7 +34,7 @@ pub async fn check(proxy: &Proxy) -> Result<(), NotReady> {
         Err(problem) => (Diagnosis::CaptureMissing.cause(), problem.to_string()),
     };
     if proxy.telemetry.may_log("not_ready", label, LOG_INTERVAL).is_some() {
-        tracing::warn!(reason = label, detail, fix = &*advice(fix), "not ready: {cause}");
+        tracing::warn!(reason = label, detail, fix = fix.to_string(), "not ready: {cause}");
     }
     Err(NotReady { cause, detail, fix })
 }

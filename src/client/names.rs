@@ -11,7 +11,7 @@ use tokio::time;
 use crate::config::{ClusterSettings, RequiredName};
 use crate::net::{Age, Dns, with_short_form};
 use crate::pki::Certificate;
-use crate::telemetry::{Failure, TlsReason};
+use crate::telemetry::{Failure, TlsReason, phrase};
 
 /// So that one certificate cannot set off an unbounded number of look-ups.
 const MAX_SAN_LOOKUPS: usize = 64;
@@ -128,7 +128,7 @@ impl NameCheck<'_> {
         );
         let failure = Failure::tls(TlsReason::ServerNameMismatch, detail);
         if certificate.hosts().next().is_none() && !certificate.uris.is_empty() {
-            failure.with_fix("give the URI that etcd's members must have in --server-name")
+            failure.with_fix(phrase!(["give the URI that etcd's members must have in ", ServerName]))
         // An address in a DNS entry matches nothing, not even in --server-name.
         } else if certificate.ip_addresses.is_empty()
             && certificate.dns_names.iter().all(|name| name.parse::<IpAddr>().is_ok())

@@ -14,7 +14,7 @@ use rustls::server::ParsedCertificate;
 use super::certificate::unix_now;
 use super::chain::{Chain, FlawKind, Purpose};
 use super::{Certificate, Identities, Identity, aws_lc};
-use crate::telemetry::{Expiry, Failure, Reason, TlsReason};
+use crate::telemetry::{Expiry, Failure, Reason, TlsReason, phrase};
 
 const MAX_CACHED: usize = 32;
 
@@ -161,7 +161,8 @@ fn untrusted(chain: &Chain, intermediates: &[Certificate], identity: &Identity) 
     } else if top.subject == top.issuer {
         failure("is self-signed, and is not in --cacert".to_owned())
     } else {
-        failure(format!("is issued by {:?}, which is not in --cacert and was not sent", top.issuer))
-            .with_fix("put that issuer in --cacert, or if it is an intermediate, append it to the member's --cert-file")
+        failure(format!("is issued by {:?}, which is not in --cacert and was not sent", top.issuer)).with_fix(phrase!(
+            ["put that issuer in ", Cacert, ", or if it is an intermediate, append it to the member's --cert-file"]
+        ))
     }
 }

@@ -9,8 +9,7 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::net::allow_pipes;
-use crate::telemetry::Refusal;
-use crate::telemetry::advice;
+use crate::telemetry::{Refusal, Setting};
 
 /// Kept back for the admin port, the listeners, DNS and the sidecar's own calls.
 const RESERVED_DESCRIPTORS: u64 = 96;
@@ -40,13 +39,13 @@ impl Capacity {
         let limit = wanted.min(usable.saturating_sub(2 * pipes) / if has_gateway { 3 } else { 2 });
         let refusal = if limit < wanted { Refusal::FileDescriptors } else { Refusal::MaxConnections };
         if limit < wanted {
-            let fix = &*advice(refusal.cause().fix);
+            let fix = refusal.cause().fix.to_string();
             tracing::info!(
                 descriptors,
                 connections = limit,
                 fix,
-                "{}",
-                advice("the limit on open files allows fewer than --max-connections")
+                "the limit on open files allows fewer than {}",
+                Setting::MaxConnections
             );
         }
         let slots = Arc::new(Semaphore::new(limit as usize));

@@ -2,14 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::{Phrase, phrase};
 use crate::etcd::errors::EtcdError;
 
 /// The words for one kind of problem, shared by the metrics, the log and `doctor`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cause {
     pub label: &'static str,
-    pub cause: &'static str,
-    pub fix: &'static str,
+    pub cause: Phrase,
+    pub fix: Phrase,
 }
 
 /// Why a member could not be used, with the evidence.
@@ -19,7 +20,7 @@ pub struct Failure {
     pub reason: Reason,
     pub detail: String,
     /// Set where the reason's usual fix would not help.
-    pub fix: Option<&'static str>,
+    pub fix: Option<Phrase>,
 }
 
 impl Failure {
@@ -31,8 +32,8 @@ impl Failure {
         Self { reason: Reason::Connect(reason), detail: detail.to_string(), fix: None }
     }
 
-    pub fn with_fix(self, fix: &'static str) -> Self {
-        Self { fix: Some(fix), ..self }
+    pub fn with_fix(self, fix: impl Into<Phrase>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
     }
 
     pub fn cause(&self) -> Cause {
@@ -96,8 +97,9 @@ impl Problem {
     }
 }
 
+/// A row is a label, a cause and a fix. The last two are written as for [`phrase!`].
 macro_rules! causes {
-    ($(#[$doc:meta])* $name:ident { $($variant:ident = $label:literal, $cause:literal, $fix:literal;)* }) => {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $label:literal, $cause:tt, $fix:tt;)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         pub enum $name { $(#[serde(rename = $label)] $variant),* }
@@ -107,21 +109,38 @@ macro_rules! causes {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             pub fn cause(self) -> Cause {
-                match self { $(Self::$variant => Cause { label: $label, cause: $cause, fix: $fix }),* }
+                match self { $(Self::$variant => Cause { label: $label, cause: phrase!($cause), fix: phrase!($fix) }),* }
             }
         }
     };
 }
 
+const NAME_APP_CA: Phrase = phrase!("name the app's CA file in the annotation etcd-sidecar/app-ca-path");
+const END_APP_TLS: Phrase = phrase!({ host: ["use ", AppTlsTerminate], pod: (NAME_APP_CA) });
+/// In a pod, one annotation reaches both.
+const FOR_INIT_AND_RUN: Phrase = phrase!({ host: " for both init and run", pod: "" });
+const RUN_AS_PROXY_UID: Phrase = phrase!({
+    host: ["run the sidecar as the uid that init was given in ", ProxyUid],
+    pod: "keep other webhooks from changing the sidecar's runAsUser",
+});
+const END_THE_LOOP: Phrase = phrase!([
+    (RUN_AS_PROXY_UID),
+    { host: ", give init", pod: ", give" },
+    " any mesh proxy's uid in ",
+    ExemptUids,
+    ", and keep the sidecar's own listeners out of ",
+    Endpoints,
+]);
+
 causes! {
     /// The `reason` of `tls_errors_total`.
     TlsReason {
         ServerUntrusted = "server_untrusted",
-            "the member's certificate does not lead to --cacert",
-            "put the CA that signed etcd's server certificates in --cacert";
+            ["the member's certificate does not lead to ", Cacert],
+            ["put the CA that signed etcd's server certificates in ", Cacert];
         ServerNameMismatch = "server_name_mismatch",
             "the member's certificate is not valid for any name that belongs to its address",
-            "add the address to the certificate, or name the member by its DNS name in --endpoints, or give one of the certificate's names in --server-name";
+            ["add the address to the certificate, or name the member by its DNS name in ", Endpoints, ", or give one of the certificate's names in ", ServerName];
         ServerExpired = "server_expired",
             "the member's certificate has expired or is not valid yet",
             "renew the member's certificate, and check both clocks";
@@ -130,22 +149,22 @@ causes! {
             "issue it again as X.509 v3 with serverAuth, SHA-256 and a key of at least RSA-2048";
         ServerNotTls = "server_not_tls",
             "the member does not speak TLS on this port",
-            "give etcd https:// in --listen-client-urls, or leave this address out with --exclude-cidrs";
+            ["give etcd https:// in --listen-client-urls, or leave this address out with ", ExcludeCidrs];
         UnknownServerName = "unknown_server_name",
             "the server, or a router in front of it, does not know the name that was asked for",
-            "dial, and give in --endpoints, a name that the router has a route for";
+            ["dial, and give in ", Endpoints, ", a name that the router has a route for"];
         IdentityShadowed = "identity_shadowed",
             "two identities with different etcd users trust the member, so the sidecar cannot know which user is meant",
-            "take that member's CA out of one identity's CA file, or drop one of the two from --extra-identities";
+            ["take that member's CA out of one identity's CA file, or drop one of the two from ", ExtraIdentities];
         ClientCertRejected = "client_cert_rejected",
             "the member refused the client certificate",
             "check that etcd's --trusted-ca-file signed it, that it has clientAuth, and --client-cert-allowed-hostname";
         ClientCertUntrusted = "client_cert_untrusted",
             "the member does not trust the CA of the client certificate",
-            "use a certificate that etcd's --trusted-ca-file signed, and put any intermediates after it in --cert";
+            ["use a certificate that etcd's --trusted-ca-file signed, and put any intermediates after it in ", Cert];
         ClientCertExpired = "client_cert_expired",
             "the client certificate has expired or is not valid yet",
-            "renew the certificate in --cert, and check both clocks";
+            ["renew the certificate in ", Cert, ", and check both clocks"];
         ClosedAfterHandshake = "closed_after_handshake",
             "the member closed the connection right after the handshake",
             "check whether etcd's --client-crl-file revokes the client certificate, and read the member's log";
@@ -157,25 +176,25 @@ causes! {
             "let etcd use TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM or ChaCha20, in --cipher-suites";
         KeyUpdateUnsupported = "key_update_unsupported",
             "the member changed its TLS keys, and this kernel cannot follow",
-            "use Linux 6.14 or later, or --ktls off";
+            ["use Linux 6.14 or later, or ", KtlsOff];
         KeyUsageLimit = "key_usage_limit",
             "a connection reached its cipher's usage limit and could not change keys",
-            "nothing, if the client reconnects; TLS 1.3 with Linux 6.14 or --ktls off avoids it";
+            ["nothing, if the client reconnects; TLS 1.3 with Linux 6.14 or ", KtlsOff, " avoids it"];
         ProtocolError = "protocol_error",
             "the TLS connection broke",
             "look for something between the pod and the member that alters traffic";
         AppDistrustsCa = "app_distrusts_ca",
             "the app refused the sidecar's certificate, so it does not trust the local CA",
-            "have the app trust --app-ca-file; then restart the app";
+            [{ host: ["have the app trust ", AppCaFile], pod: (NAME_APP_CA) }, "; then restart the app"];
         AppNameMismatch = "app_name_mismatch",
             "the app asked for a name that the member's certificate does not have",
-            "if another cluster has taken the address, correct DNS; otherwise have the app dial one of the member's names, add the app's name to the certificate, or give one of the certificate's names in --server-name";
+            ["if another cluster has taken the address, correct DNS; otherwise have the app dial one of the member's names, add the app's name to the certificate, or give one of the certificate's names in ", ServerName];
         OtherCluster = "other_cluster",
             "a different cluster now answers at this name or address, and its certificate is not valid for it",
-            "correct DNS or --endpoints; if the other cluster is the right one, add the name or address to its certificates, give one of their names in --server-name, or restart the sidecar";
+            ["correct DNS or ", Endpoints, "; if the other cluster is the right one, add the name or address to its certificates, give one of their names in ", ServerName, ", or restart the sidecar"];
         AppHandshakeFailed = "app_handshake_failed",
             "the app did not finish its TLS handshake with the sidecar",
-            "read the app's log; it needs TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM or ChaCha20, and must trust --app-ca-file";
+            ["read the app's log; it needs TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM or ChaCha20, and must trust ", AppCaFile];
     }
 }
 
@@ -196,10 +215,10 @@ causes! {
             "correct the name, or create its DNS entry";
         MemberNotFound = "member_not_found",
             "none of the addresses known for a member answers as that member",
-            "correct its --advertise-client-urls, or add its own address to --endpoints";
+            ["correct its --advertise-client-urls, or add its own address to ", Endpoints];
         Loop = "loop",
             "the sidecar's own connection came back to it",
-            "run the sidecar as the uid that init was given in --proxy-uid, give init any mesh proxy's uid in --exempt-uids, and keep the sidecar's own listeners out of --endpoints";
+            (END_THE_LOOP);
         Local = "local",
             "the sidecar could not open a socket",
             "raise the limit on open files, or widen net.ipv4.ip_local_port_range";
@@ -216,7 +235,7 @@ causes! {
             "the member stopped acknowledging an open connection",
             "check the member's host, and the network on the way";
         Fenced = "fenced",
-            "the member has no leader while another has, so --fence-leaderless reset the connection",
+            ["the member has no leader while another has, so ", FenceLeaderless, " reset the connection"],
             "repair that member's peer network";
     }
 }
@@ -225,32 +244,32 @@ causes! {
     /// The `reason` of `connections_refused_total`.
     Refusal {
         MaxConnections = "max_connections",
-            "the open connections have reached --max-connections",
-            "find the client that leaks connections, or raise --max-connections";
+            ["the open connections have reached ", MaxConnections],
+            ["find the client that leaks connections, or raise ", MaxConnections];
         FileDescriptors = "file_descriptors",
             "the sidecar is out of file descriptors",
-            "raise the limit on open files to three times --max-connections, and 500 more";
+            ["raise the limit on open files to three times ", MaxConnections, ", and 500 more"];
         Loop = "loop",
             "the sidecar's own connection came back to it",
-            "run the sidecar as the uid that init was given in --proxy-uid, give init any mesh proxy's uid in --exempt-uids, and keep the sidecar's own listeners out of --endpoints";
+            (END_THE_LOOP);
         NotRedirected = "not_redirected",
             "a client dialled the capture port itself, so there is no destination",
-            "point the client at etcd's own address, or use --listen";
+            ["point the client at etcd's own address, or use ", Listen];
         FirstByteTimeout = "first_byte_timeout",
-            "a client connected and sent nothing within --first-byte-timeout",
-            "nothing, if it is a TCP health check; otherwise raise --first-byte-timeout";
+            ["a client connected and sent nothing within ", FirstByteTimeout],
+            ["nothing, if it is a TCP health check; otherwise raise ", FirstByteTimeout];
         Fenced = "fenced",
-            "the member has no leader while another has, so --fence-leaderless refused the connection",
+            ["the member has no leader while another has, so ", FenceLeaderless, " refused the connection"],
             "repair that member's peer network";
         CannotBeJudged = "cannot_be_judged",
             "the policy is enforced, and this connection's calls cannot be read: it has the app's own TLS, or is not HTTP",
-            "use --app-tls terminate, or have the app dial http://";
+            [(END_APP_TLS), ", or have the app dial http://"];
         OtherUser = "other_user",
             "the app showed the certificate of another etcd user than the mounted identity, and would have got that one's rights",
-            "mount the app's certificate as the identity, or use --app-tls pass; if it is meant to act as the mounted user, give --app-identity replace";
+            ["mount the app's certificate as the identity, or use ", AppTlsPass, "; if it is meant to act as the mounted user, give ", AppIdentityReplace];
         UserNotCaptured = "user_not_captured",
             "a user whom the rules do not capture dialled an alias, and would have got the identity",
-            "if that user is meant to have it, add it to --capture-uids, take it out of --exempt-uids, or give --listen";
+            ["if that user is meant to have it, add it to ", CaptureUids, ", take it out of ", ExemptUids, ", or give ", Listen];
         MemberDown = "member_down",
             "a gRPC call named one member, which cannot be reached, so it was not sent to another",
             "see connect_errors_total and tls_errors_total for that member";
@@ -274,16 +293,16 @@ causes! {
             "add etcd's hosts to NO_PROXY and no_proxy";
         AppUsesOwnTls = "app_uses_own_tls",
             "the app dials https://, so the mounted identity is not used and its calls are not timed",
-            "nothing, if that is meant; otherwise use --app-tls terminate, or change the app's endpoints to http://";
+            ["nothing, if that is meant; otherwise ", (END_APP_TLS), ", or change the app's endpoints to http://"];
         AppTlsRefused = "app_tls_refused",
             "members refuse the app's own TLS, with \"bad certificate\" or \"certificate required\": it has no client certificate that they accept",
-            "use --app-tls terminate, or change the app's endpoints to http:// and drop its TLS flags";
+            [(END_APP_TLS), ", or change the app's endpoints to http:// and drop its TLS flags"];
         AppIdentityReplaced = "app_identity_replaced",
             "the app brings a client certificate with another CN, and etcd sees the mounted identity instead",
-            "nothing, if that is meant; otherwise mount the app's certificate as the identity, or use --app-tls pass";
+            ["nothing, if that is meant; otherwise mount the app's certificate as the identity, or use ", AppTlsPass];
         V2KeyInV3 = "v2_key_in_v3",
             "a v2 client was told \"Key not found\" for a key or prefix that the v3 store holds; the two stores are separate",
-            r#"use --translate v2 if the client only reads, or use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key, or to the prefix with a / at its end, and run: curl -s "$ENDPOINT/v3/kv/range" -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s "$KEY" | sed -n 's,/$,0,p' | base64 -w0)'"}'"#;
+            ["use ", TranslateV2, r#" if the client only reads, or use a v3 client, or set ENDPOINT to the app's http:// endpoint and KEY to the key, or to the prefix with a / at its end, and run: curl -s "$ENDPOINT/v3/kv/range" -d '{"key":"'$(printf %s "$KEY" | base64 -w0)'","range_end":"'$(printf %s "$KEY" | sed -n 's,/$,0,p' | base64 -w0)'"}'"#];
         PolicyDenied = "policy_denied",
             "the policy has denied a call",
             "find its keys in the access log or with etcd-sidecar tap, and add a rule if the app should have them";
@@ -298,31 +317,31 @@ causes! {
             "find the read with etcd-sidecar tap, and rename that key";
         V2Disabled = "v2_disabled",
             "a client uses the v2 API, which this member does not serve",
-            "use --translate v2 if the client only reads, or use a v3 client (ETCDCTL_API=3), or start etcd 3.4 or 3.5 with --enable-v2";
+            ["use ", TranslateV2, " if the client only reads, or use a v3 client (ETCDCTL_API=3), or start etcd 3.4 or 3.5 with --enable-v2"];
         GatewayCommonName = "gateway_common_name",
             "with auth on, etcd's JSON gateway refuses every client certificate that has a CN",
-            "use --translate json, or use gRPC, or mount a certificate with no CN and send a token from /v3/auth/authenticate";
+            ["use ", TranslateJson, ", or use gRPC, or mount a certificate with no CN and send a token from /v3/auth/authenticate"];
         GatewayDisabled = "gateway_disabled",
             "a client uses the JSON gateway, which this member does not serve",
-            "use --translate json, or start etcd with --enable-grpc-gateway, which a config file turns off unless it is set";
+            ["use ", TranslateJson, ", or start etcd with --enable-grpc-gateway, which a config file turns off unless it is set"];
         GatewayBroken = "gateway_broken",
             "the JSON gateway cannot reach its own member, which it dials with the server's certificate",
-            "use --translate json, or make that certificate valid as a client's: with clientAuth, signed by --trusted-ca-file, within its dates, not in --client-crl-file, and allowed by --client-cert-allowed-hostname";
+            ["use ", TranslateJson, ", or make that certificate valid as a client's: with clientAuth, signed by --trusted-ca-file, within its dates, not in --client-crl-file, and allowed by --client-cert-allowed-hostname"];
         GrpcOnlyPort = "grpc_only_port",
             "a client sent HTTP/1 to a port that serves only gRPC, since etcd has --listen-client-http-urls",
-            "have the client dial the HTTP port, with discovery off, and add that to --etcd-ports; JSON calls also work here with --translate json";
+            ["have the client dial the HTTP port, with discovery off, and add that to ", EtcdPorts, "; JSON calls also work here with ", TranslateJson];
         UnparsedTraffic = "unparsed_traffic",
             "traffic could not be parsed: on the way to etcd it is relayed untimed inside mTLS, on the way to an HTTP proxy it is reset",
-            "check that only etcd clients use --etcd-ports, and only HTTP/1 clients use the proxy in --http-proxy";
+            ["check that only etcd clients use ", EtcdPorts, ", and only HTTP/1 clients use the proxy in ", HttpProxy];
         MemberListUnchanged = "member_list_unchanged",
             "a member list went through as it was, so a client that uses its URLs will bypass the identity",
             "give the client fixed http:// endpoints and turn its discovery off";
         ClusterMismatch = "cluster_mismatch",
             "another cluster answers at an address that an app's connection would have gone to, so that address is left out",
-            "correct --endpoints or DNS if they still name the address; restart the sidecar if the other cluster is the right one";
+            ["correct ", Endpoints, " or DNS if they still name the address; restart the sidecar if the other cluster is the right one"];
         AmbiguousAddress = "ambiguous_address",
             "several members' names lead to one address, and a connection named none of them, so it went to the first",
-            "point the app at an address in --listen, or have it dial https:// with --app-tls terminate";
+            ["point the app at an address in ", Listen, ", or have it dial https:// with ", AppTlsTerminate];
         ConnectionChurn = "connection_churn",
             "the app opens connections so fast that it can run out of source ports, of which the sidecar takes a sixteenth",
             "have the app keep its connections, or widen the pod's net.ipv4.ip_local_port_range";
@@ -337,7 +356,10 @@ causes! {
             "if it was ended by SIGKILL, raise its memory limit; otherwise report the crash, with the log lines before this one";
         CaptureFlagsDiffer = "capture_flags_differ",
             "the rules were made from other capture flags than the sidecar's or doctor's",
-            "give init and run the same --etcd-ports, CIDR lists, --capture-local and --http-proxy, and run init again";
+            {
+                host: ["give init and run the same ", EtcdPorts, ", CIDR lists, ", CaptureLocal, " and ", HttpProxy, ", and run init again"],
+                pod: ["name the app's proxy in ", HttpProxy, ", and create the pod anew"],
+            };
     }
 }
 
@@ -354,8 +376,8 @@ causes! {
             "a certificate in the client's chain has a fault that etcd does not accept",
             "issue the named certificate again without that fault";
         CaExpired = "ca_expired",
-            "no certificate in --cacert is within its dates",
-            "put the current CA in --cacert, and check the clock";
+            ["no certificate in ", Cacert, " is within its dates"],
+            ["put the current CA in ", Cacert, ", and check the clock"];
         ExpiresSoon = "expires_soon",
             "a certificate is in the last tenth of its life, with under two weeks left",
             "renew it, or find out why its renewal is stuck";
@@ -394,19 +416,22 @@ causes! {
             "give doctor --admin with the sidecar's address, and use the same version of both";
         CaptureMissing = "capture_missing",
             "capture is not in effect",
-            "run `etcd-sidecar init` in this pod with the same --capture-port, or use --no-capture";
+            {
+                host: ["run `etcd-sidecar init` in this pod with the same ", CapturePort, ", or use ", NoCapture],
+                pod: "create the pod anew; with the CNI plugin, first see that its installer is Ready on this node",
+            };
         CaptureBlocked = "capture_blocked",
             "the rules are in place, but an app's captured connection cannot reach the sidecar",
             "have the pod's firewall track etcd's ports, and allow output and input from the pod's address to the capture port on loopback; keep net.ipv4.tcp_syncookies at 0 or 1";
         SidecarCaptured = "sidecar_captured",
             "the rules capture the sidecar's own uid, so none of its connections can leave the pod",
-            "run the sidecar as the uid that init was given in --proxy-uid";
+            (RUN_AS_PROXY_UID);
         NotCaptured = "not_captured",
             "the rules leave out a member's address, so an app that dials it with http:// sends plaintext and fails",
-            "cover it with --etcd-ports, the CIDR lists or --capture-local for both init and run";
+            ["cover it with ", EtcdPorts, ", the CIDR lists or ", CaptureLocal, (FOR_INIT_AND_RUN)];
         ProxyDivertsEtcd = "proxy_diverts_etcd",
             "a proxy variable sends etcd requests to a proxy, past the sidecar and in plaintext",
-            "add etcd's hosts to NO_PROXY and no_proxy, or name the proxy in --http-proxy for both init and run";
+            ["add etcd's hosts to NO_PROXY and no_proxy, or name the proxy in ", HttpProxy, (FOR_INIT_AND_RUN)];
     }
 }
 
@@ -458,6 +483,7 @@ causes! {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::telemetry::Place;
 
     #[test]
     fn the_dashboard_explains_every_tls_error_and_finding() {
@@ -487,8 +513,10 @@ mod tests {
             let rows: Vec<_> = plain.lines().filter(|line| line.starts_with("| ")).skip(1).collect();
             assert_eq!(rows.len(), causes.len(), "{heading} needs a row for each of {causes:#?}");
             for Cause { label, cause, fix } in causes {
+                let cause = cause.text_in(Place::Host);
+                let fix = fix.text_in(Place::Host);
                 // A command has a block of its own, since a table would break it.
-                let (fix, command) = fix.split_once(": curl ").unwrap_or((fix, ""));
+                let (fix, command) = fix.split_once(": curl ").unwrap_or((&fix, ""));
                 let row = format!("| {label} | {cause} | {fix}").replace('`', "");
                 assert!(rows.iter().any(|line| line.starts_with(&row)), "{heading} lacks: {row}");
                 assert!(section.contains(command), "{heading} lacks: curl {command}");

@@ -1,15 +1,15 @@
 //! The words for each of etcd's errors.
 
-use super::Cause;
+use super::{Cause, phrase};
 use crate::etcd::errors::EtcdError;
 
 macro_rules! words {
-    ($($variant:ident = $label:literal, $cause:literal, $fix:literal;)*) => {
+    ($($variant:ident = $label:literal, $cause:tt, $fix:tt;)*) => {
         impl EtcdError {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             pub fn cause(self) -> Cause {
-                match self { $(Self::$variant => Cause { label: $label, cause: $cause, fix: $fix }),* }
+                match self { $(Self::$variant => Cause { label: $label, cause: phrase!($cause), fix: phrase!($fix) }),* }
             }
         }
     };

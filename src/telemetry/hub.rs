@@ -16,8 +16,8 @@ use super::labels::LabelSet;
 use super::limiter::Limiter;
 use super::occurrences::{Occurrences, ProblemCount, failing_by_reason};
 use super::{
-    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal,
-    advice, log,
+    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Phrase, Problem, Reason,
+    Refusal, advice, log,
 };
 use crate::etcd::access::Verdict;
 use crate::etcd::errors::EtcdError;
@@ -166,10 +166,9 @@ impl Telemetry {
                 member,
                 address,
                 detail = &*advice(detail),
-                fix = &*advice(fix),
+                fix = fix.to_string(),
                 suppressed,
-                "{}",
-                advice(cause)
+                "{cause}"
             );
         }
     }
@@ -179,16 +178,8 @@ impl Telemetry {
         let Cause { label: reason, cause, fix } = loss.cause();
         self.families.connections_lost.with_label_values(&[member, reason]).inc();
         self.count(Problem::Lost(loss), member, "", fix);
-        if let Some(suppressed) = self.may_log(cause, member, ERROR_LOG_INTERVAL) {
-            tracing::warn!(
-                reason,
-                member,
-                address,
-                fix = &*advice(fix),
-                suppressed,
-                "connection lost: {}",
-                advice(cause)
-            );
+        if let Some(suppressed) = self.may_log(reason, &format!("lost {member}"), ERROR_LOG_INTERVAL) {
+            tracing::warn!(reason, member, address, fix = fix.to_string(), suppressed, "connection lost: {cause}");
         }
     }
 
@@ -197,7 +188,7 @@ impl Telemetry {
         self.families.connections_refused.with_label_values(&[reason]).inc();
         self.count(Problem::Refused(refusal), "", "", fix);
         if let Some(suppressed) = self.may_log(reason, "", ERROR_LOG_INTERVAL) {
-            tracing::warn!(reason, detail, fix = &*advice(fix), suppressed, "connection refused: {}", advice(cause));
+            tracing::warn!(reason, detail, fix = fix.to_string(), suppressed, "connection refused: {cause}");
         }
     }
 
@@ -209,7 +200,7 @@ impl Telemetry {
         if self.may_log(kind, detail, FINDING_LOG_INTERVAL).is_some() {
             let detail = Some(detail).filter(|detail| !detail.is_empty());
             // Unquoted and last, so that a command in it can be copied as it stands.
-            tracing::warn!(kind, detail, fix = %advice(fix), "{}", advice(cause));
+            tracing::warn!(kind, detail, fix = %fix, "{cause}");
         }
     }
 
@@ -223,8 +214,8 @@ impl Telemetry {
     pub fn warn_of(&self, problem: Problem, member: &str, method: Option<&'static str>) {
         let Cause { label: error, cause, fix } = problem.cause();
         self.count(problem, member, "", fix);
-        if let Some(suppressed) = self.may_log(cause, member, ERROR_LOG_INTERVAL) {
-            tracing::warn!(error, member, method, fix = &*advice(fix), suppressed, "{}", advice(cause));
+        if let Some(suppressed) = self.may_log(error, &format!("{problem:?} {member}"), ERROR_LOG_INTERVAL) {
+            tracing::warn!(error, member, method, fix = fix.to_string(), suppressed, "{cause}");
         }
     }
 
@@ -308,7 +299,7 @@ impl Telemetry {
         }
     }
 
-    fn count(&self, problem: Problem, member: &str, address: &str, fix: &'static str) {
+    fn count(&self, problem: Problem, member: &str, address: &str, fix: Phrase) {
         let (mut labels, now) = (self.labels.lock(), Instant::now());
         labels
             .counts

@@ -15,6 +15,8 @@ mod leases;
 mod limiter;
 mod log;
 mod occurrences;
+mod phrase;
+mod setting;
 mod text;
 mod wording;
 
@@ -30,5 +32,8 @@ pub use labels::{MemberInfo, MemberLabel};
 pub use leases::Renewal;
 pub use log::Log;
 pub use occurrences::ProblemCount;
+pub use phrase::Phrase;
+pub(crate) use phrase::phrase;
+pub use setting::{Place, Setting};
 pub use text::printable;
-pub use wording::{advice, for_pod};
+pub use wording::advice;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::{Diagnosis, Finding, MemberLabel, Problem, Refusal, TlsReason};
+use super::{Diagnosis, Finding, MemberLabel, Phrase, Problem, Refusal, TlsReason};
 use crate::etcd::errors::EtcdError;
 
 /// A problem is taken to go on for at least this long after it last occurred.
@@ -19,7 +19,7 @@ pub(super) struct Occurrences {
     /// These two start anew once the problem has stayed away for `MAX_WINDOW`.
     first: Instant,
     longest_gap: Duration,
-    fix: &'static str,
+    fix: Phrase,
 }
 
 /// How often a problem has occurred since the sidecar started.
@@ -42,10 +42,10 @@ pub struct ProblemCount {
 
 impl Occurrences {
     pub fn none(now: Instant) -> Self {
-        Self { count: 0, last: now, first: now, longest_gap: Duration::ZERO, fix: "" }
+        Self { count: 0, last: now, first: now, longest_gap: Duration::ZERO, fix: Phrase::Words("") }
     }
 
-    pub fn add(&mut self, fix: &'static str, now: Instant) {
+    pub fn add(&mut self, fix: Phrase, now: Instant) {
         match now.saturating_duration_since(self.last) {
             gap if gap > MAX_WINDOW => (self.first, self.longest_gap) = (now, Duration::ZERO),
             gap => self.longest_gap = self.longest_gap.max(gap),
@@ -66,7 +66,7 @@ impl Occurrences {
             age,
             is_current,
             is_repeated,
-            fix: self.fix.to_owned(),
+            fix: self.fix.to_string(),
         }
     }
 }
@@ -123,7 +123,7 @@ mod tests {
         let start = Instant::now();
         let at = |second| start + Duration::from_secs(second);
         let mut occurrences = Occurrences::none(at(seconds[0]));
-        seconds.iter().for_each(|second| occurrences.add("", at(*second)));
+        seconds.iter().for_each(|second| occurrences.add("".into(), at(*second)));
         occurrences.summary((problem, String::new(), String::new()), at(now)).hurts_now()
     }
 

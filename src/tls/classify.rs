@@ -6,10 +6,13 @@ use rustls::{AlertDescription as Alert, Error};
 
 use super::{Fault, Rejection};
 use crate::pki::{FlawKind, Identity, Purpose};
-use crate::telemetry::{Failure, TlsReason};
+use crate::telemetry::{Failure, Phrase, TlsReason, phrase};
 
-const NEEDS_SNI: &str = "if a router is in front of etcd, name the members in --endpoints, so that SNI is sent; \
-    otherwise give etcd https:// in --listen-client-urls";
+const NEEDS_SNI: Phrase = phrase!([
+    "if a router is in front of etcd, name the members in ",
+    Endpoints,
+    ", so that SNI is sent; otherwise give etcd https:// in --listen-client-urls",
+]);
 
 /// How far a failed handshake came.
 #[derive(Clone, Copy)]
@@ -92,7 +95,7 @@ fn of_alert(alert: Alert, fault: &Fault, own: &Identity) -> Failure {
     };
     let Some(pair) = &own.pair else {
         return Failure::tls(TlsReason::ClientCertRejected, format!("{fault}, and this identity has no certificate"))
-            .with_fix("mount a client certificate and its key, in place of --no-client-cert");
+            .with_fix(phrase!(["mount a client certificate and its key, in place of ", NoClientCert]));
     };
     let whose = |text: &dyn ToString| {
         format!(

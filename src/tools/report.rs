@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use super::verdict::{Finding, verdict};
 use crate::config::Output;
-use crate::telemetry::{Cause, advice, for_pod, printable};
+use crate::telemetry::{Cause, Place, advice, printable};
 
 /// Longer text is cut: much of it comes from servers and certificates.
 const MAX_TEXT: usize = 500;
@@ -104,14 +104,14 @@ impl Check {
         self.because(Status::Fail, cause)
     }
 
-    pub fn because(self, status: Status, Cause { label, cause, fix }: Cause) -> Self {
-        Self { status, problem: Some(Problem { reason: label.into(), cause: cause.into(), fix: fix.into() }), ..self }
+    pub fn because(self, status: Status, cause: Cause) -> Self {
+        self.because_in(Place::here(), status, cause)
     }
 
-    /// Gives annotations in place of flags, for a pod that is seen from outside.
-    pub fn in_pod(self) -> Self {
-        let reworded = |Problem { reason, cause, fix }| Problem { reason, cause: for_pod(&cause), fix: for_pod(&fix) };
-        Self { problem: self.problem.map(reworded), ..self }
+    /// For a sidecar that may run in another kind of place than this command.
+    pub fn because_in(self, place: Place, status: Status, Cause { label, cause, fix }: Cause) -> Self {
+        let problem = Problem { reason: label.into(), cause: cause.text_in(place), fix: fix.text_in(place) };
+        Self { status, problem: Some(problem), ..self }
     }
 
     pub fn title(&self) -> String {
@@ -216,6 +216,6 @@ mod tests {
         let report = Report::new(vec![check("a").warning(refused), check("b").failing(refused)]);
         assert!(!report.ok);
         assert!(report.to_string().contains("FAIL refused (tcp b, tcp a)"), "{report}");
-        assert_eq!(report.to_string().matches(refused.fix).count(), 1);
+        assert_eq!(report.to_string().matches(&refused.fix.to_string()).count(), 1);
     }
 }

@@ -10,7 +10,7 @@ use super::exposition::{label, series};
 use super::pods::is_unready;
 use crate::kubernetes::inject::sidecar_of;
 use crate::pki::{format_time, unix_now};
-use crate::telemetry::{Diagnosis, FleetProblem, Problem, TlsReason};
+use crate::telemetry::{Diagnosis, FleetProblem, Place, Problem, TlsReason};
 use crate::tools::report::{Check, Status, Topic};
 
 /// The same threshold as the alert on expiring certificates.
@@ -68,10 +68,10 @@ fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
         match problem {
             _ if count == 0.0 => None,
             _ if total("app_failing", "reason", cause.label) > 0.0 => {
-                Some(check("its app's calls are failing now").failing(cause))
+                Some(check("its app's calls are failing now").because_in(Place::Pod, Status::Fail, cause))
             }
             Problem::Tls(_) | Problem::Finding(_) => {
-                Some(check(&format!("{count} since its sidecar started")).warning(cause))
+                Some(check(&format!("{count} since its sidecar started")).because_in(Place::Pod, Status::Warn, cause))
             }
             _ => None,
         }
@@ -88,9 +88,10 @@ fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
             let is_over = end < now && whose[0] == "client";
             let cause =
                 if is_over { TlsReason::ClientCertExpired.cause() } else { FleetProblem::CertificateEndsSoon.cause() };
-            Check::new(Topic::Pod, pod, detail).because(if is_over { Status::Fail } else { Status::Warn }, cause)
+            let status = if is_over { Status::Fail } else { Status::Warn };
+            Check::new(Topic::Pod, pod, detail).because_in(Place::Pod, status, cause)
         });
-    counted.chain(ending).map(Check::in_pod).collect()
+    counted.chain(ending).collect()
 }
 
 #[cfg(test)]
@@ -116,6 +117,13 @@ mod tests {
             judge("", &metrics, 0)[0].status
         };
         assert_eq!([status(0), status(1)], [Status::Warn, Status::Fail]);
+    }
+
+    #[test]
+    fn a_pods_fix_is_an_annotation_wherever_check_runs() {
+        let checks = judge("", r#"etcd_sidecar_findings_total{kind="gateway_disabled"} 1"#, 0);
+        let fix = &checks[0].problem.as_ref().unwrap().fix;
+        assert!(fix.starts_with(r#"use the annotation etcd-sidecar/translate: "json", or"#), "{fix}");
     }
 
     #[test]

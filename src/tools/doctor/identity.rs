@@ -9,7 +9,7 @@ use crate::config::ClusterSettings;
 use crate::pki::{
     Certificate, Chain, Contents, FlawKind, Identities, Identity, IdentityError, Purpose, format_time, unix_now,
 };
-use crate::telemetry::{Diagnosis, TlsReason};
+use crate::telemetry::{Diagnosis, Setting, TlsReason};
 use crate::tools::report::{Check, Problem, Status, Topic};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
@@ -44,7 +44,7 @@ pub fn checks(identity: &Identity, verdict: Verdict) -> Vec<Check> {
     let mut checks = match &identity.pair {
         Some(pair) => vec![
             Check::new(Topic::Identity, "files", format!("the key matches {}", pair.chain.name(0))),
-            issuer(&pair.chain, &identity.file("--cacert", "ca.crt"), verdict),
+            issuer(&pair.chain, &identity.file(Setting::Cacert.name(), "ca.crt"), verdict),
             dates(&pair.chain, verdict),
             usage(&pair.chain, verdict),
             user(pair.chain.leaf()),

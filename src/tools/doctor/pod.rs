@@ -6,7 +6,7 @@ use super::sidecar::{AdminError, Sidecar};
 use crate::capture::app_path::{self, Blocked};
 use crate::capture::{NotInEffect, Observed, Policy, Verdict, canary};
 use crate::config::CaptureSettings;
-use crate::telemetry::{Diagnosis, Finding};
+use crate::telemetry::{Diagnosis, Finding, Setting};
 use crate::tls::NoKernelTls;
 use crate::tools::report::{Check, Status, Topic};
 
@@ -124,7 +124,7 @@ impl<'a> Pod<'a> {
                 let ports: Vec<_> = self.settings.etcd_ports.iter().map(u16::to_string).collect();
                 check(&format!("the canary reaches the sidecar; etcd's ports: {}", ports.join(", ")))
             }
-            Capture::Off => check("off, by --no-capture"),
+            Capture::Off => check(&format!("off, by {}", Setting::NoCapture)),
             Capture::LeadsNowhere => check("the rules are in place, so the app's etcd connections are refused")
                 .failing(Diagnosis::SidecarDown.cause()),
             Capture::Missing(problem) if self.is_pod() => {
@@ -156,10 +156,13 @@ impl<'a> Pod<'a> {
         let detail = match (in_use, &self.kernel_tls) {
             (Some(true), _) => "available and in use".to_owned(),
             (Some(false), Ok(())) if crate::tls::kernel_tls_is_fast() => {
-                "available, but not in use: --ktls off, or loaded after the sidecar started".to_owned()
+                format!("available, but not in use: {}, or loaded after the sidecar started", Setting::KtlsOff)
             }
             (Some(false), Ok(())) => {
-                "available, but not in use: before Linux 6.17 it is slower, so only --ktls on uses it".to_owned()
+                format!(
+                    "available, but not in use: before Linux 6.17 it is slower, so only {} uses it",
+                    Setting::KtlsOn
+                )
             }
             (None, Ok(())) => "available".to_owned(),
             (_, Err(problem)) => format!("not available, so TLS runs in user space: {problem}"),

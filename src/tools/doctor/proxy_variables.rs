@@ -3,7 +3,7 @@
 use super::pod::{Capture, Pod};
 use crate::config::CaptureSettings;
 use crate::net::{HostPort, ProxyAddress};
-use crate::telemetry::Diagnosis;
+use crate::telemetry::{Diagnosis, Setting};
 use crate::tools::report::{Check, Status, Topic};
 
 /// gRPC clients follow the HTTPS ones even for an `http://` endpoint.
@@ -37,7 +37,7 @@ fn check(name: &str, value: &str, hosts: &[HostPort], pod: &Pod<'_>) -> Check {
 
     let check = |detail: String| Check::new(Topic::Proxy, name, detail);
     if matches!(pod.capture, Capture::InEffect(_)) && proxy.as_ref().is_some_and(is_captured) {
-        check(format!("{shown} is in --http-proxy, so the sidecar takes etcd's requests out"))
+        check(format!("{shown} is in {}, so the sidecar takes etcd's requests out", Setting::HttpProxy))
     } else if hosts.is_empty() {
         check(format!("it names {shown}, but etcd's hosts are not known")).not_checked()
     } else if diverted.is_empty() {

@@ -13,12 +13,15 @@ use parking_lot::{Condvar, Mutex};
 use prometheus::IntCounter;
 
 use super::Health;
-use super::activity::CallRecord;
+use super::access_line::LineWriter;
+use super::activity::SeenCall;
 
 /// Lines are dropped while this much waits to be written.
 const MAX_QUEUED: usize = 2 * 1024 * 1024;
 /// Lines are gathered for this long, since waking the thread for each would cost more than the call.
 const GATHER: Duration = Duration::from_millis(50);
+/// The buffers are reused, since new ones cost a page fault for every few lines. They are freed after this long idle.
+const KEEP_BUFFERS: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct AccessLog {
@@ -30,6 +33,8 @@ pub struct AccessLog {
 #[derive(Default)]
 struct Queue {
     text: Vec<u8>,
+    lines: u64,
+    writer: LineWriter,
     /// Lines that were dropped, and that the log does not tell of yet.
     lost: u64,
     is_writing: bool,
@@ -53,7 +58,7 @@ impl AccessLog {
         health.spawn_thread("access log", move || writer.keep_writing(file)).map(|()| log)
     }
 
-    pub fn write(&self, record: &CallRecord) {
+    pub(super) fn write(&self, seen: &SeenCall<'_>) {
         let mut queue = self.queue.lock();
         if queue.text.len() >= MAX_QUEUED {
             queue.lost += 1;
@@ -62,8 +67,9 @@ impl AccessLog {
         if queue.text.is_empty() {
             self.changed.notify_all();
         }
-        serde_json::to_writer(&mut queue.text, record).expect("a record is only text and numbers");
-        queue.text.push(b'\n');
+        let Queue { text, writer, .. } = &mut *queue;
+        writer.append(text, seen);
+        queue.lines += 1;
     }
 
     /// Waits a moment for the queued lines to be written.
@@ -78,12 +84,26 @@ impl AccessLog {
     fn keep_writing(&self, mut file: LogFile) {
         // Set after a failed write, which may have left half a line.
         let mut is_mid_line = false;
+        let mut text = Vec::new();
         loop {
-            self.changed.wait_while(&mut self.queue.lock(), |queue| queue.text.is_empty());
+            let mut queue = self.queue.lock();
+            self.changed.wait_while_for(&mut queue, |queue| queue.text.is_empty(), KEEP_BUFFERS);
+            if queue.text.is_empty() {
+                text = Vec::new();
+                queue.text = Vec::new();
+                self.changed.wait_while(&mut queue, |queue| queue.text.is_empty());
+            }
+            drop(queue);
             std::thread::sleep(GATHER);
-            let Queue { mut text, lost, .. } =
-                std::mem::replace(&mut *self.queue.lock(), Queue { is_writing: true, ..Queue::default() });
-            let lines = memchr::memchr_iter(b'\n', &text).count() as u64;
+
+            text.clear();
+            let mut queue = self.queue.lock();
+            std::mem::swap(&mut text, &mut queue.text);
+            let lines = std::mem::take(&mut queue.lines);
+            let lost = std::mem::take(&mut queue.lost);
+            queue.is_writing = true;
+            drop(queue);
+
             if is_mid_line {
                 text.insert(0, b'\n');
             }

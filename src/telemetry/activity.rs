@@ -1,5 +1,6 @@
 //! The calls, watches and leases that `tap`, `top` and the access log show. Nothing else in the sidecar outputs etcd keys.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -58,7 +59,16 @@ pub struct Subscription {
     lost: Arc<AtomicU64>,
 }
 
-/// Every text in these records is safe to print.
+/// What both a line of the access log and a [`CallRecord`] are made from.
+pub(super) struct SeenCall<'a> {
+    pub call: &'a Call,
+    pub time: SystemTime,
+    pub uid: Option<u32>,
+    pub member: &'a str,
+    pub is_long_lived: bool,
+}
+
+/// Every text in these records is safe to print. `access_line.rs` writes the same JSON, so a new field goes there too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CallRecord {
     pub time: String,
@@ -188,7 +198,7 @@ impl Activity {
         leases.retain(|(.., holder)| filter.wants_member(&printable(&*holder.member)));
         leases.sort_by_key(|(left, id, ..)| (*left, *id));
         let watch = |watch: &Arc<OpenWatch>| WatchRecord {
-            subject: watch.holder.subject(watch.key.as_deref()),
+            subject: Subject::new(watch.holder.caller.uid(), &watch.holder.member, watch.key.as_deref()),
             seconds_open: now.saturating_duration_since(watch.since).as_secs_f64(),
         };
         let lease = |(left, id, ttl, holder): &(Duration, i64, Duration, Holder)| LeaseRecord {
@@ -207,20 +217,46 @@ impl Activity {
     }
 }
 
+impl<'a> SeenCall<'a> {
+    pub fn now(holder: &'a Holder, call: &'a Call, is_long_lived: bool) -> Self {
+        Self { call, time: SystemTime::now(), uid: holder.caller.uid(), member: &holder.member, is_long_lived }
+    }
+
+    /// The key that the call is shown with.
+    pub fn key(&self) -> Option<Cow<'a, Key>> {
+        if let Some(key) = &self.call.key {
+            return Some(Cow::Borrowed(key));
+        }
+        let first = self.first_keyed_need()?;
+        Some(Cow::Owned(Key::new(&first.key.0, Some(&first.range_end.0))))
+    }
+
+    pub fn first_keyed_need(&self) -> Option<&'a Need> {
+        self.call.access.as_ref()?.operations.iter().find(|need| need.op.has_keys())
+    }
+
+    pub fn state(&self) -> Option<CallState> {
+        match self.call.phase {
+            Phase::Whole => None,
+            Phase::Opened => Some(CallState::Open),
+            Phase::Closed => Some(CallState::Closed),
+        }
+    }
+}
+
 impl CallRecord {
-    pub(super) fn new(holder: &Holder, call: &Call, long_lived: bool) -> Self {
+    pub(super) fn new(seen: &SeenCall<'_>) -> Self {
+        let call = seen.call;
         let needs = call.access.as_ref().map(|access| &access.operations);
-        let first_keyed =
-            || needs?.iter().find(|need| need.op.has_keys()).map(|need| Key::new(&need.key.0, Some(&need.range_end.0)));
         Self {
-            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            subject: holder.subject(call.key.as_deref().cloned().or_else(first_keyed).as_ref()),
+            time: humantime::format_rfc3339_millis(seen.time).to_string(),
+            subject: Subject::new(seen.uid, seen.member, seen.key().as_deref()),
             api: call.operation.api().label().to_owned(),
             method: call.operation.label().to_owned(),
             request_bytes: call.request_bytes,
             response_bytes: call.response_bytes,
             seconds: call.duration.as_secs_f64(),
-            long_lived,
+            long_lived: seen.is_long_lived,
             code: call.code.to_string(),
             error: call
                 .error
@@ -228,11 +264,7 @@ impl CallRecord {
                 .or(call.code.is_error().then(|| call.code.to_string())),
             operations: needs.cloned(),
             verdict: call.access.as_ref().map(|access| access.verdict),
-            state: match call.phase {
-                Phase::Whole => None,
-                Phase::Opened => Some(CallState::Open),
-                Phase::Closed => Some(CallState::Closed),
-            },
+            state: seen.state(),
             touched: match (&call.key, needs) {
                 (_, Some(needs)) if needs.iter().any(|need| need.op.has_keys()) => Some(KeyRange::all_in(needs)),
                 (Some(key), _) => key.touched.clone(),
@@ -280,13 +312,12 @@ impl Caller {
     }
 }
 
-impl Holder {
-    fn subject(&self, key: Option<&Key>) -> Subject {
-        let text = |key: &Key| printable(&key.bytes) + if key.is_cut() { "…" } else { "" };
-        Subject {
-            uid: self.caller.uid(),
-            member: printable(&*self.member),
-            key: key.map(text),
+impl Subject {
+    fn new(uid: Option<u32>, member: &str, key: Option<&Key>) -> Self {
+        Self {
+            uid,
+            member: printable(member),
+            key: key.map(key_text),
             scope: key.map(|key| key.scope).unwrap_or_default(),
         }
     }
@@ -297,4 +328,8 @@ impl Subscription {
     pub fn take_lost(&self) -> u64 {
         self.lost.swap(0, Ordering::Relaxed)
     }
+}
+
+pub(super) fn key_text(key: &Key) -> String {
+    printable(&key.bytes) + if key.is_cut() { "…" } else { "" }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::access_log::{AccessLog, LogFile};
-use super::activity::{Activity, CallRecord, Holder};
+use super::activity::{Activity, CallRecord, Holder, SeenCall};
 use super::expiry::Expiries;
 use super::families::Families;
 use super::in_use::MembersInUse;
@@ -104,21 +104,24 @@ impl Telemetry {
 
     /// Tells the access log, if the call was judged, and `tap`.
     pub fn publish_call(&self, holder: &Holder, call: &Call, is_long_lived: bool) {
-        let (log, is_tapped) =
-            (self.access_log.get().filter(|_| call.access.is_some()), self.activity.has_subscribers());
-        if log.is_some() || is_tapped {
-            let record = CallRecord::new(holder, call, is_long_lived);
-            log.inspect(|log| log.write(&record));
-            if is_tapped {
-                self.activity.publish(record);
-            }
+        let log = self.access_log.get().filter(|_| call.access.is_some());
+        let is_tapped = self.activity.has_subscribers();
+        if log.is_none() && !is_tapped {
+            return;
+        }
+        let seen = SeenCall::now(holder, call, is_long_lived);
+        if let Some(log) = log {
+            log.write(&seen);
+        }
+        if is_tapped {
+            self.activity.publish(CallRecord::new(&seen));
         }
     }
 
     /// Only the access log hears of a call before it ends.
     pub fn log_open_call(&self, holder: &Holder, call: &Call) {
         if let Some(log) = self.access_log.get() {
-            log.write(&CallRecord::new(holder, call, call.operation.is_long_lived()));
+            log.write(&SeenCall::now(holder, call, call.operation.is_long_lived()));
         }
     }
 

@@ -1,5 +1,6 @@
 //! Metric families, labels, the log, and the message and fix for every known problem.
 
+mod access_line;
 mod access_log;
 pub mod activity;
 mod causes;

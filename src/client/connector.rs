@@ -169,7 +169,8 @@ impl Connector {
         let mut has_closed = false;
         for _ in 0..=MAX_REDIALS {
             let mut attempt = self.attempt(dialled, &server, alpn.clone()).await;
-            if let (Ok((_, verified)), true) = (&attempt, checks_address)
+            if checks_address
+                && let Ok((_, verified)) = &attempt
                 && let Err(failure) = self.check_address(target, verified).await
             {
                 self.forget_sessions(server.address, verified);
@@ -221,7 +222,8 @@ impl Connector {
         server: &NamedAddress,
         alpn: Vec<Vec<u8>>,
     ) -> Result<(Connected, Verified), Miss> {
-        let (started, Setup { trust, identity, config }) = (Instant::now(), self.sessions.lock().setup(server));
+        let started = Instant::now();
+        let Setup { trust, identity, config } = self.sessions.lock().setup(server);
         // An IP address sends no SNI.
         let name = server.name.clone().and_then(|name| ServerName::try_from(name).ok()).unwrap_or(address.ip().into());
         let broke = |fault: Fault| Miss::Failed(Failure::tls(TlsReason::ProtocolError, fault));
@@ -229,7 +231,9 @@ impl Connector {
             UnbufferedClientConnection::new_with_alpn(config, name, alpn).map_err(|error| broke(Fault::Tls(error)))?;
         let mut hello_mark = None;
         let mark_hello = |flight: &[u8]| {
-            if let (None, Some(random)) = (&hello_mark, hello_random(flight)) {
+            if hello_mark.is_none()
+                && let Some(random) = hello_random(flight)
+            {
                 hello_mark = Some(self.dialer.loops.mark(Signature::OwnHello(random)));
             }
         };
@@ -258,10 +262,13 @@ impl Connector {
         let handshake_duration = started.elapsed();
         // On every connection, since a resumed session has shown no dates. The sessions are forgotten after a
         // failure, so that the next handshake sees a renewed certificate.
-        let trusted = trust
-            .check(connection.peer_certificates().unwrap_or_default())
-            .inspect_err(|_| self.sessions.lock().start_over(server, &identity))
-            .map_err(Miss::Failed)?;
+        let trusted = match trust.check(connection.peer_certificates().unwrap_or_default()) {
+            Ok(trusted) => trusted,
+            Err(failure) => {
+                self.sessions.lock().start_over(server, &identity);
+                return Err(Miss::Failed(failure));
+            }
+        };
         let is_tls13 = connection.protocol_version() == Some(ProtocolVersion::TLSv1_3);
         let is_resumed = connection.handshake_kind() == Some(HandshakeKind::Resumed);
         let alpn = connection.alpn_protocol().map(Vec::from);
@@ -289,7 +296,9 @@ impl Connector {
             self.dns.addresses(endpoint, Age::Fresh).await.contains(&address).then(|| name.to_owned())
         };
         let mut lookups = FuturesUnordered::new();
-        self.settings.endpoints.iter().for_each(|endpoint| lookups.push(leads_here(endpoint)));
+        for endpoint in &self.settings.endpoints {
+            lookups.push(leads_here(endpoint));
+        }
         let deadline = time::Instant::now() + NAME_TIMEOUT;
         loop {
             if let Some(name) = time::timeout_at(deadline, lookups.next()).await.ok()?? {

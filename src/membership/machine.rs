@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::cluster::{Cluster, Sighting};
 use super::keys::{ClusterKey, MemberKey};
-use super::occupants::{Inquiry, Occupants, Outcome, Sample};
+use super::occupants::{Inquiry, Occupants, ProbeOutcome, Sample};
 use super::replacement::{Silence, Successor};
 use super::snapshot::Snapshot;
 use crate::etcd::{Member, Responder};
@@ -36,7 +36,7 @@ pub enum Event {
     /// A server has answered the sidecar's own call. `list` is `None` if etcd refused to give it.
     Answered { ids: Responder, address: SocketAddr, certificate: Box<Certificate>, list: Option<List> },
     /// A probe has ended, whoever wanted it.
-    Probed(Inquiry, Arc<Outcome>),
+    Probed(Inquiry, Arc<ProbeOutcome>),
     /// A series of new connections has looked for one member at an address.
     Sampled(Inquiry, Sample),
     /// A member has answered an app.

@@ -21,7 +21,7 @@ const CAPACITY: usize = 512;
 
 #[derive(Clone, Default)]
 pub struct Occupants {
-    probes: HashMap<Inquiry, Dated<Arc<Outcome>>>,
+    probes: HashMap<Inquiry, Dated<Arc<ProbeOutcome>>>,
     /// Whether an address has led to the same member many times over.
     steadiness: HashMap<Inquiry, Dated<bool>>,
 }
@@ -34,7 +34,7 @@ pub struct Inquiry {
 }
 
 /// How one probe ended.
-pub struct Outcome {
+pub struct ProbeOutcome {
     pub probe: Probe,
     is_counted: AtomicBool,
 }
@@ -56,7 +56,7 @@ struct Dated<T> {
 impl Occupants {
     /// The outcome of a probe no older than `max_age`. One that got no answer says nothing about the server, so it is
     /// reused only to ration the next.
-    pub fn fresh(&self, inquiry: &Inquiry, max_age: Duration, now: Instant) -> Option<&Arc<Outcome>> {
+    pub fn fresh(&self, inquiry: &Inquiry, max_age: Duration, now: Instant) -> Option<&Arc<ProbeOutcome>> {
         let last = self.probes.get(inquiry)?;
         let max_age = match &last.value.probe {
             Err(error) if !error.is_answer() => max_age.min(ANSWER_TTL),
@@ -66,7 +66,7 @@ impl Occupants {
     }
 
     /// The last outcome, as a hint while a new probe runs.
-    pub fn last(&self, inquiry: &Inquiry, now: Instant) -> Option<&Arc<Outcome>> {
+    pub fn last(&self, inquiry: &Inquiry, now: Instant) -> Option<&Arc<ProbeOutcome>> {
         self.probes.get(inquiry)?.unless_older(HINT_TTL, now)
     }
 
@@ -77,7 +77,7 @@ impl Occupants {
         last.unless_older(max_age, now).copied()
     }
 
-    pub(super) fn add_outcome(&mut self, inquiry: Inquiry, outcome: Arc<Outcome>, now: Instant) {
+    pub(super) fn add_outcome(&mut self, inquiry: Inquiry, outcome: Arc<ProbeOutcome>, now: Instant) {
         insert(&mut self.probes, inquiry, Dated { value: outcome, since: now });
     }
 
@@ -97,7 +97,7 @@ impl Inquiry {
     }
 }
 
-impl Outcome {
+impl ProbeOutcome {
     pub fn new(probe: Probe) -> Arc<Self> {
         Arc::new(Self { probe, is_counted: AtomicBool::new(false) })
     }
@@ -139,14 +139,14 @@ mod tests {
         Inquiry::anyone_at(&SocketAddr::from(([10, 0, 0, 1], port)).into())
     }
 
-    fn unreachable() -> Arc<Outcome> {
-        Outcome::new(Err(Failure::connect(ConnectReason::Timeout, "").into()))
+    fn unreachable() -> Arc<ProbeOutcome> {
+        ProbeOutcome::new(Err(Failure::connect(ConnectReason::Timeout, "").into()))
     }
 
     #[test]
     fn a_probe_that_got_no_answer_only_rations_the_next() {
         let start = Instant::now();
-        let not_grpc = Outcome::new(Err(CallError::Unreadable(String::new())));
+        let not_grpc = ProbeOutcome::new(Err(CallError::Unreadable(String::new())));
         for (outcome, lifetime) in [(not_grpc, MINUTE), (unreachable(), ANSWER_TTL)] {
             let mut occupants = Occupants::default();
             occupants.add_outcome(inquiry(1), outcome, start);

@@ -13,7 +13,7 @@ use super::driver::Membership;
 use super::in_flight::InFlight;
 use super::keys::{ClusterKey, MemberKey};
 use super::machine::{Event, List, REFRESH_INTERVAL};
-use super::occupants::{ANSWER_TTL, Inquiry, Outcome, Sample};
+use super::occupants::{ANSWER_TTL, Inquiry, ProbeOutcome, Sample};
 use crate::client::probe::{self, State};
 use crate::client::{CallError, Channel, Channels, Connector, Target, Verified};
 use crate::etcd::{Member, MemberId, Responder};
@@ -55,7 +55,7 @@ pub(super) struct Prober {
     channels: Channels,
     /// The sidecar's own listeners, which must not be taken for members.
     listeners: Vec<SocketAddr>,
-    probes: InFlight<Inquiry, Arc<Outcome>>,
+    probes: InFlight<Inquiry, Arc<ProbeOutcome>>,
     samples: InFlight<Inquiry, ()>,
 }
 
@@ -103,7 +103,7 @@ impl Membership {
         at: &NamedAddress,
         count: impl FnOnce(&Failure) + Send + 'static,
     ) -> BoxFuture<'static, Probe> {
-        let report = move |outcome: Arc<Outcome>| {
+        let report = move |outcome: Arc<ProbeOutcome>| {
             if let Some(failure) = outcome.failure_to_count() {
                 count(failure);
             }
@@ -306,12 +306,12 @@ impl Membership {
         self: &Arc<Self>,
         inquiry: Inquiry,
         target: impl FnOnce() -> Target,
-    ) -> BoxFuture<'static, Arc<Outcome>> {
+    ) -> BoxFuture<'static, Arc<ProbeOutcome>> {
         self.prober.probes.join_or_start(inquiry.clone(), || self.clone().run_probe(inquiry, target())).boxed()
     }
 
-    async fn run_probe(self: Arc<Self>, inquiry: Inquiry, target: Target) -> Arc<Outcome> {
-        let outcome = Outcome::new(self.ask(&target).await);
+    async fn run_probe(self: Arc<Self>, inquiry: Inquiry, target: Target) -> Arc<ProbeOutcome> {
+        let outcome = ProbeOutcome::new(self.ask(&target).await);
         self.apply(Event::Probed(inquiry, outcome.clone())).await;
         outcome
     }

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::election::{self, DefaultCluster, Vote};
 use super::expected::mismatch;
-use super::rules::Accepted;
+use super::rules::AcceptedAs;
 use super::{Aliases, Candidate, Intent, Router};
 use crate::client::probe::State;
 use crate::client::{CallError, Target, Verified};
@@ -46,7 +46,7 @@ struct ElectionTimes {
 /// A server that has a vote, since an app that dialled the endpoint would be let through to it.
 struct Voter {
     vote: Vote,
-    accepted: Accepted,
+    accepted: AcceptedAs,
     target: Target,
     server: Arc<Verified>,
 }

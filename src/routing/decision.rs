@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::Intent;
-use super::facts::{Facts, Question};
+use super::facts::{Facts, OpenQuestion};
 use super::history::{History, Visit};
-use super::rules::{Accepted, Case, NotAccepted};
+use super::rules::{AcceptedAs, Case, NotAccepted};
 use crate::client::{Connected, Target, Verified};
 use crate::membership::{ANSWER_TTL, Membership};
 use crate::net::{Age, Dialled, HostPort};
@@ -84,7 +84,7 @@ impl Router {
         }
     }
 
-    pub(super) async fn decide(&self, intent: &Intent, candidate: Candidate<'_>) -> Result<Accepted, Failure> {
+    pub(super) async fn decide(&self, intent: &Intent, candidate: Candidate<'_>) -> Result<AcceptedAs, Failure> {
         let mut facts = Facts::default();
         loop {
             match self.apply_rules(intent, candidate, &facts) {
@@ -96,24 +96,24 @@ impl Router {
         }
     }
 
-    pub(super) fn remember(&self, accepted: Accepted, candidate: Candidate<'_>) {
+    pub(super) fn remember(&self, accepted: AcceptedAs, candidate: Candidate<'_>) {
         let at = &candidate.target.at;
         let visit = |accepted_as| Visit { at: at.clone(), server: candidate.server.trusted.clone(), accepted_as };
         let mut history = self.history.lock();
         match accepted {
-            Accepted::Name(name) => {
+            AcceptedAs::Name(name) => {
                 // A call by name does not change what an app that dials the address itself expects there.
                 if history.visit(&at.address.into()).is_none() {
                     history.add_visit(at.address.into(), visit(name.clone()));
                 }
                 history.add_visit(candidate.on_its_port(&name), visit(name));
             }
-            Accepted::Address(name) => history.add_visit(at.address.into(), visit(name)),
-            Accepted::Configured => {}
+            AcceptedAs::Address(name) => history.add_visit(at.address.into(), visit(name)),
+            AcceptedAs::Configured => {}
         }
     }
 
-    fn apply_rules(&self, intent: &Intent, candidate: Candidate<'_>, facts: &Facts) -> Result<Accepted, NotAccepted> {
+    fn apply_rules(&self, intent: &Intent, candidate: Candidate<'_>, facts: &Facts) -> Result<AcceptedAs, NotAccepted> {
         let snapshot = self.membership.snapshot();
         let history = self.history.lock();
         let case = Case {
@@ -128,32 +128,32 @@ impl Router {
         case.decide(intent)
     }
 
-    async fn find_out(&self, question: Question, candidate: Candidate<'_>, facts: &mut Facts) {
+    async fn find_out(&self, question: OpenQuestion, candidate: Candidate<'_>, facts: &mut Facts) {
         let Candidate { target, server } = candidate;
         let membership = &self.membership;
         let connector = &membership.connector;
         match question {
-            Question::FullNames(names) => facts.full_names = Some(self.full_names(names).await),
-            Question::WordResolves(word) => {
+            OpenQuestion::FullNames(names) => facts.full_names = Some(self.full_names(names).await),
+            OpenQuestion::WordResolves(word) => {
                 let addresses = self.resolve(&candidate.on_its_port(&word), PLACEHOLDER_TIMEOUT).await;
                 facts.word_resolves = Some(addresses.is_some_and(|addresses| !addresses.is_empty()));
             }
-            Question::Addresses(name) => {
+            OpenQuestion::Addresses(name) => {
                 let addresses = self.resolve(&candidate.on_its_port(&name), connector.timeout).await;
                 facts.addresses.insert(name, addresses);
             }
-            Question::AddressProof(claims) => {
+            OpenQuestion::AddressProof(claims) => {
                 facts.address_proof = Some(connector.prove_address(target.at.address, server, &claims).await);
             }
-            Question::AddressCheck => {
+            OpenQuestion::AddressCheck => {
                 facts.address_check = Some(connector.check_address(target, server).await.map(|_name| ()));
             }
-            Question::Confirmation(wanted) => {
+            OpenQuestion::Confirmation(wanted) => {
                 let is_wanted = |member| wanted.includes(member, server.certificate(), &membership.snapshot());
                 let answer = membership.confirm(target, server, is_wanted).await;
                 facts.confirmations.push((wanted, answer));
             }
-            Question::Probed(addresses) => {
+            OpenQuestion::Probed(addresses) => {
                 let probes: Vec<_> = addresses.iter().map(|at| membership.probe(at, ANSWER_TTL)).collect();
                 join_all(probes).await;
                 facts.probed.push(addresses);
@@ -177,12 +177,6 @@ impl Router {
         full_names
     }
 
-    /// The name's addresses, if the candidate's is not among them.
-    pub(super) async fn unless_it_leads_here(&self, name: &str, candidate: Candidate<'_>) -> Option<Vec<SocketAddr>> {
-        let addresses = self.resolve(&candidate.on_its_port(name), self.membership.connector.timeout).await?;
-        (!addresses.contains(&candidate.target.at.address)).then_some(addresses)
-    }
-
     /// `None` if DNS does not answer in time.
     async fn resolve(&self, endpoint: &HostPort, limit: Duration) -> Option<Vec<SocketAddr>> {
         timeout(limit, self.membership.connector.dns.addresses(endpoint, Age::Recent)).await.ok()
@@ -190,7 +184,7 @@ impl Router {
 }
 
 impl Candidate<'_> {
-    pub(super) fn on_its_port(self, name: &str) -> HostPort {
+    fn on_its_port(self, name: &str) -> HostPort {
         HostPort { host: name.to_owned(), port: self.target.at.address.port() }
     }
 }

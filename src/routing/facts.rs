@@ -10,7 +10,7 @@ use crate::net::NamedAddress;
 use crate::telemetry::Failure;
 
 /// Each is answered in the field of [`Facts`] that has its name.
-pub enum Question {
+pub enum OpenQuestion {
     /// What do the pod's search domains make of these names?
     FullNames(Vec<String>),
     /// Does this word, which has no dot, resolve?

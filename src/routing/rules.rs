@@ -5,7 +5,7 @@
 
 use std::net::SocketAddr;
 
-use super::facts::{Facts, Question};
+use super::facts::{Facts, OpenQuestion};
 use super::history::History;
 use super::proof::proves;
 use super::wanted::Wanted;
@@ -31,7 +31,7 @@ pub struct Case<'a> {
 
 /// What a server was accepted as.
 #[derive(Debug)]
-pub enum Accepted {
+pub enum AcceptedAs {
     /// The name that the app gave.
     Name(String),
     /// The dialled address, by this name in its certificate.
@@ -43,49 +43,49 @@ pub enum Accepted {
 pub enum NotAccepted {
     Refused(Failure),
     /// There is no verdict until this has been answered.
-    Needs(Question),
+    Needs(OpenQuestion),
 }
 
 type Ruling<T> = Result<T, NotAccepted>;
 
 impl Case<'_> {
-    pub fn decide(&self, intent: &Intent) -> Ruling<Accepted> {
+    pub fn decide(&self, intent: &Intent) -> Ruling<AcceptedAs> {
         let accepted = match intent {
             Intent::Listener(expected) if *expected != Expected::ANY => self.by_ids(*expected)?,
-            _ if !self.settings.server_name.is_empty() => Accepted::Configured,
+            _ if !self.settings.server_name.is_empty() => AcceptedAs::Configured,
             Intent::Listener(_) => return self.decide(&Intent::of_host(self.sni)),
             Intent::Address => self.by_address()?,
             Intent::Name(_) | Intent::Authority(_) => self.by_name(intent)?,
         };
         match &accepted {
-            Accepted::Name(name) => self.check_same_identity(&self.on_its_port(name))?,
-            Accepted::Address(_) => self.check_same_identity(&self.address.into())?,
-            Accepted::Configured => {}
+            AcceptedAs::Name(name) => self.check_same_identity(&self.on_its_port(name))?,
+            AcceptedAs::Address(_) => self.check_same_identity(&self.address.into())?,
+            AcceptedAs::Configured => {}
         }
         Ok(accepted)
     }
 
-    fn by_ids(&self, expected: Expected) -> Ruling<Accepted> {
+    fn by_ids(&self, expected: Expected) -> Ruling<AcceptedAs> {
         self.check_address()?;
         let detail = match self.confirmation(&Wanted::Ids(expected))? {
-            Ok(()) => return Ok(Accepted::Configured),
+            Ok(()) => return Ok(AcceptedAs::Configured),
             Err(Unconfirmed::Other(found)) => expected.complaint(self.address, *found),
             Err(problem) => format!("{}: {problem}", self.address),
         };
         Err(NotAccepted::Refused(Failure::tls(TlsReason::OtherCluster, detail)))
     }
 
-    fn by_address(&self) -> Ruling<Accepted> {
+    fn by_address(&self) -> Ruling<AcceptedAs> {
         if self.has_address() {
-            return Ok(Accepted::Address(self.address.ip().to_string()));
+            return Ok(AcceptedAs::Address(self.address.ip().to_string()));
         }
         let name = match &self.facts.address_proof {
             Some(Ok(name)) => name,
             Some(Err(failure)) => return Err(NotAccepted::Refused(failure.clone())),
-            None => return Err(NotAccepted::Needs(Question::AddressProof(self.claims()))),
+            None => return Err(NotAccepted::Needs(OpenQuestion::AddressProof(self.claims()))),
         };
         self.check_same_cluster(&self.address.into())?;
-        Ok(Accepted::Address(name.clone()))
+        Ok(AcceptedAs::Address(name.clone()))
     }
 
     /// The names that may stand for the address, besides those in `--endpoints`.
@@ -107,10 +107,10 @@ impl Case<'_> {
         })
     }
 
-    fn by_name(&self, intent: &Intent) -> Ruling<Accepted> {
+    fn by_name(&self, intent: &Intent) -> Ruling<AcceptedAs> {
         let names = intent.names();
         if let Some(name) = self.first_proved(names)? {
-            return Ok(Accepted::Name(name.clone()));
+            return Ok(AcceptedAs::Name(name.clone()));
         }
         if let [name] = names
             && self.is_placeholder(name)?
@@ -121,7 +121,7 @@ impl Case<'_> {
         if self.has_address()
             && let Some(name) = names.iter().find(|name| self.certificate().common_name_stands_for(name))
         {
-            return Ok(Accepted::Name(name.clone()));
+            return Ok(AcceptedAs::Name(name.clone()));
         }
         // This alone is not enough: it also holds for a stranger that has inherited the address.
         self.check_address()?;
@@ -132,7 +132,7 @@ impl Case<'_> {
             };
             if is_tied {
                 self.check_same_cluster(&self.on_its_port(name))?;
-                return Ok(Accepted::Name(name.clone()));
+                return Ok(AcceptedAs::Name(name.clone()));
             }
         }
         let detail = format!("it asked for {}; the member has {}", names.join(", "), self.certificate().names());
@@ -157,7 +157,7 @@ impl Case<'_> {
             return Ok(None);
         }
         let Some(full_names) = &self.facts.full_names else {
-            return Err(NotAccepted::Needs(Question::FullNames(short.into_iter().cloned().collect())));
+            return Err(NotAccepted::Needs(OpenQuestion::FullNames(short.into_iter().cloned().collect())));
         };
         Ok(short.into_iter().find(|name| full_names.get(*name).is_some_and(|full| proves(certificate, full))))
     }
@@ -175,7 +175,7 @@ impl Case<'_> {
         }
         match self.facts.word_resolves {
             Some(resolves) => Ok(!resolves),
-            None => Err(NotAccepted::Needs(Question::WordResolves(name.to_owned()))),
+            None => Err(NotAccepted::Needs(OpenQuestion::WordResolves(name.to_owned()))),
         }
     }
 
@@ -217,7 +217,7 @@ impl Case<'_> {
     /// The name's addresses, if DNS has answered and the server's is not among them.
     fn unless_it_leads_here(&self, name: &str) -> Ruling<Option<Vec<NamedAddress>>> {
         match self.facts.addresses.get(name) {
-            None => Err(NotAccepted::Needs(Question::Addresses(name.to_owned()))),
+            None => Err(NotAccepted::Needs(OpenQuestion::Addresses(name.to_owned()))),
             Some(Some(addresses)) if !addresses.contains(&self.address) => {
                 let named = |address: &SocketAddr| NamedAddress { address: *address, name: Some(name.to_owned()) };
                 Ok(Some(addresses.iter().map(named).collect()))
@@ -280,14 +280,14 @@ impl Case<'_> {
         match &self.facts.address_check {
             Some(Ok(())) => Ok(()),
             Some(Err(failure)) => Err(NotAccepted::Refused(failure.clone())),
-            None => Err(NotAccepted::Needs(Question::AddressCheck)),
+            None => Err(NotAccepted::Needs(OpenQuestion::AddressCheck)),
         }
     }
 
     fn confirmation(&self, wanted: &Wanted) -> Ruling<&Result<(), Unconfirmed>> {
         match self.facts.confirmations.iter().find(|(asked, _)| asked == wanted) {
             Some((_, answer)) => Ok(answer),
-            None => Err(NotAccepted::Needs(Question::Confirmation(wanted.clone()))),
+            None => Err(NotAccepted::Needs(OpenQuestion::Confirmation(wanted.clone()))),
         }
     }
 
@@ -295,7 +295,7 @@ impl Case<'_> {
         if self.facts.probed.contains(&addresses) {
             return Ok(());
         }
-        Err(NotAccepted::Needs(Question::Probed(addresses)))
+        Err(NotAccepted::Needs(OpenQuestion::Probed(addresses)))
     }
 
     fn certificate(&self) -> &Certificate {

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use clap::{Args, FromArgMatches};
 
-use super::facts::{Facts, Question};
+use super::facts::{Facts, OpenQuestion};
 use super::history::{History, Visit};
-use super::rules::{Accepted, Case, NotAccepted};
+use super::rules::{AcceptedAs, Case, NotAccepted};
 use super::{Expected, Intent};
 use crate::client::{CallError, Claim};
 use crate::config::ClusterSettings;
@@ -266,9 +266,9 @@ impl World {
                 facts: &facts,
             };
             match case.decide(intent) {
-                Ok(Accepted::Name(name)) => break format!("name {name}"),
-                Ok(Accepted::Address(name)) => break format!("address {name}"),
-                Ok(Accepted::Configured) => break "configured".to_owned(),
+                Ok(AcceptedAs::Name(name)) => break format!("name {name}"),
+                Ok(AcceptedAs::Address(name)) => break format!("address {name}"),
+                Ok(AcceptedAs::Configured) => break "configured".to_owned(),
                 Err(NotAccepted::Refused(failure)) => match failure.reason {
                     Reason::Tls(reason) => break format!("{reason:?}"),
                     other => panic!("{other:?}"),
@@ -280,32 +280,32 @@ impl World {
     }
 
     /// Returns what the tables call the question.
-    fn find_out(&mut self, question: Question, facts: &mut Facts) -> &'static str {
+    fn find_out(&mut self, question: OpenQuestion, facts: &mut Facts) -> &'static str {
         let certificate = self.server.chain.leaf();
         match question {
-            Question::FullNames(names) => {
+            OpenQuestion::FullNames(names) => {
                 let known = names.into_iter().filter(|name| !self.resolve(name).is_empty());
                 facts.full_names = Some(known.map(|name| (name.clone(), format!("{name}.db.svc"))).collect());
                 "full"
             }
-            Question::WordResolves(word) => {
+            OpenQuestion::WordResolves(word) => {
                 facts.word_resolves = Some(!self.resolve(&word).is_empty());
                 "word"
             }
-            Question::Addresses(name) => {
+            OpenQuestion::Addresses(name) => {
                 facts.addresses.insert(name.clone(), Some(self.resolve(&name)));
                 "dns"
             }
-            Question::AddressProof(claims) => {
+            OpenQuestion::AddressProof(claims) => {
                 facts.address_proof = Some(self.prove(claims));
                 "proof"
             }
-            Question::AddressCheck => {
+            OpenQuestion::AddressCheck => {
                 let own = certificate.dns_names.iter().map(|name| Claim::own(name));
                 facts.address_check = Some(self.prove(own.collect()).map(|_name| ()));
                 "check"
             }
-            Question::Confirmation(wanted) => {
+            OpenQuestion::Confirmation(wanted) => {
                 let answer = match self.responder.clone() {
                     Ok(Some(member)) if wanted.includes(member, certificate, self.machine.snapshot()) => Ok(()),
                     Ok(other) => Err(Unconfirmed::Other(other)),
@@ -314,7 +314,7 @@ impl World {
                 facts.confirmations.push((wanted, answer));
                 "confirm"
             }
-            Question::Probed(addresses) => {
+            OpenQuestion::Probed(addresses) => {
                 if let Some(event) = self.unprobed.take() {
                     self.machine.handle(event, Instant::now());
                 }

@@ -9,25 +9,46 @@ use crate::config::{Conflict, InitSettings, RunSettings};
 use crate::net::BadValue;
 use crate::telemetry::printable;
 
-/// Injection sets these itself, or they make no sense in a pod.
-const UNSAFE: [&str; 17] = [
-    "restart-on-crash",
-    "policy",
-    "access-log",
-    "proxy-uid",
-    "dry-run",
-    "remove",
-    "watch",
-    "no-capture",
-    "cacert",
-    "cert",
-    "key",
-    "extra-identities",
-    "state-dir",
-    "app-ca-file",
-    "app-ca-overlays",
-    "app-ca-bundles",
-    "app-ca-copier",
+/// The flags that a pod may set, even under a locked policy. A flag that is in neither list is no annotation, and
+/// never reaches the CNI plugin, which runs as root on the node.
+pub const OPEN: &[&str] = &[
+    "admin",
+    "app-identity",
+    "app-tls",
+    "backend",
+    "capture-local",
+    "capture-port",
+    "connect-timeout",
+    "drain-timeout",
+    "endpoints",
+    "fence-leaderless",
+    "first-byte-timeout",
+    "gateway-memory",
+    "ktls",
+    "latency-buckets",
+    "listen",
+    "log-format",
+    "max-connections",
+    "mode",
+    "no-dns-names",
+    "no-rewrite",
+    "server-name",
+    "slow-request",
+    "threads",
+    "translate",
+];
+
+/// A pod may set these unless the policy is locked, since they narrow capture or change the identity.
+const GUARDED: &[&str] = &[
+    "capture-uids",
+    "etcd-ports",
+    "exclude-cidrs",
+    "exempt-marks",
+    "exempt-uids",
+    "http-proxy",
+    "identity-from",
+    "include-cidrs",
+    "no-client-cert",
 ];
 
 /// Values by flag name, without the dashes. A flag that takes no value has `true`.
@@ -60,7 +81,7 @@ fn command<T: Args>() -> Command {
 /// The flags of a command that an annotation may set.
 fn settable<T: Args>() -> impl Iterator<Item = Arg> {
     let flags: Vec<_> = command::<T>().get_arguments().cloned().collect();
-    flags.into_iter().filter(|flag| flag.get_long().is_some_and(|name| !UNSAFE.contains(&name)))
+    flags.into_iter().filter(|flag| flag.get_long().is_some_and(|name| OPEN.contains(&name) || GUARDED.contains(&name)))
 }
 
 pub fn names() -> Vec<String> {
@@ -130,6 +151,13 @@ fn complaint(flag: &Arg, error: &clap::Error, value: &str) -> FlagError {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn each_allowed_name_is_a_flag_and_is_listed_once() {
+        let mut allowed = [super::OPEN, super::GUARDED].concat();
+        allowed.sort();
+        assert_eq!(allowed, super::names());
+    }
+
     #[test]
     fn the_docs_list_every_flag_that_an_annotation_sets() {
         let page = include_str!("../../docs/injection.md");

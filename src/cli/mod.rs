@@ -147,6 +147,8 @@ fn parse() -> Result<Command, Box<dyn Error>> {
         Command::Init(settings) => settings.check()?,
         Command::Run(settings) => settings.check()?,
         Command::Doctor(settings) => settings.check()?,
+        Command::Inject(settings) => settings.sidecar.check()?,
+        Command::Webhook(settings) => settings.check()?,
         _ => {}
     }
     if let Command::Doctor(DoctorSettings { pod, .. })

@@ -81,7 +81,11 @@ fn command<T: Args>() -> Command {
 /// The flags of a command that an annotation may set.
 fn settable<T: Args>() -> impl Iterator<Item = Arg> {
     let flags: Vec<_> = command::<T>().get_arguments().cloned().collect();
-    flags.into_iter().filter(|flag| flag.get_long().is_some_and(|name| OPEN.contains(&name) || GUARDED.contains(&name)))
+    flags.into_iter().filter(|flag| flag.get_long().is_some_and(is_allowed))
+}
+
+pub fn is_allowed(name: &str) -> bool {
+    OPEN.contains(&name) || GUARDED.contains(&name)
 }
 
 pub fn names() -> Vec<String> {

@@ -21,3 +21,17 @@ pub fn run_as_user(spec: &Value, container: &Value) -> Option<u64> {
 pub fn variable_of<'a>(container: &'a Value, name: &str) -> Option<&'a Value> {
     items(&container["env"]).iter().rfind(|variable| variable["name"] == name)
 }
+
+/// The names of the Secrets that a volume is made from.
+pub fn secrets_in_volume(volume: &Value) -> Vec<&str> {
+    let mut names = vec![&volume["secret"]["secretName"], &volume["csi"]["nodePublishSecretRef"]["name"]];
+    names.extend(items(&volume["projected"]["sources"]).iter().map(|source| &source["secret"]["name"]));
+    names.into_iter().filter_map(Value::as_str).collect()
+}
+
+/// The names of the Secrets that a container takes variables from.
+pub fn secrets_in_variables(container: &Value) -> Vec<&str> {
+    let single = items(&container["env"]).iter().map(|variable| &variable["valueFrom"]["secretKeyRef"]["name"]);
+    let whole = items(&container["envFrom"]).iter().map(|source| &source["secretRef"]["name"]);
+    single.chain(whole).filter_map(Value::as_str).collect()
+}

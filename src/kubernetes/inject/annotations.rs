@@ -18,7 +18,7 @@ const OWN: &str = "secret, secret-cacert, secret-cert, secret-key, ca-configmap,
     capture, app-ca-path, policy, policy-configmap, access-log, cpu-request, cpu-limit, memory-request, memory-limit";
 const DEFAULT_LISTEN: &str = "127.0.0.1:2379";
 /// Mutually exclusive annotations: a pod that sets one of a pair gets no `--default` for the other.
-const EXCLUSIVE_PAIRS: [[&str; 2]; 3] =
+pub(super) const EXCLUSIVE_PAIRS: [[&str; 2]; 3] =
     [["ca-configmap", "ca-secret"], ["secret", "identity-volume"], ["policy", "policy-configmap"]];
 
 #[derive(Default)]
@@ -105,13 +105,6 @@ impl Annotations {
         Ok(read)
     }
 
-    /// Reads one `--default`.
-    pub fn default_of(text: &str) -> Result<(String, String), AnnotationError> {
-        let (name, value) = text.split_once('=').ok_or(BadValue::Expected("NAME=VALUE, such as translate=json"))?;
-        let name = name.strip_prefix(PREFIX).unwrap_or(name);
-        Self::default().set(name, value).map(|()| (name.to_owned(), value.to_owned()))
-    }
-
     pub fn capture_proxies(&mut self, proxies: &[ProxyAddress]) {
         let urls: Vec<_> = proxies.iter().map(|ProxyAddress(proxy)| format!("http://{proxy}")).collect();
         for flags in [&mut self.init_flags, &mut self.run_flags] {
@@ -180,6 +173,32 @@ impl Annotations {
         }
         Ok(())
     }
+}
+
+/// Reads one `--default`.
+pub fn default_of(text: &str) -> Result<(String, String), AnnotationError> {
+    let (name, value) = text.split_once('=').ok_or(BadValue::Expected("NAME=VALUE, such as translate=json"))?;
+    let name = name.strip_prefix(PREFIX).unwrap_or(name);
+    Annotations::default().set(name, value)?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+/// Reads one `--locked`.
+pub fn locked_name(text: &str) -> Result<String, AnnotationError> {
+    let name = text.strip_prefix(PREFIX).unwrap_or(text);
+    if !is_known(name) {
+        return Err(AnnotationError::Unknown);
+    }
+    Ok(name.to_owned())
+}
+
+/// Of every annotation, without the prefix.
+pub(super) fn names() -> Vec<String> {
+    entries(OWN).map(str::to_owned).chain(flags::names()).collect()
+}
+
+pub(super) fn is_known(name: &str) -> bool {
+    entries(OWN).any(|own| own == name) || flags::is_allowed(name)
 }
 
 pub fn secret_name(text: &str) -> Result<String, BadValue> {

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::annotations::AnnotationError;
 use super::app_ca::MountError;
+use super::locks::Locked;
 use crate::kubernetes::flags::FlagError;
 use crate::kubernetes::keys::{INJECT_LABEL, PREFIX};
 
@@ -14,6 +15,8 @@ pub enum PodError {
     Unsupported(&'static str),
     #[error(transparent)]
     Label(#[from] BadLabel),
+    #[error(transparent)]
+    Locked(#[from] Locked),
 
     #[error("the pod has no list of spec.containers")]
     NoContainers,

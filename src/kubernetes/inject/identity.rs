@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::PodError;
 use crate::kubernetes::flags::Flags;
+use crate::kubernetes::json::items;
 
 pub const TLS_VOLUME: &str = "etcd-sidecar-tls";
 pub const TRUST_VOLUME: &str = "etcd-sidecar-trust";
@@ -108,6 +109,16 @@ impl Mounted {
         self.volumes.push(json!({"name": name, kind: source}));
         self.mounts.push(read_only(name, path));
     }
+}
+
+/// The names of the volumes from which a sidecar has its identities.
+pub fn volumes_of(sidecar: &Value) -> Vec<&str> {
+    let holds_identity = |path: &str| path == TLS_DIR || path.starts_with(EXTRA_DIR);
+    let mounts = items(&sidecar["volumeMounts"]).iter();
+    mounts
+        .filter(|mount| mount["mountPath"].as_str().is_some_and(holds_identity))
+        .filter_map(|mount| mount["name"].as_str())
+        .collect()
 }
 
 pub fn read_only(volume: &str, path: &str) -> Value {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::pod::{check_sidecars_uid, inject, sidecar_of};
-use super::{PodError, SidecarSettings, mesh, writer};
+use super::{PodError, SidecarSettings, locks, mesh, writer};
 use crate::kubernetes::flags::entries;
 use crate::kubernetes::json::{containers_of, items};
 use crate::kubernetes::keys::CNI_POLICY;
@@ -19,6 +19,9 @@ const FROM_THE_APP: [&str; 3] = ["ETCD_SIDECAR_HTTP_PROXY", "ETCD_SIDECAR_APP_PR
 /// The pod is injected anew only if that adds something for them. Otherwise it would lose the choices of an earlier
 /// `inject`, and the changes that other webhooks have made to the sidecar.
 pub fn follow_later_changes(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
+    if !settings.locked.is_empty() {
+        return replace_sidecar(pod, settings);
+    }
     check_sidecars_uid(pod)?;
     let image = sidecar_of(pod).and_then(|sidecar| sidecar["image"].as_str()).unwrap_or(&settings.image).to_owned();
     let mut again = pod.clone();
@@ -27,8 +30,21 @@ pub fn follow_later_changes(pod: &mut Value, settings: &SidecarSettings) -> Resu
             *pod = again;
             Ok(warnings)
         }
-        _ => Ok(mesh::make_room_for_meshes(pod).into_iter().chain(writer::start_after_writer(pod)?).collect()),
+        _ => {
+            let mut warnings = mesh::make_room_for_meshes(pod, settings);
+            warnings.extend(writer::start_after_writer(pod)?);
+            Ok(warnings)
+        }
     }
+}
+
+/// Nothing tells a second call from a pod whose author wrote the sidecar, so under a lock none is taken on trust.
+fn replace_sidecar(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
+    let mut genuine = pod.clone();
+    let warnings = inject(&mut genuine, settings)?;
+    locks::check_sidecar(pod, &genuine, settings)?;
+    *pod = genuine;
+    Ok(warnings)
 }
 
 fn only_adds_for_the_app(before: &Value, after: &Value) -> bool {

@@ -3,6 +3,7 @@
 
 use serde_json::{Value, json};
 
+use super::SidecarSettings;
 use super::containers::{INIT, SIDECAR, admin_port, is_copier, variable};
 use super::pod::cni_policy;
 use crate::config::variable_name;
@@ -25,14 +26,34 @@ const ISTIO: Mesh = Mesh { prefix: "istio-", usual_uid: 1337, request: ("sidecar
 const LINKERD: Mesh = Mesh { prefix: "linkerd-", usual_uid: 2102, request: ("linkerd.io/inject", "enabled") };
 
 /// For an injected pod. Idempotent. Returns warnings.
-pub fn make_room_for_meshes(pod: &mut Value) -> Vec<String> {
+///
+/// Any pod can claim to have a mesh's proxy, so where the exemptions are locked it gets only the platform's own.
+pub fn make_room_for_meshes(pod: &mut Value, settings: &SidecarSettings) -> Vec<String> {
     if ISTIO.uid_in(pod).is_some() {
         probe_from_inside(pod);
     }
+    let mut warnings = Vec::new();
     if pod["metadata"]["labels"]["istio.io/dataplane-mode"] == "ambient" {
-        add_to_rules(pod, "exempt-marks", &[AMBIENT_MARK.to_owned()]);
+        warnings.extend(exempt(pod, "exempt-marks", AMBIENT_MARK, settings));
     }
-    exempt_proxies(pod)
+    for uid in proxies_uids(pod, &mut warnings) {
+        warnings.extend(exempt(pod, "exempt-uids", &uid, settings));
+    }
+    warnings
+}
+
+/// Returns a warning if a lock forbids it.
+fn exempt(pod: &mut Value, flag: &str, value: &str, settings: &SidecarSettings) -> Option<String> {
+    let Some(lock) = settings.lock_on(flag) else {
+        add_to_rules(pod, flag, &[value.to_owned()]);
+        return None;
+    };
+    if entries(settings.default_for(flag).unwrap_or_default()).any(|listed| listed == value) {
+        return None;
+    }
+    Some(format!(
+        "the mesh's proxy is not exempted, since the platform locks {lock}: leave etcd's ports out of the mesh, or have {value} added to the default of {flag}"
+    ))
 }
 
 /// Istio sends HTTP probes through its proxy, which may start only once the sidecar has passed its own.
@@ -48,8 +69,9 @@ fn probe_from_inside(pod: &mut Value) {
     }
 }
 
-fn exempt_proxies(pod: &mut Value) -> Vec<String> {
-    let (mut uids, mut warnings) = (Vec::new(), Vec::new());
+/// Those that no app shares.
+fn proxies_uids(pod: &Value, warnings: &mut Vec<String>) -> Vec<String> {
+    let mut uids = Vec::new();
     for (mesh, uid) in [ISTIO, LINKERD].iter().filter_map(|mesh| Some((mesh, mesh.uid_in(pod)?))) {
         // A copier has the uid of the container that it reads for, and makes no connections.
         let is_apps = |container: &&Value| {
@@ -67,10 +89,7 @@ fn exempt_proxies(pod: &mut Value) -> Vec<String> {
             None => uids.push(uid.to_string()),
         }
     }
-    if !uids.is_empty() {
-        add_to_rules(pod, "exempt-uids", &uids);
-    }
-    warnings
+    uids
 }
 
 /// Adds values to one of `init`'s lists.

@@ -11,7 +11,7 @@ use super::policy::{self, PolicySource};
 use super::proxies::Proxies;
 use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
-use super::{app_ca, mesh, proxies, writer};
+use super::{app_ca, locks, mesh, proxies, ways_round, writer};
 use crate::config::{AppTls, InitSettings, RunSettings};
 use crate::kubernetes::flags::{self, Flags};
 use crate::kubernetes::json::{containers_of, items, run_as_user};
@@ -26,8 +26,9 @@ const VOLUMES: [&str; 7] =
 pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
     let mut injected = pod.clone();
     let mut warnings = add_sidecar(&mut injected, settings)?;
-    warnings.extend(mesh::make_room_for_meshes(&mut injected));
+    warnings.extend(mesh::make_room_for_meshes(&mut injected, settings));
     warnings.extend(writer::start_after_writer(&mut injected)?);
+    ways_round::check_injected(&injected, settings)?;
     *pod = injected;
     Ok(warnings)
 }
@@ -40,8 +41,11 @@ fn add_sidecar(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String
     // With pod-level resources, the containers share them, and a `--default` request or limit might not fit.
     let has_own_resources = pod["spec"]["resources"].as_object().is_some_and(|resources| !resources.is_empty());
     let mut defaults = settings.defaults.clone();
-    defaults.retain(|(name, _)| !(has_own_resources && (name.starts_with("cpu-") || name.starts_with("memory-"))));
-    let mut annotations = Annotations::read(&pod["metadata"]["annotations"], &defaults)?;
+    if has_own_resources {
+        let is_resource = |name: &str| name.starts_with("cpu-") || name.starts_with("memory-");
+        defaults.retain(|(name, _)| !is_resource(name) || settings.lock_on(name).is_some());
+    }
+    let mut annotations = Annotations::read(&locks::unlocked_annotations(pod, settings)?, &defaults)?;
     let mut app = App::of(pod);
     let mut warnings = Vec::new();
     let proxies = match annotations.http_proxies.take() {

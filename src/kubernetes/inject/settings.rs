@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::annotations::{Annotations, secret_name};
+use super::annotations::{EXCLUSIVE_PAIRS, default_of, locked_name, secret_name};
 use crate::config::DEFAULT_PROXY_UID;
 use crate::net::BadValue;
 
@@ -25,11 +25,28 @@ pub struct SidecarSettings {
     pub capture_by: CaptureBy,
 
     /// An annotation's value for the pods that lack it, such as translate=json; may be repeated
-    #[arg(long = "default", value_name = "NAME=VALUE", value_parser = Annotations::default_of)]
+    #[arg(long = "default", value_name = "NAME=VALUE", value_parser = default_of)]
     pub defaults: Vec<(String, String)>,
+
+    /// An annotation whose default no pod may change; policy also closes each way round it; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = locked_name)]
+    pub locked: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+impl SidecarSettings {
+    /// Each replaces an earlier default for the same annotation, or for one that excludes it.
+    pub fn add_defaults(&mut self, defaults: &[(String, String)]) {
+        for pair in EXCLUSIVE_PAIRS {
+            if defaults.iter().any(|(name, value)| pair.contains(&name.as_str()) && !value.trim().is_empty()) {
+                self.defaults.retain(|(name, _)| !pair.contains(&name.as_str()));
+            }
+        }
+        self.defaults.extend_from_slice(defaults);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum CaptureBy {
     Init,
     Cni,
@@ -45,7 +62,7 @@ pub struct InjectSettings {
     pub sidecar: SidecarSettings,
 }
 
-fn image(text: &str) -> Result<String, BadValue> {
+pub fn image(text: &str) -> Result<String, BadValue> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
     if text.is_empty() || !text.chars().all(allowed) {
         return Err(BadValue::Expected("an image such as registry.example/etcd-sidecar:0.3.0"));

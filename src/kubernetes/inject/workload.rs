@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::settings::SidecarSettings;
-use super::{PodError, pod};
+use super::{PodError, pod, ways_round};
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{INJECT_LABEL, PREFIX};
 
@@ -79,6 +79,7 @@ fn inject_at(object: &mut Value, pointer: &str, settings: &SidecarSettings) -> R
     let pod = object.pointer_mut(pointer).ok_or_else(|| WorkloadError::NoTemplate(path.clone()))?;
     if pod::opted_in(pod).map_err(PodError::from)? == Some(false) {
         pod::remove(pod);
+        ways_round::check_left_alone(pod, settings).map_err(PodError::from)?;
         return Ok(Vec::new());
     }
     if let Some(key) = misplaced(&metadata, &pod["metadata"]) {

@@ -4,6 +4,7 @@ use base64::Engine;
 use json_patch::Patch;
 use serde_json::{Value, json};
 
+use super::namespaces::SettingsByNamespace;
 use crate::kubernetes::inject::{self, PodError, SidecarSettings};
 
 const VERSION: &str = "admission.k8s.io/v1";
@@ -17,7 +18,7 @@ pub enum NotAReview {
 }
 
 /// Refusing a pod is not an error: the result is a review with `allowed: false`.
-pub fn review(body: &[u8], settings: &SidecarSettings) -> Result<Value, NotAReview> {
+pub fn review(body: &[u8], settings: &SettingsByNamespace) -> Result<Value, NotAReview> {
     let review: Value = serde_json::from_slice(body)?;
     let request = &review["request"];
     if review["apiVersion"] != VERSION || review["kind"] != "AdmissionReview" || !request["uid"].is_string() {
@@ -27,7 +28,7 @@ pub fn review(body: &[u8], settings: &SidecarSettings) -> Result<Value, NotARevi
     let pod = metadata["name"].as_str().or(metadata["generateName"].as_str());
 
     let mut response = json!({"uid": request["uid"], "allowed": true});
-    match admit(request, settings) {
+    match admit(request, settings.of(namespace.unwrap_or_default())) {
         Ok(Admitted { patch, warnings }) => {
             if !patch.is_empty() {
                 tracing::info!(namespace, pod, dry_run = request["dryRun"].as_bool(), "injected");
@@ -64,9 +65,13 @@ fn admit(request: &Value, settings: &SidecarSettings) -> Result<Admitted, PodErr
         return Ok(Admitted::default());
     }
     match (inject::opted_in(original)?, inject::unsupported_reason(original)) {
-        (Some(false), _) => return Ok(Admitted::default()),
+        (Some(false), _) => {
+            inject::check_left_alone(original, settings)?;
+            return Ok(Admitted::default());
+        }
         // A namespace's label must not keep a node's agents from starting.
         (None, Some(reason)) => {
+            inject::check_left_alone(original, settings)?;
             return Ok(Admitted { patch: Patch::default(), warnings: vec![format!("not injected: {reason}")] });
         }
         _ => {}

@@ -2,6 +2,7 @@
 
 mod admission;
 mod metrics;
+mod namespaces;
 mod server;
 mod settings;
 

@@ -22,8 +22,8 @@ use tokio_rustls::TlsAcceptor;
 
 use super::admission;
 use super::metrics::WebhookMetrics;
+use super::namespaces::SettingsByNamespace;
 use super::settings::WebhookSettings;
-use crate::kubernetes::inject::SidecarSettings;
 use crate::net::{Listener, StopSignals};
 use crate::pki::{IdentityError, IdentityFile, KeyPair, format_time, on_change};
 use crate::telemetry::{Health, Log};
@@ -42,7 +42,7 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const SHUTDOWN_DELAY: Duration = Duration::from_secs(5);
 
 struct Webhook {
-    settings: SidecarSettings,
+    settings: SettingsByNamespace,
     health: Health,
     metrics: WebhookMetrics,
     budget: Semaphore,
@@ -66,7 +66,7 @@ async fn serve(settings: WebhookSettings) -> Result<(), Box<dyn Error>> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), bind = %settings.bind, image = settings.sidecar.image, "listening");
     let tls = TlsAcceptor::from(Arc::new(tls));
     let webhook = Arc::new(Webhook {
-        settings: settings.sidecar,
+        settings: settings.namespaces.over(&settings.sidecar)?,
         health: health.clone(),
         metrics,
         budget: Semaphore::new(BUFFER_BUDGET),

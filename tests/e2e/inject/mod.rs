@@ -3,6 +3,7 @@
 mod app_ca;
 mod cni;
 mod fleet;
+mod locks;
 mod manifests;
 mod pods;
 mod proxies;

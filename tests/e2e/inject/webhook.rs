@@ -7,18 +7,22 @@ use serde_json::{Value, json};
 use super::{annotated, inject, pod, variables};
 use crate::lab::{Ca, Lab, Leaf, Process, connect, eventually, sh, spawn, write};
 
-const WEBHOOK: &str =
+pub(super) const WEBHOOK: &str =
     "etcd-sidecar webhook --image registry.example/sidecar:1 --serving-cert serving.crt --serving-key serving.key";
 const URL: &str = "https://127.0.0.1:8443";
 
 fn start(lab: &Lab) -> Process {
+    start_with(lab, "")
+}
+
+pub(super) fn start_with(lab: &Lab, flags: &str) -> Process {
     lab.ca.issue("serving", Leaf::server(&["127.0.0.1"]));
-    let webhook = spawn(WEBHOOK);
+    let webhook = spawn(&format!("{WEBHOOK} {flags}"));
     webhook.wait_for("listening");
     webhook
 }
 
-fn review(operation: &str, pod: &Value) -> Value {
+pub(super) fn review(operation: &str, pod: &Value) -> Value {
     let kind = json!({"group": "", "version": "v1", "kind": "Pod"});
     let request = json!({"uid": "7", "kind": kind, "operation": operation, "namespace": "apps", "object": pod});
     write(
@@ -31,7 +35,7 @@ fn review(operation: &str, pod: &Value) -> Value {
     reply["response"].take()
 }
 
-fn apply(response: &Value, pod: &mut Value) {
+pub(super) fn apply(response: &Value, pod: &mut Value) {
     let patch = base64::engine::general_purpose::STANDARD.decode(response["patch"].as_str().unwrap()).unwrap();
     json_patch::patch(pod, &serde_json::from_slice::<json_patch::Patch>(&patch).unwrap()).unwrap();
 }

@@ -8,6 +8,17 @@ sidecar:
   uid: 2379
   # Any annotation, without its prefix, for the pods that lack it. Such as {translate: json, memory-limit: 64Mi}.
   defaults: {}
+  # Annotations whose default no pod may change. `policy` also closes each way round the policy.
+  locked: []
+  # What installs the rules: init or cni. Empty: cni if that is enabled.
+  captureBy: ""
+  # By namespace: `defaults` and `locked`, which add to those above, and `image` and `captureBy`.
+  namespaces: {}
+
+# Keeps the locks for pods that opt out, and for changes to a running pod. It needs Kubernetes 1.30.
+admissionPolicy:
+  # It is installed only once something is locked.
+  enabled: true
 
 # A chained CNI plugin installs the rules, so that pods need no privilege.
 cni:

@@ -33,8 +33,14 @@ spec:
             - {{ print "--image=" $image | quote }}
             - --secret={{ .Values.sidecar.secret }}
             - --proxy-uid={{ int64 .Values.sidecar.uid }}
-            {{- if (.Values.cni).enabled }}
+            {{- if and (.Values.cni).enabled (ne (toString .Values.sidecar.captureBy) "init") }}
             - --capture-by=cni
+            {{- end }}
+            {{- range .Values.sidecar.locked }}
+            - --locked={{ . }}
+            {{- end }}
+            {{- with .Values.sidecar.namespaces }}
+            - {{ print "--namespaces=" (toJson .) | replace "$" "$$" | quote }}
             {{- end }}
             {{- range $name, $value := .Values.sidecar.defaults }}
             {{- /* As JSON, a large number keeps its digits. The kubelet reads `$$` as `$`. */}}

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use super::containers::{INIT, SIDECAR, is_copier};
 use super::pod::{check_sidecars_uid, inject, sidecar_of};
 use super::{PodError, SidecarSettings, locks, mesh, writer};
 use crate::kubernetes::flags::entries;
@@ -27,6 +28,7 @@ pub fn follow_later_changes(pod: &mut Value, settings: &SidecarSettings) -> Resu
     let mut again = pod.clone();
     match inject(&mut again, &SidecarSettings { image, ..settings.clone() }) {
         Ok(warnings) if only_adds_for_the_app(pod, &again) => {
+            keep_what_others_set(pod, &mut again);
             *pod = again;
             Ok(warnings)
         }
@@ -43,8 +45,60 @@ fn replace_sidecar(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<St
     let mut genuine = pod.clone();
     let warnings = inject(&mut genuine, settings)?;
     locks::check_sidecar(pod, &genuine, settings)?;
+    keep_what_is_harmless(pod, &mut genuine);
     *pod = genuine;
     Ok(warnings)
+}
+
+/// The API server's own plugins, such as LimitRange and AlwaysPullImages, fill in the added containers between the
+/// webhook's two calls. They do not run a third time, and refuse a pod that has lost what they set.
+fn keep_what_others_set(before: &Value, after: &mut Value) {
+    for container in added_containers(after) {
+        let earlier = earlier_self(before, container);
+        let fields: &[&str] =
+            if is_copier(container) { &["resources"] } else { &["resources", "imagePullPolicy", "securityContext"] };
+        for field in fields {
+            if !earlier[field].is_null() {
+                container[field] = earlier[field].clone();
+            }
+        }
+    }
+}
+
+/// The same under a lock, where the pod's author may have written any of it. So it only fills gaps.
+fn keep_what_is_harmless(before: &Value, after: &mut Value) {
+    for container in added_containers(after) {
+        let earlier = earlier_self(before, container);
+        for bound in ["requests", "limits"] {
+            for (name, amount) in earlier["resources"][bound].as_object().into_iter().flatten() {
+                if container["resources"][bound][name].is_null() {
+                    container["resources"][bound][name] = amount.clone();
+                }
+            }
+        }
+        if is_copier(container) {
+            continue;
+        }
+        if !earlier["imagePullPolicy"].is_null() {
+            container["imagePullPolicy"] = earlier["imagePullPolicy"].clone();
+        }
+        // OpenShift gives one to a sidecar with no capture.
+        let uid = &earlier["securityContext"]["runAsUser"];
+        if !uid.is_null() && container["securityContext"]["runAsUser"].is_null() {
+            container["securityContext"]["runAsUser"] = uid.clone();
+        }
+    }
+}
+
+fn added_containers(pod: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let all = pod["spec"]["initContainers"].as_array_mut().into_iter().flatten();
+    all.filter(|container| container["name"] == INIT || container["name"] == SIDECAR || is_copier(container))
+}
+
+/// A copier that is new takes after the sidecar, since both start out with the same resources.
+fn earlier_self<'a>(before: &'a Value, container: &Value) -> &'a Value {
+    let same = items(&before["spec"]["initContainers"]).iter().find(|earlier| earlier["name"] == container["name"]);
+    same.or(sidecar_of(before)).unwrap_or(&Value::Null)
 }
 
 fn only_adds_for_the_app(before: &Value, after: &Value) -> bool {

@@ -230,3 +230,28 @@ fn bodies_that_never_end_share_one_budget_and_leave_room_for_a_pod() {
     assert_eq!(review("CREATE", &pod())["allowed"], true);
     assert!(webhook.peak_bytes() < before + (60 << 20), "{before} to {}", webhook.peak_bytes());
 }
+
+#[test]
+fn a_second_call_keeps_what_the_api_servers_own_plugins_filled_in() {
+    let lab = Lab::new();
+    let limits = json!({"cpu": "500m", "memory": "256Mi"});
+    for flags in ["", "--default 'policy=rules: []' --locked policy"] {
+        let _webhook = start_with(&lab, flags);
+        let mut pod = annotated(&[("app-ca-path", "/etc/ssl/etcd/ca.crt")]);
+        apply(&review("CREATE", &pod), &mut pod);
+        pod["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": "agent", "image": "agent"}));
+        for list in ["initContainers", "containers"] {
+            for container in pod["spec"][list].as_array_mut().unwrap() {
+                container["resources"]["limits"] = limits.clone();
+                container["imagePullPolicy"] = json!("Always");
+            }
+        }
+        apply(&review("CREATE", &pod), &mut pod);
+        let added = pod["spec"]["initContainers"].as_array().unwrap();
+        assert_eq!(added.len(), 4, "the later container has a copier too");
+        for container in added {
+            assert_eq!(container["resources"]["limits"], limits, "{container}");
+            assert_eq!(container["imagePullPolicy"], "Always", "{container}");
+        }
+    }
+}

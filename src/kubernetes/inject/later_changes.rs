@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::containers::{INIT, SIDECAR, is_copier};
 use super::pod::{check_sidecars_uid, inject, sidecar_of};
-use super::{PodError, SidecarSettings, locks, mesh, writer};
+use super::{PodError, SidecarSettings, locks, mesh, pod_resources, writer};
 use crate::kubernetes::flags::entries;
 use crate::kubernetes::json::{containers_of, items};
 use crate::kubernetes::keys::CNI_POLICY;
@@ -16,13 +16,16 @@ use crate::kubernetes::keys::CNI_POLICY;
 const FROM_THE_APP: [&str; 3] = ["ETCD_SIDECAR_HTTP_PROXY", "ETCD_SIDECAR_APP_PROX", "ETCD_SIDECAR_APP_CA_"];
 
 /// Treats containers that were added since as if they had been there at first. Returns warnings.
-///
-/// The pod is injected anew only if that adds something for them. Otherwise it would lose the choices of an earlier
-/// `inject`, and the changes that other webhooks have made to the sidecar.
 pub fn follow_later_changes(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
-    if !settings.locked.is_empty() {
-        return replace_sidecar(pod, settings);
-    }
+    let mut warnings =
+        if settings.locked.is_empty() { keep_sidecar(pod, settings)? } else { replace_sidecar(pod, settings)? };
+    warnings.extend(pod_resources::cover_requests(pod));
+    Ok(warnings)
+}
+
+/// The pod is injected anew only if that adds something for the later containers. Otherwise it would lose the choices
+/// of an earlier `inject`, and the changes that other webhooks have made to the sidecar.
+fn keep_sidecar(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>, PodError> {
     check_sidecars_uid(pod)?;
     let image = sidecar_of(pod).and_then(|sidecar| sidecar["image"].as_str()).unwrap_or(&settings.image).to_owned();
     let mut again = pod.clone();

@@ -12,6 +12,7 @@ mod locks;
 mod manifests;
 mod mesh;
 mod pod;
+mod pod_resources;
 mod policy;
 mod proxies;
 mod resources;

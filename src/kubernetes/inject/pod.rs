@@ -11,7 +11,7 @@ use super::policy::{self, PolicySource};
 use super::proxies::Proxies;
 use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
-use super::{app_ca, locks, mesh, proxies, ways_round, writer};
+use super::{app_ca, locks, mesh, pod_resources, proxies, ways_round, writer};
 use crate::config::{AppTls, InitSettings, RunSettings};
 use crate::kubernetes::flags::{self, Flags};
 use crate::kubernetes::json::{containers_of, items, run_as_user};
@@ -28,6 +28,7 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     let mut warnings = add_sidecar(&mut injected, settings)?;
     warnings.extend(mesh::make_room_for_meshes(&mut injected, settings));
     warnings.extend(writer::start_after_writer(&mut injected)?);
+    warnings.extend(pod_resources::cover_requests(&mut injected));
     ways_round::check_injected(&injected, settings)?;
     *pod = injected;
     Ok(warnings)

@@ -67,11 +67,14 @@ impl Resources {
 
 /// Whether a container with these resources keeps its pod in the Guaranteed class.
 pub fn is_guaranteed(resources: &Value) -> bool {
-    let amount = |value: &Value| value.as_f64().or_else(|| Some(Quantity::parse(value.as_str()?).ok()?.amount));
     ["cpu", "memory"].iter().all(|name| {
-        amount(&resources["limits"][name])
-            .is_some_and(|limit| amount(&resources["requests"][name]).is_none_or(|request| request == limit))
+        amount_of(&resources["limits"][name])
+            .is_some_and(|limit| amount_of(&resources["requests"][name]).is_none_or(|request| request == limit))
     })
+}
+
+pub fn amount_of(quantity: &Value) -> Option<f64> {
+    quantity.as_f64().or_else(|| Some(Quantity::parse(quantity.as_str()?).ok()?.amount))
 }
 
 impl Quantity {

@@ -255,3 +255,22 @@ fn a_second_call_keeps_what_the_api_servers_own_plugins_filled_in() {
         }
     }
 }
+
+#[test]
+fn pod_level_resources_grow_to_cover_what_a_limit_range_gives_the_sidecar() {
+    let lab = Lab::new();
+    let _webhook = start(&lab);
+    let mut pod = pod();
+    pod["spec"]["resources"] =
+        json!({"requests": {"cpu": "0.1", "memory": "1Gi"}, "limits": {"cpu": "150m", "memory": "1Gi"}});
+    pod["spec"]["containers"][0]["resources"] = json!({"requests": {"cpu": "100m", "memory": "64Mi"}});
+    let own = pod["spec"]["resources"].clone();
+    apply(&review("CREATE", &pod), &mut pod);
+    assert_eq!(pod["spec"]["resources"], own);
+    for container in pod["spec"]["initContainers"].as_array_mut().unwrap() {
+        container["resources"] = json!({"requests": {"cpu": "100m", "memory": "64Mi"}});
+    }
+    apply(&review("CREATE", &pod), &mut pod);
+    let grown = json!({"cpu": "200m", "memory": "1Gi"});
+    assert_eq!(pod["spec"]["resources"], json!({"requests": grown, "limits": grown}));
+}

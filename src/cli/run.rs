@@ -78,7 +78,7 @@ async fn serve(
         )
         .into());
     }
-    let policy = settings.policy.as_deref().map(PolicyFile::open).transpose()?;
+    let policy = settings.policy.as_deref().map(PolicyFile::open_for_run).transpose()?;
     let access_log = settings.access_log.as_deref().map(LogFile::open).transpose()?;
     let admin_listener = Listener::bind(settings.admin, "--admin")?;
     let _log = log.unwrap_or_else(|| Log::start(settings.log_format));

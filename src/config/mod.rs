@@ -19,6 +19,9 @@ pub use shared::{Published, SharedSettings};
 /// Injection sets this variable, so that messages give annotations in place of flags.
 pub const INJECTED: &str = "ETCD_SIDECAR_INJECTED";
 
+/// Holds the policy that a pod's annotation had at injection. It stands in for a policy file that is empty at the start.
+pub const FIRST_POLICY: &str = "ETCD_SIDECAR_FIRST_POLICY";
+
 /// The environment variable for a flag: `ETCD_SIDECAR_SOME_FLAG` for `some-flag`.
 pub fn variable_name(flag: &str) -> String {
     format!("ETCD_SIDECAR_{}", flag.to_uppercase().replace('-', "_"))

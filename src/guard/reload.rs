@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use crate::config::FIRST_POLICY;
 use crate::pki::on_change;
 use crate::policy::{BadPolicy, MAX_FILE, Policy};
 use crate::telemetry::{Finding, Telemetry};
@@ -30,6 +31,17 @@ impl PolicyFile {
     pub fn open(path: &Path) -> Result<Self, PolicyFileError> {
         let contents = read(path);
         Ok(Self { policy: parse(path, &contents)?, path: path.to_owned(), bytes: contents.unwrap_or_default() })
+    }
+
+    /// A copy of a pod lacks the annotation that fills the file, and then has the policy that the pod started with.
+    pub fn open_for_run(path: &Path) -> Result<Self, PolicyFileError> {
+        match (Self::open(path), std::env::var(FIRST_POLICY)) {
+            (Err(PolicyFileError::Invalid(_, BadPolicy::Empty)), Ok(text)) => {
+                let policy = parse(path, &Ok(text.into_bytes()))?;
+                Ok(Self { policy, path: path.to_owned(), bytes: read(path).unwrap_or_default() })
+            }
+            (opened, _) => opened,
+        }
     }
 
     /// A change that cannot be used leaves the last good policy in force.

@@ -41,6 +41,7 @@ pub struct Sidecar<'a> {
     pub admin_port: u16,
     /// Of the identity and the policy.
     pub mounts: Vec<Value>,
+    pub first_policy: Option<Value>,
     /// Set with `app-tls: terminate`.
     pub app_ca: Option<&'a Bundles>,
 }
@@ -65,9 +66,11 @@ pub fn init(common: &Common<'_>, uid: u32, flags: &Flags) -> Value {
     })
 }
 
-pub fn sidecar(common: &Common<'_>, Sidecar { flags, uid, admin_port, mounts, app_ca }: Sidecar<'_>) -> Value {
+pub fn sidecar(common: &Common<'_>, sidecar: Sidecar<'_>) -> Value {
+    let Sidecar { flags, uid, admin_port, mounts, first_policy, app_ca } = sidecar;
     let mut env = vec![variable("state-dir", STATE_DIR)];
     env.extend(variables(flags).chain(common.proxy_env()));
+    env.extend(first_policy);
     env.extend([variable("restart-on-crash", "true"), injected()]);
     let mut mounts = [mounts, own_mounts().into()].concat();
     if let Some(bundles) = app_ca {

@@ -97,6 +97,7 @@ fn add_sidecar(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String
             .into_iter()
             .chain(annotations.policy.iter().map(|_| read_only(policy::VOLUME, policy::DIR)))
             .collect(),
+        first_policy: annotations.policy.as_ref().and_then(PolicySource::variable),
         app_ca: bundles.as_ref(),
     };
     init_containers.push(containers::sidecar(&common, sidecar));

@@ -2,12 +2,16 @@
 
 use serde_json::{Value, json};
 
+use crate::config::FIRST_POLICY;
 use crate::kubernetes::keys::POLICY;
 
 pub const VOLUME: &str = "etcd-sidecar-policy";
 pub const DIR: &str = "/etc/etcd-sidecar-policy";
 /// Also its key in a ConfigMap.
 pub const FILE: &str = "policy.yaml";
+
+/// Linux starts no program that has a variable of 128 KiB.
+const MAX_VARIABLE: usize = 120 * 1024;
 
 pub enum PolicySource {
     /// The annotation's text, which is known to parse.
@@ -16,6 +20,16 @@ pub enum PolicySource {
 }
 
 impl PolicySource {
+    /// `kubectl debug --copy-to` copies a pod's spec without its annotations, so the spec holds the text too.
+    pub fn variable(&self) -> Option<Value> {
+        match self {
+            Self::Text(text) if text.len() <= MAX_VARIABLE => {
+                Some(json!({"name": FIRST_POLICY, "value": text.replace('$', "$$")}))
+            }
+            _ => None,
+        }
+    }
+
     pub fn volume(&self) -> Value {
         match self {
             Self::Text(_) => {

@@ -197,7 +197,10 @@ fn another_proxy_uid_ends_a_clash() {
 fn a_policy_is_mounted_in_the_sidecar_alone_and_a_bad_one_refuses_the_pod() {
     let _lab = Lab::new();
     let pod = inject(&annotated(&[("policy", "rules: []"), ("access-log", "true")]));
-    assert_eq!(variables(&pod, 1)[1..], ["ACCESS_LOG=-", "POLICY=/etc/etcd-sidecar-policy/policy.yaml"]);
+    assert_eq!(
+        variables(&pod, 1)[1..],
+        ["ACCESS_LOG=-", "POLICY=/etc/etcd-sidecar-policy/policy.yaml", "FIRST_POLICY=rules: []"]
+    );
     let volume = |pod: &serde_json::Value| pod["spec"]["volumes"].as_array().unwrap().last().unwrap().clone();
     let source = &volume(&pod)["downwardAPI"]["items"][0]["fieldRef"]["fieldPath"];
     assert_eq!(source, "metadata.annotations['etcd-sidecar/policy']");

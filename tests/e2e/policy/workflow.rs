@@ -99,3 +99,17 @@ fn the_commands_for_etcds_own_role_allow_the_same_odd_keys() {
     sh(&format!("etcd-sidecar grants {LOG} >granted.yaml; etcd-sidecar policy check granted.yaml --against {LOG}"))
         .ok();
 }
+
+#[test]
+fn a_copy_of_a_pod_starts_with_its_first_policy_and_follows_the_file_once_that_is_filled() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    write("policy.yaml", "");
+    let first = "env 'ETCD_SIDECAR_FIRST_POLICY=rules: [{allow: read, prefix: /a}]'";
+    let flags = "--policy policy.yaml --no-capture --listen 127.0.0.1:2400 --endpoints $M0";
+    let sidecar = crate::lab::Sidecar::run_as(2379, first, flags);
+    sh("etcdctl --endpoints 127.0.0.1:2400 get /a").ok();
+    assert!(sh("etcdctl --endpoints 127.0.0.1:2400 put /a b").fails().contains("the policy denies"));
+    change_policy(&sidecar, "rules: [{allow: write, prefix: /a}]");
+    sh("etcdctl --endpoints 127.0.0.1:2400 put /a b").ok();
+}

@@ -28,6 +28,10 @@ pub struct RunSettings {
     #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = RunSettings::listen_address)]
     pub listen: Vec<SocketAddr>,
 
+    /// Which healthy member a connection to --listen gets: each in turn, the one with the shortest round trip, or the leader
+    #[arg(long, value_enum, default_value_t = Prefer::Any)]
+    pub prefer: Prefer,
+
     /// Run without capture rules; needs --listen
     #[arg(long)]
     pub no_capture: bool,
@@ -285,6 +289,13 @@ pub enum Ktls {
     Auto,
     On,
     Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Prefer {
+    Any,
+    Nearest,
+    Leader,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

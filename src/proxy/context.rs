@@ -67,7 +67,7 @@ impl Proxy {
             budget: Budget::new(settings.gateway_memory, telemetry.gateway_memory()),
             json_check: JsonCheck::default(),
             capture_policy: Policy::new(&settings.capture),
-            balancer: Balancer::new(router.clone(), aliases.clone(), telemetry.clone()),
+            balancer: Balancer::new(router.clone(), aliases.clone(), telemetry.clone(), settings.prefer),
             router,
             leader_watch: LeaderWatch::new(membership.clone(), telemetry.clone(), settings.fence_leaderless),
             locator: Locator::new(membership.clone(), telemetry.clone()),

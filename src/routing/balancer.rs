@@ -14,9 +14,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::election::{self, DefaultCluster, Vote};
 use super::expected::mismatch;
 use super::rules::AcceptedAs;
+use super::survey::Surveyor;
 use super::{Aliases, Candidate, Intent, Router};
 use crate::client::probe::State;
 use crate::client::{CallError, Target, Verified};
+use crate::config::Prefer;
 use crate::etcd::Member;
 use crate::membership::{ANSWER_TTL, ClusterKey, Event, InFlight, Membership, Probe};
 use crate::net::{Age, HostPort, NamedAddress};
@@ -33,6 +35,7 @@ pub struct Balancer {
     telemetry: Arc<Telemetry>,
     election: InFlight<(), Option<DefaultCluster>>,
     election_times: Mutex<ElectionTimes>,
+    surveyor: Arc<Surveyor>,
     turn: AtomicUsize,
 }
 
@@ -52,9 +55,10 @@ struct Voter {
 }
 
 impl Balancer {
-    pub fn new(router: Arc<Router>, aliases: Arc<Aliases>, telemetry: Arc<Telemetry>) -> Arc<Self> {
+    pub fn new(router: Arc<Router>, aliases: Arc<Aliases>, telemetry: Arc<Telemetry>, prefer: Prefer) -> Arc<Self> {
         Arc::new(Self {
             membership: router.membership.clone(),
+            surveyor: Surveyor::new(prefer, router.membership.clone()),
             router,
             aliases,
             telemetry,
@@ -183,16 +187,23 @@ impl Balancer {
         Some(Voter { vote, accepted, target, server: answer.server })
     }
 
-    /// The candidates in round-robin order. Those that could not serve last time come last.
+    /// The candidates in the order of `--prefer`. Those that could not serve last time come last.
     async fn candidates(
         self: &Arc<Self>,
         cluster: Option<DefaultCluster>,
         excluded: &[NamedAddress],
     ) -> Vec<NamedAddress> {
         let key = cluster.and_then(DefaultCluster::key);
+        if let Some(key) = key
+            && self.surveyor.prefer != Prefer::Any
+        {
+            // An app keeps its first connection, so all members must be known by then.
+            self.membership.settled(key).await;
+        }
         let mut addresses = self.addresses(key).await;
         addresses.retain(|address| !excluded.contains(address));
-        let first = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(addresses.len()).unwrap_or(0);
+        let turn = self.turn.fetch_add(1, Ordering::Relaxed);
+        let first = turn.checked_rem(addresses.len()).unwrap_or(0);
         addresses.rotate_left(first);
         let mut good = Vec::new();
         let mut bad = Vec::new();
@@ -212,6 +223,15 @@ impl Balancer {
             // Asked again in the background, so that one that has recovered comes back.
             drop(self.check(&at));
             bad.push(at);
+        }
+        if let Some(key) = key
+            && self.surveyor.prefer != Prefer::Any
+        {
+            // Any other address may be a Service, where the app would not meet the member that was surveyed.
+            let mut members = self.members_addresses(key);
+            members.retain(|at| good.contains(at));
+            self.surveyor.refresh(members).await;
+            self.surveyor.arrange(&mut good, turn);
         }
         good.extend(bad);
         good

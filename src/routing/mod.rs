@@ -13,10 +13,12 @@ mod history;
 mod intent;
 mod late_name;
 mod locator;
+mod preference;
 mod proof;
 mod rules;
 #[cfg(test)]
 mod rules_tests;
+mod survey;
 mod urls;
 mod wanted;
 

@@ -9,12 +9,13 @@ const LISTEN: &str = "--listen=127.0.0.1:2379 --endpoints=https://10.79.0.10:237
 
 /// The members that a dozen new connections reach. None may fail.
 pub fn members_reached() -> Vec<String> {
-    let name = |_| {
-        // The member's own command line. This page needs neither a user nor a leader.
-        let reply = http_get("127.0.0.1:2379", "/debug/vars").unwrap();
-        reply.split("\"--name\",\"").nth(1).unwrap_or(&reply).chars().take(6).collect::<String>()
-    };
-    (0..12).map(name).collect::<BTreeSet<_>>().into_iter().collect()
+    (0..12).map(|_| member_reached()).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+pub fn member_reached() -> String {
+    // The member's own command line. This page needs neither a user nor a leader.
+    let reply = http_get("127.0.0.1:2379", "/debug/vars").unwrap();
+    reply.split("\"--name\",\"").nth(1).unwrap_or(&reply).chars().take(6).collect()
 }
 
 #[track_caller]

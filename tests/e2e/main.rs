@@ -41,6 +41,7 @@ mod monitoring;
 mod passwords;
 mod policy;
 mod port_clashes;
+mod prefer;
 mod pressure;
 mod rotation;
 mod router;

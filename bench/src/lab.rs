@@ -17,6 +17,10 @@ pub const DIR: &str = "/run/bench";
 pub const ETCD: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 79, 0, 10), 2379);
 /// For the stand-in.
 pub const PLAIN_ETCD: SocketAddrV4 = SocketAddrV4::new(*ETCD.ip(), 2479);
+/// For `sick-member`.
+pub const MEMBERS: [Ipv4Addr; 3] =
+    [Ipv4Addr::new(10, 79, 1, 2), Ipv4Addr::new(10, 79, 2, 2), Ipv4Addr::new(10, 79, 3, 2)];
+pub const SERVICE: Ipv4Addr = Ipv4Addr::new(10, 79, 0, 100);
 /// The rules exempt it.
 pub const PROXY_UID: u32 = 2379;
 
@@ -41,24 +45,19 @@ impl Lab {
         Ok(Self { programs: Programs::mount(options)?, outside })
     }
 
-    /// Every captured pod gets its rules from `etcd-sidecar init`, whichever proxy it holds.
     pub fn add_pod(&self, number: usize, captured: bool) -> Result<Network> {
-        let pod = Network::create()?;
-        let (outside, subnet) = (self.outside.path(), format!("10.80.{number}"));
-        sh(&format!(
-            "ip link add eth0 type veth peer name pod{number} netns {outside}
-            ip address add {subnet}.2/24 dev eth0
-            ip link set eth0 up
-            ip route add {} via {subnet}.1
-            echo 16384 65000 >/proc/sys/net/ipv4/ip_local_port_range
-            echo 1 >/proc/sys/net/ipv4/tcp_tw_reuse",
-            ETCD.ip()
-        ))?;
+        self.add_pod_behind(&self.outside, number, captured)
+    }
+
+    /// Every captured pod gets its rules from `etcd-sidecar init`, whichever proxy it holds.
+    pub fn add_pod_behind(&self, router: &Network, number: usize, captured: bool) -> Result<Network> {
+        let pod = router.add_host(Ipv4Addr::new(10, 80, number.try_into()?, 2))?;
+        pod.enter()?;
+        sh("echo 16384 65000 >/proc/sys/net/ipv4/ip_local_port_range; echo 1 >/proc/sys/net/ipv4/tcp_tw_reuse")?;
         if captured {
             output(&mut self.programs.sidecars[0].command("init"))?;
         }
-        self.outside.enter()?;
-        sh(&format!("ip address add {subnet}.1/24 dev pod{number}; ip link set pod{number} up"))?;
+        router.enter()?;
         Ok(pod)
     }
 
@@ -89,10 +88,28 @@ impl Network {
     }
 
     /// Enters it too.
-    fn create() -> Result<Self> {
+    pub fn create() -> Result<Self> {
         unshare(CloneFlags::CLONE_NEWNET)?;
         sh("ip link set lo up")?;
         Ok(Self(File::open("/proc/thread-self/ns/net")?))
+    }
+
+    /// A new namespace with this address, whose only route leads here.
+    pub fn add_host(&self, ip: Ipv4Addr) -> Result<Self> {
+        let [first, second, third, _] = ip.octets();
+        let gateway = Ipv4Addr::new(first, second, third, 1);
+        let link = format!("to-{second}-{third}");
+        let host = Self::create()?;
+        sh(&format!(
+            "ip link add eth0 type veth peer name {link} netns {}
+            ip address add {ip}/24 dev eth0
+            ip link set eth0 up
+            ip route add 10.0.0.0/8 via {gateway}",
+            self.path()
+        ))?;
+        self.enter()?;
+        sh(&format!("ip address add {gateway}/24 dev {link}; ip link set {link} up"))?;
+        Ok(host)
     }
 
     fn path(&self) -> String {
@@ -102,6 +119,7 @@ impl Network {
 
 /// The app's has no CN, because `etcd grpc-proxy` refuses one.
 fn issue_certificates() -> Result<()> {
+    let members: String = MEMBERS.iter().map(|ip| format!("IP:{ip},")).collect();
     sh(&format!(
         r#"cd {DIR}
         issue() {{
@@ -112,6 +130,7 @@ fn issue_certificates() -> Result<()> {
         signed='-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE'
         issue ca -subj /CN=ca
         issue etcd -subj /CN=etcd $signed -addext subjectAltName=IP:{},DNS:etcd.bench
+        issue members -subj /O=etcd $signed -addext subjectAltName={members}IP:{SERVICE},DNS:etcd.bench
         issue app -subj /O=app $signed
         cat app.crt app.key >app.pem
         cat etcd.crt etcd.key >front.pem

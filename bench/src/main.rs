@@ -3,6 +3,7 @@
 mod host;
 mod lab;
 mod load;
+mod metrics;
 mod options;
 mod peer;
 mod process;
@@ -11,6 +12,7 @@ mod proxy;
 mod report;
 mod results;
 mod rounds;
+mod sick_member;
 mod system_calls;
 mod targets;
 mod workload;

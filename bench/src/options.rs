@@ -21,7 +21,7 @@ pub struct Options {
     /// Interleaved rounds
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
-    /// How many of them include the workloads that measure memory [default: 3, and 1 for the largest]
+    /// How many of them include the workloads that measure memory or lost calls [default: 3, and 1 for the largest]
     #[arg(long, value_name = "ROUNDS", value_parser = value_parser!(u32).range(1..))]
     pub idle_rounds: Option<u32>,
     /// Each peer's time in one round of serial, busy, bulk or stand-in; beside-bulk gets 3 s, and the others half
@@ -56,6 +56,8 @@ pub struct Options {
     pub emulated: Option<PathBuf>,
     #[arg(long, hide = true)]
     pub stand_in: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    pub steady: Option<PathBuf>,
     #[arg(long, hide = true)]
     pub last_release: Option<PathBuf>,
     #[arg(long, hide = true)]

@@ -99,7 +99,11 @@ impl Kind {
     /// Whether the two make sense together.
     pub fn takes_part_in(self, workload: Workload) -> bool {
         match (workload, self.class()) {
-            _ if self.rules().is_some() => Workload::CORE.contains(&workload),
+            (Workload::WatchStreams, _) => matches!(self, Self::Sidecar | Self::SidecarAccessLog),
+            (Workload::SickMember, _) => {
+                matches!(self, Self::Sidecar | Self::HaproxyH2 | Self::EnvoyH2 | Self::GrpcProxy | Self::Direct)
+            }
+            _ if self.rules().is_some() => Workload::CORE.contains(&workload) || workload == Workload::Put,
             (_, Class::LastRelease) => Workload::OF_CALLS.contains(&workload),
             (Workload::StandIn, class) => class == Class::StandIn,
             (_, Class::StandIn) => false,

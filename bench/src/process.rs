@@ -37,6 +37,12 @@ impl Process {
         outcome.flatten().map_err(|error| self.explain(error))
     }
 
+    /// The same, for something that its log shows.
+    pub fn wait_for_log<T>(&mut self, attempt: impl Fn(&str) -> Result<T>) -> Result<T> {
+        let log = self.log.clone();
+        self.wait_until(|| attempt(&fs::read_to_string(&log)?))
+    }
+
     pub fn pid(&self) -> Pid {
         Pid::from_raw(self.child.id() as i32)
     }

@@ -17,6 +17,8 @@ pub struct Programs {
     /// With `--train`, the directory for the sidecar's counts.
     pub counts: Option<String>,
     pub stand_in: Option<Program>,
+    /// The Go app.
+    pub steady: Option<Program>,
     pub floor: Program,
     pub etcd: Program,
     pub haproxy: Program,
@@ -45,6 +47,7 @@ impl Programs {
                 .transpose()?,
             counts: options.train.as_deref().map(|directory| expose(directory, "counts")).transpose()?,
             stand_in: options.stand_in.as_deref().map(|file| Program::native(file, "stand-in")).transpose()?,
+            steady: options.steady.as_deref().map(|file| Program::native(file, "steady")).transpose()?,
             floor: Program::native(&std::env::current_exe()?.with_file_name("floor"), "floor")?,
             etcd: Program::native(options.etcd.as_deref().context(UNSET)?, "etcd")?,
             haproxy: packaged("haproxy", &options.haproxy)?,

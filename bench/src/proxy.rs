@@ -1,18 +1,18 @@
 //! Starts a peer's proxy in the current pod.
 
 use std::fs;
-use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use crate::lab::{DIR, ETCD, PLAIN_ETCD, PROXY_UID};
+use crate::lab::{DIR, ETCD, MEMBERS, PLAIN_ETCD, PROXY_UID};
+use crate::metrics;
 use crate::peer::{Class, Kind, Peer};
-use crate::process::{PATIENCE, Process, eventually};
+use crate::process::{Process, eventually, output};
 use crate::programs::Programs;
 use crate::workload::Wire;
 
@@ -30,12 +30,15 @@ pub struct Setup<'a> {
     pub connections: u64,
     /// Then HAProxy does better with smaller buffers.
     pub is_under_pressure: bool,
+    /// The other proxies then spread calls over [`MEMBERS`], and check their health.
+    pub has_three_members: bool,
 }
 
 impl Setup<'_> {
     /// Returns once it listens. `None` for the app that needs no proxy.
     pub fn start(&self, peer: &Peer) -> Result<Option<Process>> {
-        let Programs { sidecars, last_release, counts, stand_in, floor, etcd, haproxy, nginx, envoy } = self.programs;
+        let Programs { sidecars, last_release, counts, stand_in, floor, etcd, haproxy, nginx, envoy, .. } =
+            self.programs;
         let app_tls = if self.wire == Wire::Https { "--app-tls terminate --state-dir scratch" } else { "" };
         let translate = if self.translates { "--translate json" } else { "" };
         let sidecar =
@@ -69,18 +72,21 @@ impl Setup<'_> {
             (Kind::HaproxyTcp, Wire::OwnTls) => haproxy("haproxy-plain.cfg")?,
             (Kind::HaproxyTcp, Wire::Https) => haproxy("haproxy-https.cfg")?,
             (Kind::HaproxyTcp, _) => haproxy("haproxy-tcp.cfg")?,
+            (Kind::HaproxyH2, _) if self.has_three_members => haproxy("haproxy-members.cfg")?,
             (Kind::HaproxyH2, _) => haproxy("haproxy-http.cfg")?,
             (Kind::Nginx, Wire::Json) => nginx("nginx-json.conf")?,
             (Kind::Nginx, _) => nginx("nginx-grpc.conf")?,
             (Kind::EnvoyTcp, Wire::OwnTls) => envoy("envoy-plain.yaml")?,
             (Kind::EnvoyTcp, Wire::Https) => envoy("envoy-https.yaml")?,
             (Kind::EnvoyTcp, _) => envoy("envoy-tcp.yaml")?,
+            (Kind::EnvoyH2, _) if self.has_three_members => envoy("envoy-members.yaml")?,
             (Kind::EnvoyH2, _) => envoy("envoy-http.yaml")?,
             (Kind::GrpcProxy, _) => {
                 // It exits unless it advertises its own listening address.
                 let mut command = etcd.command(&format!(
-                    "grpc-proxy start {IDENTITY} --endpoints https://{ETCD} --data-dir scratch
-                    --listen-addr {CAPTURE} --advertise-client-url {CAPTURE}"
+                    "grpc-proxy start {IDENTITY} {} --data-dir scratch
+                    --listen-addr {CAPTURE} --advertise-client-url {CAPTURE}",
+                    self.grpc_proxy_upstream()?
                 ));
                 command.env("GOMAXPROCS", "1");
                 command
@@ -98,11 +104,27 @@ impl Setup<'_> {
         Ok(Some(proxy))
     }
 
+    fn grpc_proxy_upstream(&self) -> Result<String> {
+        if !self.has_three_members {
+            return Ok(format!("--endpoints https://{ETCD}"));
+        }
+        let urls = MEMBERS.map(|ip| format!("https://{ip}:{}", ETCD.port())).join(",");
+        // Pings are its only check on a member. gRPC allows none more often than every 10 s, and etcd 3.4 has none.
+        let help = output(&mut self.programs.etcd.command("grpc-proxy start --help"))?;
+        if help.contains("--dial-keepalive-time") {
+            return Ok(format!("--endpoints {urls} --dial-keepalive-time 10s --dial-keepalive-timeout 500ms"));
+        }
+        Ok(format!("--endpoints {urls}"))
+    }
+
     /// Fills in a template, and returns the file's path.
     fn configure(&self, name: &str) -> Result<String> {
         let text = fs::read_to_string(self.templates.join(name))
             .with_context(|| name.to_owned())?
             .replace("@ETCD_IP@", &ETCD.ip().to_string())
+            .replace("@MEMBER_0@", &MEMBERS[0].to_string())
+            .replace("@MEMBER_1@", &MEMBERS[1].to_string())
+            .replace("@MEMBER_2@", &MEMBERS[2].to_string())
             .replace("@ALPN@", self.wire.alpn())
             .replace("@BUFFER@", if self.is_under_pressure { "65536" } else { "262144" })
             .replace("@CONNECTIONS@", &self.connections.to_string())
@@ -115,10 +137,11 @@ impl Setup<'_> {
     }
 }
 
-/// Writes an enforced policy. Its last two rules have the app's keys, and no two rules can be merged.
+/// Writes an enforced policy. Its last rules have the app's keys, and no two rules can be merged.
 fn policy_flags(kind: Kind) -> Result<String> {
     let rules = kind.rules().context("this peer has no policy")?;
-    let prefixes = (2..rules).map(|number| format!("/team-{number}/")).chain(["small", "large"].map(String::from));
+    let own = ["watched", "written", "small", "large"].map(String::from);
+    let prefixes = (own.len()..rules).map(|number| format!("/team-{number}/")).chain(own);
     let text: String = prefixes.map(|prefix| format!("- allow: [read, watch, write]\n  prefix: {prefix}\n")).collect();
     let path = format!("{DIR}/policy-{rules}.yaml");
     fs::write(&path, format!("rules:\n{text}"))?;
@@ -157,14 +180,7 @@ pub fn copied_percent(kind: Kind, proxy: &Process) -> Result<Option<f64>> {
 }
 
 fn sidecar_metric_with(name: &str, label_value: &str) -> Result<u64> {
-    let (mut admin, mut reply) = (TcpStream::connect(ADMIN)?, String::new());
-    admin.set_read_timeout(Some(PATIENCE))?;
-    admin.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-    admin.read_to_string(&mut reply)?;
-    ensure!(reply.split(' ').nth(1) == Some("200"), "/metrics gave {:?}", reply.lines().next());
-    let name = format!("etcd_sidecar_{name}");
-    let series = reply.lines().filter(|line| line.starts_with(&name) && line.contains(label_value));
-    series.map(|line| Ok(line.rsplit(' ').next().unwrap_or(line).parse::<u64>()?)).sum()
+    metrics::sum(ADMIN, &format!("etcd_sidecar_{name}"), label_value)
 }
 
 fn spawn(mut command: Command) -> Result<Process> {

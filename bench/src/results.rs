@@ -120,6 +120,10 @@ pub enum Metric {
     Connections,
     RssMib,
     KibPerConnection,
+    LostHang,
+    LostCutOff,
+    LostServiceHang,
+    LostServiceCutOff,
 }
 
 /// One figure, over the rounds.

@@ -1,5 +1,6 @@
 //! The order of a run: in every round, each workload goes through all the peers in turn.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
@@ -13,10 +14,12 @@ use crate::process::{Process, eventually, sh};
 use crate::programs::Programs;
 use crate::proxy::{self, Setup};
 use crate::results::{Cell, Metric, Outcome, Results, Sample};
+use crate::sick_member::SickMember;
 use crate::workload::Workload;
 
 /// Enough to show that many connections work.
 const CHECK_CONNECTIONS: u64 = 50;
+const WATCH_STREAMS: u64 = 5_000;
 /// Room in a proxy's connection limit for the timed workloads, and for connections that are closing.
 const SPARE_CONNECTIONS: u64 = 128;
 
@@ -25,7 +28,14 @@ pub fn run(options: &Options) -> Result<Results> {
     let versions = lab.programs.versions()?;
     eprintln!("{}", versions.join(", "));
     let pods = peers.iter().enumerate().map(|(number, peer)| lab.add_pod(number, peer.kind != Kind::Direct));
-    let bench = Bench { options, host: &host, lab: &lab, pods: pods.collect::<Result<_>>()?, started: Instant::now() };
+    let bench = Bench {
+        options,
+        host: &host,
+        lab: &lab,
+        pods: pods.collect::<Result<_>>()?,
+        templates: options.repository.join("bench/peers"),
+        started: Instant::now(),
+    };
 
     // After `init`, which has the kernel load its module.
     let ktls = proxy::kernel_has_ktls(&lab.programs)?;
@@ -42,8 +52,10 @@ pub fn run(options: &Options) -> Result<Results> {
     let is_core = |row: &Vec<Cell>| Workload::CORE.contains(&row[0].workload);
     for round in 0..options.rounds() {
         for stage in rows.chunk_by_mut(|one, next| is_core(one) && is_core(next)) {
-            if round < stage[0][0].workload.max_rounds(options.idle_rounds) {
-                bench.run_stage(round, stage)?;
+            match stage[0][0].workload {
+                workload if round >= workload.max_rounds(options.idle_rounds) => {}
+                Workload::SickMember => bench.run_sick_member(round, &mut stage[0]),
+                _ => bench.run_stage(round, stage)?,
             }
         }
     }
@@ -65,6 +77,7 @@ struct Bench<'a> {
     lab: &'a Lab,
     /// One for each peer, in the order of a row's cells.
     pods: Vec<Network>,
+    templates: PathBuf,
     started: Instant,
 }
 
@@ -82,8 +95,8 @@ impl Bench<'_> {
             }));
         }
         for row in rows {
-            let (elapsed, rounds) = (self.started.elapsed().as_secs(), self.options.rounds());
-            eprint!("{}:{:02} round {}/{rounds} {} ", elapsed / 60, elapsed % 60, round + 1, row[0].workload);
+            self.announce(round, row[0].workload);
+            let rounds = self.options.rounds();
             let mut order: Vec<_> = (0..row.len()).filter(|number| row[*number].is_running()).collect();
             // No peer is always the first to meet the new etcd.
             let shift = round as usize * order.len().div_ceil(rounds as usize) % order.len().max(1);
@@ -98,6 +111,11 @@ impl Bench<'_> {
                 }
                 Workload::Idle1k | Workload::Idle10k => {
                     alone(&|app| app.measure_idle(connections, self.options.time() / 2))
+                }
+                Workload::WatchStreams => {
+                    let streams = if self.options.check { CHECK_CONNECTIONS } else { WATCH_STREAMS };
+                    // By then every stream has its line in the access log.
+                    alone(&|app| app.measure_watch_streams(streams, brief(Duration::from_secs(3))))
                 }
                 Workload::LargeReads | Workload::ManyLargeReads => {
                     let mib = if workload == Workload::LargeReads && !self.options.check { 15 } else { 4 };
@@ -116,18 +134,55 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn start_proxy(&self, pod: &Network, cell: &Cell) -> Result<Option<Process>> {
-        let wire = cell.workload.wire();
-        let setup = Setup {
-            programs: &self.lab.programs,
-            templates: &self.options.repository.join("bench/peers"),
-            wire,
-            translates: cell.workload.translates(),
-            is_under_pressure: matches!(cell.workload, Workload::BesideBulk | Workload::SlowReaders),
-            connections: self.connections(cell.workload) + SPARE_CONNECTIONS,
+    /// All peers share each trial, so a failure spoils every cell.
+    fn run_sick_member(&self, round: u32, row: &mut [Cell]) {
+        let mut cells: Vec<_> = row.iter_mut().filter(|cell| cell.is_running()).collect();
+        if cells.is_empty() {
+            return;
+        }
+        self.announce(round, Workload::SickMember);
+        let workload = SickMember {
+            lab: self.lab,
+            setup: self.setup(Workload::SickMember),
+            peers: cells.iter().map(|cell| &cell.peer).collect(),
+            is_brief: self.options.check,
         };
+        match workload.measure() {
+            Ok(samples) => {
+                for (cell, sample) in cells.iter_mut().zip(samples) {
+                    cell.record(Ok(sample));
+                }
+                eprintln!();
+            }
+            Err(error) => {
+                for cell in cells {
+                    cell.outcome = Outcome::Failed(format!("{error:#}"));
+                }
+                eprintln!(" failed");
+            }
+        }
+    }
+
+    fn announce(&self, round: u32, workload: Workload) {
+        let elapsed = self.started.elapsed().as_secs();
+        eprint!("{}:{:02} round {}/{} {workload} ", elapsed / 60, elapsed % 60, round + 1, self.options.rounds());
+    }
+
+    fn setup(&self, workload: Workload) -> Setup<'_> {
+        Setup {
+            programs: &self.lab.programs,
+            templates: &self.templates,
+            wire: workload.wire(),
+            translates: workload.translates(),
+            is_under_pressure: matches!(workload, Workload::BesideBulk | Workload::SlowReaders),
+            has_three_members: workload == Workload::SickMember,
+            connections: self.connections(workload) + SPARE_CONNECTIONS,
+        }
+    }
+
+    fn start_proxy(&self, pod: &Network, cell: &Cell) -> Result<Option<Process>> {
         pod.enter()?;
-        let proxy = setup.start(&cell.peer)?;
+        let proxy = self.setup(cell.workload).start(&cell.peer)?;
         App::new(pod, &self.lab.outside, proxy.as_ref(), cell)?.call_once()?;
         if let Some(proxy) = proxy.as_ref().filter(|_| cell.workload == Workload::Queued) {
             sh(&format!("chrt --all-tasks --idle --pid 0 {}", proxy.pid()))?;

@@ -17,11 +17,12 @@ const KTLS_L4: Subject = Subject::Emulated(Kind::SidecarL4Ktls);
 const POLICY: Subject = Subject::Other(Kind::SidecarPolicy);
 const LARGE_POLICY: Subject = Subject::Other(Kind::SidecarLargePolicy);
 const ACCESS_LOG: Subject = Subject::Other(Kind::SidecarAccessLog);
+const NEITHER: Rivals = Rivals::One(Kind::Sidecar);
 const SMALL_POLICY: Rivals = Rivals::One(Kind::SidecarPolicy);
 
 const LAST_RELEASE: Rivals = Rivals::One(Kind::LastRelease);
 
-const TARGETS: [Target; 48] = [
+const TARGETS: [Target; 51] = [
     Target::new("CPU per call: serial", Serial, ProxyCpuUs, AtMost(0.90, LAST_RELEASE)),
     Target::new("CPU per call: busy", Busy, ProxyCpuUs, AtMost(0.90, LAST_RELEASE)),
     Target::new("CPU per call: bulk", Bulk, ProxyCpuUs, AtMost(0.95, LAST_RELEASE)),
@@ -70,8 +71,11 @@ const TARGETS: [Target; 48] = [
     Target::new("CPU per call, 100 rules: busy", Busy, ProxyCpuUs, AtMost(0.7, Rivals::Http2Proxies)).of(POLICY),
     Target::new("CPU per call, 10,000 rules: serial", Serial, ProxyCpuUs, AtMost(1.1, SMALL_POLICY)).of(LARGE_POLICY),
     Target::new("CPU per call, 10,000 rules: busy", Busy, ProxyCpuUs, AtMost(1.1, SMALL_POLICY)).of(LARGE_POLICY),
-    Target::new("CPU per call, access log: serial", Serial, ProxyCpuUs, AtMost(1.15, SMALL_POLICY)).of(ACCESS_LOG),
-    Target::new("CPU per call, access log: busy", Busy, ProxyCpuUs, AtMost(1.15, SMALL_POLICY)).of(ACCESS_LOG),
+    Target::new("CPU per call, 100 rules and a log: serial", Serial, ProxyCpuUs, AtMost(1.15, NEITHER)).of(ACCESS_LOG),
+    Target::new("CPU per call, 100 rules and a log: busy", Busy, ProxyCpuUs, AtMost(1.25, NEITHER)).of(ACCESS_LOG),
+    Target::new("CPU per call, 100 rules and a log: bulk", Bulk, ProxyCpuUs, AtMost(1.05, NEITHER)).of(ACCESS_LOG),
+    Target::new("CPU per call, 100 rules and a log: put", Put, ProxyCpuUs, AtMost(1.05, NEITHER)).of(ACCESS_LOG),
+    Target::new("RSS, 100 rules and a log: watch-streams", WatchStreams, RssMib, AtMost(1.2, NEITHER)).of(ACCESS_LOG),
     Target::new("peak RSS, 100 rules and a log", Bulk, PeakRssMib, Within(16.0, "MiB")).of(ACCESS_LOG),
 ];
 

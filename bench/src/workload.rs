@@ -30,6 +30,7 @@ pub enum Workload {
     #[value(name = "idle-10k")]
     #[serde(rename = "idle-10k")]
     Idle10k,
+    WatchStreams,
     LargeReads,
     ManyLargeReads,
     StalledWatchers,
@@ -37,6 +38,7 @@ pub enum Workload {
     IdleJson,
     BesideConnects,
     BesideWatchers,
+    SickMember,
 }
 
 /// What the app sends.
@@ -86,12 +88,14 @@ impl Workload {
             Self::BesideBulk => "serial beside 16 streams of 1 MiB Ranges, on 5% of a core",
             Self::SlowReaders => "200 connections that each read 5 MiB at 40 KiB/s, and leave",
             Self::Idle1k | Self::Idle10k => "idle connections with one watch each",
+            Self::WatchStreams => "5,000 idle watch streams on one connection",
             Self::LargeReads => "16 translated Ranges of 15 MiB at once, whose readers start late",
             Self::ManyLargeReads => "160 translated Ranges of 4 MiB at once, whose readers start late",
             Self::StalledWatchers | Self::ManyStalledWatchers => "translated watchers that leave 2 MB of events unread",
             Self::IdleJson => "idle translated watchers",
             Self::BesideConnects => "an open connection beside 1,000 new ones",
             Self::BesideWatchers => "an open connection beside a burst of 150 events to 500 translated watchers",
+            Self::SickMember => "calls lost by etcd's Go client while one follower of three is sick",
         }
     }
 
@@ -137,10 +141,10 @@ impl Workload {
         }
     }
 
-    /// Those that measure memory are slow, and it varies little.
+    /// Those that measure memory or lost calls are slow, and vary little.
     pub fn max_rounds(self, idle_rounds: Option<u32>) -> u32 {
         match self {
-            Self::Idle1k | Self::SlowReaders => idle_rounds.unwrap_or(3),
+            Self::Idle1k | Self::SlowReaders | Self::WatchStreams | Self::SickMember => idle_rounds.unwrap_or(3),
             Self::Idle10k | Self::ManyLargeReads | Self::ManyStalledWatchers => idle_rounds.unwrap_or(1),
             _ if self.presses_gateway() => idle_rounds.unwrap_or(3),
             _ => u32::MAX,

@@ -114,6 +114,31 @@ impl<'a> App<'a> {
         })
     }
 
+    pub fn measure_watch_streams(&self, streams: u64, rest: Duration) -> Result<Sample> {
+        let proxy = self.proxy.context("there is no proxy to measure")?;
+        complete(rest + 3 * PATIENCE, async {
+            let (mut writer, put) = self.writer().await?;
+            let before = proxy.rss_kib()?;
+            let mut channel = Channel::open(&self.dialer).await?;
+            let mut watches = Vec::new();
+            for _ in 0..streams {
+                watches.push(channel.watch(&self.dialer, &self.watched).await?);
+            }
+            sleep(rest).await;
+            let after = proxy.rss_kib()?;
+
+            // A proxy that had dropped streams would look frugal.
+            writer.call(&put).await?;
+            for watch in &mut watches {
+                watch.expect_event(SMALL).await?;
+            }
+            Ok(Sample::from([
+                (Metric::RssMib, after / 1024.0),
+                (Metric::KibPerConnection, (after - before) / streams as f64),
+            ]))
+        })
+    }
+
     /// A connection that passes no proxy, and the call that changes the watched key.
     async fn writer(&self) -> Result<(Channel, Call)> {
         let dialer = Dialer::mtls(Wire::Grpc)?;

@@ -7,7 +7,7 @@ use crate::targets::{self, Finding, Standing};
 use crate::workload::Workload;
 
 /// The figures that the page has beyond each workload's CPU.
-const MORE_ROWS: [(Workload, Metric); 9] = [
+const MORE_ROWS: [(Workload, Metric); 13] = [
     (Workload::Serial, Metric::P50Us),
     (Workload::Bulk, Metric::PeakRssMib),
     (Workload::Translated, Metric::P50Us),
@@ -17,6 +17,10 @@ const MORE_ROWS: [(Workload, Metric); 9] = [
     (Workload::SlowReaders, Metric::SocketMib),
     (Workload::Idle1k, Metric::KibPerConnection),
     (Workload::Idle10k, Metric::KibPerConnection),
+    (Workload::SickMember, Metric::LostHang),
+    (Workload::SickMember, Metric::LostCutOff),
+    (Workload::SickMember, Metric::LostServiceHang),
+    (Workload::SickMember, Metric::LostServiceCutOff),
 ];
 
 /// For the page.
@@ -90,7 +94,8 @@ fn overview(results: &Results) -> String {
     for (workload, metric) in cpu.chain(MORE_ROWS) {
         let series: Vec<_> = peers.iter().map(|peer| results.series(peer, workload, metric)).collect();
         if series.iter().any(Option::is_some) {
-            let figures = series.into_iter().map(|series| series.map(with_spread).unwrap_or_default());
+            let figures =
+                series.into_iter().map(|series| series.map(|series| figure(metric, series)).unwrap_or_default());
             rows.push([workload.to_string(), heading(metric).to_owned()].into_iter().chain(figures).collect());
         }
     }
@@ -125,7 +130,8 @@ fn row(cell: &Cell, metrics: &[Metric]) -> Vec<String> {
         Outcome::NotMeasured(why) => format!("{} ({why})", cell.peer.name),
         Outcome::Failed(_) => format!("{} (failed)", cell.peer.name),
     };
-    let figures = metrics.iter().map(|metric| cell.series(*metric).map(with_spread).unwrap_or_default());
+    let figures =
+        metrics.iter().map(|metric| cell.series(*metric).map(|series| figure(*metric, series)).unwrap_or_default());
     [name].into_iter().chain(figures).collect()
 }
 
@@ -166,6 +172,10 @@ fn heading(metric: Metric) -> &'static str {
         Metric::Connections => "connections",
         Metric::RssMib => "last RSS, MiB",
         Metric::KibPerConnection => "KiB each",
+        Metric::LostHang => "lost: hang",
+        Metric::LostCutOff => "lost: cut off",
+        Metric::LostServiceHang => "lost: Service, hang",
+        Metric::LostServiceCutOff => "lost: Service, cut off",
     }
 }
 
@@ -173,6 +183,19 @@ fn interval(series: &Series) -> String {
     match series.rounds.len() {
         1 => "one round".to_owned(),
         _ => format!("{} to {}", number(series.low), number(series.high)),
+    }
+}
+
+/// A count of lost calls may be 0, so its spread is not given as a share.
+fn figure(metric: Metric, series: &Series) -> String {
+    match metric {
+        Metric::LostHang | Metric::LostCutOff | Metric::LostServiceHang | Metric::LostServiceCutOff => {
+            if series.low == series.high {
+                return series.median.to_string();
+            }
+            format!("{} ({} to {})", series.median, series.low, series.high)
+        }
+        _ => with_spread(series),
     }
 }
 

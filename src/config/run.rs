@@ -104,7 +104,7 @@ pub struct RunSettings {
     pub threads: u16,
 
     /// Connections past this number are refused
-    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = Self::DEFAULT_MAX_CONNECTIONS, value_parser = clap::value_parser!(u32).range(1..))]
     pub max_connections: u32,
 
     /// How long a member has to accept a connection, and again to finish the TLS handshake
@@ -135,6 +135,8 @@ pub struct RunSettings {
 }
 
 impl RunSettings {
+    pub const DEFAULT_MAX_CONNECTIONS: u32 = 10_000;
+
     /// Refuses flags that contradict each other.
     pub fn check(&self) -> Result<(), Conflict> {
         if self.no_capture && self.listen.is_empty() {

@@ -8,6 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use crate::config::RunSettings;
 use crate::net::allow_pipes;
 use crate::telemetry::{Refusal, Setting};
 
@@ -38,9 +39,10 @@ impl Capacity {
         // A connection and a pipe take two descriptors each. The gateway opens one more for the paths that it sends on.
         let limit = wanted.min(usable.saturating_sub(2 * pipes) / if has_gateway { 3 } else { 2 });
         let refusal = if limit < wanted { Refusal::FileDescriptors } else { Refusal::MaxConnections };
-        if limit < wanted {
+        // The default is only a ceiling that few apps come near. One that reaches the lower limit is told then.
+        if limit < wanted && max_connections != RunSettings::DEFAULT_MAX_CONNECTIONS {
             let fix = refusal.cause().fix.to_string();
-            tracing::info!(
+            tracing::warn!(
                 descriptors,
                 connections = limit,
                 fix,

@@ -17,6 +17,9 @@ pub struct Status {
     pub members: Vec<Listing>,
     /// The names of those that an app has a connection to.
     pub members_in_use: Vec<String>,
+    /// Whether a member has ever answered an app.
+    pub has_served: bool,
+    pub enforces_policy: bool,
     pub counted: Vec<ProblemCount>,
 }
 
@@ -41,6 +44,8 @@ impl Status {
             is_captured,
             members: proxy.listings(),
             members_in_use: proxy.telemetry.members_in_use(),
+            has_served: proxy.telemetry.problems.since_last_answered().is_some(),
+            enforces_policy: proxy.enforces_policy(),
             counted: proxy.telemetry.counted(),
         }
     }

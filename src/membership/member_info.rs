@@ -6,7 +6,7 @@ use std::time::Instant;
 use futures_util::FutureExt;
 use tokio::time;
 
-use super::{Listing, Membership, REFRESH_INTERVAL};
+use super::{Listing, MemberKey, Membership, REFRESH_INTERVAL, Snapshot};
 use crate::client::Connector;
 use crate::net::Age;
 use crate::telemetry::{MemberInfo, Telemetry};
@@ -17,7 +17,9 @@ pub async fn export_member_info(membership: Arc<Membership>, telemetry: Arc<Tele
     loop {
         tokio::select! {
             _ = changes.changed() => {
-                telemetry.set_members(membership.snapshot().listings(|_| None).into_iter().flat_map(rows).collect());
+                let snapshot = membership.snapshot();
+                telemetry.set_members(snapshot.listings(|_| None).into_iter().flat_map(rows).collect());
+                telemetry.set_gone(gone(&snapshot));
             }
             _ = minutes.tick() => {
                 // So that their names are known, for SNI, when an app dials their addresses.
@@ -30,6 +32,25 @@ pub async fn export_member_info(membership: Arc<Membership>, telemetry: Arc<Tele
             }
         }
     }
+}
+
+/// An app cannot dial a member whose name has gone, so no error would ever show it. Where no member has an address,
+/// their names are simply not meant for this network.
+fn gone(snapshot: &Snapshot) -> Vec<String> {
+    let mut names = Vec::new();
+    for cluster in snapshot.clusters().filter(|cluster| cluster.is_resolved()) {
+        let members = cluster.members();
+        if members.iter().all(|member| cluster.addresses_of(member.id).is_empty()) {
+            continue;
+        }
+        for member in members {
+            let has_name = member.own_endpoints(members).iter().any(|endpoint| !endpoint.is_local());
+            if has_name && cluster.addresses_of(member.id).is_empty() {
+                names.extend(snapshot.name_of(MemberKey { cluster: cluster.key, member: member.id }));
+            }
+        }
+    }
+    names
 }
 
 fn rows(Listing { label, cluster, member, addresses, .. }: Listing) -> Vec<MemberInfo> {

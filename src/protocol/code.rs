@@ -25,6 +25,10 @@ impl Code {
         matches!(self, Self::Grpc(2 | 4 | 8 | 13..=15) | Self::Http(429 | 500..))
     }
 
+    pub fn is_success(self) -> bool {
+        matches!(self, Self::Grpc(0) | Self::Http(200..300))
+    }
+
     pub fn is_error(self) -> bool {
         matches!(self, Self::Grpc(2..) | Self::Http(400..))
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::etcd::Operation;
 use crate::etcd::errors::EtcdError;
+use crate::etcd::{Method, Operation};
 use crate::protocol::{Call, Code, Fact, WatchEnd, WatchId};
 use crate::telemetry::activity::{Caller, Holder, OpenWatch};
 use crate::telemetry::{ConnectionSeries, Diagnosis, Problem, Renewal, Telemetry};
@@ -33,6 +33,10 @@ impl CallRecorder {
         match call.error {
             Some(error) => self.telemetry.etcd_error(self.series.member(), call.operation.label(), error),
             None if call.code.is_server_failure() => self.telemetry.call_failed(self.series.member()),
+            // A stream of watches ends well even if each of them was refused.
+            None if call.code.is_success() && call.operation.method() != Some(Method::Watch) => {
+                self.telemetry.problems.call_succeeded(call.operation);
+            }
             None => {}
         }
         self.tell(call, call.operation.is_long_lived());
@@ -46,6 +50,7 @@ impl CallRecorder {
                 let watch = OpenWatch { holder: self.holder(), operation, key, since: Instant::now() };
                 self.watches.insert(id, activity.list_watch(watch));
                 self.series.count_watches(1);
+                self.telemetry.problems.call_succeeded(operation);
             }
             Fact::CallOpened(call) => self.telemetry.log_open_call(&self.holder(), &call),
             Fact::WatchJudged(operation, access) => self.tell(&Call::judged(operation, access), true),
@@ -76,7 +81,7 @@ impl CallRecorder {
         self.series.lease_renewed(renewal, duration);
         let (member, method) = (self.series.member(), operation.label());
         match renewal {
-            Renewal::Ok => {}
+            Renewal::Ok => self.telemetry.problems.call_succeeded(operation),
             Renewal::Late => self.telemetry.warn_of(Problem::Seen(Diagnosis::LeaseLate), member, Some(method)),
             Renewal::Expired => self.telemetry.etcd_error(member, method, EtcdError::LeaseNotFound),
         }

@@ -107,6 +107,10 @@ impl Proxy {
         rules.observe().await.is_ok_and(|rules| rules.own_uid_is_captured)
     }
 
+    pub fn enforces_policy(&self) -> bool {
+        self.guard.as_ref().is_some_and(|guard| guard.is_enforcing())
+    }
+
     /// Whether `--listen` or an alias is at this address.
     pub(super) fn listens_at(&self, address: SocketAddr) -> bool {
         self.settings.listen.contains(&address) || self.aliases.at(address).is_some()

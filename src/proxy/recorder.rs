@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::call_recorder::CallRecorder;
 use crate::etcd::Operation;
-use crate::protocol::{Call, Fact, Protocol, Side, Sides};
+use crate::protocol::{Call, Code, Fact, Protocol, Side, Sides};
 use crate::relay::EventSink;
 use crate::telemetry::activity::Caller;
 use crate::telemetry::{ConnectionSeries, Handshake, Loss, MemberLabel, Path, Telemetry};
@@ -20,6 +20,7 @@ pub struct Recorder {
     calls: Option<CallRecorder>,
     /// Set while the label is being looked up.
     backlog: Option<Box<Backlog>>,
+    is_answered: bool,
 }
 
 /// The facts that do not change during a connection.
@@ -46,11 +47,12 @@ enum Entry {
     Fact(Fact),
     Rtt(Duration),
     Lost(Loss),
+    Answered,
 }
 
 impl Recorder {
     pub fn new(telemetry: Arc<Telemetry>, connection: Connection) -> Self {
-        Self { telemetry, connection, calls: None, backlog: None }
+        Self { telemetry, connection, calls: None, backlog: None, is_answered: false }
     }
 
     /// Records the queued events, and all later ones, under `label`. With `None`, later events are queued.
@@ -83,6 +85,13 @@ impl Recorder {
         self.record(Entry::Lost(loss));
     }
 
+    fn answered(&mut self) {
+        if !self.is_answered {
+            self.is_answered = true;
+            self.record(Entry::Answered);
+        }
+    }
+
     fn record(&mut self, entry: Entry) {
         if let Some(backlog) = &mut self.backlog {
             backlog.entries.push(entry);
@@ -99,6 +108,9 @@ impl Recorder {
             Entry::Finished(call) => calls.call(&call),
             Entry::Fact(fact) => calls.fact(fact),
             Entry::Rtt(rtt) => series.set_rtt(rtt),
+            Entry::Answered => {
+                self.telemetry.problems.connection_answered(series.member(), &self.connection.address.to_string());
+            }
             Entry::Lost(loss) => self.telemetry.lost(series.member(), &self.connection.address.to_string(), loss),
         }
     }
@@ -110,10 +122,16 @@ impl EventSink for Recorder {
     }
 
     fn finished(&mut self, call: Call) {
+        if !call.code.is_server_failure() && call.code != Code::CANCELED {
+            self.answered();
+        }
         self.record(Entry::Finished(call));
     }
 
     fn learned(&mut self, fact: Fact) {
+        if matches!(fact, Fact::Header { .. } | Fact::WatchOpened { .. }) {
+            self.answered();
+        }
         self.record(Entry::Fact(fact));
     }
 
@@ -127,6 +145,10 @@ impl EventSink for Recorder {
     }
 
     fn moved(&mut self, from: Side, path: Path, count: usize) {
+        // Over HTTP/1, the bytes may be the gateway's own word that the member has failed.
+        if from == Side::Member && (self.connection.protocol != Protocol::Http1 || !self.connection.counts_calls) {
+            self.answered();
+        }
         match (&mut self.backlog, &self.calls) {
             (Some(backlog), _) => backlog.bytes[from][path as usize] += count as u64,
             (None, Some(calls)) => calls.series.moved(from, path, count as u64),

@@ -84,6 +84,19 @@ impl Problem {
             .chain(each(Diagnosis::ALL, Self::Seen))
     }
 
+    /// The `source` of `problem_info`. It tells apart the reasons that share a label, such as `timeout`.
+    pub fn source(self) -> &'static str {
+        match self {
+            Self::Tls(_) => "tls",
+            Self::Connect(_) => "connect",
+            Self::Lost(_) => "lost",
+            Self::Refused(_) => "refused",
+            Self::Finding(_) => "finding",
+            Self::Etcd(_) => "etcd",
+            Self::Seen(_) => "seen",
+        }
+    }
+
     pub fn cause(self) -> Cause {
         match self {
             Self::Tls(reason) => reason.cause(),
@@ -364,11 +377,14 @@ causes! {
 }
 
 causes! {
-    /// What `doctor`, `/readyz` and the log report. These are the label of no metric.
+    /// What `doctor`, `/readyz` and the log report. They have no counter.
     Diagnosis {
         IdentityUnusable = "identity_unusable",
             "the identity cannot be loaded",
             "fix the file that is named";
+        IdentityNotReloaded = "identity_not_reloaded",
+            "the changed identity cannot be used, so the last good one stays in use, and a new sidecar would not start",
+            "fix the file that the sidecar's log names";
         ClientCertUsage = "client_cert_usage",
             "the client certificate, or one of its issuers, lacks the clientAuth key usage",
             "issue it again with clientAuth";
@@ -384,6 +400,12 @@ causes! {
         NoEndpoints = "no_endpoints",
             "no member is known, so etcd was not checked",
             "give doctor --endpoints, or run it beside a running sidecar";
+        NothingSeen = "nothing_seen",
+            "no call of an app has been answered through the sidecar",
+            ["if the app should have called etcd by now, read its log: the name in its endpoint must resolve, and the port must be in ", EtcdPorts];
+        MemberGone = "member_gone",
+            "a member is still in the cluster, and its name no longer leads to it",
+            "start it again, or take it out with `etcdctl member remove`, and out of the apps' endpoints";
         MemberNotStarted = "member_not_started",
             "a member was added to the cluster and has never started",
             "start it, or take it out with `etcdctl member remove`";

@@ -11,6 +11,8 @@ use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
+use super::{ProblemCount, ProblemState};
+
 /// There are few buckets, because each adds a series for every member.
 const RENEWAL_BUCKETS: [f64; 5] = [0.005, 0.05, 0.25, 1.0, 5.0];
 
@@ -45,6 +47,7 @@ pub struct Families {
     pub identity_reloads: IntCounterVec,
     pub findings: IntCounterVec,
     app_failing: IntGaugeVec,
+    problem_info: IntGaugeVec,
     pub gateway_memory: IntGauge,
     pub policy_decisions: IntCounterVec,
     pub policy_reloads: IntCounterVec,
@@ -57,8 +60,25 @@ pub struct Families {
 
 impl Families {
     pub fn set_failing(&self, by_reason: &BTreeMap<&'static str, bool>) {
+        // A reason may have been forgotten with its member.
+        self.app_failing.reset();
         for (reason, is_failing) in by_reason {
             self.app_failing.with_label_values(&[reason]).set(i64::from(*is_failing));
+        }
+    }
+
+    /// A member with several addresses has the state of the worst.
+    pub fn set_problems(&self, counted: &[ProblemCount]) {
+        let mut states = BTreeMap::new();
+        for ProblemCount { problem, member, state, .. } in counted {
+            let worst = states.entry((problem, member)).or_insert(ProblemState::Over);
+            *worst = *state.max(worst);
+        }
+        self.problem_info.reset();
+        for ((problem, member), state) in states {
+            self.problem_info
+                .with_label_values(&[problem.source(), problem.cause().label, member, state.label()])
+                .set(1);
         }
     }
 
@@ -191,6 +211,11 @@ impl Families {
                 &["result", "identity"],
             ),
             app_failing: gauge("app_failing", "1 while an app's calls are failing for this reason.", &["reason"]),
+            problem_info: gauge(
+                "problem_info",
+                "Always 1, with the state of each problem that has occurred.",
+                &["source", "reason", "member", "state"],
+            ),
             findings: counter("findings_total", "Diagnosed mistakes in the set-up.", &["kind"]),
             ktls_enabled: add(
                 &registry,

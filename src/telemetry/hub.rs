@@ -1,6 +1,5 @@
 //! Metrics and findings. One call yields both the count and the log line.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -14,10 +13,12 @@ use super::families::Families;
 use super::in_use::MembersInUse;
 use super::labels::LabelSet;
 use super::limiter::Limiter;
-use super::occurrences::{Occurrences, ProblemCount, failing_by_reason};
+use super::occurrences::{ProblemCount, ProblemKey, failing_by_reason};
+use super::problems::Problems;
+use super::proof::Proof;
 use super::{
-    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Phrase, Problem, Reason,
-    Refusal, advice, log,
+    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal,
+    advice, log,
 };
 use crate::etcd::access::Verdict;
 use crate::etcd::errors::EtcdError;
@@ -33,10 +34,13 @@ const SERIES_TTL: Duration = Duration::from_secs(15 * 60);
 pub struct Telemetry {
     pub health: Health,
     pub activity: Activity,
+    pub problems: Problems,
     pub(super) families: Families,
     pub(super) expiries: Expiries,
     pub(super) in_use: MembersInUse,
     labels: Mutex<Labels>,
+    /// Held during a scrape, which replaces some series before it reads them.
+    rendering: Mutex<()>,
     limiter: Limiter,
     access_log: OnceLock<Arc<AccessLog>>,
 }
@@ -48,15 +52,7 @@ struct Labels {
     addresses: LabelSet,
     current_names: Vec<String>,
     member_info: Vec<MemberInfo>,
-    /// By problem, member and address.
-    counts: BTreeMap<(Problem, String, String), Occurrences>,
-}
-
-impl Labels {
-    fn counted(&self) -> Vec<ProblemCount> {
-        let now = Instant::now();
-        self.counts.iter().map(|(key, occurrences)| occurrences.summary(key.clone(), now)).collect()
-    }
+    gone: Vec<String>,
 }
 
 impl Telemetry {
@@ -73,10 +69,12 @@ impl Telemetry {
         Arc::new(Self {
             health: Health::default(),
             activity: Activity::default(),
+            problems: Problems::default(),
             families,
             expiries: Expiries::default(),
             in_use: MembersInUse::default(),
             labels: Mutex::default(),
+            rendering: Mutex::default(),
             limiter: Limiter::default(),
             access_log: OnceLock::new(),
         })
@@ -88,7 +86,14 @@ impl Telemetry {
             self.families.tasks.set(runtime.metrics().num_alive_tasks() as i64);
         }
         self.families.log_lines_dropped.inc_by(log::take_dropped_lines());
-        self.families.set_failing(&failing_by_reason(&self.counted(), self.in_use.is_empty()));
+        let _rendering = self.rendering.lock();
+        let counted = self.counted();
+        let mut unserved_for = Duration::ZERO;
+        if self.in_use.is_empty() {
+            unserved_for = self.problems.since_last_answered().unwrap_or(Duration::MAX);
+        }
+        self.families.set_failing(&failing_by_reason(&counted, unserved_for));
+        self.families.set_problems(&counted);
         prometheus::TextEncoder::new().encode_to_string(&self.families.gather()).unwrap_or_default()
     }
 
@@ -129,9 +134,15 @@ impl Telemetry {
     pub fn policy_decision(&self, method: &'static str, verdict: Verdict) {
         self.families.policy_decisions.with_label_values(&[method, verdict.label()]).inc();
         match verdict {
+            Verdict::Allowed if self.problems.awaits_calls() => {
+                self.problems.succeeded(&[Proof::NotDenied(method), Proof::Allowed(method)]);
+            }
             Verdict::Allowed => {}
-            Verdict::Denied => self.finding(Finding::PolicyDenied, method),
-            Verdict::WouldDeny => self.finding(Finding::PolicyWouldDeny, method),
+            Verdict::Denied => self.finding_in(Some(method), Finding::PolicyDenied, method),
+            Verdict::WouldDeny => {
+                self.problems.succeeded(&[Proof::NotDenied(method)]);
+                self.finding_in(Some(method), Finding::PolicyWouldDeny, method);
+            }
         }
     }
 
@@ -139,6 +150,9 @@ impl Telemetry {
     pub fn policy_reloaded(&self, ok: Option<bool>) {
         for (result, is_it) in [("ok", ok == Some(true)), ("error", ok == Some(false))] {
             self.families.policy_reloads.with_label_values(&[result]).inc_by(is_it.into());
+        }
+        if ok == Some(true) {
+            self.problems.succeeded(&[Proof::PolicyLoaded]);
         }
     }
 
@@ -161,7 +175,8 @@ impl Telemetry {
         let address_value = self.labels.lock().addresses.admit(address, Instant::now());
         let member_value = self.member_value(member);
         family.with_label_values(&[&*member_value, &*address_value, reason]).inc();
-        self.count(problem, &member_value, &address_value, fix);
+        let key = ProblemKey { problem, member: member_value.to_string(), address: address_value.to_string() };
+        self.problems.add(key, Proof::of(problem, None), fix);
         if let Some(suppressed) = self.may_log(reason, &address_value, ERROR_LOG_INTERVAL) {
             let (member, detail) = (member.as_str(), failure.detail.as_str());
             tracing::warn!(
@@ -180,7 +195,7 @@ impl Telemetry {
     pub fn lost(&self, member: &str, address: &str, loss: Loss) {
         let Cause { label: reason, cause, fix } = loss.cause();
         self.families.connections_lost.with_label_values(&[member, reason]).inc();
-        self.count(Problem::Lost(loss), member, "", fix);
+        self.count(Problem::Lost(loss), member, None);
         if let Some(suppressed) = self.may_log(reason, &format!("lost {member}"), ERROR_LOG_INTERVAL) {
             tracing::warn!(reason, member, address, fix = fix.to_string(), suppressed, "connection lost: {cause}");
         }
@@ -189,7 +204,7 @@ impl Telemetry {
     pub fn refused(&self, refusal: Refusal, detail: Option<&str>) {
         let Cause { label: reason, cause, fix } = refusal.cause();
         self.families.connections_refused.with_label_values(&[reason]).inc();
-        self.count(Problem::Refused(refusal), "", "", fix);
+        self.count(Problem::Refused(refusal), "", None);
         if let Some(suppressed) = self.may_log(reason, "", ERROR_LOG_INTERVAL) {
             tracing::warn!(reason, detail, fix = fix.to_string(), suppressed, "connection refused: {cause}");
         }
@@ -197,8 +212,12 @@ impl Telemetry {
 
     /// Counted every time, and logged once for each `detail`.
     pub fn finding(&self, finding: Finding, detail: &str) {
+        self.finding_in(None, finding, detail);
+    }
+
+    fn finding_in(&self, method: Option<&'static str>, finding: Finding, detail: &str) {
         self.families.findings.with_label_values(&[finding.cause().label]).inc();
-        self.count(Problem::Finding(finding), "", "", finding.cause().fix);
+        self.count(Problem::Finding(finding), "", method);
         let Cause { label: kind, cause, fix } = finding.cause();
         if self.may_log(kind, detail, FINDING_LOG_INTERVAL).is_some() {
             let detail = Some(detail).filter(|detail| !detail.is_empty());
@@ -216,7 +235,7 @@ impl Telemetry {
     /// Counts a problem for `doctor`, and logs it now and then.
     pub fn warn_of(&self, problem: Problem, member: &str, method: Option<&'static str>) {
         let Cause { label: error, cause, fix } = problem.cause();
-        self.count(problem, member, "", fix);
+        self.count(problem, member, method);
         if let Some(suppressed) = self.may_log(error, &format!("{problem:?} {member}"), ERROR_LOG_INTERVAL) {
             tracing::warn!(error, member, method, fix = fix.to_string(), suppressed, "{cause}");
         }
@@ -225,7 +244,7 @@ impl Telemetry {
     /// Counts, for `doctor`, a call that failed without an etcd error. It logs nothing, since the lost connection or
     /// the slow call is logged already.
     pub fn call_failed(&self, member: &str) {
-        self.count(Problem::Seen(Diagnosis::CallsFailed), member, "", Diagnosis::CallsFailed.cause().fix);
+        self.count(Problem::Seen(Diagnosis::CallsFailed), member, None);
     }
 
     /// `None` where it is not known.
@@ -259,7 +278,7 @@ impl Telemetry {
     }
 
     pub fn counted(&self) -> Vec<ProblemCount> {
-        self.labels.lock().counted()
+        self.problems.counted()
     }
 
     pub fn members_in_use(&self) -> Vec<String> {
@@ -268,6 +287,14 @@ impl Telemetry {
 
     pub fn identity_reloaded(&self, identity: &str, ok: bool) {
         self.families.identity_reloads.with_label_values(&[if ok { "ok" } else { "error" }, identity]).inc();
+        let proof = Proof::IdentityLoaded(identity.to_owned());
+        if ok {
+            self.problems.succeeded(&[proof]);
+        } else {
+            let problem = Problem::Seen(Diagnosis::IdentityNotReloaded);
+            let key = ProblemKey { problem, member: String::new(), address: String::new() };
+            self.problems.add(key, proof, problem.cause().fix);
+        }
     }
 
     pub fn identity_loaded(&self, identity: &str, client: Option<&Expiry>, ca: Option<&Expiry>) {
@@ -291,24 +318,31 @@ impl Telemetry {
         labels.member_info = rows;
     }
 
+    /// The members that are still in their cluster's list, and have no address.
+    pub fn set_gone(&self, members: Vec<String>) {
+        let before = std::mem::replace(&mut self.labels.lock().gone, members.clone());
+        self.problems.only_these_are_gone(&members);
+        for member in members.into_iter().filter(|member| !before.contains(member)) {
+            let member = self.member_value(&MemberLabel::Name(member));
+            self.warn_of(Problem::Seen(Diagnosis::MemberGone), &member, None);
+        }
+    }
+
     /// Removes the series of departed members and of addresses that are no longer dialled.
     pub fn expire(&self, now: Instant) {
-        let Labels { names, addresses, current_names, counts, .. } = &mut *self.labels.lock();
+        let Labels { names, addresses, current_names, .. } = &mut *self.labels.lock();
         let departed = names.expire(now, SERIES_TTL, current_names);
         for value in departed.into_iter().chain(addresses.expire(now, SERIES_TTL, &[])) {
             self.families.forget(&value);
             self.expiries.forget(&value);
-            counts.retain(|(_, member, address), _| **member != *value && **address != *value);
+            self.problems.forget(&value);
         }
     }
 
-    fn count(&self, problem: Problem, member: &str, address: &str, fix: Phrase) {
-        let (mut labels, now) = (self.labels.lock(), Instant::now());
-        labels
-            .counts
-            .entry((problem, member.to_owned(), address.to_owned()))
-            .or_insert_with(|| Occurrences::none(now))
-            .add(fix, now);
+    /// For a problem that has no address, and the usual fix.
+    fn count(&self, problem: Problem, member: &str, method: Option<&'static str>) {
+        let key = ProblemKey { problem, member: member.to_owned(), address: String::new() };
+        self.problems.add(key, Proof::of(problem, method), problem.cause().fix);
     }
 
     pub(super) fn member_value(&self, member: &MemberLabel) -> Arc<str> {
@@ -376,6 +410,19 @@ mod tests {
         assert!(telemetry.render().contains(r#"app_failing{reason="refused"} 0"#));
         drop(other);
         assert!(telemetry.render().contains(r#"app_failing{reason="refused"} 1"#));
+    }
+
+    #[test]
+    fn a_member_is_gone_until_it_is_found_or_removed() {
+        let telemetry = Telemetry::new(false, &[1.0]);
+        let series =
+            |state| format!(r#"problem_info{{member="a",reason="member_gone",source="seen",state="{state}"}}"#);
+        telemetry.set_gone(vec!["a".into()]);
+        telemetry.set_gone(vec!["a".into(), "b".into()]);
+        assert!(telemetry.render().contains(&series("active")));
+        telemetry.set_gone(vec!["b".into()]);
+        let text = telemetry.render();
+        assert!(text.contains(&series("over")) && !text.contains(&series("active")), "{text}");
     }
 
     #[test]

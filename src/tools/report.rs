@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use super::verdict::{Finding, verdict};
 use crate::config::Output;
-use crate::telemetry::{Cause, Place, advice, printable};
+use crate::telemetry::{Cause, Diagnosis, Place, advice, printable};
 
 /// Longer text is cut: much of it comes from servers and certificates.
 const MAX_TEXT: usize = 500;
@@ -29,6 +29,16 @@ pub struct Check {
     /// For a warning about something that has stopped.
     #[serde(rename = "past", default, skip_serializing_if = "std::ops::Not::not")]
     pub is_past: bool,
+    /// For a warning about a member that is out of service, while apps get by with the others.
+    #[serde(rename = "member_down", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_member_down: bool,
+}
+
+/// How much the text shows. The JSON always has every check.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Problems,
+    EveryCheck,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -74,6 +84,11 @@ pub struct Problem {
     pub fix: String,
 }
 
+struct Text<'a> {
+    report: &'a Report,
+    form: Form,
+}
+
 #[derive(serde::Serialize)]
 pub struct Report {
     pub ok: bool,
@@ -85,7 +100,26 @@ impl Check {
     /// A check with the status `Ok`.
     pub fn new(topic: Topic, subject: &str, detail: impl ToString) -> Self {
         let (subject, detail) = (subject.to_owned(), detail.to_string());
-        Self { status: Status::Ok, topic, subject, address: None, detail, problem: None, is_past: false }
+        Self {
+            status: Status::Ok,
+            topic,
+            subject,
+            address: None,
+            detail,
+            problem: None,
+            is_past: false,
+            is_member_down: false,
+        }
+    }
+
+    /// For a sidecar through which no call has been answered. An app may have had no reason to call yet.
+    pub fn nothing_seen(topic: Topic, subject: &str, requires_calls: bool, place: Place) -> Self {
+        let status = if requires_calls { Status::Fail } else { Status::Warn };
+        Self::new(topic, subject, "no answer from etcd since the sidecar started").because_in(
+            place,
+            status,
+            Diagnosis::NothingSeen.cause(),
+        )
     }
 
     pub fn not_checked(self) -> Self {
@@ -96,8 +130,9 @@ impl Check {
         self.because(Status::Warn, cause)
     }
 
-    pub fn at_most_warning(self) -> Self {
-        Self { status: if self.status == Status::Fail { Status::Warn } else { self.status }, ..self }
+    /// A failure of a member that the app does without only warns.
+    pub fn of_spare_member(self) -> Self {
+        if self.status == Status::Fail { Self { status: Status::Warn, is_member_down: true, ..self } } else { self }
     }
 
     pub fn failing(self, cause: Cause) -> Self {
@@ -115,7 +150,11 @@ impl Check {
     }
 
     pub fn title(&self) -> String {
-        format!("{} {}", self.topic, self.subject).trim_end().to_owned()
+        match self.topic {
+            Topic::Counted if self.subject == "sidecar" => "seen by the sidecar".to_owned(),
+            Topic::Counted => format!("seen at {}", self.subject),
+            topic => format!("{topic} {}", self.subject).trim_end().to_owned(),
+        }
     }
 }
 
@@ -134,9 +173,9 @@ impl Report {
     }
 
     /// Prints the report. The exit status is the same even if standard output is closed.
-    pub fn print(&self, output: Output) -> serde_json::Result<ExitCode> {
+    pub fn print(&self, output: Output, form: Form) -> serde_json::Result<ExitCode> {
         let text = match output {
-            Output::Text => self.to_string(),
+            Output::Text => Text { report: self, form }.to_string(),
             Output::Json => serde_json::to_string_pretty(self)?,
         };
         _ = writeln!(std::io::stdout(), "{text}");
@@ -163,14 +202,25 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Text<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}\n", self.verdict)?;
-        Finding::all_in(&self.checks).iter().try_for_each(|finding| writeln!(f, "{finding}"))?;
-        self.write_table(f)?;
+        let Self { report, form } = *self;
+        writeln!(f, "{}\n", report.verdict)?;
+        for finding in Finding::all_in(&report.checks) {
+            finding.write(f, form)?;
+            writeln!(f)?;
+        }
+        if form == Form::EveryCheck {
+            report.write_table(f)?;
+            writeln!(f)?;
+        }
         let [failed, warned, passed, unchecked] =
-            [Status::Fail, Status::Warn, Status::Ok, Status::NotChecked].map(|status| self.with(status).count());
-        write!(f, "\n{failed} failed, {warned} warned, {passed} passed, {unchecked} not checked")
+            [Status::Fail, Status::Warn, Status::Ok, Status::NotChecked].map(|status| report.with(status).count());
+        write!(f, "{failed} failed, {warned} warned, {passed} passed, {unchecked} not checked")?;
+        if form == Form::Problems {
+            write!(f, "; --verbose shows each check")?;
+        }
+        Ok(())
     }
 }
 
@@ -204,7 +254,8 @@ mod tests {
 
     #[test]
     fn a_servers_text_stays_on_its_line() {
-        let text = Report::new(vec![Check::new(Topic::Tls, "é\nok\x1b[2J\u{202e}", "x".repeat(9000))]).to_string();
+        let report = Report::new(vec![Check::new(Topic::Tls, "é\nok\x1b[2J\u{202e}", "x".repeat(9000))]);
+        let text = Text { report: &report, form: Form::EveryCheck }.to_string();
         assert!(text.contains(r"é\nok\u{1b}[2J\u{202e}"), "{text}");
         assert!(text.lines().count() == 6 && text.len() < 800, "{text}");
     }
@@ -215,7 +266,8 @@ mod tests {
         assert!(Report::new(vec![check("a").warning(refused), check("b").not_checked()]).ok);
         let report = Report::new(vec![check("a").warning(refused), check("b").failing(refused)]);
         assert!(!report.ok);
-        assert!(report.to_string().contains("FAIL refused (tcp b, tcp a)"), "{report}");
-        assert_eq!(report.to_string().matches(&refused.fix.to_string()).count(), 1);
+        let text = Text { report: &report, form: Form::Problems }.to_string();
+        assert!(text.contains("FAIL refused (tcp b, tcp a)"), "{text}");
+        assert_eq!(text.matches(&refused.fix.to_string()).count(), 1);
     }
 }

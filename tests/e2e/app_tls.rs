@@ -52,8 +52,8 @@ fn every_client_works_by_name_and_by_address_beside_plaintext_apps() {
     sidecar.expect_some("requests_total member=etcd-0 api=v2 method=GET code=200");
     sidecar.expect("findings_total", 0);
     sidecar.expect("tls_errors_total", 0);
-    assert!(sh("etcd-sidecar doctor").ok().contains("apps must trust /run/lab/state/app-ca.crt"));
-    assert!(sh("etcd-sidecar doctor --endpoints $M0").ok().contains("the sidecar ended doctor's TLS"));
+    assert!(sh("etcd-sidecar doctor --verbose").ok().contains("apps must trust /run/lab/state/app-ca.crt"));
+    assert!(sh("etcd-sidecar doctor --verbose --endpoints $M0").ok().contains("the sidecar ended doctor's TLS"));
 }
 
 #[test]
@@ -252,7 +252,7 @@ fn in_pass_mode_a_refused_app_is_told_from_a_healthy_one() {
     sidecar.expect("connections_lost_total", 0);
     sh(&format!("{etcdctl} --command-timeout 500ms get a")).fails();
     sidecar.expect_that("findings_total kind=app_tls_refused", |count| count > 2.0);
-    let report = sh("etcd-sidecar doctor").fails();
+    let report = sh("etcd-sidecar doctor --verbose").fails();
     for words in ["FAIL app_tls_refused", "bad certificate", "certificate required", "--app-tls terminate", "http://"] {
         assert!(report.contains(words), "{words} is not in {report}");
     }

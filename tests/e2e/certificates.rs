@@ -255,7 +255,7 @@ fn a_leaf_does_not_hide_an_issuer_that_ends_first() {
         });
         sidecar.expect(&format!("certificate_info role={role} {link}"), 1);
     }
-    let report = sh("etcd-sidecar doctor").ok();
+    let report = sh("etcd-sidecar doctor --verbose").ok();
     assert!(
         report.contains(r#"the intermediate "CN=mid" is valid until"#)
             && report.contains(r#"the root "CN=top" is valid until"#),

@@ -193,7 +193,7 @@ fn a_grpc_proxy_has_no_ids_and_is_not_called_broken() {
     for family in ["findings_total", "connect_errors_total", "tls_errors_total"] {
         sidecar.expect(family, 0);
     }
-    assert!(sh("etcd-sidecar doctor").ok().contains("has no ids"));
+    assert!(sh("etcd-sidecar doctor --verbose").ok().contains("has no ids"));
 }
 
 #[test]

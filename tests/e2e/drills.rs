@@ -233,7 +233,7 @@ fn nospace_shows_as_it_nears_and_when_it_comes_to_a_user_that_is_not_root() {
     let sidecar = lab.sidecar("--translate=json");
     let put = || sh("head -c 100000 /dev/zero | etcdctl --endpoints $M0 put /app/big; sleep .1");
     put().ok();
-    let report = sh("etcd-sidecar doctor").ok();
+    let report = sh("etcd-sidecar doctor --verbose").ok();
     assert!(report.contains("of its quota of 2.9 MiB; term 2, revision 2"), "{report}");
     let size = || {
         sh("curl -s $M0/metrics | awk '/^etcd_mvcc_db_total_size_in_bytes/ {printf \"%d\", $2}'")
@@ -249,7 +249,7 @@ fn nospace_shows_as_it_nears_and_when_it_comes_to_a_user_that_is_not_root() {
     sidecar.expect("etcd_errors_total member=etcd-0 method=Put error=no_space", 2);
     sidecar.expect("requests_total code=429", 1);
     logged(&sidecar, "no_space");
-    let report = sh("etcd-sidecar doctor").fails();
+    let report = sh("etcd-sidecar doctor --verbose").fails();
     assert!(report.contains("alarm NOSPACE") && report.contains("no_space: 2 times"), "{report}");
 }
 

@@ -33,6 +33,18 @@ fn ranges_served(lab: &Lab) -> u64 {
 }
 
 #[test]
+fn a_start_with_nothing_wrong_logs_nothing_that_looks_wrong() {
+    let _lab = Lab::new();
+    let start = |flags: &str| {
+        let flags = format!("--no-capture --listen 127.0.0.1:2379 --endpoints $M0 {flags}");
+        Sidecar::run_as(2379, "prlimit --nofile=4096", &flags).output()
+    };
+    let log = start("");
+    assert!(["WARN", "ERROR", "fix", "open files"].iter().all(|word| !log.contains(word)), "{log}");
+    assert!(start("--max-connections 5000").contains("the limit on open files allows fewer"));
+}
+
+#[test]
 fn a_v2_client_is_told_the_gateway_call_that_finds_its_v3_keys() {
     crate::lab::needs_v2_store!();
     let lab = Lab::new();
@@ -210,10 +222,10 @@ fn doctor_warns_with_no_member_and_passes_a_stray_request_and_a_member_behind_a_
     };
     let _cluster = lab.cluster_with(plan);
     let sidecar = lab.sidecar("--translate=none");
-    assert!(sh("etcd-sidecar doctor").ok().contains("WARN no_endpoints"));
+    assert!(sh("etcd-sidecar doctor").ok().contains("WARN nothing_seen"));
     sh("curl -s $M0/v2/keys; etcdctl --endpoints $M0 put a b").ok();
     sidecar.expect("requests_total method=Put", 1);
-    let report = eventually(|| sh("sleep 1; etcd-sidecar doctor").result());
+    let report = eventually(|| sh("sleep 1; etcd-sidecar doctor --verbose").result());
     assert!(
         report.contains("takes this identity, and lets it read") && report.contains("WARN v2_disabled"),
         "{report}"

@@ -44,7 +44,7 @@ fn each_cluster_is_shown_its_own_identity_which_rotates_by_itself() {
     sidecar.expect("requests_total member=other method=Put code=OK", 1);
     assert_eq!(other.output().matches("remote error").count(), 1, "{}", other.output());
 
-    let report = sh("etcd-sidecar doctor").stdout;
+    let report = sh("etcd-sidecar doctor --verbose").stdout;
     assert!(
         report.lines().filter(|line| line.starts_with("FAIL")).all(|line| line.contains("permission_denied")),
         "{report}"
@@ -137,7 +137,7 @@ fn with_no_client_certificate_a_password_is_enough_and_a_member_that_wants_one_s
     {
         sh(&format!("etcdctl --endpoints http://{OTHER} {command}")).ok();
     }
-    assert!(sh("etcd-sidecar doctor").ok().contains("there is no client certificate"));
+    assert!(sh("etcd-sidecar doctor --verbose").ok().contains("there is no client certificate"));
     assert_eq!(sidecar.metrics().series("certificate_expiry_timestamp_seconds role=client"), [""; 0]);
 
     http_get("10.79.0.10:2379", "/version").unwrap_err();

@@ -102,7 +102,7 @@ fn a_learner_is_known_as_one_with_auth_on() {
     cluster.enable_auth();
     let _sidecar = lab.sidecar("--listen=127.0.0.1:2379 --endpoints=10.79.0.11,10.79.0.10");
     sh("for n in {1..6}; do etcdctl put /app/a b; done").ok();
-    let report = sh("etcd-sidecar doctor").ok();
+    let report = sh("etcd-sidecar doctor --verbose").ok();
     assert!(report.lines().any(|line| line.contains("etcd-1") && line.contains("a learner")), "{report}");
 }
 

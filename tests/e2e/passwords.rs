@@ -19,7 +19,7 @@ fn names_aliases_and_the_listeners_choice_need_no_credentials() {
     sidecar.expect("requests_total member=etcd-0 method=Put code=OK", 1);
     sidecar.expect("member_info", 3);
     sidecar.expect("connect_errors_total", 0);
-    assert!(sh("etcd-sidecar doctor").ok().contains("etcd-2"));
+    assert!(sh("etcd-sidecar doctor --verbose").ok().contains("etcd-2"));
 
     settles_on(&["etcd-0", "etcd-1", "etcd-2"]);
     cluster.cut_off_from_peers(2);

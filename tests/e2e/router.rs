@@ -131,7 +131,7 @@ fn aliases_a_listener_and_doctor_reach_each_member() {
         sidecar.expect("findings_total kind=cluster_mismatch", 0);
         sidecar.expect("connect_errors_total", 0);
         sidecar.expect("findings_total kind=unresolvable_member", 0);
-        let report = sh("etcd-sidecar doctor").ok();
+        let report = sh("etcd-sidecar doctor --verbose").ok();
         assert!((0..3).all(|number| report.contains(&format!("DNS:etcd-{number}.lab"))), "{report}");
     }
     let _sidecar = lab.sidecar(&format!("{ENDPOINTS} --listen=127.0.0.1:2379"));

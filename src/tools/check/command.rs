@@ -18,9 +18,9 @@ use crate::config::{Output, timeout};
 use crate::kubernetes::inject::secret_name;
 use crate::kubernetes::keys::INJECT_LABEL;
 use crate::net::StopSignals;
-use crate::telemetry::FleetProblem;
+use crate::telemetry::{FleetProblem, Place};
 use crate::tools::kubectl::KubectlSettings;
-use crate::tools::report::{Check, Report, Status, Topic};
+use crate::tools::report::{Check, Form, Report, Status, Topic};
 
 const CONCURRENT_PODS: usize = 16;
 const POD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -38,9 +38,19 @@ pub struct CheckSettings {
     #[arg(long, value_enum, default_value_t = Output::Text)]
     output: Output,
 
+    /// Fail unless an app's call has been answered through each sidecar
+    #[arg(long)]
+    require_calls: bool,
+
     /// Total time for querying pods
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = timeout)]
     timeout: Duration,
+}
+
+struct Examined {
+    title: String,
+    checks: Vec<Check>,
+    has_served: bool,
 }
 
 pub fn run(settings: &CheckSettings) -> Result<ExitCode, Box<dyn Error>> {
@@ -53,7 +63,7 @@ pub fn run(settings: &CheckSettings) -> Result<ExitCode, Box<dyn Error>> {
             () = stop_signals.next() => Err("interrupted".into()),
         }
     })?;
-    Ok(Report::new(checks).print(settings.output)?)
+    Ok(Report::new(checks).print(settings.output, Form::EveryCheck)?)
 }
 
 async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiError> {
@@ -90,15 +100,22 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
     let (deadline, total) = (Instant::now() + settings.timeout, pods.len());
     let examine_pod = async |pod: &Value| {
         let mut checks = fleet.checks(pod);
+        let mut has_served = false;
         if pods::runs_sidecar(pod) {
-            let asked = timeout_at(deadline.min(Instant::now() + POD_TIMEOUT), scrape::checks(api, pod)).await;
+            let asked = timeout_at(deadline.min(Instant::now() + POD_TIMEOUT), scrape::examine(api, pod)).await;
             checks.extend(match asked {
-                Ok(Ok(checks)) => checks,
+                Ok(Ok(scraped)) => {
+                    has_served = scraped.has_served;
+                    scraped.checks
+                }
                 Ok(Err(problem)) => vec![scrape::unanswered(pod, &problem.to_string())],
                 Err(_) => vec![scrape::unanswered(pod, "it did not answer in time")],
             });
         }
-        (title(pod), checks)
+        if !has_served && checks.iter().all(|check| check.status != Status::Fail) {
+            checks.push(Check::nothing_seen(Topic::Pod, &title(pod), settings.require_calls, Place::Pod));
+        }
+        Examined { title: title(pod), checks, has_served }
     };
     let mut examining = stream::iter(&pods).map(examine_pod).buffer_unordered(CONCURRENT_PODS);
     let mut results = Vec::new();
@@ -106,10 +123,15 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
         results.push(result);
         show_progress(results.len(), total);
     }
-    results.sort_by(|one, other| one.0.cmp(&other.0));
+    results.sort_by(|one, other| one.title.cmp(&other.title));
     let is_healthy = |checks: &[Check]| checks.iter().all(|check| check.status == Status::Ok);
-    let healthy = results.iter().filter(|(_, checks)| is_healthy(checks)).count();
-    checks.extend(results.into_iter().flat_map(|(_, checks)| checks));
+    let healthy = results.iter().filter(|pod| is_healthy(&pod.checks)).count();
+    let has_any_served = results.iter().any(|pod| pod.has_served);
+    checks.extend(results.into_iter().flat_map(|pod| pod.checks));
+    if !has_any_served && checks.iter().all(|check| check.status != Status::Fail) {
+        let check = Check::nothing_seen(Topic::Pod, "", settings.require_calls, Place::Pod);
+        checks.push(Check { detail: "etcd has answered in no pod".to_owned(), ..check });
+    }
     checks.push(Check::new(
         Topic::Pod,
         "",

@@ -10,13 +10,19 @@ use super::exposition::{label, series};
 use super::pods::is_unready;
 use crate::kubernetes::inject::sidecar_of;
 use crate::pki::{format_time, unix_now};
-use crate::telemetry::{Diagnosis, FleetProblem, Place, Problem, TlsReason};
+use crate::telemetry::{Diagnosis, Finding, FleetProblem, MemberLabel, Place, Problem, ProblemState, TlsReason};
 use crate::tools::report::{Check, Status, Topic};
 
 /// The same threshold as the alert on expiring certificates.
 const SOON: i64 = 7 * 86_400;
 
-pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, ApiError> {
+pub struct Scraped {
+    pub checks: Vec<Check>,
+    /// Whether a member has ever answered the pod's app.
+    pub has_served: bool,
+}
+
+pub async fn examine(api: &Api, pod: &Value) -> Result<Scraped, ApiError> {
     let port = sidecar_of(pod).map_or(&Value::Null, |sidecar| &sidecar["ports"][0]["containerPort"]);
     let base = format!(
         "/api/v1/namespaces/{}/pods/{}:{port}/proxy",
@@ -37,7 +43,7 @@ pub async fn checks(api: &Api, pod: &Value) -> Result<Vec<Check>, ApiError> {
             Check::new(Topic::Pod, &title(pod), format!("its sidecar holds the app back: {}", reply.body.trim()));
         checks.extend((!reply.status.is_success()).then(|| check.failing(FleetProblem::NotReady.cause())));
     }
-    Ok(checks)
+    Ok(Scraped { checks, has_served: has_served(&metrics.body) })
 }
 
 pub fn unanswered(pod: &Value, problem: &str) -> Check {
@@ -49,33 +55,8 @@ pub fn unanswered(pod: &Value, problem: &str) -> Check {
     }
 }
 
-/// What the sidecar says is failing now fails. Its other errors and findings only warn.
 fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
-    let total = |family, name, value: &str| -> f64 {
-        series(metrics, family).filter(|(labels, _)| label(labels, name) == value).map(|(_, count)| count).sum()
-    };
-    let counted = Problem::all().filter_map(|problem| {
-        let (cause, check) = (problem.cause(), |detail: &str| Check::new(Topic::Pod, pod, detail));
-        let count = match problem {
-            Problem::Tls(_) => total("tls_errors_total", "reason", cause.label),
-            Problem::Connect(_) => total("connect_errors_total", "reason", cause.label),
-            Problem::Refused(_) => total("connections_refused_total", "reason", cause.label),
-            Problem::Finding(_) => total("findings_total", "kind", cause.label),
-            Problem::Etcd(_) => total("etcd_errors_total", "error", cause.label),
-            Problem::Lost(_) => 0.0,
-            Problem::Seen(diagnosis) => f64::from(diagnosis == Diagnosis::CallsFailed),
-        };
-        match problem {
-            _ if count == 0.0 => None,
-            _ if total("app_failing", "reason", cause.label) > 0.0 => {
-                Some(check("its app's calls are failing now").because_in(Place::Pod, Status::Fail, cause))
-            }
-            Problem::Tls(_) | Problem::Finding(_) => {
-                Some(check(&format!("{count} since its sidecar started")).because_in(Place::Pod, Status::Warn, cause))
-            }
-            _ => None,
-        }
-    });
+    let counted = Problem::all().filter_map(|problem| problem_check(pod, metrics, problem));
     let ends = series(metrics, "certificate_expiry_timestamp_seconds")
         .map(|(labels, end)| (["role", "identity", "member"].map(|name| label(labels, name)), end as i64));
     let ending =
@@ -94,10 +75,68 @@ fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
     counted.chain(ending).collect()
 }
 
+fn has_served(metrics: &str) -> bool {
+    series(metrics, "bytes_total")
+        .any(|(labels, bytes)| bytes > 0.0 && label(labels, "direction") == "received" && concerns_etcd(labels))
+}
+
+fn concerns_etcd(labels: &str) -> bool {
+    label(labels, "member") != MemberLabel::HttpProxy.as_str()
+}
+
+/// What hurts the app now fails, and so does what would stop a new pod. What a success has ended is left out.
+fn problem_check(pod: &str, metrics: &str, problem: Problem) -> Option<Check> {
+    let cause = problem.cause();
+    let total = |family, name| -> f64 {
+        series(metrics, family).filter(|(labels, _)| label(labels, name) == cause.label).map(|(_, count)| count).sum()
+    };
+    let count = match problem {
+        Problem::Tls(_) => total("tls_errors_total", "reason"),
+        Problem::Connect(_) => total("connect_errors_total", "reason"),
+        Problem::Refused(_) => total("connections_refused_total", "reason"),
+        Problem::Finding(_) => total("findings_total", "kind"),
+        Problem::Etcd(_) => total("etcd_errors_total", "error"),
+        Problem::Seen(Diagnosis::CallsFailed | Diagnosis::MemberGone | Diagnosis::IdentityNotReloaded) => 1.0,
+        Problem::Lost(_) | Problem::Seen(_) => 0.0,
+    };
+    let own: Vec<_> = series(metrics, "problem_info")
+        .map(|(labels, _)| labels)
+        .filter(|labels| label(labels, "source") == problem.source() && label(labels, "reason") == cause.label)
+        .collect();
+    let is_in = |state: ProblemState, labels: &str| label(labels, "state") == state.label();
+    let is_over = !own.is_empty() && own.iter().all(|labels| is_in(ProblemState::Over, labels));
+    if count == 0.0 || is_over {
+        return None;
+    }
+    let active = own.iter().filter(|labels| is_in(ProblemState::Active, labels) && concerns_etcd(labels));
+    let members: Vec<_> = active.map(|labels| label(labels, "member")).collect();
+    let is_active = !members.is_empty();
+    let is_past = !own.is_empty() && !is_active;
+    let check = |status, detail: &str| Check::new(Topic::Pod, pod, detail).because_in(Place::Pod, status, cause);
+    let at_members = || check(Status::Warn, &format!("it cannot use {}", members.join(", ")));
+    match problem {
+        _ if !is_past && total("app_failing", "reason") > 0.0 => {
+            Some(check(Status::Fail, "its app's calls are failing now"))
+        }
+        Problem::Finding(Finding::PolicyNotReloaded) | Problem::Seen(Diagnosis::IdentityNotReloaded) if is_active => {
+            Some(check(Status::Fail, "its log names the file and the fault"))
+        }
+        Problem::Tls(_) | Problem::Connect(_) | Problem::Seen(Diagnosis::MemberGone) if is_active => {
+            Some(Check { is_member_down: true, ..at_members() })
+        }
+        Problem::Tls(_) | Problem::Finding(_) => {
+            Some(Check { is_past, ..check(Status::Warn, &format!("{count} since its sidecar started")) })
+        }
+        _ => None,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::etcd::access::Verdict;
     use crate::kubernetes::inject::SIDECAR;
+    use crate::telemetry::Telemetry;
 
     #[test]
     fn a_sidecar_that_cannot_be_asked_fails_and_says_whether_it_is_ready() {
@@ -117,6 +156,38 @@ mod tests {
             judge("", &metrics, 0)[0].status
         };
         assert_eq!([status(0), status(1)], [Status::Warn, Status::Fail]);
+    }
+
+    #[test]
+    fn a_real_sidecars_problems_show_until_a_success_ends_them() {
+        let telemetry = Telemetry::new(false, &[1.0]);
+        let told = || -> Vec<_> {
+            let checks = judge("", &telemetry.render(), 0).into_iter();
+            checks.map(|check| format!("{} {}", check.status.word(), check.problem.unwrap().reason)).collect()
+        };
+        telemetry.policy_decision("Put", Verdict::Denied);
+        telemetry.finding(Finding::PolicyNotReloaded, "");
+        telemetry.identity_reloaded("", false);
+        telemetry.set_gone(vec!["etcd-2".into()]);
+        telemetry.policy_decision("Range", Verdict::Allowed);
+        telemetry.identity_reloaded("another", true);
+        assert_eq!(
+            told(),
+            ["FAIL policy_denied", "FAIL policy_not_reloaded", "FAIL identity_not_reloaded", "WARN member_gone"]
+        );
+        telemetry.policy_decision("Put", Verdict::Allowed);
+        telemetry.policy_reloaded(Some(true));
+        telemetry.identity_reloaded("", true);
+        telemetry.set_gone(Vec::new());
+        assert_eq!(told(), [""; 0]);
+    }
+
+    #[test]
+    fn only_a_members_bytes_show_that_an_app_was_served() {
+        let bytes =
+            |direction, member| format!(r#"etcd_sidecar_bytes_total{{direction="{direction}",member="{member}"}} 9"#);
+        assert!(has_served(&bytes("received", "etcd-0")));
+        assert!(!has_served(&bytes("sent", "etcd-0")) && !has_served(&bytes("received", "http-proxy")));
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::etcd::errors::{EtcdError, HttpError};
 use crate::etcd::messages::{RangeReply, RangeRequest};
 use crate::gateway::json_is_refused;
 use crate::net::http::Reply;
-use crate::telemetry::Finding;
+use crate::telemetry::{Finding, Setting};
 use crate::tools::report::{Check, Status, Topic};
 
 /// Only ever read, and it need not exist.
@@ -46,7 +46,15 @@ pub fn checks(members: &[(String, &Apis)], sidecar: Option<&admin::Status>) -> V
         let by_auto = translated(Translate::Auto, Topic::Gateway).filter(|_| is_refused && serves_grpc);
         translated(Translate::Json, Topic::Gateway).or(by_auto).unwrap_or_else(|| apis.gateway_check(&counted))
     };
-    let v2 = |apis: &Apis| translated(Translate::V2, Topic::V2).unwrap_or_else(|| apis.v2_check(&counted));
+    let v2 = |apis: &Apis| match translated(Translate::V2, Topic::V2) {
+        Some(check) => check,
+        None if sidecar.is_some_and(|sidecar| sidecar.enforces_policy) => {
+            let detail =
+                format!("the policy denies every v2 call, unless it is translated by {}", Setting::TranslateV2);
+            Check::new(Topic::V2, "", detail).not_checked()
+        }
+        None => apis.v2_check(&counted),
+    };
     let judges: [&dyn Fn(&Apis) -> Check; 3] = [&Apis::grpc_check, &gateway, &v2];
     let mut checks = Vec::new();
     for judge in judges {

@@ -14,15 +14,16 @@ use super::sidecar::Sidecar;
 use super::{counters, identity, proxy_variables};
 use crate::admin;
 use crate::config::{ClusterSettings, SharedSettings};
-use crate::telemetry::{Diagnosis, Problem, Refusal};
-use crate::tools::report::{Check, Report, Topic};
+use crate::telemetry::{Diagnosis, Place, Problem, Refusal};
+use crate::tools::report::{Check, Form, Report, Status, Topic};
 
 pub fn run(settings: DoctorSettings) -> Result<ExitCode, Box<dyn Error>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let checks = runtime.block_on(diagnose(&settings));
     // Does not wait for a look-up that hangs.
     runtime.shutdown_background();
-    Ok(Report::new(checks).print(settings.output)?)
+    let form = if settings.verbose { Form::EveryCheck } else { Form::Problems };
+    Ok(Report::new(checks).print(settings.output, form)?)
 }
 
 /// Serves `/checkup`: doctor's checks of the identity and the members, run inside the sidecar.
@@ -71,7 +72,17 @@ async fn diagnose(settings: &DoctorSettings) -> Vec<Check> {
     let mut checks = pod.checks(&checkup.addresses);
     checks.extend(proxy_variables::checks(&checkup.hosts, &pod));
     checks.extend(checkup.checks);
-    checks.extend(counters::checks(sidecar.ok().map(|sidecar| &sidecar.status.counted[..])));
+    let status = sidecar.ok().map(|sidecar| &sidecar.status);
+    let counted = status.map(|status| &status.counted[..]);
+    // That a member is gone says all that its own checks would.
+    for gone in counters::gone_members(counted.unwrap_or_default()) {
+        checks.retain(|check| check.subject != gone || check.status != Status::Warn);
+    }
+    checks.extend(counters::checks(counted));
+    let is_unseen = status.map_or(settings.require_calls, |status| !status.has_served);
+    if is_unseen && checks.iter().all(|check| check.status != Status::Fail) {
+        checks.push(Check::nothing_seen(Topic::Sidecar, "", settings.require_calls, Place::here()));
+    }
     checks
 }
 

@@ -20,7 +20,7 @@ use crate::etcd::Member;
 use crate::membership::{Cluster, MemberKey, Membership, claim};
 use crate::net::{HostPort, NamedAddress};
 use crate::pki::Identity;
-use crate::telemetry::{ConnectReason, Diagnosis, Finding, ProblemCount, Reason, TlsReason};
+use crate::telemetry::{ConnectReason, Diagnosis, Finding, Problem, ProblemCount, Reason, TlsReason};
 use crate::tls::Handover;
 use crate::tools::report::{Check, Status, Topic};
 
@@ -102,10 +102,11 @@ impl<'a> ProbeResults<'a> {
             trust.identities.iter().flat_map(|own| identity::checks(own, self.verdict(own))).collect();
         if self.members.is_empty() && self.discovered.seeds.is_empty() {
             checks.push(match self.sidecar {
-                Some(_) => {
-                    let detail = "the app has dialled none yet, or none that is captured: give doctor --endpoints";
-                    Check::new(Topic::Members, "", detail).warning(Diagnosis::NoEndpoints.cause())
+                Some(sidecar) if sidecar.has_served => {
+                    Check::new(Topic::Members, "", "the sidecar knows none").warning(Diagnosis::NoEndpoints.cause())
                 }
+                Some(_) => Check::new(Topic::Members, "", "the app has dialled none yet: give doctor --endpoints")
+                    .not_checked(),
                 None => Check::new(Topic::Members, "", "no endpoint is given").failing(Diagnosis::NoEndpoints.cause()),
             });
         }
@@ -116,7 +117,7 @@ impl<'a> ProbeResults<'a> {
             let harms_only_its_users = |check: &Check| check.topic != Topic::Database;
             checks.extend(
                 own.into_iter().map(|check| {
-                    if is_spare && harms_only_its_users(&check) { check.at_most_warning() } else { check }
+                    if is_spare && harms_only_its_users(&check) { check.of_spare_member() } else { check }
                 }),
             );
         }
@@ -169,9 +170,11 @@ impl<'a> ProbeResults<'a> {
         let is_its = |counted: &ProblemCount| {
             counted.member == name || candidate.addresses.iter().any(|at| at.address.to_string() == counted.address)
         };
+        let is_apps =
+            |counted: &ProblemCount| counted.is_active() && counted.problem != Problem::Seen(Diagnosis::MemberGone);
         let is_unused = self.sidecar.is_some_and(|sidecar| {
             !sidecar.members_in_use.contains(&name)
-                && !sidecar.counted.iter().any(|counted| counted.is_current && is_its(counted))
+                && !sidecar.counted.iter().any(|counted| is_apps(counted) && is_its(counted))
         });
         let is_other = |id: MemberKey| id.cluster == candidate.cluster.key && id != candidate.id();
         is_unused && self.probes.values().any(|probed| probed.serves() && probed.responder().is_some_and(is_other))

@@ -14,9 +14,17 @@ pub struct DoctorSettings {
     #[command(flatten)]
     given: Given,
 
-    /// A table, or the same as JSON
+    /// Text, or every check as JSON
     #[arg(long, value_enum, default_value_t = Output::Text)]
     pub output: Output,
+
+    /// Also show the checks that found nothing wrong
+    #[arg(long, short)]
+    pub verbose: bool,
+
+    /// Fail unless an app's call has been answered through the sidecar
+    #[arg(long)]
+    pub require_calls: bool,
 
     /// The running sidecar's admin port, which tells doctor every setting that it is not given
     #[arg(long, value_name = "ADDR", default_value = "15380", value_parser = RunSettings::bind_address)]

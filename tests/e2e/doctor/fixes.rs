@@ -22,7 +22,8 @@ fn cures<T>(call: &str, reason: &str, words: &str, fix: impl FnOnce() -> T) -> T
 #[track_caller]
 fn assert_cured(call: &str) {
     eventually(|| sh(call).result());
-    let report = eventually(|| sh(&format!("sleep 0.5; {AS_SIDECAR} etcd-sidecar doctor")).result());
+    // Far sooner than the problem would end by time alone.
+    let report = sh(&format!("{AS_SIDECAR} etcd-sidecar doctor")).ok();
     assert!(report.starts_with("Working"), "{report}");
 }
 
@@ -65,7 +66,7 @@ fn an_app_that_distrusts_the_pods_ca() {
     });
     assert_cured(&call("state/app-ca.crt"));
     sidecar.expect("app_failing", 0);
-    assert!(sh("etcd-sidecar doctor").ok().contains("This is in the past."));
+    doctor_with(AS_SIDECAR, "").raises(&[]).says("ok counted", "app_distrusts_ca is over");
 }
 
 #[test]
@@ -76,6 +77,8 @@ fn a_role_that_lacks_a_key() {
     let _sidecar = lab.sidecar("");
     let grant = "role add more; user grant-role app more; role grant-permission more write /a";
     cures(PUT, "permission_denied", "grant-permission", || {
+        sh("etcdctl --endpoints $M0 get /app/a").ok();
+        doctor_with(AS_SIDECAR, "").says("fail counted etcd-0 permission_denied", "in Put");
         grant.split("; ").for_each(|step| _ = cluster.admin(0, step).ok())
     });
     assert_cured(PUT);
@@ -92,13 +95,44 @@ fn a_policy_that_lacks_a_key() {
 }
 
 #[test]
+fn a_policy_that_cannot_be_loaded_and_one_that_denies_v2() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    write("policy.yaml", "rules: []");
+    let sidecar = lab.sidecar("--policy=policy.yaml --endpoints=$M0");
+    write("policy.yaml", "rules: nonsense");
+    sidecar.expect("policy_reloads_total result=error", 1);
+    doctor_with(AS_SIDECAR, "").raises(&["warn policy_not_reloaded"]).says("not_checked v2", "the policy denies");
+    write("policy.yaml", "rules: [{allow: [write], key: /a}]");
+    sidecar.expect("policy_reloads_total result=ok", 1);
+    doctor_with(AS_SIDECAR, "").raises(&[]);
+}
+
+#[test]
+fn nothing_is_called_working_until_a_call_has_been_answered() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let _sidecar = lab.sidecar("--endpoints=$M0");
+    sh("curl -s http://etcd:2379/version").fails();
+    for report in [sh("etcd-sidecar doctor").ok(), sh("etcd-sidecar doctor --require-calls").fails()] {
+        assert!(report.starts_with("Nothing seen yet: ") && report.contains("must resolve"), "{report}");
+    }
+    // An error that is the app's own business is an answer too, and no problem.
+    assert!(sh("etcdctl --endpoints $M0 user get nobody").fails().contains("not found"));
+    eventually(|| sh("etcd-sidecar doctor --verbose | grep 'the app.s to handle'").result());
+    assert!(sh("etcd-sidecar doctor --require-calls").ok().starts_with("Working. No problem"));
+}
+
+#[test]
 fn a_dead_member_is_only_a_risk_until_the_app_dials_it() {
     let lab = Lab::new();
     let mut cluster = lab.cluster(3);
     let _sidecar = lab.sidecar("--endpoints=$M0");
     cluster.members[2].kill();
     eventually(|| cluster.admin(0, "put a b").result());
+    sh(PUT).ok();
     doctor_with(AS_SIDECAR, "").says("warn tcp etcd-2", "refused");
+    assert!(sh("etcd-sidecar doctor").ok().starts_with("At risk: nothing listens"));
     sh("curl -s $M2/version").fails();
     doctor_with(AS_SIDECAR, "").says("fail tcp etcd-2", "refused");
 }

@@ -31,12 +31,13 @@ fn a_healthy_cluster_raises_nothing_and_is_not_written_to() {
     // A new cluster writes entries of its own at first, so one quiet run is enough.
     let index = || cluster.admin(0, "endpoint status -w fields | grep RaftIndex").ok();
     let table = eventually(|| {
-        let (before, table) = (index(), sh(&format!("etcd-sidecar doctor --endpoints {SERVICE}")).ok());
+        let (before, table) = (index(), sh(&format!("etcd-sidecar doctor --verbose --endpoints {SERVICE}")).ok());
         (index() == before).then_some(table).ok_or("doctor has added to the raft log".to_owned())
     });
     assert_eq!(table.lines().next(), Some("Working. No problem was found."));
     assert_eq!(table.lines().count(), report.checks().count() + 5, "{table}");
     assert!(table.lines().last().unwrap().starts_with("0 failed, 0 warned"), "{table}");
+    assert_eq!(sh(&format!("etcd-sidecar doctor --endpoints {SERVICE}")).ok().lines().count(), 3);
 }
 
 #[test]
@@ -60,7 +61,8 @@ fn members_that_are_stopped_cut_off_or_frozen_are_told_apart_in_time() {
 
     cluster.black_hole(0);
     let table = sh("timeout 10 etcd-sidecar doctor --endpoints $ALL").fails();
-    let advice = "FAIL timeout (tcp 10.79.0.10:2379)\n  cause: the member's address does not answer\n  fix:   check";
+    let advice =
+        "FAIL timeout (tcp 10.79.0.10:2379)\n  cause: the member's address does not answer\n  seen:  no answer";
     assert!(table.contains(advice) && table.contains("3 failed"), "{table}");
 }
 
@@ -146,7 +148,7 @@ fn a_full_store_raises_its_alarm_under_a_name_that_stays_text() {
     let cluster = lab.cluster_with(ClusterPlan { size: 1, flags, ..Default::default() });
     assert!(cluster.admin(0, "put a b").fails().contains("space exceeded"));
     doctor("--endpoints $M0").raises(&["fail alarm"]).says(r"fail database a\u{1b}[2Jb", "NOSPACE");
-    assert!(!sh("etcd-sidecar doctor --endpoints $M0").fails().contains('\x1b'));
+    assert!(!sh("etcd-sidecar doctor --verbose --endpoints $M0").fails().contains('\x1b'));
 }
 
 #[test]

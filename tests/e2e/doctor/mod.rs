@@ -38,10 +38,11 @@ fn doctor_with(wrapper: &str, flags: &str) -> Report {
 }
 
 impl Report {
-    /// Checks that these are all the problems, each written as `fail refused`.
+    /// Checks that these are all the problems, each written as `fail refused`. Most tests have no app, so
+    /// `nothing_seen` is left out.
     #[track_caller]
     fn raises(&self, expected: &[&str]) -> &Self {
-        let problems = self.checks().filter(|check| check["reason"].is_string());
+        let problems = self.checks().filter(|check| check["reason"].is_string() && check["reason"] != "nothing_seen");
         let raised: BTreeSet<_> = problems.map(|check| words(check, &["status", "reason"])).collect();
         assert_eq!(raised, expected.iter().map(ToString::to_string).collect(), "{}", self.lines());
         self

@@ -20,7 +20,7 @@ fn a_healthy_pod_raises_nothing_under_any_uid_and_doctor_leaves_no_trace() {
     let _cluster = lab.cluster(3);
     sh("chown 2379 tls/tls.key; chmod 600 tls/tls.key").ok();
     let sidecar = lab.sidecar("");
-    doctor_with(AS_SIDECAR, "").raises(&["warn no_endpoints"]);
+    doctor_with(AS_SIDECAR, "").raises(&[]).says("warn sidecar nothing_seen", "");
 
     use_etcd(&sidecar, 3);
     let without_files = format!(r#"unshare --mount sh -c 'mount -t tmpfs none tls && exec "$@"' - {AS_SIDECAR}"#);

@@ -43,7 +43,7 @@ async fn the_cn_is_the_user_and_a_token_wins_with_the_gateway_off() {
     sidecar.expect("requests_total api=grpc", 0);
     sidecar.expect("findings_total", 0);
     assert!(!sidecar.output().contains("secret"));
-    let report = sh("etcd-sidecar doctor").stdout;
+    let report = sh("etcd-sidecar doctor --verbose").stdout;
     assert!(
         report
             .lines()

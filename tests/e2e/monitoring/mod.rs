@@ -1,5 +1,8 @@
 //! The shipped alerts and dashboard, in a real Prometheus that scrapes a real sidecar.
 
+mod incidents;
+mod recording;
+
 use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::time::Duration;
@@ -33,7 +36,7 @@ fn every_alert_says_what_to_run() {
 
 // A worker goes on driving the connections while the test blocks.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {
+async fn every_query_has_data_and_one_error_of_each_kind_is_noticed() {
     let lab = Lab::new();
     let mut cluster = lab.cluster(3);
     lab.ca.issue("tls/tls", Leaf::client("app").valid_for_days(2));
@@ -103,17 +106,23 @@ async fn every_query_has_data_and_one_error_of_each_kind_raises_its_alert() {
     eventually(|| query(&lab, "etcd_sidecar_tls_errors_total offset 6s"));
     assert_eq!(query(&lab, &format!("sum_over_time(({bars})[10m:2s])")).unwrap()[0].1, 1.0);
 
-    let expected = "EtcdSidecarCallsFailing etcd-2, EtcdSidecarCertificateExpiring -, EtcdSidecarLeasesAtRisk -, \
-        EtcdSidecarMemberCertificateExpiring etcd-0, EtcdSidecarMemberUnreachable etcd-2, \
-        EtcdSidecarReloadFailed -, EtcdSidecarTLSErrors -";
-    eventually(|| {
-        let firing = values(&query(&lab, "ALERTS{alertstate='firing'}")?, &["alertname", "member"]);
-        (firing == expected).then_some(()).ok_or(firing)
-    });
-    eventually(|| query(&lab, "ALERTS{alertname='EtcdSidecarMemberSlow', member='etcd-1', alertstate='pending'}"));
+    // Only what cannot pass by itself fires at once.
+    let alerts = |selector: &str, expected: &str| {
+        eventually(|| {
+            let alerts = values(&query(&lab, selector)?, &["alertname", "member"]);
+            (alerts == expected).then_some(()).ok_or(alerts)
+        })
+    };
+    alerts(
+        "ALERTS{alertstate='firing'}",
+        "EtcdSidecarCertificateExpiring -, EtcdSidecarMemberCertificateExpiring etcd-0",
+    );
+    alerts(
+        "last_over_time(ALERTS{alertstate='pending', alertname=~'.*(Leases|Unreachable|Reload).*'}[10m])",
+        "EtcdSidecarLeasesAtRisk -, EtcdSidecarMemberUnreachable etcd-2, EtcdSidecarReloadFailed -",
+    );
 }
 
-// A policy moves every call to the gateway, so it has a test of its own.
 #[test]
 fn denials_and_delays_show_on_the_dashboard_and_a_denial_raises_its_alert() {
     let lab = Lab::new();
@@ -128,7 +137,7 @@ fn denials_and_delays_show_on_the_dashboard_and_a_denial_raises_its_alert() {
     });
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     assert_panels_have_data(&lab, split_at_policy_row(dashboard["panels"].as_array().unwrap()).1);
-    eventually(|| query(&lab, "ALERTS{alertname='EtcdSidecarPolicyDenials', method='Put', alertstate='firing'}"));
+    eventually(|| query(&lab, "ALERTS{alertname='EtcdSidecarPolicyDenials', alertstate='firing'}"));
 }
 
 fn start_prometheus(lab: &Lab) -> Process {

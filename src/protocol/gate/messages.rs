@@ -35,6 +35,7 @@ struct Partial {
     reader: Body,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every body is plain, and a box would cost each call")]
 enum Body {
     Plain(NeedsReader),
     Gzipped(Box<MultiGzDecoder<Unpacked>>),

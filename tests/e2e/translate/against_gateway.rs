@@ -158,9 +158,13 @@ async fn every_method_and_its_errors_are_answered_as_by_the_gateway() {
     for transcript in [&mut gateway, &mut translated] {
         let newer = ["maintenance/downgrade", "maintenance/hashkv", "auth/status"];
         transcript.retain(|(line, ..)| !(is_old && newer.iter().any(|path| line.starts_with(path))));
-        for (line, _, body) in transcript {
+        for (line, status, body) in transcript {
             if MALFORMED.lines().any(|own| own.trim() == line) {
                 *body = body["code"].take();
+            } else if body["message"] == "context deadline exceeded" {
+                // The code depends on whether the member or its client notices the deadline first.
+                *status = 504;
+                body["code"] = 4.into();
             } else if line.starts_with("maintenance/hash ") {
                 // Of the whole file, which is not the same twice.
                 *body = body["hash"].is_u64().into();

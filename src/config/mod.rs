@@ -13,7 +13,9 @@ pub use app_proxies::{APP_PROXIES_FILE, APP_PROXY_PREFIX, UncapturedProxy};
 pub use capture::{Backend, CaptureSettings, DEFAULT_PROXY_UID, InitSettings, Mark, loopback_for};
 pub use cluster::{ClusterSettings, IdentitySource, RequiredName};
 pub use error::{Conflict, SettingError};
-pub use run::{AppIdentity, AppTls, Ktls, LogFormat, Mode, Output, Overlay, Prefer, RunSettings, Translate, timeout};
+pub use run::{
+    AppIdentity, AppTls, Ktls, LogFormat, Mode, Output, Overlay, Prefer, RunSettings, Steer, Translate, timeout,
+};
 pub use shared::{Published, SharedSettings};
 
 /// Injection sets this variable, so that messages give annotations in place of flags.

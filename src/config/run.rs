@@ -75,6 +75,10 @@ pub struct RunSettings {
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = memory_size)]
     pub gateway_memory: usize,
 
+    /// Move apps off a member that does not serve while another does
+    #[arg(long, value_enum, default_value = "on")]
+    pub steer: Steer,
+
     /// Reset and refuse connections to a member that has no leader while another has, so that clients fail over
     #[arg(long)]
     pub fence_leaderless: bool,
@@ -243,6 +247,12 @@ impl RunSettings {
 pub enum Mode {
     L7,
     L4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Steer {
+    On,
+    Off,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

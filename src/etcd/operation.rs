@@ -114,6 +114,18 @@ impl Operation {
         self.is_long_lived() && !matches!(self.method(), Some(Method::Snapshot | Method::Lock | Method::Campaign))
     }
 
+    /// Whether any member could answer it, and a healthy one does so at once. `defrag`, for one, is neither.
+    pub fn is_prompt(self) -> bool {
+        use Method::*;
+        match self {
+            Self::V2 { waits, .. } => !waits,
+            _ => matches!(
+                self.method(),
+                Some(Range | Txn | Put | DeleteRange | LeaseGrant | LeaseRevoke | LeaseTimeToLive | Authenticate)
+            ),
+        }
+    }
+
     /// The format of the member list in its reply, if that has one.
     pub fn list_format(self) -> Option<ListFormat> {
         match self {

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 
@@ -216,6 +217,10 @@ impl<S: EventSink> DataPath for Gateway<'_, S> {
 
     fn abort(&mut self) {
         self.end(CloseReason::Aborted);
+    }
+
+    fn longest_wait(&self) -> Option<Duration> {
+        self.session.events.waiting_since().map(|since| since.elapsed())
     }
 
     fn first_closed(&self) -> Option<Side> {

@@ -105,6 +105,11 @@ impl Events {
         has_young
     }
 
+    /// See [`OpenCall::waiting_since`].
+    pub fn waiting_since(&self) -> Option<Instant> {
+        self.0.lock().calls.values().filter_map(OpenCall::waiting_since).min()
+    }
+
     pub fn publish(&self, sink: &mut impl EventSink) -> Option<Notice> {
         sink.publish(&mut self.0.lock().report.events)
     }

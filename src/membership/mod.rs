@@ -5,14 +5,13 @@
 
 mod cluster;
 mod driver;
+mod health;
 mod in_flight;
 mod keys;
-mod leader_watch;
 mod machine;
 mod member_info;
 mod occupants;
 mod prober;
-mod quorum;
 mod replacement;
 mod server_names;
 mod snapshot;
@@ -22,9 +21,9 @@ mod tests;
 
 pub use cluster::{Cluster, Sighting, claim};
 pub use driver::Membership;
+pub use health::{Avoided, HealthWatch, Verdict, Verdicts};
 pub use in_flight::InFlight;
 pub use keys::{ClusterKey, MemberKey};
-pub use leader_watch::{Fence, LeaderWatch, Standing};
 #[cfg(test)]
 pub use machine::Machine;
 pub use machine::{Event, List, REFRESH_INTERVAL};

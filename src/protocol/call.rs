@@ -112,6 +112,14 @@ impl OpenCall {
         self.dialogue.status
     }
 
+    /// Since when it has waited for a reply that a healthy member gives at once.
+    pub fn waiting_since(&self) -> Option<Instant> {
+        if !self.operation().is_prompt() {
+            return self.dialogue.unanswered_renewal();
+        }
+        (self.status().is_none() && !matches!(self.delay, Delay::Since(_))).then_some(self.started)
+    }
+
     pub fn answered(&mut self, status: u16) {
         self.dialogue.status = Some(status);
         if self.is_translated() {

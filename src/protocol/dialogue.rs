@@ -92,6 +92,11 @@ impl Dialogue {
         }
     }
 
+    /// When the oldest renewal that has no answer was sent.
+    pub fn unanswered_renewal(&self) -> Option<Instant> {
+        self.stream.as_ref()?.asked_renewals.front().copied()
+    }
+
     /// Its watches end with the call.
     pub fn end(&mut self, by_app: bool, report: &mut Report) {
         let end =

@@ -24,7 +24,7 @@ pub use call::OpenCall;
 pub use code::Code;
 pub use event::{Call, Event, Fact, ListId, Notice, Phase, Report, WatchEnd, WatchId};
 pub use http1::{Http1, LegReader, ProxyLeg, ProxyRequest};
-pub use http2::{Ending, FirstCall, FrameFilter, Http2, PREFACE, Takeover, empty_settings, go_away};
+pub use http2::{Ending, FirstCall, FrameFilter, Http2, PREFACE, Streams, Takeover, empty_settings, go_away};
 pub use observer::Observer;
 pub use parsing::Malformed;
 use parsing::{MAX_HEAD, decimal, recycle};

@@ -1,6 +1,7 @@
 //! Follows one connection in both directions.
 
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use super::gate::{Scheduler, Update};
 use super::own_tls::OwnTls;
@@ -55,6 +56,15 @@ impl Observer {
             Self::Blind | Self::Tls(_) => None,
             Self::Http1(observer) => observer.is_between_calls(),
             Self::Http2(observer) => observer.is_between_calls(),
+        }
+    }
+
+    /// Since when the oldest call has waited for a reply that a healthy member gives at once.
+    pub fn waiting_since(&self) -> Option<Instant> {
+        match self {
+            Self::Blind | Self::Tls(_) => None,
+            Self::Http1(observer) => observer.waiting_since(),
+            Self::Http2(observer) => observer.waiting_since(),
         }
     }
 

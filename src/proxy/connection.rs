@@ -15,12 +15,15 @@ use crate::config::Mode;
 use crate::etcd::Api;
 use crate::gateway::Opening;
 use crate::net::{HostPort, Work};
-use crate::protocol::{Http1, Observer, Protocol, ProxyLeg, Sides, hello_random, request_host};
+use crate::protocol::{Greeting, Http1, Observer, Protocol, ProxyLeg, Sides, hello_random, request_host};
 use crate::relay::{Link, Relay};
+use crate::routing::UnnamedClient;
 use crate::telemetry::{Finding, Refusal};
 use crate::tls::ClientHello;
 
 const TLS_HANDSHAKE: u8 = 0x16;
+/// A client sends its SETTINGS with its preface, or in its next write.
+const GREETING_TIMEOUT: Duration = Duration::from_millis(100);
 /// For a hello that passes through. Its SNI serves only to find other addresses, so only the bytes that have come are read.
 const SNI_TIMEOUT: Duration = Duration::ZERO;
 
@@ -48,13 +51,20 @@ pub async fn serve(
         Err(setback) if first_bytes.is_empty() => return Err(setback),
         Err(_) => Protocol::Other,
     };
-    if let (Protocol::Http2, Some(dialled)) = (protocol, route.captured_address()) {
-        return http2::serve_captured(proxy, app, route, dialled, first_bytes).await;
+    let mut client = UnnamedClient { greeting: Greeting::default(), dialled: route.first_address() };
+    if protocol == Protocol::Http2 {
+        client.greeting = read_until(app, &mut first_bytes, GREETING_TIMEOUT, Greeting::of).await.unwrap_or_default();
+    }
+    if protocol == Protocol::Http2 || ends_tls(&first_bytes) {
+        proxy.steering.park(client, app, protocol).await?;
+    }
+    if protocol == Protocol::Http2 && route.captured_address().is_some() {
+        return http2::serve_captured(proxy, app, route, client, first_bytes).await;
     }
     // Boxed, so that an open connection does not keep the handshake's memory.
     let upstream = Box::pin(Work::Handshakes.in_turns(connect(proxy, app, route, protocol, &mut first_bytes))).await?;
     match upstream.protocol {
-        Protocol::Http2 => return http2::serve(proxy, app, upstream, first_bytes).await,
+        Protocol::Http2 => return http2::serve(proxy, app, upstream, client, first_bytes).await,
         Protocol::Tls => proxy.telemetry.finding(Finding::AppUsesOwnTls, ""),
         Protocol::Other if proxy.settings.mode == Mode::L7 => {
             proxy.telemetry.finding(Finding::UnparsedTraffic, "a connection starts with neither HTTP nor TLS");

@@ -9,12 +9,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::capacity::Capacity;
+use super::steering::Steering;
 use super::v2_check::V2Check;
 use crate::capture::{Monitor, Policy};
 use crate::config::RunSettings;
 use crate::gateway::{Budget, JsonCheck};
 use crate::guard::Guard;
-use crate::membership::{LeaderWatch, Listing, Membership};
+use crate::membership::{HealthWatch, Listing, Membership};
 use crate::routing::{Aliases, Balancer, Locator, Router, UrlChooser};
 use crate::telemetry::Telemetry;
 use crate::tls::AppServer;
@@ -38,7 +39,8 @@ pub struct Proxy {
     pub(super) capture_policy: Policy,
     pub(super) router: Arc<Router>,
     pub(super) balancer: Arc<Balancer>,
-    pub(super) leader_watch: Arc<LeaderWatch>,
+    pub health: Arc<HealthWatch>,
+    pub(super) steering: Arc<Steering>,
     pub(super) locator: Locator,
     pub(super) urls: UrlChooser,
     pub(super) v2_check: V2Check,
@@ -58,6 +60,7 @@ impl Proxy {
     ) -> Arc<Self> {
         let capture = (!settings.no_capture).then(|| Monitor::new(settings.capture.clone()));
         let router = Router::new(membership.clone());
+        let health = HealthWatch::new(membership.clone(), telemetry.clone());
         Arc::new(Self {
             capacity: Capacity::new(
                 settings.max_connections,
@@ -67,9 +70,16 @@ impl Proxy {
             budget: Budget::new(settings.gateway_memory, telemetry.gateway_memory()),
             json_check: JsonCheck::default(),
             capture_policy: Policy::new(&settings.capture),
-            balancer: Balancer::new(router.clone(), aliases.clone(), telemetry.clone(), settings.prefer),
+            balancer: Balancer::new(
+                router.clone(),
+                health.clone(),
+                aliases.clone(),
+                telemetry.clone(),
+                settings.prefer,
+            ),
+            steering: Steering::new(membership.clone(), health.clone(), router.clone()),
             router,
-            leader_watch: LeaderWatch::new(membership.clone(), telemetry.clone(), settings.fence_leaderless),
+            health,
             locator: Locator::new(membership.clone(), telemetry.clone()),
             urls: UrlChooser {
                 membership: membership.clone(),

@@ -1,15 +1,18 @@
 //! Dials the app's destination, fails over to other addresses, and returns a link with a member.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::pin;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Proxy;
 use super::setback::{Obstacle, Setback};
+use super::steering::{Detour, MAX_DIALS, SUSPICIOUS_WAIT};
 use super::upstream::{Peer, ReachedMember, Upstream};
 use crate::client::{Connected, Target, may_need_sni};
+use crate::config::Steer;
 use crate::etcd::Member;
 use crate::gateway::Dialer;
 use crate::membership::ClusterKey;
@@ -41,6 +44,8 @@ pub struct Route<'a> {
     tried: Vec<NamedAddress>,
     dialled: Option<Box<Dialled>>,
     first_obstacle: Option<Obstacle>,
+    /// Set if the addresses of avoided members are tried last.
+    is_detour: bool,
 }
 
 enum Name {
@@ -61,6 +66,7 @@ impl<'a> Route<'a> {
             tried: Vec::new(),
             dialled: None,
             first_obstacle: None,
+            is_detour: false,
         }
     }
 
@@ -69,6 +75,16 @@ impl<'a> Route<'a> {
         match self.destination {
             Destination::Address(address) => Some(address),
             _ => None,
+        }
+    }
+
+    /// The address that the app dialled, or that its HTTP proxy would have tried first.
+    pub fn first_address(&self) -> SocketAddr {
+        match &self.destination {
+            Destination::Address(address) | Destination::Listener(address) | Destination::HttpProxy(address) => {
+                *address
+            }
+            Destination::Host(_, addresses) => addresses.first().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()),
         }
     }
 
@@ -187,8 +203,64 @@ impl<'a> Route<'a> {
         self.dialled.take().map(|dialled| *dialled).ok_or(self.no_server())
     }
 
-    /// Makes the handshake at one address after another, until a server is accepted.
+    /// Makes the handshake with a member that is not avoided, if the app's address may lead to one.
     async fn secure(&mut self, alpn: &[Vec<u8>], takes_http1: bool) -> Result<Upstream, Setback> {
+        let proxy = self.proxy;
+        let at = NamedAddress::from(self.first_address());
+        let is_steered = proxy.settings.steer == Steer::On && self.listener().is_none();
+        if is_steered
+            && proxy.health.avoided_at(at.address).is_some()
+            && let Some(secured) = Box::pin(self.take_detour(&at, alpn, takes_http1)).await
+        {
+            return secured;
+        }
+        let mut securing = pin!(self.secure_in_turn(alpn, takes_http1));
+        if is_steered {
+            match timeout(SUSPICIOUS_WAIT, &mut securing).await {
+                Ok(secured) => return secured,
+                Err(_) => proxy.health.suspect_at(&at),
+            }
+        }
+        securing.await
+    }
+
+    /// `None` if the handshake is still to be made.
+    async fn take_detour(
+        &mut self,
+        at: &NamedAddress,
+        alpn: &[Vec<u8>],
+        takes_http1: bool,
+    ) -> Option<Result<Upstream, Setback>> {
+        let proxy = self.proxy;
+        let detour = proxy.steering.detour(at, &self.names()).await?;
+        // A connection that was dialled early may lead to the avoided member.
+        if self.dialled.take().is_some() {
+            self.tried.pop();
+        }
+        let (tries, patience) = match (detour, &self.name) {
+            (Detour::SameAddress(patience), _) => (MAX_DIALS, patience),
+            // The names are only a guess. If the member can greet the app, the first call tells whether it may move.
+            (Detour::OtherAddress, Name::Awaited(_)) => (1, STAGGER),
+            (Detour::OtherAddress, Name::Early(_) | Name::Late(_)) => (0, STAGGER),
+        };
+        let known_dead = self.tried.len();
+        for _ in 0..tries {
+            if let Ok(secured) = timeout(patience, self.secure_in_turn(alpn, takes_http1)).await {
+                let member = secured.as_ref().ok().and_then(|upstream| upstream.peer.member());
+                let avoided =
+                    member.and_then(|member| proxy.health.avoided_with(member.server.certificate().fingerprint));
+                if avoided.is_none() || detour == Detour::OtherAddress {
+                    return Some(secured);
+                }
+            }
+            self.tried.truncate(known_dead);
+        }
+        self.is_detour = detour == Detour::OtherAddress;
+        None
+    }
+
+    /// Makes the handshake at one address after another, until a server is accepted.
+    async fn secure_in_turn(&mut self, alpn: &[Vec<u8>], takes_http1: bool) -> Result<Upstream, Setback> {
         let Proxy { membership, router, .. } = self.proxy;
         let awaits_name = match self.name {
             Name::Awaited(client) => Some(client),
@@ -227,6 +299,13 @@ impl<'a> Route<'a> {
         let used = [&self.tried, unanswered].concat();
         let first_unused =
             |addresses: &[SocketAddr]| addresses.iter().map(|at| (*at).into()).find(|at| !used.contains(at));
+        if self.is_detour {
+            let dialled = self.first_address();
+            let mut addresses = proxy.router.addresses_beside(dialled, &self.names()).await;
+            addresses.push(dialled);
+            addresses.sort_by_key(|address| proxy.health.avoids_address(*address));
+            return first_unused(&addresses);
+        }
         match self.destination {
             Destination::Address(address) | Destination::HttpProxy(address) => match first_unused(&[address]) {
                 None => first_unused(&proxy.router.addresses_beside(address, &self.names()).await),

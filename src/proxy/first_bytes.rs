@@ -1,8 +1,9 @@
-//! Reads the plaintext start of an app's connection.
+//! Talks to an app before any member does: reads the plaintext start of its connection, or turns it away.
 
 use std::io;
 use std::time::Duration;
 
+use tokio::io::{AsyncReadExt, sink};
 use tokio::time;
 
 use super::setback::Setback;
@@ -11,6 +12,9 @@ use crate::telemetry::Refusal;
 
 /// Enough for most first requests, and little enough that a large payload is still spliced.
 const FIRST_READ: usize = 2048;
+/// How long a client has to read the sidecar's last words. A reset could make it fail its calls instead.
+const LINGER: Duration = Duration::from_secs(1);
+const MAX_DISCARDED: u64 = 16 * 1024 * 1024;
 
 /// Reads from the app until `decide` returns a value.
 pub async fn read_until<T>(
@@ -38,4 +42,13 @@ pub async fn read_until<T>(
         Err(_) if bytes.is_empty() => Err(Setback::Refused(Refusal::FirstByteTimeout, None)),
         Err(_) => Err(Setback::Harmless),
     }
+}
+
+/// Sends `last_words`, and waits a moment for the app to close.
+pub async fn linger(app: &mut Link, last_words: &[u8]) {
+    let telling = async {
+        app.write(last_words).await.ok()?;
+        tokio::io::copy(&mut app.socket_mut().take(MAX_DISCARDED), &mut sink()).await.ok()
+    };
+    _ = time::timeout(LINGER, telling).await;
 }

@@ -7,32 +7,28 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, sink};
 use tokio::time::{sleep, timeout};
 
 use super::connection::{Outcome, observer};
 use super::destination::{Destination, Route};
-use super::first_bytes::read_until;
+use super::first_bytes::{linger, read_until};
 use super::plan::Plan;
 use super::recorder::Recorder;
 use super::setback::{Obstacle, Setback};
+use super::steering::Detour;
 use super::supervisor::{Pause, Supervisor};
 use super::upstream::{Peer, ReachedMember, Upstream};
 use super::{Proxy, translated};
 use crate::capture::app_socket;
+use crate::config::Steer;
 use crate::etcd::Api;
 use crate::gateway::Opening;
 use crate::net::Work;
-use crate::protocol::{FirstCall, Greeting, Protocol, Sides, Takeover, empty_settings, go_away};
+use crate::protocol::{FirstCall, Protocol, Sides, Takeover, empty_settings, go_away};
 use crate::relay::{DataPath, Link, Relay};
 use crate::routing::{Candidate, Intent, STAGGER, UnnamedClient};
 use crate::telemetry::Refusal;
 
-/// How long a client has to read a GOAWAY. A reset could make it fail its calls instead.
-const GO_AWAY_TIMEOUT: Duration = Duration::from_secs(1);
-/// A client sends its SETTINGS with its preface, or in its next write.
-const GREETING_TIMEOUT: Duration = Duration::from_millis(100);
-const MAX_DISCARDED: u64 = 16 * 1024 * 1024;
 /// How long an app that the sidecar itself has greeted may take to make a call.
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -62,13 +58,11 @@ pub async fn serve_captured(
     proxy: &Arc<Proxy>,
     app: &mut Link,
     route: Route<'_>,
-    dialled: SocketAddr,
-    mut first_bytes: Vec<u8>,
+    client: UnnamedClient,
+    first_bytes: Vec<u8>,
 ) -> Result<Outcome, Setback> {
-    let greeting = read_until(app, &mut first_bytes, GREETING_TIMEOUT, Greeting::of).await.unwrap_or_default();
-    let client = UnnamedClient { greeting, dialled };
     match Box::pin(Work::Handshakes.in_turns(route.connect_on_guess(client))).await {
-        Ok(upstream) => serve(proxy, app, upstream, first_bytes).await,
+        Ok(upstream) => serve(proxy, app, upstream, client, first_bytes).await,
         Err(Setback::NoServer(obstacle)) => Box::pin(serve_by_name(proxy, app, client, obstacle, first_bytes)).await,
         Err(setback) => Err(setback),
     }
@@ -78,13 +72,14 @@ pub async fn serve(
     proxy: &Arc<Proxy>,
     app: &mut Link,
     upstream: Upstream,
+    client: UnnamedClient,
     first_bytes: Vec<u8>,
 ) -> Result<Outcome, Setback> {
-    match take_turn(proxy, app, upstream, Start::Fresh(first_bytes)).await? {
+    match take_turn(proxy, app, upstream, client, Start::Fresh(first_bytes)).await? {
         Turn::Done(outcome) => Ok(outcome),
         Turn::Redial(dialled, intent, takeover) => {
             let route = Route::new(proxy, Destination::Address(dialled));
-            Box::pin(redial(proxy, app, route, intent, takeover)).await
+            Box::pin(redial(proxy, app, route, client, intent, takeover)).await
         }
     }
 }
@@ -127,13 +122,14 @@ async fn serve_by_name(
     if obstacle == Obstacle::Unreachable {
         route.skip(dialled);
     }
-    redial(proxy, app, route, intent, takeover.into()).await
+    redial(proxy, app, route, client, intent, takeover.into()).await
 }
 
 async fn redial(
     proxy: &Arc<Proxy>,
     app: &mut Link,
     route: Route<'_>,
+    client: UnnamedClient,
     intent: Intent,
     takeover: Box<Takeover>,
 ) -> Result<Outcome, Setback> {
@@ -141,17 +137,24 @@ async fn redial(
         Ok(upstream) => upstream,
         Err(setback) => return Err(turn_away(app, setback).await),
     };
-    match take_turn(proxy, app, upstream, Start::Takeover(takeover)).await? {
+    match take_turn(proxy, app, upstream, client, Start::Takeover(takeover)).await? {
         Turn::Done(outcome) => Ok(outcome),
         // Only a connection that awaits its name is dialled again.
         Turn::Redial(..) => Err(Setback::Harmless),
     }
 }
 
-async fn take_turn(proxy: &Arc<Proxy>, app: &mut Link, upstream: Upstream, start: Start) -> Result<Turn, Setback> {
+async fn take_turn(
+    proxy: &Arc<Proxy>,
+    app: &mut Link,
+    upstream: Upstream,
+    client: UnnamedClient,
+    start: Start,
+) -> Result<Turn, Setback> {
     // The gate must hear the greetings, so the connection counts as gRPC's until its first call.
     let plan = proxy.plan(Protocol::Http2, Api::Grpc, None).await;
     let (mut supervisor, mut recorder) = Supervisor::start(proxy, app, &upstream, plan)?;
+    supervisor.allow_steering(client, &mut recorder);
     let turn = relay(&mut supervisor, &mut recorder, app, upstream, start, plan).await;
     supervisor.finish(recorder);
     match turn {
@@ -235,12 +238,21 @@ async fn choose_course(
         if api == Api::Grpc && dialled == address && proxy.router.needs_own_handshake(&intent, candidate).await {
             return Ok(Course::Redial(dialled, intent));
         }
+        if api == Api::Grpc
+            && dialled == address
+            && proxy.settings.steer == Steer::On
+            && proxy.health.avoids_address(address)
+            && proxy.steering.detour(&address.into(), intent.names()).await == Some(Detour::OtherAddress)
+        {
+            return Ok(Course::Redial(dialled, intent));
+        }
         let admitted = proxy.router.admit_first_call(&intent, candidate).await;
         admitted.map_err(|failure| Setback::failed(address, failure))?;
         supervisor.note_name(&intent, &member.server, relay.sink());
         member.dialer.intent = intent;
     }
     let plan = proxy.plan(Protocol::Http2, api, Some(&member.dialer)).await;
+    supervisor.note_authority(authority);
     supervisor.note_api(api, &member.dialer);
     if app_socket::has_left(relay.app().socket()) {
         return Err(Setback::refused(Refusal::AppLeft, address));
@@ -257,10 +269,6 @@ async fn choose_course(
 /// Tells the client that none of its calls was sent, and why. Returns the setback.
 async fn turn_away(app: &mut Link, setback: Setback) -> Setback {
     let cause = setback.cause();
-    let telling = async {
-        app.write(&go_away(&format!("etcd-sidecar: {}: {}", cause.label, cause.cause))).await.ok()?;
-        tokio::io::copy(&mut app.socket_mut().take(MAX_DISCARDED), &mut sink()).await.ok()
-    };
-    _ = timeout(GO_AWAY_TIMEOUT, telling).await;
+    linger(app, &go_away(&format!("etcd-sidecar: {}: {}", cause.label, cause.cause))).await;
     setback
 }

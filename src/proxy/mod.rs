@@ -17,6 +17,7 @@ mod plan;
 mod planning;
 mod recorder;
 mod setback;
+mod steering;
 mod supervisor;
 mod translated;
 mod upstream;

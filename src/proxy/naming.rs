@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
 use super::Proxy;
-use crate::membership::{Event, Fence, MemberKey};
+use crate::membership::{Event, MemberKey, Verdicts};
 use crate::net::NamedAddress;
 use crate::telemetry::MemberLabel;
 
@@ -54,10 +54,10 @@ impl<'a> Naming<'a> {
         label
     }
 
-    /// Starts watching whether the member has a leader, if it is known which member this is.
-    pub fn follow(&self, label: &MemberLabel) -> Option<Fence> {
+    /// Starts following the member's health, if it is known which member this is.
+    pub fn follow(&self, label: &MemberLabel) -> Option<Verdicts> {
         let member = self.responder.or_else(|| self.proxy.membership.snapshot().member_at(self.at.address))?;
-        Some(self.proxy.leader_watch.follow(member, label, &self.at))
+        Some(self.proxy.health.follow(member, label, &self.at))
     }
 
     /// The rest of the look-up, for a connection that has ended. Its member is then watched like any other.

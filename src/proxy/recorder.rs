@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::call_recorder::CallRecorder;
+use super::steering::Presence;
 use crate::etcd::Operation;
+use crate::etcd::errors::EtcdError;
 use crate::protocol::{Call, Code, Fact, Protocol, Side, Sides};
 use crate::relay::EventSink;
 use crate::telemetry::activity::Caller;
@@ -21,6 +23,18 @@ pub struct Recorder {
     /// Set while the label is being looked up.
     backlog: Option<Box<Backlog>>,
     is_answered: bool,
+    pub signs: Signs,
+}
+
+/// What steering needs to know of the events. It clears each flag as it reads it.
+#[derive(Default)]
+pub struct Signs {
+    pub app_has_sent: bool,
+    /// A call has failed in a way that a sick member would cause.
+    pub call_has_timed_out: bool,
+    pub read_was_served: bool,
+    /// Is told of each call.
+    pub presence: Option<Arc<Presence>>,
 }
 
 /// The facts that do not change during a connection.
@@ -52,7 +66,7 @@ enum Entry {
 
 impl Recorder {
     pub fn new(telemetry: Arc<Telemetry>, connection: Connection) -> Self {
-        Self { telemetry, connection, calls: None, backlog: None, is_answered: false }
+        Self { telemetry, connection, calls: None, backlog: None, is_answered: false, signs: Signs::default() }
     }
 
     /// Records the queued events, and all later ones, under `label`. With `None`, later events are queued.
@@ -116,12 +130,32 @@ impl Recorder {
     }
 }
 
+impl Signs {
+    fn note_call(&self) {
+        if let Some(presence) = &self.presence {
+            presence.note_call();
+        }
+    }
+
+    fn note_end(&mut self, call: &Call) {
+        self.note_call();
+        if call.code == Code::OK {
+            self.read_was_served |= call.operation.is_prompt();
+            return;
+        }
+        let ran_out = call.code == Code::DEADLINE_EXCEEDED && call.operation.is_prompt() && !call.is_held_back;
+        self.call_has_timed_out |= ran_out || matches!(call.error, Some(EtcdError::NoLeader | EtcdError::Timeout));
+    }
+}
+
 impl EventSink for Recorder {
     fn stream_opened(&mut self, operation: Operation) {
+        self.signs.note_call();
         self.record(Entry::StreamOpened(operation));
     }
 
     fn finished(&mut self, call: Call) {
+        self.signs.note_end(&call);
         if !call.code.is_server_failure() && call.code != Code::CANCELED {
             self.answered();
         }
@@ -145,6 +179,7 @@ impl EventSink for Recorder {
     }
 
     fn moved(&mut self, from: Side, path: Path, count: usize) {
+        self.signs.app_has_sent |= from == Side::App;
         // Over HTTP/1, the bytes may be the gateway's own word that the member has failed.
         if from == Side::Member && (self.connection.protocol != Protocol::Http1 || !self.connection.counts_calls) {
             self.answered();

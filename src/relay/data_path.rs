@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::CloseReason;
 use crate::etcd::{ClientUrls, Operation};
-use crate::protocol::{Call, Event, Fact, ListId, Notice, Side};
+use crate::protocol::{Call, Event, Fact, ListId, Notice, Side, Streams};
 use crate::telemetry::Path;
 
 /// Carries one app's calls to one member.
@@ -23,6 +23,14 @@ pub trait DataPath {
     fn member_is_silent(&self) -> bool {
         false
     }
+    /// How long the oldest call has waited for a reply that a healthy member gives at once.
+    fn longest_wait(&self) -> Option<Duration>;
+    /// Sends a gRPC client a graceful GOAWAY. False if that cannot be done, or has been already.
+    fn go_away(&mut self, _reason: &'static str) -> bool {
+        false
+    }
+    /// Ends a gRPC client's streams as a member's restart would.
+    fn end_streams(&mut self, _streams: Streams, _reason: &str) {}
     /// The side that closed or failed first, if one has.
     fn first_closed(&self) -> Option<Side>;
 }

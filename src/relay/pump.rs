@@ -14,7 +14,7 @@ use super::{DataPath, EventSink, Link, Progress};
 use crate::etcd::access::Verdict;
 use crate::etcd::{Api, ClientUrls};
 use crate::protocol::gate::Scheduler;
-use crate::protocol::{FirstCall, Flow, FrameFilter, ListId, Observer, Report, Side, Sides, Takeover, Tape};
+use crate::protocol::{FirstCall, Flow, FrameFilter, ListId, Observer, Report, Side, Sides, Streams, Takeover, Tape};
 use crate::telemetry::Path;
 use crate::tls::{BulkMeter, Fault, KeyState};
 
@@ -422,8 +422,10 @@ impl<'a, S: EventSink> Relay<'a, S> {
         let [app, member] = Side::BOTH.map(|side| self.links[side].socket().take_error().unwrap_or_else(Some));
         let path_state = Liveness::path_state(self.links.member.socket(), Patience::Long);
         let tick = self.lifecycle.tick(path_state, Sides { app, member }, Instant::now())?;
-        self.report.now = Instant::now();
+        // Between ticks, the report's time is that of the last bytes, from which a silence is measured.
+        let last_arrival = std::mem::replace(&mut self.report.now, Instant::now());
         let wants_tick = self.observer.tick(&mut self.report).map_err(CloseReason::Malformed)?;
+        self.report.now = last_arrival;
         if tick.again || wants_tick {
             self.liveness.ticker.start();
         }
@@ -472,6 +474,21 @@ impl<S: EventSink> DataPath for Relay<'_, S> {
 
     fn member_is_silent(&self) -> bool {
         is_silent(self.links.member.socket())
+    }
+
+    fn longest_wait(&self) -> Option<Duration> {
+        self.observer.waiting_since().map(|since| since.elapsed())
+    }
+
+    fn go_away(&mut self, reason: &'static str) -> bool {
+        let Observer::Http2(observer) = &mut self.observer else { return false };
+        observer.go_away(reason)
+    }
+
+    fn end_streams(&mut self, streams: Streams, reason: &str) {
+        if let Observer::Http2(observer) = &mut self.observer {
+            observer.end_streams(streams, reason, Instant::now());
+        }
     }
 
     fn first_closed(&self) -> Option<Side> {

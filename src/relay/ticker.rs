@@ -14,7 +14,11 @@ pub struct Ticker(Option<Pin<Box<Sleep>>>);
 impl Ticker {
     /// It does nothing if the ticker runs already.
     pub fn start(&mut self) {
-        self.0.get_or_insert_with(|| Box::pin(time::sleep(TICK)));
+        self.start_for(TICK);
+    }
+
+    pub fn start_for(&mut self, interval: Duration) {
+        self.0.get_or_insert_with(|| Box::pin(time::sleep(interval)));
     }
 
     /// After a tick, the ticker stops until it is started again.

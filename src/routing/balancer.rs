@@ -20,7 +20,7 @@ use crate::client::probe::State;
 use crate::client::{CallError, Target, Verified};
 use crate::config::Prefer;
 use crate::etcd::Member;
-use crate::membership::{ANSWER_TTL, ClusterKey, Event, InFlight, Membership, Probe};
+use crate::membership::{ANSWER_TTL, ClusterKey, Event, HealthWatch, InFlight, Membership, Probe};
 use crate::net::{Age, HostPort, NamedAddress};
 use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Telemetry};
 
@@ -30,6 +30,7 @@ pub const STAGGER: Duration = Duration::from_millis(250);
 pub struct Balancer {
     membership: Arc<Membership>,
     router: Arc<Router>,
+    health: Arc<HealthWatch>,
     /// Has the result of the last election, since that is saved with the aliases.
     aliases: Arc<Aliases>,
     telemetry: Arc<Telemetry>,
@@ -55,11 +56,18 @@ struct Voter {
 }
 
 impl Balancer {
-    pub fn new(router: Arc<Router>, aliases: Arc<Aliases>, telemetry: Arc<Telemetry>, prefer: Prefer) -> Arc<Self> {
+    pub fn new(
+        router: Arc<Router>,
+        health: Arc<HealthWatch>,
+        aliases: Arc<Aliases>,
+        telemetry: Arc<Telemetry>,
+        prefer: Prefer,
+    ) -> Arc<Self> {
         Arc::new(Self {
             membership: router.membership.clone(),
             surveyor: Surveyor::new(prefer, router.membership.clone()),
             router,
+            health,
             aliases,
             telemetry,
             election: InFlight::default(),
@@ -109,6 +117,9 @@ impl Balancer {
             let Ok(Some((address, probe))) = timeout(STAGGER, racing.next()).await else { continue };
             match probe {
                 Ok(answer) if Some(DefaultCluster::of(&answer)) != cluster => {}
+                Ok(answer) if answer.responder.is_some_and(|member| self.health.avoids(member)) => {
+                    fallback = fallback.or(Some(address));
+                }
                 Ok(answer) if answer.state == State::Serving => return Some(address),
                 Err(CallError::Unreachable(_)) => {}
                 Err(error) if cluster.is_some() => silent = Some((address, error)),
@@ -187,7 +198,7 @@ impl Balancer {
         Some(Voter { vote, accepted, target, server: answer.server })
     }
 
-    /// The candidates in the order of `--prefer`. Those that could not serve last time come last.
+    /// The candidates in the order of `--prefer`. Those that are avoided, or could not serve last time, come last.
     async fn candidates(
         self: &Arc<Self>,
         cluster: Option<DefaultCluster>,
@@ -208,6 +219,10 @@ impl Balancer {
         let mut good = Vec::new();
         let mut bad = Vec::new();
         for at in addresses {
+            if self.health.avoids_address(at.address) {
+                bad.push(at);
+                continue;
+            }
             let last = self.membership.last_probe(&at);
             if last.as_ref().is_none_or(|probe| serves(probe, cluster)) {
                 good.push(at);

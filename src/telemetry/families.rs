@@ -24,6 +24,8 @@ pub struct Families {
     pub response_bytes: IntCounterVec,
     pub etcd_errors: IntCounterVec,
     pub member_has_leader: IntGaugeVec,
+    pub member_avoided: IntGaugeVec,
+    pub connections_steered: IntCounterVec,
     pub member_revision: IntGaugeVec,
     pub member_raft_term: IntGaugeVec,
     pub watches_active: IntGaugeVec,
@@ -153,6 +155,16 @@ impl Families {
                 "Connections that the sidecar turned away.",
                 &["reason"],
             ),
+            member_avoided: gauge(
+                "member_avoided",
+                "1 while a member fails a read that another member passes.",
+                &["member", "reason"],
+            ),
+            connections_steered: counter(
+                "connections_steered_total",
+                "gRPC connections whose clients were told to leave an avoided member.",
+                &["member", "reason"],
+            ),
             connections_lost: counter(
                 "connections_lost_total",
                 "Open connections that a member reset, or stopped acknowledging.",
@@ -255,6 +267,7 @@ impl Families {
             &self.connect_errors,
             &self.connections,
             &self.connections_lost,
+            &self.connections_steered,
             &self.bytes,
             &self.response_bytes,
             &self.etcd_errors,

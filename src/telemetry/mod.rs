@@ -20,6 +20,7 @@ mod phrase;
 mod problems;
 mod proof;
 mod setting;
+mod steering;
 mod text;
 mod wording;
 
@@ -38,5 +39,6 @@ pub use occurrences::{ProblemCount, ProblemState};
 pub use phrase::Phrase;
 pub(crate) use phrase::phrase;
 pub use setting::{Place, Setting};
+pub use steering::Sickness;
 pub use text::printable;
 pub use wording::advice;

@@ -43,11 +43,15 @@ class Grpcio:
             ("grpc.max_reconnect_backoff_ms", 2000),
             ("grpc.dns_min_time_between_resolutions_ms", 200),
         ]
+        target = url.netloc
+        if "," in target:
+            target = f"ipv4:{target}"
+            options.append(("grpc.lb_policy_name", "round_robin"))
         if url.scheme == "https":
             files = [Path("tls", name).read_bytes() for name in ("ca.crt", "tls.key", "tls.crt")]
-            channel = grpc.secure_channel(url.netloc, grpc.ssl_channel_credentials(*files), options)
+            channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
         else:
-            channel = grpc.insecure_channel(url.netloc, options)
+            channel = grpc.insecure_channel(target, options)
         self.errors = (grpc.RpcError, StopIteration, ValueError)
         self.rpc = etcdrpc
         self.kv = etcdrpc.KVStub(channel)

@@ -46,6 +46,7 @@ mod pressure;
 mod rotation;
 mod router;
 mod server_names;
+mod steering;
 mod tap;
 mod tls_errors;
 mod translate;

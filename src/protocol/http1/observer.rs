@@ -135,6 +135,11 @@ impl Http1 {
         has_young
     }
 
+    /// See [`OpenCall::waiting_since`].
+    pub fn waiting_since(&self) -> Option<std::time::Instant> {
+        self.exchanges.front()?.call.as_ref()?.waiting_since()
+    }
+
     /// Gives back the start of the request that was [`Flow::Diverted`].
     pub fn diverted(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.heads.app).into_held()

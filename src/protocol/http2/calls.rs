@@ -134,6 +134,10 @@ impl Calls {
         has_young
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &OpenCall)> {
+        self.open.iter().map(|(stream, call)| (*stream, call))
+    }
+
     pub fn are_all_resumable(&self) -> bool {
         self.open.iter().rev().all(|(_, call)| call.operation().is_resumable())
     }

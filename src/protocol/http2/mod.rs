@@ -15,6 +15,6 @@ pub use endings::Ending;
 pub(super) use endings::{Endings, RequestState};
 pub use first_call::{FirstCall, empty_settings, go_away};
 pub use frame::PREFACE;
-pub use observer::Http2;
+pub use observer::{Http2, Streams};
 pub use takeover::{FrameFilter, Takeover};
 pub(super) use windows::{CONNECTION, Windows};

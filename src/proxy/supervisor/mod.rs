@@ -3,10 +3,14 @@
 
 mod ending;
 mod notices;
+mod stalls;
+mod steering;
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
@@ -20,20 +24,22 @@ use super::setback::Setback;
 use super::upstream::{Peer, Upstream};
 use crate::capture::original_destination;
 use crate::client::Verified;
-use crate::config::{Mode, Translate};
+use crate::config::{Mode, Steer, Translate};
 use crate::etcd::access::Verdict;
 use crate::etcd::{Api, ClientUrls};
 use crate::gateway::Dialer;
 use crate::guard::{AppJudge, GateScheduler};
-use crate::membership::{Fence, MemberKey, Standing};
+use crate::membership::{self, MemberKey, Verdicts};
 use crate::net::NamedAddress;
 use crate::pki::Trusted;
 use crate::protocol::{ListId, Notice, Protocol, Side};
 use crate::relay::{DataPath, Link, Progress, Relay};
 use crate::routing::{Expected, Intent};
 use crate::telemetry::activity::{Caller, Holder};
-use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal};
+use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal, Sickness};
 use ending::Ending;
+use stalls::Stalls;
+use steering::{Search, Steerable};
 
 pub struct Supervisor<'a> {
     pub proxy: &'a Arc<Proxy>,
@@ -48,9 +54,13 @@ pub struct Supervisor<'a> {
     judge: Option<Arc<AppJudge>>,
     traffic: Traffic,
     naming: Naming<'a>,
-    fence: Option<Fence>,
+    /// Set once it is known which member this is.
+    verdicts: Option<Verdicts>,
+    /// Set with `--steer on`, if calls are followed.
+    stalls: Option<Stalls>,
+    steerable: Option<Box<Steerable>>,
     rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
-    /// Each of these may come to a reason to end the connection.
+    /// Each of these may come to a reason to end the connection, or to send its client elsewhere.
     interruptions: FuturesUnordered<BoxFuture<'a, Option<Interruption>>>,
     /// The app gave no name. Cleared once the `ambiguous_address` finding has been raised.
     is_nameless: bool,
@@ -74,6 +84,15 @@ enum Interruption {
     /// The member's JSON calls are translated from now on, so the app's next one must reach the gateway.
     NeedsGateway,
     Stopping,
+    Searched(Box<Search>),
+    /// The connection was steered a while ago.
+    WatchesOverdue,
+}
+
+enum Step {
+    Progress(Progress),
+    /// A call has waited this long.
+    Stall(Duration),
 }
 
 /// Why a data path has returned.
@@ -186,8 +205,8 @@ impl<'a> Supervisor<'a> {
                     path.rewrite(list, urls);
                     self.check_ambiguity();
                 }
-                Some(standing) = OptionFuture::from(self.fence.as_mut().map(Fence::next_trouble)) => {
-                    self.on_trouble(standing, path);
+                Some(verdict) = OptionFuture::from(self.verdicts.as_mut().map(Verdicts::next_trouble)) => {
+                    self.on_trouble(verdict, path);
                 }
                 Some(interruption) = self.interruptions.next(), if !self.interruptions.is_empty() => {
                     if let Some(interruption) = interruption {
@@ -197,15 +216,20 @@ impl<'a> Supervisor<'a> {
                 label = self.naming.next() => {
                     self.named(&label);
                     path.sink().label(Some(label));
+                    self.join_clients(path.sink());
                 }
-                progress = poll_fn(|cx| path.poll_run(cx)) => match progress {
-                    Progress::Notice(notice) => {
+                step = poll_fn(|cx| poll_step(cx, path, &mut self.stalls)) => match step {
+                    Step::Stall(wait) => self.on_stall(wait, path),
+                    Step::Progress(Progress::Notice(notice)) => {
                         if notice == Notice::AppTlsRefused || !matches!(self.traffic, Traffic::Uncounted) {
                             self.act_on(notice, path);
                         }
                     }
-                    Progress::FirstCall(authority) => return Pause::FirstCall(authority),
-                    Progress::Ended(reason) => {
+                    Step::Progress(Progress::FirstCall(authority)) => return Pause::FirstCall(authority),
+                    Step::Progress(Progress::Ended(reason)) => {
+                        if self.stalls.is_some() && path.sink().signs.call_has_timed_out {
+                            self.suspect();
+                        }
                         let app_closed_first = path.first_closed() == Some(Side::App);
                         return Pause::Ended(Ending { reason, app_closed_first });
                     }
@@ -245,6 +269,7 @@ impl<'a> Supervisor<'a> {
             (Protocol::Http1, Some(member)) => Traffic::http(proxy, &member.dialer, true),
             _ => Traffic::Http { dialer: None, is_http1_relay: false },
         };
+        let is_steered = proxy.settings.steer == Steer::On && !matches!(traffic, Traffic::Uncounted);
         Self {
             proxy,
             naming: Naming::new(proxy, at.clone()),
@@ -255,7 +280,9 @@ impl<'a> Supervisor<'a> {
             caller,
             judge,
             traffic,
-            fence: None,
+            verdicts: None,
+            stalls: is_steered.then(Stalls::default),
+            steerable: None,
             rewrites: FuturesUnordered::new(),
             interruptions,
             is_nameless: member.is_some_and(|member| member.is_nameless && member.awaits_name.is_none()),
@@ -264,12 +291,14 @@ impl<'a> Supervisor<'a> {
     }
 
     fn is_fenced(&self) -> bool {
-        match (&self.fence, &self.trusted) {
-            _ if !self.proxy.settings.fence_leaderless => false,
-            (Some(fence), _) => fence.is_fenced(),
-            (None, Some(trusted)) => self.proxy.leader_watch.fences_certificate(trusted.chain.leaf().fingerprint),
-            (None, None) => false,
-        }
+        let health = &self.proxy.health;
+        let sickness = match (&self.verdicts, &self.trusted) {
+            _ if !self.proxy.settings.fence_leaderless => None,
+            (Some(verdicts), _) => verdicts.current().sickness,
+            (None, Some(trusted)) => health.avoided_with(trusted.chain.leaf().fingerprint).map(|found| found.sickness),
+            (None, None) => None,
+        };
+        sickness == Some(Sickness::NoLeader)
     }
 
     /// Counts and logs a connection whose calls cannot be judged, as one call.
@@ -279,13 +308,19 @@ impl<'a> Supervisor<'a> {
         judge.guard.judge_connection(&Holder { caller: self.caller.clone(), member: member.as_str().into() })
     }
 
-    fn on_trouble(&mut self, standing: Standing, path: &mut impl DataPath<Sink = Recorder>) {
-        let loss = match standing {
-            Standing::Fenced => Loss::Fenced,
-            Standing::Unreachable if matches!(self.traffic, Traffic::Grpc) && path.member_is_silent() => Loss::Timeout,
-            Standing::Unreachable | Standing::Usable => return,
+    fn on_trouble(&mut self, verdict: membership::Verdict, path: &mut impl DataPath<Sink = Recorder>) {
+        let loss = if self.is_fenced() {
+            Loss::Fenced
+        } else if verdict.is_unreachable && matches!(self.traffic, Traffic::Grpc) && path.member_is_silent() {
+            Loss::Timeout
+        } else {
+            if let Some(wait) = path.longest_wait().filter(|wait| self.stalls.is_some() && *wait >= stalls::SHORT_WAIT)
+            {
+                self.on_stall(wait, path);
+            }
+            return;
         };
-        self.fence = None;
+        self.verdicts = None;
         self.is_explained = true;
         path.sink().lost(loss);
         path.abort();
@@ -297,6 +332,8 @@ impl<'a> Supervisor<'a> {
                 self.proxy.count(&Setback::refused(Refusal::CannotBeJudged, self.at.address))
             }
             Interruption::NeedsGateway | Interruption::Stopping => {}
+            Interruption::Searched(search) => return self.on_searched(*search, path),
+            Interruption::WatchesOverdue => return self.on_watches_overdue(path),
         }
         self.is_explained = true;
         path.abort();
@@ -304,7 +341,7 @@ impl<'a> Supervisor<'a> {
 
     /// The label, if it is known at once.
     fn identify(&mut self, responder: Option<MemberKey>) -> Option<MemberLabel> {
-        self.fence = None;
+        self.verdicts = None;
         if let Some(judge) = &self.judge
             && let Some(key) = responder.or_else(|| self.proxy.membership.snapshot().member_at(self.at.address))
         {
@@ -316,7 +353,7 @@ impl<'a> Supervisor<'a> {
     }
 
     fn named(&mut self, label: &MemberLabel) {
-        self.fence = self.naming.follow(label);
+        self.verdicts = self.naming.follow(label);
         self.check_ambiguity();
     }
 
@@ -326,6 +363,18 @@ impl<'a> Supervisor<'a> {
             self.is_nameless = false;
             self.proxy.telemetry.finding(Finding::AmbiguousAddress, &self.at.address.to_string());
         }
+    }
+}
+
+fn poll_step(
+    cx: &mut Context<'_>,
+    path: &mut impl DataPath<Sink = Recorder>,
+    stalls: &mut Option<Stalls>,
+) -> Poll<Step> {
+    match (path.poll_run(cx), stalls) {
+        (Poll::Ready(progress), _) => Poll::Ready(Step::Progress(progress)),
+        (Poll::Pending, Some(stalls)) => stalls.poll(cx, path).map(Step::Stall),
+        (Poll::Pending, None) => Poll::Pending,
     }
 }
 

@@ -51,6 +51,7 @@ impl Supervisor<'_> {
         let server = Sighting { address: self.at.address, certificate: trusted.chain.leaf(), list: &[] };
         let responder = membership.snapshot().identify(ids, server);
         path.sink().label(self.identify(Some(responder)));
+        self.join_clients(path.sink());
         // If two clusters share a certificate, only the ids in a reply tell them apart.
         if let Some((_, expected)) = self.listener
             && !expected.is(responder)

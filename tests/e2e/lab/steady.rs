@@ -23,7 +23,7 @@ pub const WATCHES: [&str; 2] = ["everything", "marker"];
 pub enum Library {
     /// etcd's own client. It resumes its watches by itself, and its calls do not wait for each other.
     Go,
-    /// gRPC's C core, with one URL.
+    /// gRPC's C core, with one URL. That may have several addresses, with commas between them, to be used in turn.
     Grpcio,
     /// HTTP/1.1 to the JSON API, with one URL.
     Json,

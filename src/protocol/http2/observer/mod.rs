@@ -1,14 +1,18 @@
 //! Parses HTTP/2 in both directions. The app and the member settle pings, windows and GOAWAY between themselves.
 //!
-//! Frames are changed only to rewrite a member list, or for the gate. `requests` has what is particular to the app's
+//! Frames are changed only to rewrite a member list, for the gate, or to send the app elsewhere. `requests` has what is particular to the app's
 //! frames, and `replies` to the member's.
 
+mod farewell;
 mod replies;
 mod requests;
 
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+pub use farewell::Streams;
+
+use self::farewell::Farewell;
 use super::calls::{Calls, Fields};
 use super::endings::Endings;
 use super::frame::{
@@ -39,6 +43,7 @@ pub struct Http2 {
     /// Set with a policy or an access log.
     gate: Option<Box<Gate>>,
     endings: Endings,
+    farewell: Farewell,
     /// Whether the app's HPACK table is smaller than the default. Its next header block must then say so.
     has_small_table: bool,
     unanswered_ping: Option<Instant>,
@@ -74,6 +79,7 @@ impl Http2 {
             rewrite,
             gate: None,
             endings: Endings::default(),
+            farewell: Farewell::None,
             has_small_table: false,
             unanswered_ping: None,
             only_unfinished_replies: false,
@@ -111,7 +117,7 @@ impl Http2 {
         }
         let waiting = match from {
             Side::App => !self.rewriter.windows.updates.is_empty() || !self.endings.to_member.is_empty(),
-            Side::Member => self.rewriter.can_deliver() || self.endings.untold() > 0,
+            Side::Member => self.rewriter.can_deliver() || self.endings.untold() > 0 || self.farewell.is_due(),
         };
         (waiting || self.gate.as_ref().is_some_and(|gate| gate.has_output(from))) && self.is_between_frames(from)
     }
@@ -123,6 +129,11 @@ impl Http2 {
     pub fn is_between_calls(&self) -> Option<bool> {
         let is_settled = self.is_between_frames(Side::App) && self.rewriter.is_settled();
         (!self.blind).then(|| is_settled && self.calls.are_all_resumable())
+    }
+
+    /// See [`OpenCall::waiting_since`](crate::protocol::OpenCall::waiting_since).
+    pub fn waiting_since(&self) -> Option<Instant> {
+        self.calls.iter().filter_map(|(_, call)| call.waiting_since()).min()
     }
 
     pub fn opaque(&self, from: Side) -> usize {

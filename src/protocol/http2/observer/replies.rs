@@ -1,6 +1,6 @@
 //! The member's frames.
 
-use super::{Http2, INITIAL_WINDOW_SIZE, MAX_CONCURRENT_STREAMS, settings};
+use super::{Farewell, Http2, INITIAL_WINDOW_SIZE, MAX_CONCURRENT_STREAMS, settings};
 use crate::protocol::gate::too_many_keys;
 use crate::protocol::grpc::MESSAGE_PREFIX;
 use crate::protocol::http2::frame::{
@@ -18,6 +18,11 @@ impl Http2 {
             && !gate.windows().updates.is_empty()
         {
             tape.insert(&std::mem::take(&mut gate.windows().updates));
+            self.only_unfinished_replies = false;
+        }
+        // It comes first, so that a stream which is ended is opened again elsewhere.
+        if let Some(frame) = self.farewell.take_frame() {
+            tape.insert(&frame);
             self.only_unfinished_replies = false;
         }
         while let Some(untold) = self.endings.next_untold() {
@@ -114,6 +119,7 @@ impl Http2 {
                 self.on_reset(head.stream, code, report);
             }
             GOAWAY => {
+                self.farewell = Farewell::Sent;
                 let last_stream = frame::leading_number(payload)?;
                 self.calls.interrupt_above(last_stream, Code::UNAVAILABLE, report);
                 if let Some(gate) = &mut self.gate {

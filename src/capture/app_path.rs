@@ -11,6 +11,7 @@ use tokio::net::TcpSocket;
 use super::canary;
 use crate::config::CaptureSettings;
 use crate::net::interface_indexes;
+use crate::telemetry::Setting;
 
 /// No host has these addresses: they are IPv4's dummy address, and one of IPv6's discard prefix. The rules redirect or
 /// refuse what is sent to them, so it never leaves the pod.
@@ -21,7 +22,8 @@ pub const NOWHERE: [IpAddr; 2] =
 pub enum Blocked {
     /// The reply that carries a cookie belongs to no socket, so the rules cannot tell that it is the sidecar's.
     #[error(
-        "net.ipv4.tcp_syncookies is 2, so the rules cannot check who accepts a captured connection: set it to 1, or use --no-capture"
+        "net.ipv4.tcp_syncookies is 2, so the rules cannot check who accepts a captured connection: set it to 1, or use {}",
+        Setting::NoCapture
     )]
     SynCookies,
     #[error(

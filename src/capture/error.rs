@@ -1,5 +1,7 @@
 //! Why the rules could not be installed or removed.
 
+use crate::telemetry::Setting;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the kernel refused the nftables rules ({0}): they need Linux 5.2 or later, with nf_tables")]
@@ -19,7 +21,8 @@ pub enum Error {
     #[error("{0}, so init cannot tell whether IPv6 needs rules: allow it AF_NETLINK sockets")]
     Interfaces(std::io::Error),
     #[error(
-        "the rules lead to a running sidecar at --capture-port {0}: give that port, or first stop it or run `init --remove`"
+        "the rules lead to a running sidecar at {setting} {0}: give that port, or first stop it or run `init --remove`",
+        setting = Setting::CapturePort
     )]
     LiveSidecar(u16),
     #[error("cannot look for a running sidecar: {0}")]

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 
 use crate::config::CaptureSettings;
 use crate::net::{HostPort, ProxyAddress, is_local};
+use crate::telemetry::{Phrase, phrase};
 
 /// The first clause that matches decides.
 #[derive(Clone)]
@@ -33,10 +34,10 @@ pub enum Verdict {
     Etcd,
     HttpProxy,
     /// Left alone, for this reason.
-    Exempt(&'static str),
+    Exempt(&'static Phrase),
 }
 
-const LEFT_OUT: Verdict = Verdict::Exempt("--include-cidrs or --exclude-cidrs leaves it out");
+const LEFT_OUT: Verdict = Verdict::Exempt(&phrase!([IncludeCidrs, " or ", ExcludeCidrs, " leaves it out"]));
 
 impl Policy {
     pub fn new(settings: &CaptureSettings) -> Self {
@@ -55,7 +56,7 @@ impl Policy {
             }
         }
         if !settings.capture_local {
-            let verdict = Verdict::Exempt("it is the pod's own, and --capture-local is not set");
+            let verdict = Verdict::Exempt(&phrase!(["it is the pod's own, and ", CaptureLocal, " is not set"]));
             clauses.push(Clause { hosts: Hosts::Local, port: None, verdict });
         }
         clauses.extend(named_proxies);
@@ -99,7 +100,7 @@ impl Policy {
     fn decide(&self, destination: SocketAddr, is_local: bool) -> Verdict {
         let on_port = |clause: &&Clause| clause.port.is_none_or(|port| port == destination.port());
         if !self.0.iter().filter(on_port).any(|clause| clause.port.is_some()) {
-            return Verdict::Exempt("its port is not in --etcd-ports");
+            return Verdict::Exempt(&phrase!(["its port is not in ", EtcdPorts]));
         }
         let holds = |clause: &&Clause| match clause.hosts {
             Hosts::Any => true,

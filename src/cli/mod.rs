@@ -15,7 +15,6 @@ use crate::config::{InitSettings, RunSettings, UncapturedProxy, variable_name};
 use crate::kubernetes::inject::InjectSettings;
 use crate::kubernetes::webhook::WebhookSettings;
 use crate::kubernetes::{cni, inject, webhook};
-use crate::telemetry::advice;
 use crate::tools::check::CheckSettings;
 use crate::tools::doctor::DoctorSettings;
 use crate::tools::grants::{GrantsSettings, PolicyCommand};
@@ -98,7 +97,7 @@ pub fn main() -> ExitCode {
         }
         Command::Top(settings) => tap::top(&settings).map(|()| ExitCode::SUCCESS),
     };
-    done.unwrap_or_else(|error| fail(&advice(&error.to_string()), 1))
+    done.unwrap_or_else(|error| fail(&error.to_string(), 1))
 }
 
 fn init(mut settings: InitSettings) -> Result<ExitCode, Box<dyn Error>> {

@@ -17,7 +17,7 @@ use crate::net::{Dns, Listener, StopSignals};
 use crate::pki::{AppBundle, Contents, Identities, LocalCa};
 use crate::proxy::{Listeners, Proxy};
 use crate::routing::Aliases;
-use crate::telemetry::{Finding, Health, Log, LogFile, Telemetry};
+use crate::telemetry::{Finding, Health, Log, LogFile, Setting, Telemetry};
 use crate::tls::{self, AppServer, Handover};
 use crate::tools::doctor;
 use crate::{admin, pki};
@@ -74,13 +74,15 @@ async fn serve(
     };
     if let (Ktls::On, Some(problem)) = (settings.ktls, &without_ktls) {
         return Err(format!(
-            "--ktls on, but {problem}: run `modprobe tls` on the node (Linux 5.16 or later), or use --ktls auto"
+            "{}, but {problem}: run `modprobe tls` on the node (Linux 5.16 or later), or use {}",
+            Setting::KtlsOn,
+            Setting::KtlsAuto
         )
         .into());
     }
     let policy = settings.policy.as_deref().map(PolicyFile::open_for_run).transpose()?;
     let access_log = settings.access_log.as_deref().map(LogFile::open).transpose()?;
-    let admin_listener = Listener::bind(settings.admin, "--admin")?;
+    let admin_listener = Listener::bind(settings.admin, Setting::Admin.name())?;
     let _log = log.unwrap_or_else(|| Log::start(settings.log_format));
 
     let ktls = without_ktls.is_none();

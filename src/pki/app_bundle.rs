@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::{Certificate, Identities, on_change, pem};
 use crate::state;
-use crate::telemetry::Health;
+use crate::telemetry::{Health, Setting};
 
 /// The line before each certificate of the sidecar's. PEM readers skip text between blocks.
 const MARK: &str = "# Added by etcd-sidecar, which keeps the next certificate up to date.\n";
@@ -22,8 +22,9 @@ const MAX_SIZE: u64 = 4 * 1024 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "--app-ca-file {path:?} cannot be updated: {source}; name a PEM file that uid {} can read and write",
-    nix::unistd::geteuid()
+    "{setting} {path:?} cannot be updated: {source}; name a PEM file that uid {} can read and write",
+    nix::unistd::geteuid(),
+    setting = Setting::AppCaFile
 )]
 pub struct BundleError {
     path: PathBuf,

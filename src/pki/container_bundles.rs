@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::overlay::{keep_mirrored, mirror_name};
 use super::{AppBundle, Identities};
 use crate::config::RunSettings;
-use crate::telemetry::Health;
+use crate::telemetry::{Health, Setting};
 
 /// Where the sidecar puts its binary, from the top of the volume.
 pub const COPIER_BINARY: &str = "bin/etcd-sidecar";
@@ -22,7 +22,7 @@ pub fn bundle_path(name: &str) -> String {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{path:?} cannot be made beside --app-ca-file: {source}")]
+#[error("{path:?} cannot be made beside {}: {source}", Setting::AppCaFile)]
 struct CreateError {
     path: PathBuf,
     source: io::Error,

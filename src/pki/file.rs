@@ -8,21 +8,25 @@ use ::pem::Pem;
 use rustls::pki_types::PrivateKeyDer;
 
 use super::{Certificate, pem};
-use crate::telemetry::advice;
+use crate::telemetry::{Phrase, phrase};
 
 /// Several times the largest public CA bundle.
 const MAX_FILE: u64 = 1024 * 1024;
 
 const MISSING: &str = "there is no such file";
+pub(super) const MOUNT_IT: Phrase = phrase!([
+    "mount the Secret there, or correct ",
+    { host: "the path", pod: "the annotations etcd-sidecar/secret-cacert, secret-cert and secret-key" },
+]);
 
 /// Why a file cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{} {path:?}: {cause}; {}", advice(.flag), advice(.fix))]
+#[error("{flag} {path:?}: {cause}; {fix}")]
 pub struct IdentityError {
     pub flag: &'static str,
     pub path: PathBuf,
     pub cause: String,
-    pub fix: &'static str,
+    pub fix: Phrase,
 }
 
 impl IdentityError {
@@ -48,9 +52,7 @@ impl IdentityFile {
         match opened.and_then(|opened| opened.take(MAX_FILE + 1).read_to_end(&mut file.bytes)) {
             Ok(length) if length as u64 <= MAX_FILE => Ok(file),
             Ok(_) => Err(file.error("the file is larger than 1 MiB", "name a PEM file")),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(file.error(MISSING, "mount the Secret there, or correct the path"))
-            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(file.error(MISSING, MOUNT_IT)),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(file.error(
                 format!("uid {} may not read it", nix::unistd::geteuid()),
                 "let that user read the file and enter its directory",
@@ -95,8 +97,8 @@ impl IdentityFile {
             .map_err(|_| self.error("the key is not PKCS#8, PKCS#1 or SEC1", "convert it with `openssl pkey`"))
     }
 
-    pub fn error(&self, cause: impl ToString, fix: &'static str) -> IdentityError {
-        IdentityError { flag: self.flag, path: self.path.clone(), cause: cause.to_string(), fix }
+    pub fn error(&self, cause: impl ToString, fix: impl Into<Phrase>) -> IdentityError {
+        IdentityError { flag: self.flag, path: self.path.clone(), cause: cause.to_string(), fix: fix.into() }
     }
 
     pub fn path(&self) -> &Path {

@@ -8,7 +8,7 @@ use rustls::sign::CertifiedKey;
 use super::chain::{Chain, FlawKind, Purpose};
 use super::{Certificate, IdentityError, IdentityFile, mounts};
 use crate::config::IdentitySource;
-use crate::telemetry::{Expiry, Finding, printable};
+use crate::telemetry::{Expiry, Finding, Setting, phrase, printable};
 
 /// The default identity comes first.
 pub type Identities = Vec<Arc<Identity>>;
@@ -43,20 +43,20 @@ pub struct Contents {
 
 impl Contents {
     pub fn read(source: &IdentitySource) -> Result<Self, IdentityError> {
-        let flag = |own| if source.name.is_empty() { own } else { "--extra-identities" };
-        let cacert = IdentityFile::read(flag("--cacert"), &source.cacert)?;
+        let flag = |own: Setting| if source.name.is_empty() { own.name() } else { Setting::ExtraIdentities.name() };
+        let cacert = IdentityFile::read(flag(Setting::Cacert), &source.cacert)?;
         let has_none = || !(source.cert.exists() || source.key.exists());
         if source.pair_is_optional && (source.name.is_empty() || has_none()) {
             return Ok(Self { name: source.name.as_str().into(), cacert, pair: None });
         }
-        let cert = IdentityFile::read(flag("--cert"), &source.cert).map_err(|error| match has_none() {
+        let cert = IdentityFile::read(flag(Setting::Cert), &source.cert).map_err(|error| match has_none() {
             true if error.is_missing() && source.name.is_empty() => IdentityError {
-                fix: "mount the Secret there, or correct the path; if etcd takes passwords alone, give --no-client-cert",
+                fix: phrase!([(super::file::MOUNT_IT), "; if etcd takes passwords alone, give ", NoClientCert]),
                 ..error
             },
             _ => error,
         })?;
-        let pair = Some([cert, IdentityFile::read(flag("--key"), &source.key)?]);
+        let pair = Some([cert, IdentityFile::read(flag(Setting::Key), &source.key)?]);
         Ok(Self { name: source.name.as_str().into(), cacert, pair })
     }
 

@@ -14,7 +14,7 @@ use rustls::server::ParsedCertificate;
 use super::certificate::unix_now;
 use super::chain::{Chain, FlawKind, Purpose};
 use super::{Certificate, Identities, Identity, aws_lc};
-use crate::telemetry::{Expiry, Failure, Reason, TlsReason, phrase};
+use crate::telemetry::{Expiry, Failure, Reason, Setting, TlsReason, phrase};
 
 const MAX_CACHED: usize = 32;
 
@@ -80,8 +80,11 @@ impl Trust {
         let Some((chain, identity)) = accepted.next() else {
             let failure = nearest.unwrap_or_else(|| Failure::tls(TlsReason::ServerUntrusted, "there is no identity"));
             let is_unknown = failure.reason == Reason::Tls(TlsReason::ServerUntrusted) && self.identities.len() > 1;
-            let note = if is_unknown { "; none of --extra-identities trusts it either" } else { "" };
-            return Err(Failure { detail: failure.detail + note, ..failure });
+            if !is_unknown {
+                return Err(failure);
+            }
+            let detail = format!("{}; none of {} trusts it either", failure.detail, Setting::ExtraIdentities);
+            return Err(Failure { detail, ..failure });
         };
         if let Some((_, other)) = accepted.find(|(_, other)| other.user() != identity.user()) {
             let detail = format!("{} is trusted by {identity} and by {other}", leaf.title());
@@ -157,12 +160,19 @@ fn untrusted(chain: &Chain, intermediates: &[Certificate], identity: &Identity) 
         failure(format!("is issued by {:?}, and the one of that name that was sent has another key", top.issuer))
             .with_fix("append the right intermediate to the member's --cert-file")
     } else if is_known {
-        failure(format!("is issued by {:?}, and the CA of that name in --cacert has another key", top.issuer))
-    } else if top.subject == top.issuer {
-        failure("is self-signed, and is not in --cacert".to_owned())
-    } else {
-        failure(format!("is issued by {:?}, which is not in --cacert and was not sent", top.issuer)).with_fix(phrase!(
-            ["put that issuer in ", Cacert, ", or if it is an intermediate, append it to the member's --cert-file"]
+        failure(format!(
+            "is issued by {:?}, and the CA of that name in {} has another key",
+            top.issuer,
+            Setting::Cacert
         ))
+    } else if top.subject == top.issuer {
+        failure(format!("is self-signed, and is not in {}", Setting::Cacert))
+    } else {
+        failure(format!("is issued by {:?}, which is not in {} and was not sent", top.issuer, Setting::Cacert))
+            .with_fix(phrase!([
+                "put that issuer in ",
+                Cacert,
+                ", or if it is an intermediate, append it to the member's --cert-file"
+            ]))
     }
 }

@@ -19,7 +19,7 @@ use crate::config::RunSettings;
 use crate::net::{Accepted, BoundSocket, Ends, Listener, Served, canonical, loopbacks, own_addresses, reset_on_close};
 use crate::relay::Link;
 use crate::routing::NewAlias;
-use crate::telemetry::{Finding, Refusal};
+use crate::telemetry::{Finding, Refusal, Setting};
 
 pub struct Listeners(Vec<(BoundSocket, Kind)>);
 
@@ -44,13 +44,13 @@ impl Listeners {
             app_path::check_syn_cookies()?;
             for ip in loopbacks(&own_addresses()?) {
                 let address = SocketAddr::new(ip, settings.capture.capture_port);
-                let socket = BoundSocket::bind(address, "--capture-port")?;
+                let socket = BoundSocket::bind(address, Setting::CapturePort.name())?;
                 socket.save_syns();
                 listeners.push((socket, Kind::Capture));
             }
         }
         for address in &settings.listen {
-            listeners.push((BoundSocket::bind(*address, "--listen")?, Kind::Own(*address)));
+            listeners.push((BoundSocket::bind(*address, Setting::Listen.name())?, Kind::Own(*address)));
         }
         Ok(Self(listeners))
     }

@@ -22,7 +22,7 @@ use crate::config::Prefer;
 use crate::etcd::Member;
 use crate::membership::{ANSWER_TTL, ClusterKey, Event, HealthWatch, InFlight, Membership, Probe};
 use crate::net::{Age, HostPort, NamedAddress};
-use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Telemetry};
+use crate::telemetry::{ConnectReason, Failure, Finding, MemberLabel, Setting, Telemetry};
 
 /// How long one server may keep a connection waiting before the next is tried as well, as in RFC 8305.
 pub const STAGGER: Duration = Duration::from_millis(250);
@@ -266,7 +266,7 @@ impl Balancer {
         }
         if addresses.is_empty() {
             for endpoint in endpoints.iter().map(HostPort::to_string) {
-                let failure = Failure::connect(ConnectReason::Dns, "it is in --endpoints");
+                let failure = Failure::connect(ConnectReason::Dns, format!("it is in {}", Setting::Endpoints));
                 self.telemetry.failure(&MemberLabel::Address(endpoint.clone()), &endpoint, &failure);
             }
         }

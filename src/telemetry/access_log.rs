@@ -12,9 +12,9 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use parking_lot::{Condvar, Mutex};
 use prometheus::IntCounter;
 
-use super::Health;
 use super::access_line::LineWriter;
 use super::activity::SeenCall;
+use super::{Health, Setting};
 
 /// Lines are dropped while this much waits to be written.
 const MAX_QUEUED: usize = 2 * 1024 * 1024;
@@ -48,7 +48,7 @@ pub struct LogFile {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("--access-log {0:?} cannot be opened: {1}")]
+#[error("{setting} {0:?} cannot be opened: {1}", setting = Setting::AccessLog)]
 pub struct LogFileError(PathBuf, io::Error);
 
 impl AccessLog {

@@ -17,8 +17,8 @@ use super::occurrences::{ProblemCount, ProblemKey, failing_by_reason};
 use super::problems::Problems;
 use super::proof::Proof;
 use super::{
-    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal,
-    advice, log,
+    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Phrase, Problem, Reason,
+    Refusal, log,
 };
 use crate::etcd::access::Verdict;
 use crate::etcd::errors::EtcdError;
@@ -179,15 +179,7 @@ impl Telemetry {
         self.problems.add(key, Proof::of(problem, None), fix);
         if let Some(suppressed) = self.may_log(reason, &address_value, ERROR_LOG_INTERVAL) {
             let (member, detail) = (member.as_str(), failure.detail.as_str());
-            tracing::warn!(
-                reason,
-                member,
-                address,
-                detail = &*advice(detail),
-                fix = fix.to_string(),
-                suppressed,
-                "{cause}"
-            );
+            tracing::warn!(reason, member, address, detail, fix = fix.to_string(), suppressed, "{cause}");
         }
     }
 

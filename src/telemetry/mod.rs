@@ -22,7 +22,6 @@ mod proof;
 mod setting;
 mod steering;
 mod text;
-mod wording;
 
 pub use access_log::LogFile;
 pub use causes::{
@@ -41,4 +40,3 @@ pub(crate) use phrase::phrase;
 pub use setting::{Place, Setting};
 pub use steering::Sickness;
 pub use text::printable;
-pub use wording::advice;

@@ -31,7 +31,8 @@ macro_rules! settings {
         pub enum Setting { $($variant),* }
 
         impl Setting {
-            pub(super) const ALL: &[Self] = &[$(Self::$variant),*];
+            #[cfg(test)]
+            const ALL: &[Self] = &[$(Self::$variant),*];
 
             pub fn name_in(self, place: Place) -> &'static str {
                 match (self, place) {

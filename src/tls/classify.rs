@@ -6,7 +6,7 @@ use rustls::{AlertDescription as Alert, Error};
 
 use super::{Fault, Rejection};
 use crate::pki::{FlawKind, Identity, Purpose};
-use crate::telemetry::{Failure, Phrase, TlsReason, phrase};
+use crate::telemetry::{Failure, Phrase, Setting, TlsReason, phrase};
 
 const NEEDS_SNI: Phrase = phrase!([
     "if a router is in front of etcd, name the members in ",
@@ -102,7 +102,7 @@ fn of_alert(alert: Alert, fault: &Fault, own: &Identity) -> Failure {
             "{}; the client is {}, from {}",
             text.to_string(),
             pair.chain.leaf().title(),
-            own.file("--cert", "tls.crt")
+            own.file(Setting::Cert.name(), "tls.crt")
         )
     };
     let Some(flaw) = pair.chain.flaws(Purpose::Client).next() else { return Failure::tls(reason, whose(fault)) };

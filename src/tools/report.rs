@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use super::verdict::{Finding, verdict};
 use crate::config::Output;
-use crate::telemetry::{Cause, Diagnosis, Place, advice, printable};
+use crate::telemetry::{Cause, Diagnosis, Place, printable};
 
 /// Longer text is cut: much of it comes from servers and certificates.
 const MAX_TEXT: usize = 500;
@@ -162,7 +162,7 @@ impl Report {
     pub fn new(mut checks: Vec<Check>) -> Self {
         for Check { subject, detail, problem, .. } in &mut checks {
             let words = problem.iter_mut().flat_map(|Problem { reason, cause, fix }| [reason, cause, fix]);
-            words.chain([detail]).for_each(|text| *text = shortened(&advice(text)));
+            words.chain([detail]).for_each(|text| *text = shortened(text));
             *subject = shortened(subject);
         }
         Self {

@@ -33,7 +33,7 @@ pub async fn load(settings: &ClusterSettings) -> Result<Identities, Box<Check>> 
         Ok(Ok(Ok(identities))) => return Ok(identities),
         Ok(Ok(Err(IdentityError { flag, path, cause, fix }))) => {
             let check = check(format!("{flag} {path:?}: {cause}"));
-            Check { problem: Some(Problem { reason: unusable.label.into(), cause, fix: fix.into() }), ..check }
+            Check { problem: Some(Problem { reason: unusable.label.into(), cause, fix: fix.to_string() }), ..check }
         }
         _ => check(format!("the identity's files could not be read in {READ_TIMEOUT:?}")),
     }))

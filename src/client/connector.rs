@@ -212,6 +212,10 @@ impl Connector {
     }
 
     /// The current trust store. It is built anew after every change to an identity.
+    pub fn identities(&self) -> watch::Receiver<Identities> {
+        self.sessions.lock().identities()
+    }
+
     pub fn trust(&self) -> Arc<Trust> {
         self.sessions.lock().trust()
     }

@@ -43,6 +43,10 @@ impl Sessions {
         Self { identities, trust, servers: HashMap::new(), ktls }
     }
 
+    pub fn identities(&self) -> watch::Receiver<Identities> {
+        self.identities.clone()
+    }
+
     /// The current trust store. It is built anew after every change to an identity.
     pub fn trust(&mut self) -> Arc<Trust> {
         let identities = self.identities.borrow_and_update();

@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -50,6 +51,7 @@ pub struct Gateway<'a, S> {
     /// Drives the gRPC connection to the member.
     client: Child<'static, ()>,
     is_http2: bool,
+    closes_between_calls: bool,
     links: Sides<Arc<LinkStatus>>,
     turns: Turns,
     /// Runs while a call may need a line in the access log before it ends.
@@ -77,7 +79,17 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         let forwarder = Forwarder::new(dialer);
         let backend = Backend { channel, memory: Memory::new(budget, is_http2) };
         let (v2, websocket) = Default::default();
-        let session = Arc::new(Session { settings, json_check, backend, forwarder, events, judge, v2, websocket });
+        let session = Arc::new(Session {
+            settings,
+            json_check,
+            backend,
+            forwarder,
+            events,
+            judge,
+            v2,
+            websocket,
+            is_retired: false.into(),
+        });
         let shared = session.clone();
         let server = match is_http2 {
             true => async move { http2::serve(app, &shared).await }.boxed(),
@@ -91,6 +103,7 @@ impl<'a, S: EventSink> Gateway<'a, S> {
             server,
             client,
             is_http2,
+            closes_between_calls: false,
             links,
             turns,
             ticker: Ticker::default(),
@@ -130,9 +143,8 @@ impl<'a, S: EventSink> Gateway<'a, S> {
             (Some(_), _) => Some(CloseReason::Failed(Side::App, Fault::Io(ErrorKind::ConnectionReset.into()))),
             _ if member_failed => Some(self.session.member_failure(None)),
             (_, Poll::Ready(reason)) => Some(reason),
-            _ if key_is_near_limit && self.session.events.is_quiet(|call| call.operation().is_resumable()) => {
-                Some(CloseReason::KeyNearLimit)
-            }
+            _ if key_is_near_limit && self.is_between_calls() => Some(CloseReason::KeyNearLimit),
+            _ if self.closes_between_calls && self.is_between_calls() => Some(CloseReason::Closed),
             _ => None,
         }
     }
@@ -149,6 +161,10 @@ impl<'a, S: EventSink> Gateway<'a, S> {
             cx.waker().wake_by_ref();
         }
         served
+    }
+
+    fn is_between_calls(&self) -> bool {
+        self.session.events.is_quiet(|call| call.operation().is_resumable())
     }
 
     fn is_stalled(&self) -> bool {
@@ -221,6 +237,15 @@ impl<S: EventSink> DataPath for Gateway<'_, S> {
 
     fn longest_wait(&self) -> Option<Duration> {
         self.session.events.waiting_since().map(|since| since.elapsed())
+    }
+
+    fn retire(&mut self, _reason: &'static str) {
+        self.session.is_retired.store(true, Ordering::Relaxed);
+        self.server.wake();
+    }
+
+    fn close_between_calls(&mut self) {
+        self.closes_between_calls = true;
     }
 
     fn first_closed(&self) -> Option<Side> {

@@ -6,9 +6,10 @@ use std::pin::Pin;
 use std::sync::atomic::Ordering;
 use std::task::Poll;
 
-use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
-use http::Request;
+use futures_util::{FutureExt, TryFutureExt};
+use http::header::{CONNECTION, HeaderValue};
+use http::{Request, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
@@ -18,6 +19,7 @@ use tokio::io::{AsyncWriteExt, copy, split};
 
 use super::app_stream::AppStream;
 use super::body::Abort;
+use super::reply::Reply;
 use super::session::Session;
 use super::websocket;
 use crate::etcd::Operation;
@@ -28,7 +30,8 @@ use crate::tls::Fault;
 pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
     let (is_diverted, app_status) = (app.is_diverted.clone(), app.status.clone());
     let service = service_fn(|request: Request<Incoming>| {
-        session.answer(request.map(|body| body.map_err(Abort::cut_short).boxed_unsync())).boxed()
+        let answering = session.answer(request.map(|body| body.map_err(Abort::cut_short).boxed_unsync()));
+        answering.map_ok(|reply| close_if_retired(reply, session)).boxed()
     });
     let mut builder = Builder::new();
     builder.header_read_timeout(None).auto_date_header(false).preserve_header_case(true).title_case_headers(true);
@@ -83,6 +86,14 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
         (None, None) if diverts => CloseReason::Diverted(unread),
         (None, None) => CloseReason::Closed,
     }
+}
+
+/// Closing an idle connection could cross the app's next request, so the app is told with a reply.
+fn close_if_retired(mut reply: Reply, session: &Session<'_>) -> Reply {
+    if session.is_retired.load(Ordering::Relaxed) && reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+        reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    reply
 }
 
 /// After an upgrade, copies bytes both ways until the member closes. An enforced policy ends that, since it cannot judge them.

@@ -1,6 +1,7 @@
 //! The HTTP/2 server.
 
 use std::future::poll_fn;
+use std::sync::atomic::Ordering;
 use std::task::{Poll, ready};
 
 use bytes::Bytes;
@@ -35,7 +36,7 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
     };
     let (mut calls, mut channel, mut is_going_away) = (FuturesUnordered::new(), session.backend.channel.clone(), false);
     poll_fn(|cx| {
-        if !is_going_away && !channel.accepts_calls() {
+        if !is_going_away && (!channel.accepts_calls() || session.is_retired.load(Ordering::Relaxed)) {
             is_going_away = true;
             server.graceful_shutdown();
         }

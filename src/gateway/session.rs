@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use bytes::BytesMut;
 use futures_util::{StreamExt, stream};
@@ -39,6 +40,8 @@ pub struct Session<'a> {
     pub v2: v2::Session,
     /// Set once a request has been answered with a switch to a WebSocket.
     pub websocket: Mutex<Option<Box<Upgraded>>>,
+    /// Set once the app is to make its later calls on a new connection.
+    pub is_retired: AtomicBool,
 }
 
 enum FrontEnd {

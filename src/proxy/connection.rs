@@ -32,12 +32,29 @@ pub enum Outcome {
     Close,
     /// The sidecar never answers for a member: a reset is what makes an app fail over.
     Reset,
-    /// These bytes start a proxy request for another upstream.
+    /// These bytes start a request that needs another upstream.
     Divert(Vec<u8>),
 }
 
 /// Takes the app to a member. `first_bytes` are those that were read from it already.
 pub async fn serve(
+    proxy: &Arc<Proxy>,
+    app: &mut Link,
+    mut route: Route<'_>,
+    mut first_bytes: Vec<u8>,
+) -> Result<Outcome, Setback> {
+    let destination = route.destination().clone();
+    loop {
+        match serve_on_one_upstream(proxy, app, route, first_bytes).await? {
+            Outcome::Divert(rest) if app.flush().await.is_ok() => first_bytes = rest,
+            Outcome::Divert(_) => return Ok(Outcome::Reset),
+            outcome => return Ok(outcome),
+        }
+        route = Route::new(proxy, destination.clone());
+    }
+}
+
+async fn serve_on_one_upstream(
     proxy: &Arc<Proxy>,
     app: &mut Link,
     route: Route<'_>,

@@ -21,6 +21,7 @@ use crate::protocol::Protocol;
 use crate::routing::{DefaultCluster, Expected, Intent, STAGGER, UnnamedClient};
 use crate::telemetry::{Failure, MemberLabel, Reason, Refusal};
 
+#[derive(Clone)]
 pub enum Destination {
     Address(SocketAddr),
     /// A host that a proxy request named, with its addresses.
@@ -68,6 +69,10 @@ impl<'a> Route<'a> {
             first_obstacle: None,
             is_detour: false,
         }
+    }
+
+    pub fn destination(&self) -> &Destination {
+        &self.destination
     }
 
     /// The address that the app dialled, if the rules brought its connection here.

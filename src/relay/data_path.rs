@@ -29,6 +29,10 @@ pub trait DataPath {
     fn go_away(&mut self, _reason: &'static str) -> bool {
         false
     }
+    /// Has the app's later calls go over a new connection to a member, and fails none of them.
+    fn retire(&mut self, reason: &'static str);
+    /// Closes the connection as soon as no call is open but streams, which clients open again.
+    fn close_between_calls(&mut self);
     /// Ends a gRPC client's streams as a member's restart would.
     fn end_streams(&mut self, _streams: Streams, _reason: &str) {}
     /// The side that closed or failed first, if one has.

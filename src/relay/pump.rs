@@ -40,6 +40,7 @@ pub struct Relay<'a, S> {
     liveness: Liveness,
     bulk: BulkMeter,
     has_run: bool,
+    closes_between_calls: bool,
     /// The bytes moved since this task last yielded.
     spent: usize,
     /// Set while the last events are being handed over.
@@ -78,6 +79,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             liveness,
             bulk: BulkMeter::default(),
             has_run: false,
+            closes_between_calls: false,
             spent: 0,
             close_reason: None,
         }
@@ -192,7 +194,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             }
         }
         let key_state = self.links.app.key_state().max(self.links.member.key_state());
-        if key_state == KeyState::NearLimit {
+        if key_state == KeyState::NearLimit || self.closes_between_calls {
             self.liveness.ticker.start();
         }
         if self.liveness.ticker.poll_tick(cx) {
@@ -203,6 +205,9 @@ impl<'a, S: EventSink> Relay<'a, S> {
             KeyState::Exhausted => Poll::Ready(Err(CloseReason::KeyExhausted)),
             _ if moved => Poll::Ready(Ok(())),
             KeyState::NearLimit if self.is_quiet() => Poll::Ready(Err(CloseReason::KeyNearLimit)),
+            _ if self.closes_between_calls && self.observer.is_between_calls().is_some() && self.is_quiet() => {
+                Poll::Ready(Err(CloseReason::Closed))
+            }
             _ => Poll::Pending,
         }
     }
@@ -483,6 +488,18 @@ impl<S: EventSink> DataPath for Relay<'_, S> {
     fn go_away(&mut self, reason: &'static str) -> bool {
         let Observer::Http2(observer) = &mut self.observer else { return false };
         observer.go_away(reason)
+    }
+
+    fn retire(&mut self, reason: &'static str) {
+        match &mut self.observer {
+            Observer::Http1(observer) => observer.divert_next_request(),
+            Observer::Http2(observer) => _ = observer.go_away(reason),
+            Observer::Blind | Observer::Tls(_) => {}
+        }
+    }
+
+    fn close_between_calls(&mut self) {
+        self.closes_between_calls = true;
     }
 
     fn end_streams(&mut self, streams: Streams, reason: &str) {

@@ -57,6 +57,7 @@ pub struct Families {
     pub call_delay: HistogramVec,
     pub access_log_lines_dropped: IntCounter,
     pub ktls_enabled: IntGauge,
+    pub connections_old_identity: IntGauge,
     pub tasks: IntGauge,
 }
 
@@ -232,6 +233,10 @@ impl Families {
             ktls_enabled: add(
                 &registry,
                 IntGauge::with_opts(opts("ktls_enabled", "1 if connections may use kernel TLS.")),
+            ),
+            connections_old_identity: add(
+                &registry,
+                IntGauge::with_opts(opts("connections_old_identity", "Open connections that have a former etcd user.")),
             ),
             tasks: add(&registry, IntGauge::with_opts(opts("tasks", "Live asynchronous tasks."))),
             registry,

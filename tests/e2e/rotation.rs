@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::lab::{Ca, Lab, Leaf, Sidecar, connect, eventually, http_get, keep_alive_call, sh, within};
+use crate::lab::steady::{self, App, AppPlan, Library, MARKER, now};
+use crate::lab::{Ca, ClusterPlan, Lab, Leaf, Sidecar, connect, eventually, http_get, keep_alive_call, sh, within};
 
 const MEMBER: &str = "10.79.0.10:2379";
 const PROMISED: Duration = Duration::from_secs(5);
@@ -113,4 +114,120 @@ fn a_half_written_or_mismatched_set_keeps_the_last_good_one() {
     sh("cat next.key >tls/tls.key").ok();
     await_reloads(&sidecar, "ok", 1);
     assert_expiry_is_that_of(&sidecar, "client", "next.crt");
+}
+
+fn start_apps(url: &str) -> [App; 3] {
+    [Library::Go, Library::Grpcio, Library::Json].map(|library| {
+        let mut app = App::start(&AppPlan {
+            library,
+            urls: vec![url.to_owned()],
+            deadline: Duration::from_secs(20),
+            slow_watches: 0,
+        });
+        await_calls(&mut app);
+        app
+    })
+}
+
+/// Waits until five calls that start from now on have ended.
+fn await_calls(app: &mut App) {
+    let since = now();
+    eventually(|| {
+        let ended = app.record().calls.values().filter(|call| call.start > since && call.end.is_some()).count();
+        if ended >= 5 { Ok(()) } else { Err(format!("{ended} calls have ended")) }
+    });
+}
+
+/// The errors of the calls that started after `since`. A renewal is left out, since its stream may be ended.
+fn errors(app: &mut App, since: f64) -> Vec<String> {
+    await_calls(app);
+    let calls = app.record().calls.values().filter(|call| call.start > since && call.name != "renewal");
+    calls.filter_map(|call| call.error.clone()).collect()
+}
+
+#[test]
+fn running_apps_move_to_a_new_user_with_no_failed_call_and_the_old_one_can_be_deleted() {
+    let lab = Lab::new();
+    steady::install();
+    let cluster = lab.cluster(1);
+    cluster.enable_auth();
+    for step in ["user grant-role app root", "user add next --no-password", "user grant-role next root"] {
+        cluster.admin(0, step).ok();
+    }
+    lab.ca.issue("next", Leaf::client("app"));
+    swap_secret(0);
+    let sidecar = lab.sidecar("");
+    let mut apps = start_apps(&format!("http://{MEMBER}"));
+    let connections = sidecar.metrics().sum("connections_total");
+
+    lab.ca.issue("next", Leaf::client("app"));
+    swap_secret(1);
+    await_reloads(&sidecar, "ok", 1);
+    apps.iter_mut().for_each(await_calls);
+    assert_eq!(sidecar.metrics().sum("connections_total"), connections);
+
+    lab.ca.issue("next", Leaf::client("next"));
+    swap_secret(2);
+    sidecar.expect_some("connections_old_identity");
+    within(Duration::from_secs(60), || match sidecar.metrics().sum("connections_old_identity") {
+        0.0 => Ok(()),
+        left => Err(format!("{left} connections have the old user")),
+    });
+    cluster.admin(0, "user delete app").ok();
+    cluster.admin(0, &format!("put {MARKER} v")).ok();
+    for app in &mut apps {
+        assert_eq!(errors(app, 0.0), [""; 0], "{:?}", app.library);
+        eventually(|| app.record().events.get("marker").map(drop).ok_or("the watch has had no event".into()));
+    }
+}
+
+#[test]
+fn a_relayed_http_1_connection_stays_open_and_its_next_request_has_the_new_user() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
+    let open = connect(MEMBER);
+    keep_alive_call(&open).unwrap();
+    lab.ca.issue("next", Leaf::client("next"));
+    swap_secret(0);
+    sidecar.expect("connections_old_identity", 1);
+    keep_alive_call(&open).unwrap();
+    sidecar.expect("connections_old_identity", 0);
+    sidecar.expect("connections_total", 2);
+}
+
+#[test]
+fn the_steps_for_a_new_ca_fail_no_call_but_at_the_members_own_restarts() {
+    let lab = Lab::new();
+    steady::install();
+    sh("cp ca.crt trusted.crt").ok();
+    lab.ca.issue("etcd-0", Leaf::server(&["10.79.0.10"]));
+    let plan = ClusterPlan { size: 1, names: &[], flags: "--trusted-ca-file trusted.crt", ..ClusterPlan::default() };
+    let mut cluster = lab.cluster_with(plan);
+    let sidecar = lab.sidecar("");
+    let mut apps = start_apps(&format!("http://{MEMBER}"));
+    let next = Ca::new("next-ca");
+    let mut restart = |apps: &mut [App; 3], since| {
+        for app in apps.iter_mut() {
+            assert_eq!(errors(app, since), [""; 0], "{:?}", app.library);
+        }
+        cluster.restart(0);
+        eventually(|| sh("etcdctl --endpoints $M0 put a b").result());
+        now()
+    };
+
+    sh("cat ca.crt next-ca.crt | tee trusted.crt >both; mv both tls/ca.crt").ok();
+    await_reloads(&sidecar, "ok", 1);
+    let since = restart(&mut apps, 0.0);
+    next.issue("next", Leaf::client("app"));
+    next.issue("etcd-0", Leaf::server(&["10.79.0.10"]));
+    sh("cp next.key tls/tls.key; cp next.crt tls/tls.crt").ok();
+    await_reloads(&sidecar, "ok", 2);
+    let since = restart(&mut apps, since);
+    sh("cp next-ca.crt tls/ca.crt").ok();
+    await_reloads(&sidecar, "ok", 3);
+    sh("etcdctl --endpoints $M0 put a b").ok();
+    for app in &mut apps {
+        assert_eq!(errors(app, since), [""; 0], "{:?}", app.library);
+    }
 }

@@ -22,6 +22,8 @@ pub struct Http1 {
     list_reply: Option<Box<ListReply>>,
     rewrite: bool,
     leg: Option<ProxyLeg>,
+    /// Set if the next request is for another connection to a member.
+    is_retired: bool,
     member_closed: bool,
     blind: bool,
 }
@@ -51,6 +53,7 @@ impl Http1 {
             list_reply: None,
             rewrite,
             leg,
+            is_retired: false,
             member_closed: false,
             blind: false,
         }
@@ -140,6 +143,11 @@ impl Http1 {
         self.exchanges.front()?.call.as_ref()?.waiting_since()
     }
 
+    /// The next request is [`Flow::Diverted`], once the earlier ones are answered.
+    pub fn divert_next_request(&mut self) {
+        self.is_retired = true;
+    }
+
     /// Gives back the start of the request that was [`Flow::Diverted`].
     pub fn diverted(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.heads.app).into_held()
@@ -188,14 +196,16 @@ impl Http1 {
             return Err(BAD_HEAD);
         };
         let body = Body::stated(request.headers)?.unwrap_or(Body::EMPTY);
-        let mut replacement = None;
-        if let Some(leg) = &self.leg {
-            if !leg.carries(verb, target)? {
-                let answered = self.exchanges.is_empty() && self.list_reply.is_none() && self.bodies.member.is_none();
-                return Ok(Some(if answered { Flow::Diverted } else { Flow::Paused }));
-            }
-            replacement = leg.direct.then(|| proxy::for_member(head, verb, target, version));
+        let is_carried = match &self.leg {
+            Some(leg) => leg.carries(verb, target)?,
+            None => true,
+        };
+        if !is_carried || self.is_retired && !self.member_closed {
+            let answered = self.exchanges.is_empty() && self.list_reply.is_none() && self.bodies.member.is_none();
+            return Ok(Some(if answered { Flow::Diverted } else { Flow::Paused }));
         }
+        let is_direct = self.leg.as_ref().is_some_and(|leg| leg.direct);
+        let replacement = is_direct.then(|| proxy::for_member(head, verb, target, version));
         let kind = match verb {
             "HEAD" => Kind::Head,
             "CONNECT" => Kind::Connect,

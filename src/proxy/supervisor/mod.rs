@@ -3,6 +3,7 @@
 
 mod ending;
 mod notices;
+mod rotation;
 mod stalls;
 mod steering;
 
@@ -36,7 +37,7 @@ use crate::protocol::{ListId, Notice, Protocol, Side};
 use crate::relay::{DataPath, Link, Progress, Relay};
 use crate::routing::{Expected, Intent};
 use crate::telemetry::activity::{Caller, Holder};
-use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, Refusal, Sickness};
+use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, OldIdentity, Refusal, Sickness};
 use ending::Ending;
 use stalls::Stalls;
 use steering::{Search, Steerable};
@@ -59,6 +60,7 @@ pub struct Supervisor<'a> {
     /// Set with `--steer on`, if calls are followed.
     stalls: Option<Stalls>,
     steerable: Option<Box<Steerable>>,
+    old_identity: Option<OldIdentity>,
     rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
     /// Each of these may come to a reason to end the connection, or to send its client elsewhere.
     interruptions: FuturesUnordered<BoxFuture<'a, Option<Interruption>>>,
@@ -87,6 +89,9 @@ enum Interruption {
     Searched(Box<Search>),
     /// The connection was steered a while ago.
     WatchesOverdue,
+    /// The identity has another etcd user now than this connection has.
+    UserChanged,
+    GraceOver,
 }
 
 enum Step {
@@ -121,6 +126,9 @@ impl<'a> Supervisor<'a> {
         if plan == Plan::Refuse {
             supervisor.judge_connection();
             return Err(Setback::refused(Refusal::CannotBeJudged, address));
+        }
+        if let Some(trusted) = &supervisor.trusted {
+            supervisor.watch_user(trusted.identity.clone());
         }
         let handshake = upstream.peer.member().map(|member| Handshake {
             duration: member.server.handshake_duration,
@@ -283,6 +291,7 @@ impl<'a> Supervisor<'a> {
             verdicts: None,
             stalls: is_steered.then(Stalls::default),
             steerable: None,
+            old_identity: None,
             rewrites: FuturesUnordered::new(),
             interruptions,
             is_nameless: member.is_some_and(|member| member.is_nameless && member.awaits_name.is_none()),
@@ -333,6 +342,8 @@ impl<'a> Supervisor<'a> {
             }
             Interruption::NeedsGateway | Interruption::Stopping => {}
             Interruption::Searched(search) => return self.on_searched(*search, path),
+            Interruption::UserChanged => return self.on_user_changed(path),
+            Interruption::GraceOver => return self.on_grace_over(path),
             Interruption::WatchesOverdue => return self.on_watches_overdue(path),
         }
         self.is_explained = true;

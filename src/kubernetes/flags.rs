@@ -32,8 +32,10 @@ pub const OPEN: &[&str] = &[
     "mode",
     "no-dns-names",
     "no-rewrite",
+    "prefer",
     "server-name",
     "slow-request",
+    "steer",
     "threads",
     "translate",
 ];

@@ -17,8 +17,7 @@ use super::occurrences::{ProblemCount, ProblemKey, failing_by_reason};
 use super::problems::Problems;
 use super::proof::Proof;
 use super::{
-    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Phrase, Problem, Reason,
-    Refusal, log,
+    Cause, Diagnosis, Expiry, Failure, Finding, Health, Loss, MemberInfo, MemberLabel, Problem, Reason, Refusal, log,
 };
 use crate::etcd::access::Verdict;
 use crate::etcd::errors::EtcdError;

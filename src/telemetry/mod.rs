@@ -35,7 +35,6 @@ pub use hub::Telemetry;
 pub use labels::{MemberInfo, MemberLabel};
 pub use leases::Renewal;
 pub use log::Log;
-pub use occurrences::ProblemCount;
 pub use occurrences::{ProblemCount, ProblemState};
 pub use old_identity::OldIdentity;
 pub use phrase::Phrase;

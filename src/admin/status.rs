@@ -1,5 +1,6 @@
 //! The bodies of `/status` and `/members`.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use crate::config::Published;
@@ -20,6 +21,9 @@ pub struct Status {
     /// Whether a member has ever answered an app.
     pub has_served: bool,
     pub enforces_policy: bool,
+    /// The reason for each avoided member, by its name.
+    pub avoided: BTreeMap<String, String>,
+    pub old_identity_connections: usize,
     pub counted: Vec<ProblemCount>,
 }
 
@@ -38,7 +42,13 @@ pub struct MemberRow {
 
 impl Status {
     pub fn of(proxy: &Proxy, is_captured: bool) -> Self {
+        let mut avoided = BTreeMap::new();
+        for member in proxy.health.avoided() {
+            avoided.insert(member.label.as_str().to_owned(), member.sickness.label().to_owned());
+        }
         Self {
+            avoided,
+            old_identity_connections: proxy.telemetry.old_identity_connections(),
             settings: Published::of(&proxy.settings),
             ktls_enabled: proxy.membership.connector.handover.is_possible(),
             is_captured,

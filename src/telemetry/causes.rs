@@ -415,6 +415,12 @@ causes! {
         NoLeader = "no_leader",
             "the member has no leader: the cluster lost its quorum, or this member is cut off, with stale reads and silent watches",
             "bring back a majority of the members, and check the network between their peer URLs";
+        MemberAvoided = "member_avoided",
+            "the member fails a read that another member passes, so apps that can use another are moved there",
+            "read the member's log; it may be hung, defragmenting, or cut off from its peers";
+        OldIdentity = "old_identity",
+            "the identity has a new etcd user, and some connections still have the old one",
+            "keep the old user in etcd until this is gone, which takes about 30 s; restart the app if it stays";
         LeaseLate = "lease_late",
             "a lease was renewed with under a third of its TTL left",
             "if lease_renewal_duration_seconds is high, check the leader; otherwise look for pauses in the app, or give it a longer TTL";

@@ -62,6 +62,8 @@ pub enum Topic {
     Gateway,
     V2,
     Counted,
+    Steering,
+    Rotation,
     Webhook,
     Cni,
     Pod,

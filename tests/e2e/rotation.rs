@@ -191,6 +191,7 @@ fn a_relayed_http_1_connection_stays_open_and_its_next_request_has_the_new_user(
     lab.ca.issue("next", Leaf::client("next"));
     swap_secret(0);
     sidecar.expect("connections_old_identity", 1);
+    assert!(sh("etcd-sidecar doctor").stdout.contains("WARN old_identity"));
     keep_alive_call(&open).unwrap();
     sidecar.expect("connections_old_identity", 0);
     sidecar.expect("connections_total", 2);

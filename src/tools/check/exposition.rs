@@ -3,8 +3,11 @@
 /// The labels and the value of each of a family's series.
 pub fn series<'a>(metrics: &'a str, family: &str) -> impl Iterator<Item = (&'a str, f64)> {
     metrics.lines().filter_map(move |line| {
-        let (labels, value) =
-            line.strip_prefix("etcd_sidecar_")?.strip_prefix(family)?.strip_prefix('{')?.rsplit_once("} ")?;
+        let rest = line.strip_prefix("etcd_sidecar_")?.strip_prefix(family)?;
+        let (labels, value) = match rest.strip_prefix('{') {
+            Some(labelled) => labelled.rsplit_once("} ")?,
+            None => ("", rest.strip_prefix(' ')?),
+        };
         Some((labels, value.parse().ok()?))
     })
 }

@@ -72,7 +72,13 @@ fn judge(pod: &str, metrics: &str, now: i64) -> Vec<Check> {
             let status = if is_over { Status::Fail } else { Status::Warn };
             Check::new(Topic::Pod, pod, detail).because_in(Place::Pod, status, cause)
         });
-    counted.chain(ending).collect()
+    counted.chain(ending).chain(old_identity(pod, metrics)).collect()
+}
+
+fn old_identity(pod: &str, metrics: &str) -> Option<Check> {
+    let (_, count) = series(metrics, "connections_old_identity").find(|(_, count)| *count > 0.0)?;
+    let check = Check::new(Topic::Pod, pod, format!("connections with the old user: {count}"));
+    Some(check.because_in(Place::Pod, Status::Warn, Diagnosis::OldIdentity.cause()))
 }
 
 fn has_served(metrics: &str) -> bool {
@@ -145,6 +151,15 @@ mod tests {
             let check = unanswered(&pod(ready), "");
             assert_eq!((check.status, &*check.problem.unwrap().reason), (Status::Fail, reason));
         }
+    }
+
+    #[test]
+    fn a_pod_is_named_for_as_long_as_a_connection_has_the_old_user() {
+        let telemetry = Telemetry::new(false, &[1.0]);
+        let connection = telemetry.hold_old_identity();
+        assert_eq!(judge("", &telemetry.render(), 0).remove(0).problem.unwrap().reason, "old_identity");
+        drop(connection);
+        assert!(judge("", &telemetry.render(), 0).is_empty());
     }
 
     #[test]

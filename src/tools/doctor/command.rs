@@ -79,6 +79,7 @@ async fn diagnose(settings: &DoctorSettings) -> Vec<Check> {
         checks.retain(|check| check.subject != gone || check.status != Status::Warn);
     }
     checks.extend(counters::checks(counted));
+    checks.extend(status.map(super::connections::checks).unwrap_or_default());
     let is_unseen = status.map_or(settings.require_calls, |status| !status.has_served);
     if is_unseen && checks.iter().all(|check| check.status != Status::Fail) {
         checks.push(Check::nothing_seen(Topic::Sidecar, "", settings.require_calls, Place::here()));

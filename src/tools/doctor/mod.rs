@@ -4,6 +4,7 @@
 mod address;
 mod apis;
 mod command;
+mod connections;
 mod counters;
 mod database;
 mod identity;

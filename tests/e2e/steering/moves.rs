@@ -37,6 +37,7 @@ fn from_a_hung_member_and_back() {
 #[test]
 fn from_a_member_that_is_cut_off_which_an_operator_can_still_ask() {
     let repair = |cluster: &Cluster, member, ()| {
+        assert!(sh("etcd-sidecar doctor").stdout.contains(&format!("WARN member_avoided (steering etcd-{member})")));
         sh(&format!("etcdctl --endpoints $M{member} endpoint status")).ok();
         sh(&format!("etcdctl --endpoints $M{member} get --consistency s a")).ok();
         sh(&format!("etcdctl --endpoints $M{member} snapshot save snapshot")).ok();

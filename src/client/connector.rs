@@ -21,7 +21,7 @@ use crate::net::http::{Reply, fetch};
 use crate::net::{Age, DialError, Dialer, Dialled, Dns, HostPort, LoopMark, NamedAddress, Signature};
 use crate::pki::{Certificate, Identities, Trust, Trusted};
 use crate::protocol::{Protocol, hello_random};
-use crate::relay::{Link, LinkStream, Patience, probe_when_silent};
+use crate::relay::{Link, LinkStream};
 use crate::telemetry::{ConnectReason, Failure, Reason, TlsReason};
 use crate::tls::classify::{self, Attempt};
 use crate::tls::{Fault, Handover, Rejection, Session, handshake};
@@ -93,13 +93,11 @@ impl Connector {
     }
 
     pub async fn dial(&self, address: SocketAddr) -> Result<Dialled, Failure> {
-        let dialled = self.dialer.dial(address, self.timeout).await.map_err(|error| match error {
+        self.dialer.dial(address, self.timeout).await.map_err(|error| match error {
             DialError::Io(error) => connect_failure(&error),
             DialError::Timeout => Failure::connect(ConnectReason::Timeout, format!("no answer in {:?}", self.timeout)),
             DialError::Loop => own_uid_is_captured(),
-        })?;
-        probe_when_silent(&dialled.socket, Patience::Long).map_err(|error| connect_failure(&error))?;
-        Ok(dialled)
+        })
     }
 
     /// Connects for the sidecar's own calls. The server's chain must be trusted, and one of its names must belong to

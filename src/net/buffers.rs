@@ -4,6 +4,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ const BYTES_PER_MICROSECOND: u128 = 1000;
 const SHARED_GROWTH: usize = 128 * 1024 * 1024;
 
 static GROWN: AtomicUsize = AtomicUsize::new(0);
+static CAN_THAW: OnceLock<bool> = OnceLock::new();
 
 /// Accepted sockets inherit these limits. The ones with heavy traffic are on loopback, so their buffers need not grow.
 pub fn bound_listener(socket: &Socket) -> io::Result<()> {
@@ -33,7 +35,7 @@ pub fn bound_listener(socket: &Socket) -> io::Result<()> {
 pub fn connect_bounded(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     socket.set_tcp_notsent_lowat(MAX_UNSENT as u32)?;
     // Before Linux 5.15 autotuning cannot be turned back on, so there it is left on.
-    if freeze_receive_buffer(socket, false).is_ok() {
+    if *CAN_THAW.get_or_init(|| freeze_receive_buffer(socket, false).is_ok()) {
         socket.set_recv_buffer_size(FIRST_SIZE / 2)?;
         // If it were frozen at the SYN, the window could never grow.
         freeze_receive_buffer(socket, false)?;

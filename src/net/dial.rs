@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
+use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time;
 
@@ -38,7 +39,11 @@ impl Dialer {
     pub async fn dial(&self, address: SocketAddr, timeout: Duration) -> Result<Dialled, DialError> {
         let (socket, mark) = self.start(address).map_err(DialError::Io)?;
         let connected = async {
-            socket.writable().await?;
+            let ready = socket.ready(Interest::WRITABLE).await?;
+            // A connect that has failed leaves the socket closed, so only then is there an error to ask for.
+            if !ready.is_write_closed() && !mark.has_returned() {
+                return Ok(());
+            }
             socket.take_error()?.map_or(Ok(()), Err)
         };
         match time::timeout(timeout, connected).await {

@@ -25,7 +25,8 @@ pub struct Listeners(Vec<(BoundSocket, Kind)>);
 
 #[derive(Clone, Copy)]
 enum Kind {
-    Capture,
+    /// At this loopback address.
+    Capture(SocketAddr),
     /// `--listen` or an alias, at this address.
     Own(SocketAddr),
 }
@@ -46,7 +47,7 @@ impl Listeners {
                 let address = SocketAddr::new(ip, settings.capture.capture_port);
                 let socket = BoundSocket::bind(address, Setting::CapturePort.name())?;
                 socket.save_syns();
-                listeners.push((socket, Kind::Capture));
+                listeners.push((socket, Kind::Capture(address)));
             }
         }
         for address in &settings.listen {
@@ -92,7 +93,10 @@ async fn accept(proxy: Arc<Proxy>, mut listener: Listener, kind: Kind) {
 /// `None` for a canary.
 fn admit(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<Admitted>, Refusal> {
     let capture = &proxy.settings.capture;
-    let local = canonical(accepted.socket.local_addr().map_err(|_| Refusal::NotRedirected)?);
+    let local = match kind {
+        Kind::Capture(address) => address,
+        Kind::Own(_) => canonical(accepted.socket.local_addr().map_err(|_| Refusal::NotRedirected)?),
+    };
     let dialled = original_destination(&accepted.socket).map_err(|_| Refusal::NotRedirected)?;
     if proxy.membership.connector.dialer.is_loop(&accepted.socket, accepted.peer, dialled) {
         return Err(Refusal::Loop);
@@ -100,14 +104,14 @@ fn admit(proxy: &Proxy, accepted: &Accepted, kind: Kind) -> Result<Option<Admitt
     let on_loopback = |port| dialled.ip().is_loopback() && dialled.port() == port;
     let destination = match kind {
         Kind::Own(address) => Destination::Listener(address),
-        Kind::Capture if on_loopback(capture.canary_port()) => return Ok(None),
-        Kind::Capture if app_path::NOWHERE.contains(&dialled.ip()) => return Ok(None),
-        Kind::Capture if on_loopback(capture.capture_port) => return Err(Refusal::NotRedirected),
-        Kind::Capture if proxy.capture_policy.classify(dialled) == Verdict::HttpProxy => {
+        Kind::Capture(_) if on_loopback(capture.canary_port()) => return Ok(None),
+        Kind::Capture(_) if app_path::NOWHERE.contains(&dialled.ip()) => return Ok(None),
+        Kind::Capture(_) if on_loopback(capture.capture_port) => return Err(Refusal::NotRedirected),
+        Kind::Capture(_) if proxy.capture_policy.classify(dialled) == Verdict::HttpProxy => {
             Destination::HttpProxy(dialled)
         }
-        Kind::Capture if dialled.ip().is_loopback() && proxy.listens_at(dialled) => Destination::Listener(dialled),
-        Kind::Capture => Destination::Address(dialled),
+        Kind::Capture(_) if dialled.ip().is_loopback() && proxy.listens_at(dialled) => Destination::Listener(dialled),
+        Kind::Capture(_) => Destination::Address(dialled),
     };
     if accepted.on_spare {
         return Err(Refusal::FileDescriptors);

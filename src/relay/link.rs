@@ -365,8 +365,10 @@ impl Link {
                 Layer::UserTls(tls) => {
                     let alert = tls.close_notify()?;
                     tls.records.control.extend(alert);
-                    // The alert then shares a packet with the FIN.
-                    _ = SockRef::from(&self.socket).set_tcp_cork(true);
+                    if self.backlog.is_empty() {
+                        let sent = send_ahead_of_fin(&self.socket, &tls.records.control)?;
+                        tls.records.control.drain(..sent);
+                    }
                 }
                 Layer::KernelTls(tls) => tls.close_notify(),
             }
@@ -391,6 +393,14 @@ impl Link {
 
 fn broken() -> Fault {
     Fault::Io(io::ErrorKind::ConnectionAborted.into())
+}
+
+/// Sends what the socket takes now, in one packet with the FIN that is to follow.
+fn send_ahead_of_fin(socket: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
+    match SockRef::from(socket).send_with_flags(bytes, libc::MSG_MORE | libc::MSG_NOSIGNAL) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
+        sent => sent,
+    }
 }
 
 /// What a write of `first` and then `second` has left over.

@@ -1,6 +1,7 @@
 //! Notices a dead path, without an idle timeout and without a timer per call.
 //!
-//! The kernel probes a connection that is idle, and a ticker watches one that has bytes in flight.
+//! The kernel probes a connection that is idle, and a ticker watches one that has bytes in flight. The first tick turns
+//! the probes on, long before the first is due, so a short connection is spared those system calls.
 //! TCP_USER_TIMEOUT would not do: it also cuts a live peer that is slow to read, and starts its count
 //! again at every write.
 
@@ -71,7 +72,11 @@ impl Liveness {
         tcp_info(member).ok().map(|info| info.rtt)
     }
 
+    /// Call it at each tick. It also makes sure that the kernel probes the member.
     pub fn path_state(member: &TcpStream, patience: Patience) -> PathState {
+        if !SockRef::from(member).keepalive().unwrap_or(false) {
+            _ = probe_when_silent(member, patience);
+        }
         match tcp_info(member) {
             Ok(info) if info.awaits_ack && info.since_last_ack >= patience.dead_after() => PathState::Dead,
             Ok(info) if info.awaits_ack || info.window_is_shut => PathState::InDoubt,

@@ -17,7 +17,6 @@ pub use backlog::Backlog;
 pub use data_path::{DataPath, EventSink, Progress};
 pub use lifecycle::CloseReason;
 pub use link::Link;
-pub use liveness::{Patience, probe_when_silent};
 pub use pump::Relay;
 pub use stand_in::stand_in;
 pub use stream::{LinkStatus, LinkStream};

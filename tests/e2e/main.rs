@@ -47,6 +47,7 @@ mod rotation;
 mod router;
 mod server_names;
 mod steering;
+mod system_calls;
 mod tap;
 mod tls_errors;
 mod translate;

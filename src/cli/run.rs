@@ -16,6 +16,7 @@ use crate::membership::{Membership, export_member_info};
 use crate::net::{Dns, Listener, StopSignals};
 use crate::pki::{AppBundle, Contents, Identities, LocalCa};
 use crate::proxy::{Listeners, Proxy};
+use crate::relay::splice_trial;
 use crate::routing::Aliases;
 use crate::telemetry::{Finding, Health, Log, LogFile, Setting, Telemetry};
 use crate::tls::{self, AppServer, Handover};
@@ -69,8 +70,8 @@ async fn serve(
     let identity = contents.iter().map(|contents| contents.parse().map(Arc::new)).collect::<Result<Identities, _>>()?;
     let without_ktls = match settings.ktls {
         Ktls::Off => Some("--ktls off".to_owned()),
-        Ktls::Auto if !tls::kernel_tls_is_fast() => Some("kernel TLS is slower before Linux 6.17".to_owned()),
-        Ktls::Auto | Ktls::On => tls::probe_kernel_tls().err().map(|problem| problem.to_string()),
+        Ktls::Auto => tls::probe_kernel_tls_for_auto().err().map(|problem| problem.to_string()),
+        Ktls::On => tls::probe_kernel_tls().err().map(|problem| problem.to_string()),
     };
     if let (Ktls::On, Some(problem)) = (settings.ktls, &without_ktls) {
         return Err(format!(
@@ -92,6 +93,9 @@ async fn serve(
         Ktls::Auto | Ktls::Off => Handover::Never,
     };
     let telemetry = Telemetry::new(ktls, &settings.latency_buckets);
+    if handover == Handover::AfterBulk {
+        telemetry.health.spawn("splice trial", report_splice_trial(telemetry.clone()));
+    }
     let (identities, identity) = watch::channel(identity);
     let app_ca = open_app_ca(&settings, &identity, &telemetry.health)?;
     let connector = Connector::new(settings.cluster.clone(), identity, settings.connect_timeout, handover);
@@ -135,6 +139,17 @@ async fn serve(
     }
     tracing::info!(connections, "stopped");
     Ok(())
+}
+
+async fn report_splice_trial(telemetry: Arc<Telemetry>) {
+    match splice_trial::run_when_wanted().await {
+        Ok(costs) => {
+            telemetry.bulk_path_timed("copy", costs.copy, !costs.chooses_splice);
+            telemetry.bulk_path_timed("splice", costs.splice, costs.chooses_splice);
+            tracing::info!("kernel TLS is {costs}");
+        }
+        Err(problem) => tracing::info!("kernel TLS is not in use, since it could not be timed: {problem}"),
+    }
 }
 
 /// With `--app-tls terminate`. What apps must trust is in place before the sidecar is ready.

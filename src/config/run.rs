@@ -20,7 +20,7 @@ pub struct RunSettings {
     #[arg(long, value_enum, default_value_t = Mode::L7)]
     pub mode: Mode,
 
-    /// Let the kernel encrypt, so that payloads can be spliced; auto does so only for bulk transfers, on Linux 6.17 or later
+    /// Let the kernel encrypt, so that payloads can be spliced; auto does so only for bulk transfers, where it measures that as cheaper
     #[arg(long, value_enum, default_value_t = Ktls::Auto)]
     pub ktls: Ktls,
 

@@ -69,6 +69,10 @@ impl Listener {
         BoundSocket::bind(address, flag)?.into_listener().map_err(|source| BindError { address, flag, source })
     }
 
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
     pub async fn accept(&mut self) -> Accepted {
         loop {
             if self.spare.is_none() {

@@ -14,6 +14,7 @@ use tokio::net::TcpStream;
 
 use super::backlog::Backlog;
 use super::liveness::{Patience, probe_when_silent};
+use super::splice_trial;
 use crate::net::sys::tcp_info;
 use crate::net::{ReceiveBuffer, room_to_send};
 use crate::tls::{Fault, Handover, KernelTls, KeyState, Session, UserTls, attach_kernel_tls};
@@ -92,11 +93,16 @@ impl Link {
         self.awaits_handover
     }
 
-    /// Gives the keys to the kernel, unless a record is part read or part sent. Then it returns the size of the read
-    /// that would end at a record boundary, if that is known.
+    /// Gives the keys to the kernel if splice has proved cheaper, unless a record is part read or part sent. Then it
+    /// returns the size of the read that would end at a record boundary, if that is known.
     #[cold]
     pub(super) fn try_handover(&mut self) -> Result<Option<usize>, Fault> {
-        let (Layer::UserTls(tls), true) = (&self.layer, self.awaits_handover) else { return Ok(None) };
+        let Layer::UserTls(tls) = &self.layer else { return Ok(None) };
+        let Some(chooses_splice) = splice_trial::chooses_splice() else { return Ok(None) };
+        self.awaits_handover &= chooses_splice;
+        if !self.awaits_handover {
+            return Ok(None);
+        }
         // The backlog is encrypted already.
         if !tls.is_at_rest() || !self.backlog.is_empty() || self.closing {
             return Ok(tls.rest_of_record());

@@ -9,6 +9,7 @@ mod liveness;
 mod pump;
 mod read_strategy;
 mod scratch;
+pub mod splice_trial;
 mod stand_in;
 mod stream;
 mod ticker;

@@ -31,11 +31,14 @@ async fn relay(app: TcpStream, member: TcpStream, splices: bool) {
     let (links, mut bytes) = (Sides { app: &mut app, member: &mut member }, BytesByPath::default());
     let mut relay = Relay::new(links, Vec::new(), Observer::new(Protocol::Http2, false), &mut bytes);
     while let Progress::Notice(_) = relay.run().await {}
-    println!("{} spliced, {} copied", bytes.0[Path::Splice as usize], bytes.0[Path::Copy as usize]);
+    println!("{} spliced, {} copied", bytes.spliced, bytes.copied);
 }
 
 #[derive(Default)]
-struct BytesByPath([usize; 2]);
+pub(super) struct BytesByPath {
+    pub spliced: usize,
+    pub copied: usize,
+}
 
 impl EventSink for BytesByPath {
     fn stream_opened(&mut self, _: Operation) {}
@@ -49,7 +52,10 @@ impl EventSink for BytesByPath {
     }
 
     fn moved(&mut self, _: Side, path: Path, count: usize) {
-        self.0[path as usize] += count;
+        match path {
+            Path::Splice => self.spliced += count,
+            Path::Copy => self.copied += count,
+        }
     }
 
     fn rtt(&mut self, _: Duration) {}

@@ -58,6 +58,8 @@ pub struct Families {
     pub access_log_lines_dropped: IntCounter,
     pub ktls_enabled: IntGauge,
     pub connections_old_identity: IntGauge,
+    pub bulk_cpu: GaugeVec,
+    pub bulk_path_chosen: IntGaugeVec,
     pub tasks: IntGauge,
 }
 
@@ -238,6 +240,14 @@ impl Families {
                 &registry,
                 IntGauge::with_opts(opts("connections_old_identity", "Open connections that have a former etcd user.")),
             ),
+            bulk_cpu: add(
+                &registry,
+                GaugeVec::new(
+                    opts("bulk_cpu_seconds", "The CPU time for one MiB, as --ktls auto measured it."),
+                    &["path"],
+                ),
+            ),
+            bulk_path_chosen: gauge("bulk_path_chosen", "1 for the path that --ktls auto chose.", &["path"]),
             tasks: add(&registry, IntGauge::with_opts(opts("tasks", "Live asynchronous tasks."))),
             registry,
         }

@@ -163,6 +163,11 @@ impl Telemetry {
         self.families.call_delay.with_label_values::<&str>(&[]).start_timer()
     }
 
+    pub fn bulk_path_timed(&self, path: &str, cpu_per_mib: std::time::Duration, is_chosen: bool) {
+        self.families.bulk_cpu.with_label_values(&[path]).set(cpu_per_mib.as_secs_f64());
+        self.families.bulk_path_chosen.with_label_values(&[path]).set(is_chosen.into());
+    }
+
     pub fn gateway_memory(&self) -> prometheus::IntGauge {
         self.families.gateway_memory.clone()
     }

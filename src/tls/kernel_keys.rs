@@ -47,6 +47,8 @@ pub enum NoKernelTls {
     NotLoaded,
     #[error("the kernel's TLS cannot decrypt TLS 1.3 and splice it ({0})")]
     Unfit(io::Error),
+    #[error("the kernel's TLS cannot change keys, which takes Linux 6.14")]
+    CannotChangeKeys,
 }
 
 /// Tests kernel TLS with every cipher now, since a connection cannot fall back once its keys are in the kernel.
@@ -58,6 +60,12 @@ pub fn probe_kernel_tls() -> Result<(), NoKernelTls> {
         })?;
     }
     Ok(())
+}
+
+/// Also asks that keys can be changed. Otherwise a key update would end a connection that user space keeps open.
+pub fn probe_kernel_tls_for_auto() -> Result<(), NoKernelTls> {
+    probe_kernel_tls()?;
+    if can_change_keys() { Ok(()) } else { Err(NoKernelTls::CannotChangeKeys) }
 }
 
 /// Whether the probe found that the kernel can change keys. Linux can from 6.14 on.

@@ -13,6 +13,7 @@ mod kernel_records;
 mod key_usage;
 mod odd_sni;
 mod post_handshake;
+mod self_signed;
 mod session;
 mod user_records;
 
@@ -20,10 +21,13 @@ pub use app_server::AppServer;
 pub use client_config::{Rejection, client_config};
 pub use client_hello::ClientHello;
 pub use fault::Fault;
-pub use handover::{BulkMeter, Handover, kernel_tls_is_fast};
-pub use kernel_keys::{NoKernelTls, attach as attach_kernel_tls, load_kernel_tls, probe_kernel_tls};
+pub use handover::{BulkCosts, BulkMeter, Handover, kernel_tls_is_fast};
+pub use kernel_keys::{
+    NoKernelTls, attach as attach_kernel_tls, load_kernel_tls, probe_kernel_tls, probe_kernel_tls_for_auto,
+};
 pub use kernel_records::KernelTls;
 pub use key_usage::KeyState;
+pub use self_signed::SelfSigned;
 pub use session::Session;
 pub use user_records::UserTls;
 

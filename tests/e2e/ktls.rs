@@ -3,10 +3,13 @@
 use std::io::{ErrorKind, Read, Write};
 
 use crate::data_path::{self, MIB};
-use crate::lab::{Lab, TLS12, TLS13, connect, exchange, sh};
+use crate::lab::{Lab, Sidecar, TLS12, TLS13, connect, exchange, sh};
 use crate::{held_replies, key_usage, tls_errors};
 
 const ON: &str = "--ktls=on";
+/// Together they are more than what counts as bulk.
+const SMALL_CALLS: usize = 150;
+const SMALL_CALL: usize = 8000;
 
 #[tokio::test]
 async fn in_l4_only_the_start_of_a_large_payload_passes_through_user_space() {
@@ -127,36 +130,68 @@ fn small_calls_count_as_their_blocks() {
 }
 
 #[test]
-fn auto_hands_over_only_bulk_and_only_on_a_fast_kernel_and_loses_no_byte() {
-    let is_fast = auto_uses_the_kernel();
-    for updates_keys in [false, true] {
-        let lab = Lab::new();
-        let server = lab.tls_server(TLS13, move |stream| data_path::echo(stream, updates_keys));
-        let sidecar = lab.sidecar("");
-        sidecar.expect("ktls_enabled", is_fast.into());
-        let handovers = || sh("awk '/^TlsTxSw/ {print $2}' /proc/net/tls_stat").ok().parse::<u64>().unwrap();
-        let before = handovers();
+fn auto_measures_both_paths_at_the_first_bulk_and_follows_its_figures() {
+    let lab = Lab::new();
+    let server = lab.tls_server(TLS13, |stream| data_path::echo(stream, false));
+    let sidecar = lab.sidecar("");
+    sidecar.expect("ktls_enabled", kernel_changes_keys().into());
+    let before = handovers();
+    make_small_calls(&server);
+    assert_eq!(handovers(), before);
+    sidecar.expect("bulk_path_chosen", 0);
 
-        let (mut app, mut message) = (connect(&server), [b'o'; 8000]);
-        for _ in 0..150 {
-            app.write_all(&message).and_then(|()| app.read_exact(&mut message)).unwrap();
-        }
+    data_path::assert_echoed(&server, b"other", 6 * MIB);
+    if !kernel_changes_keys() {
         assert_eq!(handovers(), before);
-        // Both directions are loaded at once, and the server's tags prove every record's number.
-        for _ in 0..3 {
-            data_path::assert_echoed(&server, b"other", 6 * MIB);
+        return;
+    }
+    wait_for_trial(&sidecar);
+    let copy = sidecar.metrics().sum("bulk_cpu_seconds path=copy");
+    let splice = sidecar.metrics().sum("bulk_cpu_seconds path=splice");
+    assert!(copy > 0.0 && splice > 0.0 && handovers() > before);
+    let is_cheaper = splice <= 0.9 * copy;
+    sidecar.expect("bulk_path_chosen path=splice", is_cheaper.into());
+    // The trial's own bytes are no app's.
+    sidecar.expect("bytes_total direction=sent", (SMALL_CALLS * SMALL_CALL + 5 + 6 * MIB) as u64);
+
+    let before = handovers();
+    data_path::assert_echoed(&server, b"other", 6 * MIB);
+    assert_eq!(handovers() > before, is_cheaper);
+}
+
+#[test]
+fn auto_hands_over_only_bulk_and_only_if_it_chose_splice_and_loses_no_byte() {
+    if !kernel_changes_keys() {
+        return;
+    }
+    for chooses_splice in [false, true] {
+        let lab = Lab::new();
+        let servers =
+            [false, true].map(|updates| lab.tls_server(TLS13, move |stream| data_path::echo(stream, updates)));
+        sh("etcd-sidecar init").ok();
+        let sidecar = Sidecar::run_as(2379, &format!("env LAB_CHOOSES_SPLICE={chooses_splice}"), "");
+        data_path::assert_echoed(&servers[0], b"other", 6 * MIB);
+        wait_for_trial(&sidecar);
+        sidecar.expect("bulk_path_chosen path=splice", chooses_splice.into());
+
+        for server in &servers {
+            let before = handovers();
+            make_small_calls(server);
+            assert_eq!(handovers(), before);
+            // Both directions are loaded at once, and the server's tags prove every record's number.
+            for _ in 0..3 {
+                data_path::assert_echoed(server, b"other", 6 * MIB);
+            }
+            assert_eq!(handovers() > before, chooses_splice);
         }
-        assert_eq!(handovers() > before, is_fast);
-        sidecar.expect_that("bytes_total path=splice", |bytes| (bytes > 0.0) == is_fast);
+        sidecar.expect_that("bytes_total path=splice", |bytes| (bytes > 0.0) == chooses_splice);
         sidecar.expect("tls_errors_total", 0);
     }
 }
 
 #[tokio::test]
-async fn auto_carries_etcds_large_values_exactly() {
-    let is_fast = auto_uses_the_kernel();
-    let (spliced, copied) = data_path::large_values_arrive_exactly("--mode=l7").await;
-    assert_eq!(spliced > MIB, is_fast, "{spliced} spliced, {copied} copied");
+async fn auto_carries_etcds_large_values_exactly_while_it_measures() {
+    data_path::large_values_arrive_exactly("--mode=l7").await;
 }
 
 #[test]
@@ -178,9 +213,23 @@ fn an_apps_own_tls_is_ended_in_the_kernel_and_spliced() {
     sidecar.expect_that("bytes_total path=splice", |bytes| bytes > MIB as f64);
 }
 
-fn auto_uses_the_kernel() -> bool {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    release.split(['.', '-', '+']).take(2).map(|number| number.parse::<u32>().unwrap()).ge([6, 17])
+fn make_small_calls(server: &str) {
+    let mut app = connect(server);
+    let mut message = [b'o'; SMALL_CALL];
+    for _ in 0..SMALL_CALLS {
+        app.write_all(&message).and_then(|()| app.read_exact(&mut message)).unwrap();
+    }
+}
+
+#[track_caller]
+fn wait_for_trial(sidecar: &Sidecar) {
+    sidecar.wait_for("kernel TLS is");
+    assert!(sidecar.output().contains("of CPU with it"), "{}", sidecar.output());
+}
+
+/// How many sockets have given their sending key to the kernel.
+fn handovers() -> u64 {
+    sh("awk '/^TlsTxSw/ {print $2}' /proc/net/tls_stat").ok().parse().unwrap()
 }
 
 fn kernel_changes_keys() -> bool {

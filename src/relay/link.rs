@@ -23,6 +23,7 @@ use crate::tls::{Fault, Handover, KernelTls, KeyState, Session, UserTls, attach_
 const MAX_HELD: usize = 20 * 1024;
 /// The smallest read, even when the receiving socket has no room.
 const MIN_READ: usize = 4096;
+const FULL_RECORD: usize = 16 * 1024;
 
 pub struct Link {
     socket: TcpStream,
@@ -233,7 +234,12 @@ impl Link {
                     tls.records.failure.take().map_or(Ok(()), Err)?;
                     ready!(socket.poll_read_ready(cx))?;
                     let start = tls.prefill(wire);
-                    let end = wire.len().min(start + limit);
+                    // A small limit means that memory is short, so no further record is begun.
+                    let wanted = match tls.rest_of_record() {
+                        Some(rest) if limit <= FULL_RECORD => rest,
+                        _ => limit,
+                    };
+                    let end = wire.len().min(start + wanted);
                     match ready!(poll_receive(socket, cx, &mut wire[start..end]))? {
                         0 if tls.is_inside_record() => {
                             return Poll::Ready(Err(Fault::Io(io::ErrorKind::UnexpectedEof.into())));

@@ -40,7 +40,8 @@ pub struct JsonReplies {
 impl JsonReplies {
     pub fn new(
         signature: &'static Signature,
-        (replies, sending): (Answers, Sending),
+        replies: Answers,
+        sending: Sending,
         deadline: Option<Instant>,
         renewals: Option<Renewals>,
         memory: Arc<Memory>,
@@ -90,40 +91,59 @@ impl JsonReplies {
 
     /// The next message, or the next part of a large one. `None` once the call has ended well.
     async fn next_chunk(&mut self, prefers_whole: bool) -> Result<Option<Bytes>, Error> {
-        let Some(mut piece) = self.next_piece().await? else { return Ok(None) };
+        let Some(first) = self.next_piece().await? else { return Ok(None) };
         // Base64 and the fields' names make JSON about this much larger.
-        let (estimate, mut charge) = (piece.left() / 2 * 3 + 256, self.memory.for_stream());
+        let estimate = first.left() / 2 * 3 + 256;
+        let mut charge = self.memory.for_stream();
         let is_whole = prefers_whole
-            && piece.is_first()
+            && first.is_first()
             && (charge.try_grow_to(estimate)
                 || Box::pin(timeout(WHOLE_TIMEOUT, self.memory.grow(&mut charge, estimate))).await.is_ok());
-        let mut json = Vec::with_capacity(if is_whole { estimate } else { estimate.min(2 * CHUNK) });
-        loop {
-            self.write(&piece, &mut json)?;
-            if self.writer.is_none() || !is_whole && json.len() >= CHUNK {
-                return Ok(Some(if charge.is_empty() {
-                    json.into()
-                } else {
-                    Bytes::from_owner(Charged(json, charge))
-                }));
+        let mut further = Vec::new();
+        if is_whole && charge.is_empty() {
+            // No charge covers this message, so it takes no room as JSON while a stalled app keeps its end from coming.
+            let mut missing = first.left() - first.data.len();
+            while missing > 0 {
+                let piece = self.next_piece().await?.ok_or_else(CallError::not_etcds)?;
+                missing -= piece.data.len();
+                further.push(piece);
             }
-            piece = self.next_piece().await?.ok_or_else(CallError::not_etcds)?;
         }
+        let mut json = Vec::with_capacity(if is_whole { estimate } else { estimate.min(2 * CHUNK) });
+        for piece in std::iter::once(first).chain(further) {
+            self.write(&piece, &mut json)?;
+        }
+        while self.writer.is_some() && (is_whole || json.len() < CHUNK) {
+            let piece = self.next_piece().await?.ok_or_else(CallError::not_etcds)?;
+            self.write(&piece, &mut json)?;
+        }
+        if charge.is_empty() {
+            return Ok(Some(json.into()));
+        }
+        Ok(Some(Bytes::from_owner(Charged(json, charge))))
     }
 
     fn write(&mut self, piece: &Piece, json: &mut Vec<u8>) -> Result<(), CallError> {
         self.events.reply_piece(piece);
-        let (before, after) = if self.signature.streams_replies() { ("{\"result\":", "}\n") } else { ("", "") };
+        let is_stream = self.signature.streams_replies();
         let writer = self.writer.get_or_insert_with(|| {
-            json.extend_from_slice(before.as_bytes());
+            if is_stream {
+                json.extend_from_slice(b"{\"result\":");
+            }
             self.signature.reply(piece.length, json)
         });
         writer
             .write(&piece.data, json)
             .map_err(|error| CallError::Unreadable(format!("the reply is not etcd's: {error}")))?;
-        if self.writer.take_if(|writer| writer.is_done()).is_some() {
-            json.extend_from_slice(after.as_bytes());
-            self.renewals.iter().for_each(|answered| answered.add_permits(1));
+        if !writer.is_done() {
+            return Ok(());
+        }
+        self.writer = None;
+        if is_stream {
+            json.extend_from_slice(b"}\n");
+        }
+        if let Some(answered) = &self.renewals {
+            answered.add_permits(1);
         }
         Ok(())
     }

@@ -56,20 +56,24 @@ impl Route {
         events: CallEvents,
         review: Option<&Review>,
     ) -> Result<JsonReplies, Error> {
-        let (Self { method, signature }, (head, body)) = (self, request.into_parts());
+        let Self { method, signature } = self;
+        let (head, body) = request.into_parts();
         let mut requests = JsonRequests::new(signature, body, backend.memory.clone(), events.clone());
-        let (first, (rest, renewals)) = match method.streams_requests() {
-            true => {
-                let first = requests.next().await?;
-                let (rest, renewals) = requests.rest(method, first.is_some());
-                (first, (Some(rest), renewals))
-            }
-            false => (Some(requests.only().await?), (None, None)),
-        };
+        let first;
+        let mut rest = None;
+        let mut renewals = None;
+        if method.streams_requests() {
+            first = requests.next().await?;
+            let (further, answered) = requests.rest(method, first.is_some());
+            rest = Some(further);
+            renewals = answered;
+        } else {
+            first = Some(requests.only().await?);
+        }
         let timeout = timeout(&head.headers)?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let metadata = metadata(&head.headers, timeout, backend.channel.server.trusted.identity.user().is_some());
-        let started = backend.start(Call { method, metadata, first, rest }, review).await?;
-        Ok(JsonReplies::new(signature, started, deadline, renewals, backend.memory.clone(), events))
+        let (answers, sending) = backend.start(Call { method, metadata, first, rest }, review).await?;
+        Ok(JsonReplies::new(signature, answers, sending, deadline, renewals, backend.memory.clone(), events))
     }
 }

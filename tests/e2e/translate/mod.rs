@@ -6,6 +6,7 @@ mod http2;
 mod json;
 mod load;
 mod patroni;
+mod stalled_watchers;
 mod v2;
 mod v2_waits;
 

@@ -75,37 +75,35 @@ impl<'a, S: EventSink> Gateway<'a, S> {
         let (channel, client) = Channel::driven(&dialer.connector, member).await?;
         let is_http2 = matches!(opening, Opening::Http2(_));
         let (app, app_status) = AppStream::new(app, opening);
-        let (events, links) = (Events::new(app_status.clone()), Sides { app: app_status, member: channel.status() });
-        let forwarder = Forwarder::new(dialer);
-        let backend = Backend { channel, memory: Memory::new(budget, is_http2) };
-        let (v2, websocket) = Default::default();
+        let links = Sides { app: app_status.clone(), member: channel.status() };
         let session = Arc::new(Session {
             settings,
             json_check,
-            backend,
-            forwarder,
-            events,
+            backend: Backend { channel, memory: Memory::new(budget, is_http2) },
+            forwarder: Forwarder::new(dialer),
+            events: Events::new(app_status),
             judge,
-            v2,
-            websocket,
+            v2: Default::default(),
+            websocket: Default::default(),
             is_retired: false.into(),
         });
         let shared = session.clone();
-        let server = match is_http2 {
-            true => async move { http2::serve(app, &shared).await }.boxed(),
-            false => async move { http1::serve(app, &shared).await }.boxed(),
+        let server = if is_http2 {
+            async move { http2::serve(app, &shared).await }.boxed()
+        } else {
+            // Each future that it passes through would keep room for a copy.
+            let app = Box::new(app);
+            async move { http1::serve(app, &shared).await }.boxed()
         };
-        let (server, client) = (Child::new(server), Child::new(client.boxed()));
-        let turns = Turns::new(Work::Bulk);
         Ok(Self {
             sink,
             session,
-            server,
-            client,
+            server: Child::new(server),
+            client: Child::new(client.boxed()),
             is_http2,
             closes_between_calls: false,
             links,
-            turns,
+            turns: Turns::new(Work::Bulk),
             ticker: Ticker::default(),
             unasked: 0,
             first_closed: None,

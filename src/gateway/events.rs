@@ -31,7 +31,8 @@ pub struct Events(Arc<Mutex<State>>);
 
 struct State {
     report: Report,
-    calls: BTreeMap<u64, OpenCall>,
+    /// Boxed, since the map keeps room for eleven and most connections have one.
+    calls: BTreeMap<u64, Box<OpenCall>>,
     /// The member lists that wait for their URLs.
     lists: Vec<(ListId, oneshot::Sender<ClientUrls>)>,
     last_id: u64,
@@ -60,8 +61,9 @@ impl Events {
 
     pub fn start(&self, open: impl FnOnce(&mut Report) -> OpenCall) -> CallGuard {
         let state = &mut *self.0.lock();
-        (state.report.now, state.last_id) = (Instant::now(), state.last_id + 1);
-        state.calls.insert(state.last_id, open(&mut state.report));
+        state.report.now = Instant::now();
+        state.last_id += 1;
+        state.calls.insert(state.last_id, Box::new(open(&mut state.report)));
         let call = CallEvents { events: self.clone(), id: state.last_id };
         CallGuard { call, grpc_status: None, is_complete: false }
     }
@@ -107,7 +109,7 @@ impl Events {
 
     /// See [`OpenCall::waiting_since`].
     pub fn waiting_since(&self) -> Option<Instant> {
-        self.0.lock().calls.values().filter_map(OpenCall::waiting_since).min()
+        self.0.lock().calls.values().filter_map(|call| call.waiting_since()).min()
     }
 
     pub fn publish(&self, sink: &mut impl EventSink) -> Option<Notice> {
@@ -117,7 +119,7 @@ impl Events {
     /// Whether every reply has been written out, except those of the open calls that `may_stay` accepts.
     pub fn is_quiet(&self, may_stay: impl Fn(&OpenCall) -> bool) -> bool {
         let state = self.0.lock();
-        !state.app.is_writing() && state.lists.is_empty() && state.calls.values().all(may_stay)
+        !state.app.is_writing() && state.lists.is_empty() && state.calls.values().all(|call| may_stay(call))
     }
 
     /// Whether there are open calls, and `holds` is true of them all.

@@ -27,8 +27,9 @@ use crate::protocol::{Malformed, Notice, Side};
 use crate::relay::CloseReason;
 use crate::tls::Fault;
 
-pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
-    let (is_diverted, app_status) = (app.is_diverted.clone(), app.status.clone());
+pub async fn serve(app: Box<AppStream<'_>>, session: &Session<'_>) -> CloseReason {
+    let is_diverted = app.is_diverted.clone();
+    let app_status = app.status.clone();
     let service = service_fn(|request: Request<Incoming>| {
         let answering = session.answer(request.map(|body| body.map_err(Abort::cut_short).boxed_unsync()));
         answering.map_ok(|reply| close_if_retired(reply, session)).boxed()
@@ -37,7 +38,8 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
     builder.header_read_timeout(None).auto_date_header(false).preserve_header_case(true).title_case_headers(true);
     builder.half_close(true);
     let mut server = builder.serve_connection(TokioIo::new(app), service);
-    let (mut is_closing, mut diverts) = (false, false);
+    let mut is_closing = false;
+    let mut diverts = false;
     // Neither condition needs a waker: this future is polled after its own reads and writes, and when the member closes.
     let served = poll_fn(|cx| {
         let served = server.poll_unpin(cx);
@@ -70,16 +72,27 @@ pub async fn serve(app: AppStream<'_>, session: &Session<'_>) -> CloseReason {
     let parts = server.into_parts();
     let mut app = parts.io.into_inner();
     let unread = [&parts.read_buf[..], &app.take_unread()].concat();
+    // Boxed, so that an open connection keeps no room for it.
+    Box::pin(after_last_request(app, unread, diverts, session)).await
+}
+
+/// Serves an upgrade, if there was one, and tells why the connection ends.
+async fn after_last_request(
+    app: Box<AppStream<'_>>,
+    unread: Vec<u8>,
+    diverts: bool,
+    session: &Session<'_>,
+) -> CloseReason {
     let upgraded = session.websocket.lock().take();
     if let Some(call) = upgraded {
-        return match Box::pin(websocket::serve(app, unread, *call, session)).await {
+        return match Box::pin(websocket::serve(*app, unread, *call, session)).await {
             Err(abort @ (Abort::Member(_) | Abort::Reset(_))) => session.member_failure(Some(&abort)),
             _ => CloseReason::Closed,
         };
     }
     match (app.malformed, session.forwarder.take_upgrade()) {
         (Some(problem), _) => CloseReason::Malformed(problem),
-        (None, Some(member)) => match Box::pin(tunnel(app, unread, member, session)).await {
+        (None, Some(member)) => match Box::pin(tunnel(*app, unread, member, session)).await {
             Ok(()) => CloseReason::Closed,
             Err(error) => CloseReason::Failed(Side::Member, Fault::Io(error)),
         },
@@ -104,7 +117,8 @@ async fn tunnel(
     session: &Session<'_>,
 ) -> std::io::Result<()> {
     let member = TokioIo::new(member.await.map_err(std::io::Error::other)?);
-    let ((mut from_app, mut to_app), (mut from_member, mut to_member)) = (split(app), split(member));
+    let (mut from_app, mut to_app) = split(app);
+    let (mut from_member, mut to_member) = split(member);
     let requests = async {
         to_member.write_all(&unread).await?;
         copy(&mut from_app, &mut to_member).await?;

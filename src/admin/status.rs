@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use crate::config::Published;
 use crate::membership::Listing;
 use crate::proxy::Proxy;
+use crate::relay::splice_trial;
 use crate::telemetry::{ProblemCount, printable};
 
 /// What `/status` shows. Its form may change between releases.
@@ -13,6 +14,8 @@ use crate::telemetry::{ProblemCount, printable};
 pub struct Status {
     pub settings: Published,
     pub ktls_enabled: bool,
+    /// Set once `--ktls auto` has measured.
+    pub splice_trial: Option<splice_trial::Outcome>,
     /// Whether the rules capture the sidecar's own connections, so that it can reach no member.
     pub is_captured: bool,
     pub members: Vec<Listing>,
@@ -51,6 +54,7 @@ impl Status {
             old_identity_connections: proxy.telemetry.old_identity_connections(),
             settings: Published::of(&proxy.settings),
             ktls_enabled: proxy.membership.connector.handover.is_possible(),
+            splice_trial: splice_trial::outcome(),
             is_captured,
             members: proxy.listings(),
             members_in_use: proxy.telemetry.members_in_use(),

@@ -72,10 +72,6 @@ impl fmt::Display for BulkCosts {
     }
 }
 
-pub fn kernel_tls_is_fast() -> bool {
-    procfs::KernelVersion::current().is_ok_and(|version| version >= procfs::KernelVersion::new(6, 17, 0))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -21,7 +21,7 @@ pub use app_server::AppServer;
 pub use client_config::{Rejection, client_config};
 pub use client_hello::ClientHello;
 pub use fault::Fault;
-pub use handover::{BulkCosts, BulkMeter, Handover, kernel_tls_is_fast};
+pub use handover::{BulkCosts, BulkMeter, Handover};
 pub use kernel_keys::{
     NoKernelTls, attach as attach_kernel_tls, load_kernel_tls, probe_kernel_tls, probe_kernel_tls_for_auto,
 };

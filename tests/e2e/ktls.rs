@@ -151,6 +151,10 @@ fn auto_measures_both_paths_at_the_first_bulk_and_follows_its_figures() {
     assert!(copy > 0.0 && splice > 0.0 && handovers() > before);
     let is_cheaper = splice <= 0.9 * copy;
     sidecar.expect("bulk_path_chosen path=splice", is_cheaper.into());
+    let choice = if is_cheaper { "and in use for bulk transfers" } else { "and not in use" };
+    let report = sh("etcd-sidecar doctor || true").ok();
+    let words = Vec::from_iter(report.split_whitespace()).join(" ");
+    assert!(words.contains(&format!("{choice}: a MiB takes")), "{report}");
     // The trial's own bytes are no app's.
     sidecar.expect("bytes_total direction=sent", (SMALL_CALLS * SMALL_CALL + 5 + 6 * MIB) as u64);
 

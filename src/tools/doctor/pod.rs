@@ -49,7 +49,7 @@ impl<'a> Pod<'a> {
             Capture::LeadsNowhere => app_path::check_syn_cookies(),
             _ => Ok(()),
         };
-        let probed = tokio::task::spawn_blocking(crate::tls::probe_kernel_tls).await;
+        let probed = tokio::task::spawn_blocking(crate::tls::probe_kernel_tls_for_auto).await;
         let kernel_tls = probed.unwrap_or_else(|error| Err(NoKernelTls::Unfit(error.into())));
         let in_kubernetes = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
         Self { settings, sidecar, capture, policy: Policy::new(settings), app_path, in_kubernetes, kernel_tls }
@@ -154,15 +154,13 @@ impl<'a> Pod<'a> {
     fn kernel_tls_check(&self) -> Check {
         let in_use = self.sidecar.ok().map(|sidecar| sidecar.status.ktls_enabled);
         let detail = match (in_use, &self.kernel_tls) {
-            (Some(true), _) => "available and in use".to_owned(),
-            (Some(false), Ok(())) if crate::tls::kernel_tls_is_fast() => {
-                format!("available, but not in use: {}, or loaded after the sidecar started", Setting::KtlsOff)
-            }
+            (Some(true), _) => match self.sidecar.ok().and_then(|sidecar| sidecar.status.splice_trial.as_ref()) {
+                Some(Ok(costs)) => format!("available, and {costs}"),
+                Some(Err(problem)) => format!("available, and not in use, since it could not be timed: {problem}"),
+                None => "available and enabled".to_owned(),
+            },
             (Some(false), Ok(())) => {
-                format!(
-                    "available, but not in use: before Linux 6.17 it is slower, so only {} uses it",
-                    Setting::KtlsOn
-                )
+                format!("available, but not in use: {}, or loaded after the sidecar started", Setting::KtlsOff)
             }
             (None, Ok(())) => "available".to_owned(),
             (_, Err(problem)) => format!("not available, so TLS runs in user space: {problem}"),

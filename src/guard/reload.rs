@@ -13,6 +13,9 @@ use crate::pki::on_change;
 use crate::policy::{BadPolicy, MAX_FILE, Policy};
 use crate::telemetry::{Finding, Telemetry};
 
+/// `policy check` lists them all.
+const MAX_WARNINGS: usize = 10;
+
 pub struct PolicyFile {
     path: PathBuf,
     bytes: Vec<u8>,
@@ -75,4 +78,7 @@ fn parse(path: &Path, contents: &Result<Vec<u8>, io::ErrorKind>) -> Result<Polic
 
 fn announce(policy: &Policy) {
     tracing::info!(mode = policy.mode.label(), rules = policy.rule_count, "policy loaded");
+    for warning in policy.warnings.iter().take(MAX_WARNINGS) {
+        tracing::warn!("the policy allows less than it seems to: {warning}");
+    }
 }

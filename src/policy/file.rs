@@ -9,6 +9,7 @@ use super::rules::{Keys, Limits, Mode, Policy, Rule};
 use crate::etcd::Method;
 use crate::etcd::access::Right;
 use crate::yaml;
+use crate::yaml::blanks::{self, Blank};
 use crate::yaml::located::{self, Content, Node};
 
 pub const MAX_FILE: usize = 4 * 1024 * 1024;
@@ -41,6 +42,10 @@ pub enum Problem {
     NoKeys(Right),
     #[error("{0} has keys: allow it with read, watch, write, delete, deleteRange or lock")]
     HasKeys(String),
+    #[error("{0} has no keys, so a rule for some keys does not allow it: give it a rule of its own")]
+    NotForKeys(String),
+    #[error("{0}")]
+    Blank(Blank),
     /// A fixed sentence, where the line is all the evidence.
     #[error("{0}")]
     Rule(&'static str),
@@ -55,7 +60,22 @@ impl Policy {
         if is_damaged || text.contains('\0') {
             return Err(BadPolicy::NotText);
         }
-        let root = located::read(&text)?.ok_or(BadPolicy::Empty)?;
+        let failure = match Self::of_text(&text) {
+            Ok(policy) => return Ok(policy),
+            Err(failure) => failure,
+        };
+        let line = match failure {
+            BadPolicy::At { line, .. } | BadPolicy::Yaml(yaml::Error::Read { line, .. }) => line,
+            _ => 1,
+        };
+        match blanks::blame(&text, line, |text| Self::of_text(text).is_err_and(|other| other == failure)) {
+            Some(blank) => Err(BadPolicy::At { line: blank.line, problem: Problem::Blank(blank) }),
+            None => Err(failure),
+        }
+    }
+
+    fn of_text(text: &str) -> Result<Self, BadPolicy> {
+        let root = located::read(text)?.ok_or(BadPolicy::Empty)?;
         let [mode, rules, limits] = fields(&root, ["mode", "rules", "limits"])?;
         let mode = match mode.map(|mode| one_of(mode, &["enforce", "audit"])).transpose()? {
             Some(1) => Mode::Audit,
@@ -66,20 +86,37 @@ impl Policy {
         let Content::List(rules) = &rules.content else {
             return Err(at(rules, Problem::Expected("a list of rules, each starting with `- allow:`")));
         };
-        let rules = rules.iter().map(rule).collect::<Result<Vec<_>, _>>()?;
-        Ok(Self::new(mode, limits.map_or(Ok(Limits::default()), read_limits)?, &rules))
+        let mut warnings = Vec::new();
+        let rules = rules.iter().map(|node| rule(node, &mut warnings)).collect::<Result<Vec<_>, _>>()?;
+        let mut policy = Self::new(mode, limits.map_or(Ok(Limits::default()), read_limits)?, &rules);
+        policy.warnings = warnings;
+        Ok(policy)
     }
 }
 
-fn rule(node: &Node) -> Result<Rule, BadPolicy> {
+fn rule(node: &Node, warnings: &mut Vec<String>) -> Result<Rule, BadPolicy> {
     let [allow, prefix, key, uids] = fields(node, ["allow", "prefix", "key", "uids"])?;
-    let allow = items(allow.ok_or(at(node, Problem::Rule("the rule has no `allow`")))?)?;
-    let allow = allow.iter().map(rights).collect::<Result<Vec<_>, _>>()?.concat();
+    let words = items(allow.ok_or(at(node, Problem::Rule("the rule has no `allow`")))?)?;
     let keys = match (prefix, key) {
         (Some(_), Some(key)) => return Err(at(key, Problem::Rule("a rule has a `prefix` or a `key`, not both"))),
         (Some(prefix), None) => Some(Keys::Prefix(key_bytes(prefix)?)),
         (None, key) => key.map(key_bytes).transpose()?.map(Keys::One),
     };
+    let is_for_some_keys = match &keys {
+        Some(Keys::Prefix(prefix)) => !prefix.is_empty(),
+        Some(Keys::One(_)) => true,
+        None => false,
+    };
+    let mut allow = Vec::new();
+    for word in words {
+        let rights = rights(word)?;
+        // Its author means "only for these keys", which a snapshot, say, cannot keep to.
+        if is_for_some_keys && !rights.iter().all(|right| keeps_to_keys(*right)) {
+            warnings.push(at(word, Problem::NotForKeys(text(word, "a word")?.to_owned())).to_string());
+        } else {
+            allow.extend(rights);
+        }
+    }
     if let (None, Some(right)) = (&keys, allow.iter().find(|right| right.has_keys())) {
         return Err(at(node, Problem::NoKeys(*right)));
     }
@@ -90,6 +127,14 @@ fn rule(node: &Node) -> Result<Rule, BadPolicy> {
         None => vec![None],
     };
     Ok(Rule { allow, keys, uids })
+}
+
+/// A lease reveals and deletes only the keys that the rules allow.
+fn keeps_to_keys(right: Right) -> bool {
+    match right {
+        Right::Call(method) => method.service() == "Lease",
+        _ => right.has_keys() || right == Right::Lease,
+    }
 }
 
 fn rights(node: &Node) -> Result<Vec<Right>, BadPolicy> {
@@ -218,6 +263,24 @@ mod tests {
     }
 
     #[test]
+    fn a_rule_for_some_keys_allows_no_call_that_reaches_past_them() {
+        let snapshot = Right::Call(Method::Snapshot);
+        for (rule, right, is_allowed) in [
+            ("allow: [read, Maintenance.Snapshot], prefix: /app/", snapshot, false),
+            ("allow: Maintenance.*, key: /app", snapshot, false),
+            ("allow: [read, metrics], prefix: /app/", Right::Metrics, false),
+            ("allow: [read, Maintenance.Snapshot], prefix: ''", snapshot, true),
+            ("allow: Maintenance.Snapshot", snapshot, true),
+            ("allow: [read, lease], prefix: /app/", Right::Lease, true),
+            ("allow: Lease.*, prefix: /app/", Right::Lease, true),
+        ] {
+            let policy = Policy::parse(format!("rules: [{{{rule}}}]").as_bytes()).unwrap();
+            assert_eq!(policy.allows(None, None, &crate::etcd::access::Need::keyless(right)), is_allowed, "{rule}");
+            assert_eq!(policy.warnings.len(), usize::from(!is_allowed), "{rule}");
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line_and_the_nearest_word() {
         for (old, new, message) in [
             ("read,", "raed,", "line 3: unknown word \"raed\"; the nearest known one is `read`"),
@@ -233,7 +296,12 @@ mod tests {
             ("    prefix: /é/\n", "", "line 3: `read` needs a `prefix` or a `key`"),
             ("limits:", "    prefix: ''\nlimits:", "line 5: `prefix` is given twice"),
             ("limits:", "---\nlimits:", "line 6: a second document"),
-            ("    prefix", "\tprefix", "line 4: not valid YAML"),
+            ("    prefix", "\tprefix", "line 4: a tab is not a space"),
+            ("mode: ", "mode:\u{a0}", "line 1: a no-break space"),
+            ("read, ", "read,\u{a0}", "line 3: a no-break space"),
+            ("    prefix", "\u{a0}\u{a0}\u{a0}\u{a0}prefix", "line 4: a no-break space"),
+            ("/é/", "/é/\u{a0}", "line 4: a no-break space"),
+            ("lease]", "laese] #\tours", "line 3: unknown word"),
             (CLEAN, "# nothing\n", "it is empty"),
         ] {
             let error = Policy::parse(CLEAN.replace(old, new).as_bytes()).unwrap_err().to_string();

@@ -12,6 +12,8 @@ pub struct Policy {
     pub mode: Mode,
     pub limits: Limits,
     pub rule_count: usize,
+    /// What the file seems to allow and does not, each with its line.
+    pub warnings: Vec<String>,
     /// By uid, which is `None` for every process. A right that has no keys has no ranges.
     rights: BTreeMap<(Option<u32>, Right), Ranges>,
 }
@@ -55,13 +57,18 @@ impl Policy {
             }
         }
         let rights = rights.into_iter().map(|(holder, ranges)| (holder, ranges.into_iter().collect())).collect();
-        Self { mode, limits, rule_count: rules.len(), rights }
+        Self { mode, limits, rule_count: rules.len(), warnings: Vec::new(), rights }
     }
 
     /// `uid` is `None` if it is not known. `method` is the call that has this need.
     pub fn allows(&self, uid: Option<u32>, method: Option<Method>, need: &Need) -> bool {
         let held =
             |right| [None].into_iter().chain(uid.map(Some)).filter_map(move |uid| self.rights.get(&(uid, right)));
+        // Whoever may write a key may attach it to a lease that runs out, and `lock` allows unlocking.
+        if method == Some(Method::LeaseRevoke) && need.op.has_keys() {
+            let sets = [Right::Write, Right::Delete, Right::Lock].into_iter().flat_map(held);
+            return cover(sets, &need.key.0, need.end().as_deref());
+        }
         if need.op.has_keys() {
             return cover(held(need.op), &need.key.0, need.end().as_deref());
         }
@@ -116,6 +123,18 @@ mod tests {
         assert!(!reads(Some(8), "a1", "c") && !reads(None, "b", "") && !reads(Some(7), "a", "c\x01"));
         assert!(!reads(Some(7), "a", "\0") && !reads(None, "c0", "") && !reads(None, "z", "a"));
         assert!(!policy.allows(None, None, &Need::new(Right::Write, b"a", b"")));
+    }
+
+    #[test]
+    fn a_revoke_may_delete_the_keys_that_may_be_changed() {
+        let policy = policy(
+            "{allow: write, key: w}, {allow: delete, key: d}, {allow: lock, key: l}, {allow: [read, watch], key: r}",
+        );
+        for (key, is_allowed) in [("w", true), ("d", true), ("l/7", true), ("r", false), ("x", false)] {
+            let need = Need::new(Right::Delete, key.as_bytes(), &[]);
+            assert_eq!(policy.allows(None, Some(Method::LeaseRevoke), &need), is_allowed, "{key}");
+        }
+        assert!(!policy.allows(None, Some(Method::DeleteRange), &Need::new(Right::Delete, b"w", &[])));
     }
 
     #[test]

@@ -7,6 +7,7 @@
 //! The grammar is libyaml-safer's because go-yaml is a port of libyaml too. It panics on a few tags, but granit-parser,
 //! saphyr-parser and yaml-rust2 refuse what kubectl takes: `[cat, -]`, `"a"# comment`, and tabs that indent inside `{}`.
 
+pub mod blanks;
 mod document;
 pub mod located;
 mod read;
@@ -35,6 +36,8 @@ pub enum Problem {
     /// A fixed sentence, where the line number is all the evidence.
     #[error("{0}")]
     Rule(&'static str),
+    #[error("{0}")]
+    Blank(blanks::Blank),
     #[error("no anchor {0:?} ends before its alias")]
     UnknownAnchor(String),
     #[error("the value is not a !!{0} that JSON can hold")]

@@ -8,7 +8,7 @@ use libyaml_safer::{EventData, Parser, ScalarStyle};
 use serde_json::{Map, Value};
 
 use super::document::Document;
-use super::{Error, Problem, scalar};
+use super::{Error, Problem, blanks, scalar};
 
 const MAX_DEPTH: usize = 128;
 /// Of memory, roughly, for all the copies that one file's anchors and aliases make.
@@ -32,12 +32,27 @@ impl Reader {
     }
 
     fn read_with(&mut self, document: &Document, each_item: Option<&mut dyn FnMut(Value)>) -> Result<Value, Error> {
+        let before = self.clone();
+        let failure = match self.build(document.text, each_item) {
+            Ok(value) => return Ok(value),
+            Err(failure) => failure,
+        };
+        let fails_alike = |text: &str| before.clone().build(text, Some(&mut drop)).is_err_and(|other| other == failure);
+        let (line, problem) = match blanks::blame(document.text, failure.0 + 1, fails_alike) {
+            Some(blank) => (blank.line - 1, Problem::Blank(blank)),
+            None => failure,
+        };
+        Err(Error::Read { line: document.first_line + line, problem })
+    }
+
+    /// A problem comes with its line, from 0.
+    fn build(&mut self, text: &str, each_item: Option<&mut dyn FnMut(Value)>) -> Result<Value, (usize, Problem)> {
         // Kubernetes ends the last line too, which a block scalar shows.
-        let text = format!("{}\n", document.text.strip_suffix('\n').unwrap_or(document.text));
+        let text = format!("{}\n", text.strip_suffix('\n').unwrap_or(text));
         let mut parser = Parser::new();
         parser.set_input(text.as_bytes());
         let mut builder = Builder { parser, anchors: HashMap::new(), copied: &mut self.copied, each_item, line: 0 };
-        builder.document().map_err(|problem| Error::Read { line: document.first_line + builder.line, problem })
+        builder.document().map_err(|problem| (builder.line, problem))
     }
 }
 
@@ -107,6 +122,10 @@ impl Builder<'_, '_> {
             let key = match self.next()? {
                 EventData::MappingEnd => return Ok(Value::Object(entries)),
                 event if is_merge(&event) => None,
+                // The line looks indented, and YAML would put its field somewhere else.
+                EventData::Scalar { value, style: ScalarStyle::Plain, .. } if value.starts_with(blanks::is_blank) => {
+                    return Err(Problem::Rule("a key starts with a character that cannot be seen"));
+                }
                 event => Some(scalar::key(self.node(event, depth)?)?),
             };
             // Replacing would lose a whole object.

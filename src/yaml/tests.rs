@@ -41,6 +41,23 @@ fn runaway_aliases_and_nesting_are_refused() {
     assert!(read("&a [*a]").unwrap_err().contains("anchor"));
 }
 
+#[test]
+fn a_tab_or_an_odd_space_is_named_only_if_it_is_the_cause() {
+    for (text, start) in [
+        ("a:\n\tb: 1", "line 2: a tab"),
+        ("a:\n  - b: 1\n\tc: 2", "line 3: a tab"),
+        ("a:\u{a0}1\nb: 2 #\ttwo", "line 1: a no-break space"),
+        ("a: 1\nb:\u{a0}2\n\n\nc: 3", "line 2: a no-break space"),
+        ("a:\n\u{a0}\u{a0}b: 1", "line 2: a no-break space"),
+        ("a:\n\u{2003}b: 1", "line 2: a character that cannot be seen (U+2003)"),
+        ("a: 'b\tc\u{a0}'\nd: ]", "line 2: not valid YAML"),
+    ] {
+        let problem = read(text).unwrap_err();
+        assert!(problem.starts_with(start), "{text:?}: {problem}");
+    }
+    assert_eq!(read("a: b\u{a0}c\td"), Ok(json!({"a": "b\u{a0}c\td"})));
+}
+
 fn awkward_text() -> impl Strategy<Value = String> {
     let pieces = r#"(yes|on|null|<<|---|\.\.\.|0644|1e3|!!str|!|&a|\*a|%TAG|%YAML|\\u|\\x|é|\u{85}|\u{2028}|\u{feff}|\u{1F600}|[-a0 \n\r\t:#,?'"|>+%\\{}\[\]<]){0,12}"#;
     prop_oneof![4 => pieces, 1 => any::<String>()]

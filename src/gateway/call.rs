@@ -78,7 +78,7 @@ impl Backend {
     /// Dropping both results cancels the call. With a `review`, nothing is sent before that has let it through.
     pub async fn start(&self, mut call: Call, review: Option<&Review>) -> Result<(Answers, Sending), CallError> {
         let Conditions { filter, revoked } = match review {
-            Some(review) => review.admit(&mut call).await?,
+            Some(review) => review.admit(&mut call, &self.channel).await?,
             None => Conditions::default(),
         };
         let Call { method, metadata, first, rest } = call;

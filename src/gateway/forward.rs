@@ -17,7 +17,8 @@ use super::HTTP1_READ;
 use super::body::{self, Abort, Body};
 use super::call::Backend;
 use super::reply::Reply;
-use crate::client::{CallError, Connected, Connector, Target, Verified};
+use crate::client::{CallError, Channel, Connected, Connector, Target, Verified};
+use crate::guard::Opener;
 use crate::protocol::Protocol;
 use crate::relay::LinkStream;
 use crate::routing::{Intent, Router};
@@ -49,6 +50,18 @@ impl Dialer {
     pub async fn connect(&self, protocol: Protocol) -> Result<(Connected, Verified), Failure> {
         let Self { connector, router, intent, target } = self;
         router.secure(connector.dial(target.at.address).await?, Some(intent), target, &protocol.alpn()).await
+    }
+
+    /// For the calls that the policy makes on the app's behalf.
+    pub fn opener(&self) -> Opener {
+        let dialer = self.clone();
+        Box::new(move || dialer.clone().open_channel().boxed())
+    }
+
+    async fn open_channel(self) -> Result<Channel, CallError> {
+        let (mut connected, server) = self.connect(Protocol::Http2).await?;
+        connected.link.be_impatient();
+        Channel::over(&self.connector, (connected, server)).await
     }
 }
 

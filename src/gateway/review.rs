@@ -13,11 +13,11 @@ use parking_lot::Mutex;
 use super::call::Call;
 use super::events::CallEvents;
 use super::watches::Watches;
-use crate::client::{CallError, Piece, Replies};
+use crate::client::{CallError, Channel, Piece, Replies};
 use crate::etcd::access::{Access, Need, Verdict};
 use crate::etcd::{Method, Operation, needs};
 use crate::guard::{AppJudge, Slot};
-use crate::protocol::gate::{Judge, Ruling, WatchPlace, without_hidden_keys};
+use crate::protocol::gate::{Judge, LeaseCheck, Ruling, WatchPlace, without_hidden_keys};
 use crate::protocol::{Code, Ending, grpc};
 
 const TIMEOUT: &str = "grpc-timeout";
@@ -56,19 +56,30 @@ impl Review {
     }
 
     /// Judges the call, and waits until the limits let it go.
-    pub async fn admit(&self, call: &mut Call) -> Result<Conditions, CallError> {
+    pub async fn admit(&self, call: &mut Call, channel: &Channel) -> Result<Conditions, CallError> {
         let method = call.method;
+        let mut lease = None;
         let needs = match (method, &call.first) {
             (Method::Watch, _) => Vec::new(),
             (Method::LeaseKeepAlive, _) => needs::keyless(method).into_iter().collect(),
-            (_, Some(message)) => {
-                needs::read(method, &message.bytes).map_or_else(|_| needs::unknown(), |read| read.needs)
-            }
+            (_, Some(message)) => match needs::read(method, &message.bytes) {
+                Ok(request) => {
+                    lease = request.revokes;
+                    request.needs
+                }
+                Err(_) => needs::unknown(),
+            },
             (_, None) => needs::unknown(),
         };
         let revoked = (method.is_long_lived() && !needs.is_empty()).then(|| self.revoked(needs.clone()));
         let size = call.first.as_ref().map_or(0, |message| message.bytes.len());
-        self.judge_and_wait(needs, size, &mut call.metadata).await?;
+        self.wait(&needs, size, &mut call.metadata).await?;
+        match lease {
+            Some(lease) if self.judge.checks_revokes() && self.allows(&needs) => {
+                Box::pin(self.judge_revoke(needs, lease, channel, &call.metadata)).await?
+            }
+            _ => self.judge(needs)?,
+        }
         let filter = match method {
             Method::Watch => {
                 let rest = call.rest.take().unwrap_or(stream::empty().boxed());
@@ -112,10 +123,7 @@ impl Review {
         size: usize,
         metadata: &mut HeaderMap,
     ) -> Result<(), CallError> {
-        if self.judge.limits(self.operation) && self.allows(&needs) {
-            let slot = Box::pin(self.wait_for_turn(&needs, size, metadata)).await?;
-            *self.slot.lock() = slot;
-        }
+        self.wait(&needs, size, metadata).await?;
         // Only now, since the policy may have changed meanwhile.
         Ok(self.judge(needs)?)
     }
@@ -133,6 +141,35 @@ impl Review {
             }
         }
         .boxed()
+    }
+
+    async fn judge_revoke(
+        &self,
+        mut needs: Vec<Need>,
+        lease: i64,
+        channel: &Channel,
+        metadata: &HeaderMap,
+    ) -> Result<(), CallError> {
+        // The access log has a line also for a call that is given up meanwhile.
+        self.events.access(Access { operations: needs.clone(), verdict: Verdict::Allowed });
+        match self.judge.check_lease_on(channel, lease, metadata.clone()).await {
+            LeaseCheck::Clear => {}
+            LeaseCheck::Barred(need) => needs.push(need),
+            LeaseCheck::Unknown(problem) => {
+                return self.judge(needs::unknown()).map_err(|denial| Denial(format!("{denial}: {problem}")).into());
+            }
+            LeaseCheck::Failed(ending) => return Err(ending.into()),
+        }
+        Ok(self.judge(needs)?)
+    }
+
+    /// A call that is denied anyway does not wait.
+    async fn wait(&self, needs: &[Need], size: usize, metadata: &mut HeaderMap) -> Result<(), CallError> {
+        if self.judge.limits(self.operation) && self.allows(needs) {
+            let slot = Box::pin(self.wait_for_turn(needs, size, metadata)).await?;
+            *self.slot.lock() = slot;
+        }
+        Ok(())
     }
 
     async fn wait_for_turn(

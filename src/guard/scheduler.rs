@@ -1,4 +1,4 @@
-//! Keeps the calls of one relayed connection that wait for their turn or are in flight.
+//! Keeps the calls of one relayed connection that wait or are in flight.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,11 +7,13 @@ use std::task::{Context, Poll};
 use futures_util::future::{AbortHandle, BoxFuture, abortable};
 use futures_util::stream::{self, BoxStream, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
+use http::{HeaderMap, HeaderValue};
+use tokio::task::{self, JoinSet};
 
 use super::{AppJudge, Slot};
 use crate::etcd::Operation;
 use crate::protocol::Ending;
-use crate::protocol::gate::{Applicant, Judge, Scheduler, Update};
+use crate::protocol::gate::{Applicant, Judge, Metadata, Scheduler, Update};
 
 /// A stream, and the end of its wait. `None` if it has been forgotten meanwhile.
 type Turn = (u32, Option<Result<Option<Slot>, Ending>>);
@@ -22,6 +24,9 @@ pub struct GateScheduler {
     policy_changes: Option<BoxStream<'static, ()>>,
     waiting: FuturesUnordered<BoxFuture<'static, Turn>>,
     calls: BTreeMap<u32, Stage>,
+    /// They are tasks of their own, since the relay polls this while it holds the thread's buffer, which they need too.
+    lease_checks: JoinSet<Update>,
+    revokes: BTreeMap<u32, task::AbortHandle>,
 }
 
 enum Stage {
@@ -36,7 +41,14 @@ impl GateScheduler {
                 .fuse()
                 .boxed()
         });
-        Self { judge, policy_changes, waiting: FuturesUnordered::new(), calls: BTreeMap::new() }
+        Self {
+            judge,
+            policy_changes,
+            waiting: FuturesUnordered::new(),
+            calls: BTreeMap::new(),
+            lease_checks: JoinSet::new(),
+            revokes: BTreeMap::new(),
+        }
     }
 
     fn start(&mut self, stream: u32, turn: Result<Option<Slot>, Ending>) -> Result<(), Ending> {
@@ -68,7 +80,23 @@ impl Scheduler for GateScheduler {
         Poll::Pending
     }
 
+    fn check_lease(&mut self, stream: u32, lease: i64, metadata: Metadata) {
+        let mut headers = HeaderMap::new();
+        for (name, value) in metadata {
+            if let Ok(mut value) = HeaderValue::from_bytes(&value) {
+                value.set_sensitive(true);
+                headers.insert(name, value);
+            }
+        }
+        let judge = self.judge.clone();
+        let check = async move { Update::Lease(stream, judge.check_lease(lease, headers).await) };
+        self.revokes.insert(stream, self.lease_checks.spawn(check));
+    }
+
     fn forget(&mut self, stream: u32) {
+        if let Some(handle) = self.revokes.remove(&stream) {
+            handle.abort();
+        }
         if let Some(Stage::Waiting(handle)) = self.calls.remove(&stream) {
             handle.abort();
         }
@@ -79,6 +107,13 @@ impl Scheduler for GateScheduler {
             && changes.poll_next_unpin(cx) == Poll::Ready(Some(()))
         {
             return Poll::Ready(Update::PolicyChanged);
+        }
+        while !self.lease_checks.is_empty() {
+            match self.lease_checks.poll_join_next(cx) {
+                Poll::Ready(Some(Ok(update))) => return Poll::Ready(update),
+                Poll::Ready(_) => {}
+                Poll::Pending => break,
+            }
         }
         while !self.waiting.is_empty() {
             match self.waiting.poll_next_unpin(cx) {

@@ -21,6 +21,8 @@ pub struct Request {
     pub needs: Vec<Need>,
     /// The watch that it cancels.
     pub cancels: Option<i64>,
+    /// The lease that it revokes. That deletes the lease's keys, which only etcd knows.
+    pub revokes: Option<i64>,
 }
 
 /// Why it is not known what a request would do.
@@ -57,6 +59,12 @@ pub fn of_path(operation: Operation, verb: &[u8], target: &[u8]) -> Vec<Need> {
         _ => Some(Right::Unknown),
     };
     right.map(Need::keyless).into_iter().collect()
+}
+
+/// Whether this is the read that `etcdctl endpoint health` makes. It wants an answer from etcd, and not the value.
+pub fn is_health_probe(method: Option<Method>, needs: &[Need]) -> bool {
+    let [need] = needs else { return false };
+    method == Some(Method::Range) && need.key.0 == b"health" && need.range_end.0.is_empty()
 }
 
 /// What stands for the needs of a request that cannot be read. No rule allows it.

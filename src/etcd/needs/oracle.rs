@@ -32,6 +32,9 @@ pub fn assert_reader_agrees(method: Method, message: &[u8], size: usize) -> bool
         let has_no_more = request.needs.iter().all(|own| decoded.iter().any(|other| is_same(own, other)));
         assert!(has_all && has_no_more, "{method:?} {message:?}: {:?} and {decoded:?}", request.needs);
     }
+    if let (Ok(request), Method::LeaseRevoke, Ok(decoded)) = (&whole, method, LeaseId::decode(message)) {
+        assert_eq!(request.revokes, Some(decoded.id), "{message:?}");
+    }
     whole.is_ok()
 }
 
@@ -61,6 +64,11 @@ fn decode(method: Method, message: &[u8]) -> Option<Vec<Need>> {
         }
         Proclaim => typed(message, |request: &ProclaimRequest, needs| needs.push(leader(&request.leader))),
         Resign => typed(message, |request: &ResignRequest, needs| needs.push(leader(&request.leader))),
+        Alarm => typed(message, |request: &AlarmRequest, needs| {
+            if request.action != 0 {
+                needs.extend(keyless(method));
+            }
+        }),
         _ => Some(keyless(method).into_iter().collect()),
     }
 }

@@ -4,8 +4,8 @@
 //! writes: no unknown field, none twice, and no number that decoders may cut short in different ways.
 
 use super::shape::Shape::{
-    CampaignRequest, Compare, DeleteRequest, Election, Key, LeaderKey, LockRequest, ProclaimRequest, PutRequest,
-    RangeRequest, ResignRequest, WatchCreateRequest, WatchId,
+    AlarmRequest, CampaignRequest, Compare, DeleteRequest, Election, Key, LeaderKey, LeaseId, LockRequest,
+    ProclaimRequest, PutRequest, RangeRequest, ResignRequest, WatchCreateRequest, WatchId,
 };
 use super::shape::{self, Count, Kind, Shape};
 use super::{Request, Unreadable, keyless};
@@ -69,6 +69,8 @@ enum Role {
     PrevKv,
     Lease,
     WatchId,
+    LeaseId,
+    AlarmAction,
     Other,
 }
 
@@ -90,6 +92,8 @@ struct Leaf {
     prev_kv: bool,
     has_lease: bool,
     watch_id: i64,
+    lease_id: i64,
+    changes_alarm: bool,
 }
 
 impl NeedsReader {
@@ -155,10 +159,14 @@ impl NeedsReader {
             State::Varint { of: Varint::Tag, bits: 0, .. } if self.parents.is_empty() => {}
             State::Varint { .. } | State::Bytes { .. } => return Err(MALFORMED),
         }
-        if self.method.has_keys() {
-            self.add_needs();
-        } else {
-            self.request.needs.extend(keyless(self.method));
+        match self.method {
+            method if method.has_keys() => self.add_needs(),
+            // Health checks list the alarms, which Status shows too.
+            Method::Alarm if !self.leaf.changes_alarm => {}
+            method => self.request.needs.extend(keyless(method)),
+        }
+        if self.method == Method::LeaseRevoke {
+            self.request.revokes = Some(self.leaf.lease_id);
         }
         self.request.needs.sort();
         self.request.needs.dedup();
@@ -190,6 +198,9 @@ impl NeedsReader {
                     Role::PrevKv => self.leaf.prev_kv = value != 0,
                     Role::Lease => self.leaf.has_lease = value != 0,
                     Role::WatchId => self.leaf.watch_id = value as i64,
+                    Role::LeaseId => self.leaf.lease_id = value as i64,
+                    // Every decoder cuts an enum to 32 bits.
+                    Role::AlarmAction => self.leaf.changes_alarm = value as i32 != 0,
                     Role::Key | Role::RangeEnd | Role::Other => {}
                 }
                 self.end_field();
@@ -293,6 +304,8 @@ impl NeedsReader {
             (PutRequest, 4) | (DeleteRequest, 3) => Role::PrevKv,
             (PutRequest, 3) => Role::Lease,
             (WatchId, 1) => Role::WatchId,
+            (LeaseId, 1) => Role::LeaseId,
+            (AlarmRequest, 1) => Role::AlarmAction,
             _ => Role::Other,
         }
     }
@@ -304,7 +317,7 @@ impl NeedsReader {
         if shape == LeaderKey {
             return;
         }
-        let Leaf { mut key, range_end, prev_kv, has_lease, watch_id } = std::mem::take(&mut self.leaf);
+        let Leaf { mut key, range_end, prev_kv, has_lease, watch_id, .. } = std::mem::take(&mut self.leaf);
         let needs = &mut self.request.needs;
         if prev_kv {
             needs.push(Need::new(Right::Read, &key, &range_end));

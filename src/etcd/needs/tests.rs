@@ -37,7 +37,8 @@ fn a_call_needs_a_right_for_all_that_it_can_touch_or_reveal() {
         (Method::Campaign, r#"{"name":"YQ=="}"#, r#"lock of the prefix "a/""#),
         (Method::Proclaim, r#"{"leader":{"name":"YQ==","key":"Yg=="}}"#, r#"lock of the key "b""#),
         (Method::LeaseLeases, "{}", "lease"),
-        (Method::Alarm, "{}", "Maintenance.Alarm"),
+        (Method::Alarm, "{}", ""),
+        (Method::Alarm, r#"{"action":"DEACTIVATE"}"#, "Maintenance.Alarm"),
         (Method::Status, "{}", ""),
     ] {
         assert_eq!(needs(method, json), expected);

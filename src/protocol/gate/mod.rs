@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-pub use judge::{Applicant, Judge, Ruling, Scheduler, Update, WatchCount, WatchPlace};
+pub use judge::{Applicant, Judge, LeaseCheck, Metadata, Ruling, Scheduler, Update, WatchCount, WatchPlace};
 pub use replies::without_hidden_keys;
 pub use stream::{Opening, too_many_keys};
 pub use watch_book::{Chores, Fate, WatchBook};
@@ -312,6 +312,11 @@ impl Gate {
                 let Some(stream) = self.streams.get_mut(&id) else { return };
                 let taken = turn.and_then(|()| stream.take_turn(&mut self.shared, scene));
                 self.conclude(id, taken, scene);
+            }
+            Update::Lease(id, check) => {
+                let Some(stream) = self.streams.get_mut(&id) else { return };
+                let ruled = stream.rule_on_revoke(check, &self.shared, scene);
+                self.conclude(id, ruled, scene);
             }
             Update::PolicyChanged => {
                 self.shared.is_editing |= self.shared.scheduler.judge().is_enforcing();

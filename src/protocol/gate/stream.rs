@@ -3,7 +3,7 @@
 use std::task::Poll;
 use std::time::Duration;
 
-use super::judge::{Applicant, Ruling};
+use super::judge::{Applicant, LeaseCheck, Metadata, Ruling};
 use super::messages::{Message, Messages};
 use super::replies::{self, Part, ReplyReader};
 use super::watch_book::{Chores, Fate, WatchBook};
@@ -21,6 +21,9 @@ const MAX_WATCH_NOTICE: usize = 2048;
 const MAX_LEASE_REPLY: usize = 4 * 1024 * 1024;
 
 const TOO_MUCH: Unreadable = Unreadable("the open requests of its connection have more than 16 MiB of keys");
+const HALF_SENT: Unreadable = Unreadable("it was half sent when the policy came into force");
+/// `etcdctl endpoint health` takes exactly these words for a sign of health.
+const ETCDS_DENIAL: &str = "etcdserver: permission denied";
 
 /// What a call's headers say.
 pub struct Opening<'a> {
@@ -32,6 +35,8 @@ pub struct Opening<'a> {
     pub is_plain: bool,
     pub is_gzipped: bool,
     pub timeout: Option<Duration>,
+    /// Empty unless the call revokes a lease.
+    pub metadata: &'a Metadata,
     pub ends_stream: bool,
     /// False if the headers are on their way to the member already.
     pub is_cut: bool,
@@ -49,6 +54,10 @@ pub(super) struct Stream {
     /// The memory that the call's keys take, here and in its line of the access log.
     key_bytes: usize,
     is_waiting: bool,
+    revoke: Option<Box<Revoke>>,
+    /// Set for a health probe that may not read its key. etcd gets the call, so that a sick member fails it as usual.
+    /// The app gets a denial in place of the reply.
+    hides_reply: bool,
     /// Bytes of the request that have been cut out, and are to be sent.
     queue: Vec<u8>,
     end: End,
@@ -67,6 +76,13 @@ enum Kind {
     Watches(Box<Watches>),
     /// It is judged by its path alone.
     Unread,
+}
+
+/// What it takes to ask etcd for a lease's keys.
+struct Revoke {
+    /// Known once the request has been read.
+    lease: i64,
+    metadata: Metadata,
 }
 
 struct Watches {
@@ -106,6 +122,7 @@ impl Stream {
             }
             Some(_) => Kind::Unary { has_request: false, replies: None },
         };
+        let revoke = || Box::new(Revoke { lease: 0, metadata: opening.metadata.clone() });
         Self {
             id: opening.stream,
             operation: opening.operation,
@@ -115,6 +132,8 @@ impl Stream {
             needs: Vec::new(),
             key_bytes: 0,
             is_waiting: false,
+            revoke: (method == Some(Method::LeaseRevoke)).then(revoke),
+            hides_reply: false,
             queue: Vec::new(),
             end: if opening.ends_stream { End::Sent } else { End::Open },
             counted: 0,
@@ -174,13 +193,19 @@ impl Stream {
 
     /// The call has waited for its turn, and the policy may have changed meanwhile.
     pub fn take_turn(&mut self, shared: &mut Shared, scene: &mut Scene<'_>) -> Result<(), Ending> {
-        if !std::mem::take(&mut self.is_waiting) {
-            return Ok(());
+        let Some(needs) = self.stop_waiting(scene) else { return Ok(()) };
+        self.rule_or_check_lease(needs, shared, scene)
+    }
+
+    /// The call has waited for its lease's keys.
+    pub fn rule_on_revoke(&mut self, check: LeaseCheck, shared: &Shared, scene: &mut Scene<'_>) -> Result<(), Ending> {
+        let Some(mut needs) = self.stop_waiting(scene) else { return Ok(()) };
+        match check {
+            LeaseCheck::Clear => {}
+            LeaseCheck::Barred(need) => needs.push(need),
+            LeaseCheck::Unknown(problem) => return self.rule_on_unreadable(problem, shared, scene),
+            LeaseCheck::Failed(ending) => return Err(ending),
         }
-        if let Some(call) = scene.calls.get(self.id) {
-            call.resume(scene.report.now);
-        }
-        let needs = std::mem::take(&mut self.needs);
         self.rule(needs, shared, scene)
     }
 
@@ -235,6 +260,9 @@ impl Stream {
         shared: &mut Shared,
         scene: &mut Scene<'_>,
     ) -> Result<(), Ending> {
+        if self.hides_reply {
+            return Err(Ending::denial(ETCDS_DENIAL.to_owned()));
+        }
         let hides_keys = self.is_unary() && edited.is_some() && shared.scheduler.judge().is_enforcing();
         while let Some(reader) = self.reply_reader_mut().filter(|reader| !data.is_empty() || reader.has_message()) {
             let output = match reader.read(&mut data, edited.is_some()) {
@@ -324,7 +352,7 @@ impl Stream {
     }
 
     pub fn reads_replies(&self) -> bool {
-        self.reply_reader().is_some()
+        self.hides_reply || self.reply_reader().is_some()
     }
 
     pub fn edits_reply(&self) -> bool {
@@ -371,13 +399,35 @@ impl Stream {
             (Kind::Renewals | Kind::Unread, Ok(_)) => Ok(()),
             (Kind::Unary { .. }, Ok(request)) => {
                 self.key_bytes = key_bytes;
+                let needs = self.take_unary_request(request, shared);
                 if is_cut {
-                    self.apply_for_turn(request.needs, message.length, shared, scene)
+                    self.apply_for_turn(needs, message.length, shared, scene)
+                } else if self.revoke.is_some() && shared.scheduler.judge().checks_revokes() {
+                    self.rule_on_unreadable(HALF_SENT, shared, scene)
                 } else {
-                    self.rule(request.needs, shared, scene)
+                    self.rule(needs, shared, scene)
                 }
             }
         }
+    }
+
+    /// Returns the needs that the call is judged by.
+    fn take_unary_request(&mut self, request: Request, shared: &Shared) -> Vec<Need> {
+        if let (Some(revoke), Some(lease)) = (&mut self.revoke, request.revokes) {
+            revoke.lease = lease;
+        }
+        let judge = shared.scheduler.judge();
+        let is_probe = needs::is_health_probe(self.operation.method(), &request.needs);
+        if !is_probe || judge.allows(self.operation, &request.needs) {
+            return request.needs;
+        }
+        if judge.is_enforcing() {
+            if !shared.is_editing {
+                return request.needs;
+            }
+            self.hides_reply = true;
+        }
+        Vec::new()
     }
 
     fn on_watch_request(
@@ -455,12 +505,12 @@ impl Stream {
     ) -> Result<(), Ending> {
         let operation = self.operation;
         if !shared.scheduler.limits(operation) || !shared.scheduler.judge().allows(operation, &needs) {
-            return self.rule(needs, shared, scene);
+            return self.rule_or_check_lease(needs, shared, scene);
         }
         let applicant = Applicant { stream: self.id, operation, size, timeout: self.timeout };
         let turn = shared.scheduler.ask_for_turn(applicant);
         if turn == Poll::Ready(Ok(())) {
-            return self.rule(needs, shared, scene);
+            return self.rule_or_check_lease(needs, shared, scene);
         }
         if let Some(call) = scene.calls.get(self.id) {
             // The access log has a line also for a call that is given up while it waits.
@@ -476,6 +526,41 @@ impl Stream {
         self.is_waiting = true;
         self.needs = needs;
         Ok(())
+    }
+
+    /// A lease is looked up after the call's turn has come, so that its keys have the least time to change.
+    fn rule_or_check_lease(
+        &mut self,
+        needs: Vec<Need>,
+        shared: &mut Shared,
+        scene: &mut Scene<'_>,
+    ) -> Result<(), Ending> {
+        let Some(revoke) = self.revoke.take() else { return self.rule(needs, shared, scene) };
+        let judge = shared.scheduler.judge();
+        if !judge.checks_revokes() || !judge.allows(self.operation, &needs) {
+            return self.rule(needs, shared, scene);
+        }
+        if let Some(call) = scene.calls.get(self.id) {
+            call.hold(Access { operations: needs.clone(), verdict: Verdict::Allowed }, scene.report.now);
+        }
+        if shared.is_going_away {
+            return Err(Ending::Unprocessed);
+        }
+        shared.scheduler.check_lease(self.id, revoke.lease, revoke.metadata);
+        self.is_waiting = true;
+        self.needs = needs;
+        Ok(())
+    }
+
+    /// Returns the call's needs, unless it was not waiting.
+    fn stop_waiting(&mut self, scene: &mut Scene<'_>) -> Option<Vec<Need>> {
+        if !std::mem::take(&mut self.is_waiting) {
+            return None;
+        }
+        if let Some(call) = scene.calls.get(self.id) {
+            call.resume(scene.report.now);
+        }
+        Some(std::mem::take(&mut self.needs))
     }
 
     fn rule(&mut self, needs: Vec<Need>, shared: &Shared, scene: &mut Scene<'_>) -> Result<(), Ending> {

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::frame::{DATA, END_STREAM, HEADERS, Head};
 use crate::etcd::errors::EtcdError;
-use crate::etcd::{Api, Operation};
+use crate::etcd::{Api, Method, Operation};
 use crate::protocol::call::OpenCall;
-use crate::protocol::gate::Opening;
+use crate::protocol::gate::{Metadata, Opening};
 use crate::protocol::grpc::MESSAGE_PREFIX;
 use crate::protocol::list_body::Encoding;
 use crate::protocol::{Code, Malformed, Report, Side, decimal, grpc, recycle};
@@ -27,6 +27,7 @@ pub struct Fields {
     /// Set if one of those has come twice. Servers differ in which one they take.
     is_ambiguous: bool,
     timeout: Option<Duration>,
+    metadata: Metadata,
     pub status: Option<u16>,
     grpc_status: Option<u8>,
     error: Option<EtcdError>,
@@ -59,6 +60,9 @@ impl Fields {
                 self.is_other_grpc = suffix.is_some_and(|suffix| !matches!(suffix, b"" | b"+proto"));
             }
             b"grpc-timeout" => self.timeout = grpc::timeout(value),
+            b"token" => self.note_metadata("token", value),
+            b"authorization" => self.note_metadata("authorization", value),
+            b"hasleader" => self.note_metadata("hasleader", value),
             b"grpc-status" => self.grpc_status = decimal(value).and_then(|code| code.try_into().ok()),
             b"grpc-message" => self.error = str::from_utf8(value).ok().and_then(EtcdError::of),
             b"grpc-encoding" | b"content-encoding" => self.encoding = Encoding::named(value),
@@ -77,8 +81,17 @@ impl Fields {
             is_plain: !self.is_ambiguous && (!self.grpc || is_readable && self.verb == b"POST"),
             is_gzipped: self.encoding == Encoding::Gzip,
             timeout: self.timeout,
+            metadata: &self.metadata,
             ends_stream: head.has(END_STREAM),
             is_cut,
+        }
+    }
+
+    /// Only a revoke's are needed. etcd reads the first field of each name.
+    fn note_metadata(&mut self, name: &'static str, value: &[u8]) {
+        let is_revoke = self.path == Method::LeaseRevoke.grpc_path().as_bytes();
+        if is_revoke && self.metadata.iter().all(|(known, _)| *known != name) {
+            self.metadata.push((name, value.to_vec()));
         }
     }
 

@@ -11,10 +11,13 @@ use super::gated::{Received, Rules, assert_member_has_no_denied_request, receive
 use super::harness::{Harness, Script, Transcript, assert_splits_agree, assert_unchanged};
 use super::http2::{block, frame, headers, opening, trailers};
 use super::{calls, damaged, seeded, splits};
-use crate::etcd::access::Verdict;
-use crate::etcd::messages::{PutRequest, TimeToLiveReply, WatchCreateRequest, WatchReply, WatchRequest};
+use crate::etcd::access::{Need, Right, Verdict};
+use crate::etcd::messages::{
+    LeaseId, PutRequest, RangeRequest, TimeToLiveReply, WatchCreateRequest, WatchReply, WatchRequest,
+};
+use crate::etcd::needs::Unreadable;
 use crate::protocol::Side::{App, Member};
-use crate::protocol::gate::Update;
+use crate::protocol::gate::{LeaseCheck, Update};
 use crate::protocol::http2::frame::*;
 use crate::protocol::{Event, Side, grpc};
 
@@ -239,6 +242,44 @@ fn a_waiting_call_keeps_its_last_byte_and_its_end_and_holds_up_no_other() {
     assert_eq!(sent_to(App, &harness.transcript)[&5].reset, Some(REFUSED_STREAM));
     let is_held_back = |event: &&Event| matches!(event, Event::Finished(call) if call.is_held_back);
     assert_eq!(harness.transcript.events.iter().filter(is_held_back).count(), 2);
+}
+
+#[test]
+fn a_revoke_keeps_its_last_byte_until_its_leases_keys_are_known() {
+    let mut harness = opened(&Rules::default());
+    let revoke = framed(&LeaseId { id: 7 });
+    for stream in [1, 3, 5, 7] {
+        let call = [request(stream, "Lease/LeaseRevoke"), frame(DATA, END_STREAM, stream, &revoke)].concat();
+        harness.send(App, &call).unwrap();
+    }
+    update(&mut harness, Update::Lease(1, LeaseCheck::Clear));
+    update(&mut harness, Update::Lease(3, LeaseCheck::Barred(Need::new(Right::Delete, b"theirs", &[]))));
+    update(&mut harness, Update::Lease(5, LeaseCheck::Unknown(Unreadable("etcd will not tell"))));
+    let member = sent_to(Member, &harness.transcript);
+    assert_eq!((&member[&1].body, member[&1].has_ended), (&revoke, true));
+    assert!([3, 5, 7].iter().all(|stream| member[stream].messages().is_empty()));
+    assert_eq!(calls(&harness.transcript.events), ["LeaseRevoke PermissionDenied"; 2]);
+}
+
+#[test]
+fn in_an_audit_a_revoke_does_not_wait() {
+    let rules = Rules::default();
+    rules.is_audit.store(true, Ordering::Relaxed);
+    let mut harness = opened(&rules);
+    let revoke = frame(DATA, END_STREAM, 1, &framed(&LeaseId { id: 7 }));
+    harness.send(App, &[request(1, "Lease/LeaseRevoke"), revoke].concat()).unwrap();
+    assert_eq!(sent_to(Member, &harness.transcript)[&1].messages().len(), 1);
+}
+
+#[test]
+fn a_health_probe_reaches_the_member_and_its_reply_does_not_reach_the_app() {
+    let mut harness = opened(&Rules::default());
+    let probe = framed(&RangeRequest { key: "health".into(), ..Default::default() });
+    harness.send(App, &[request(1, "KV/Range"), frame(DATA, END_STREAM, 1, &probe)].concat()).unwrap();
+    assert_eq!(sent_to(Member, &harness.transcript)[&1].body, probe);
+    harness.send(Member, &[headers(1), frame(DATA, 0, 1, &put("health", 9))].concat()).unwrap();
+    let app = &sent_to(App, &harness.transcript)[&1];
+    assert_eq!((app.body.len(), app.field("grpc-message")), (0, Some("etcdserver: permission denied")));
 }
 
 #[test]

@@ -7,14 +7,15 @@ use std::task::{Context, Poll};
 
 use crate::etcd::access::{Need, Right};
 use crate::etcd::{Method, Operation, needs};
-use crate::protocol::gate::{Applicant, Judge, Ruling, Scheduler, Update, WatchCount, WatchPlace};
+use crate::protocol::gate::{Applicant, Judge, Metadata, Ruling, Scheduler, Update, WatchCount, WatchPlace};
 use crate::protocol::http2::frame::{
     self, CONTINUATION, DATA, END_HEADERS, END_STREAM, HEADERS, RST_STREAM, WINDOW_UPDATE,
 };
 use crate::protocol::http2::hpack::Decoder;
 use crate::protocol::{Ending, Observer, PREFACE, Protocol, grpc};
 
-/// Allows leases, and the keys that start with `a`. Each delete has to wait for its turn.
+/// Allows leases, and the keys that start with `a`. Each delete has to wait for its turn, and each revoke for
+/// its lease's keys.
 #[derive(Clone, Default)]
 pub struct Rules {
     pub is_audit: Arc<AtomicBool>,
@@ -59,6 +60,10 @@ impl Judge for Rules {
         needs.iter().all(|need| need.op == Right::Lease || is_own(&need.key.0) && need.range_end.0.is_empty())
     }
 
+    fn checks_revokes(&self) -> bool {
+        self.is_enforcing()
+    }
+
     fn rule(&self, operation: Operation, needs: &[Need]) -> Ruling {
         match (self.allows(operation, needs), self.is_enforcing()) {
             (true, _) => Ruling::Allowed,
@@ -84,6 +89,8 @@ impl Scheduler for Rules {
     fn ask_for_turn(&mut self, _: Applicant) -> Poll<Result<(), Ending>> {
         Poll::Pending
     }
+
+    fn check_lease(&mut self, _: u32, _: i64, _: Metadata) {}
 
     fn forget(&mut self, _: u32) {}
 
@@ -158,7 +165,8 @@ pub fn assert_member_has_no_denied_request(sent: &[u8]) {
         for (_, message) in stream.messages().into_iter().filter(|(is_compressed, _)| !is_compressed) {
             let needs = needs::read(method, message).expect("an unreadable request is denied").needs;
             let is_hopeless = needs == [Need::new(Right::Watch, &[0xff], &[1])];
-            assert!(is_hopeless || Rules::default().allows(operation, &needs), "{stream:?}");
+            let is_probe = needs::is_health_probe(Some(method), &needs);
+            assert!(is_hopeless || is_probe || Rules::default().allows(operation, &needs), "{stream:?}");
         }
     }
 }

@@ -183,6 +183,11 @@ impl<'a> Supervisor<'a> {
     /// For an HTTP/2 connection, at its first call.
     pub fn note_api(&mut self, api: Api, dialer: &Dialer) {
         self.check_ambiguity();
+        if let Some(judge) = &self.judge
+            && judge.guard.has_policy()
+        {
+            judge.set_opener(dialer.opener());
+        }
         if api != Api::Grpc && matches!(self.traffic, Traffic::Grpc) {
             self.traffic = Traffic::http(self.proxy, dialer, false);
         }

@@ -58,7 +58,7 @@ async fn no_request_reaches_past_its_keys() {
         ("every lease", "Lease/LeaseLeases", Vec::new()),
         ("revoking a lease", "Lease/LeaseRevoke", number(1, 7)),
         ("compaction", "KV/Compact", number(1, 2)),
-        ("alarms", "Maintenance/Alarm", Vec::new()),
+        ("raising an alarm", "Maintenance/Alarm", number(1, 1)),
         ("a snapshot", "Maintenance/Snapshot", Vec::new()),
         ("defragmenting", "Maintenance/Defragment", Vec::new()),
         ("moving the leader", "Maintenance/MoveLeader", number(1, 1)),

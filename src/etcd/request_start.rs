@@ -3,7 +3,7 @@
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
-use super::access::Need;
+use super::access::{Need, Right};
 use super::fields::{Json, Proto};
 use super::{Method, needs};
 
@@ -141,6 +141,10 @@ impl KeyRange {
 
     pub fn all_in(needs: &[Need]) -> Box<[Self]> {
         needs.iter().filter(|need| need.op.has_keys()).map(|need| Self::new(&need.key.0, &need.range_end.0)).collect()
+    }
+
+    pub fn need(&self, right: Right) -> Need {
+        Need::new(right, &self.start, &self.end)
     }
 
     /// Whether it holds any key that starts with `prefix`.

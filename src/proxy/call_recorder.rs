@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::etcd::access::{Access, Right, Verdict};
 use crate::etcd::errors::EtcdError;
 use crate::etcd::{Method, Operation};
-use crate::protocol::{Call, Code, Fact, WatchEnd, WatchId};
+use crate::protocol::{Call, Code, Fact, Phase, WatchEnd, WatchId};
 use crate::telemetry::activity::{Caller, Holder, OpenWatch};
 use crate::telemetry::{ConnectionSeries, Diagnosis, Problem, Renewal, Telemetry};
 
@@ -70,11 +71,27 @@ impl CallRecorder {
         self.series.watch_ended(end);
         if let WatchEnd::Cancelled(error) = end {
             self.telemetry.etcd_error(self.series.member(), watch.operation.label(), error);
+            self.log_refusal(&watch, error);
             self.tell(
                 &Call { key: watch.key.clone(), ..Call::inner(watch.operation, Some(error), watch.since.elapsed()) },
                 true,
             );
         }
+    }
+
+    /// The access log has had the watch's line already, and `grants` must not take that for a need.
+    fn log_refusal(&self, watch: &OpenWatch, error: EtcdError) {
+        if !matches!(error, EtcdError::PermissionDenied | EtcdError::NoUser | EtcdError::InvalidAuthToken) {
+            return;
+        }
+        let Some(ranges) = watch.key.as_ref().and_then(|key| key.touched.as_ref()) else { return };
+        let operations = ranges.iter().map(|range| range.need(Right::Watch)).collect();
+        let call = Call {
+            access: Some(Access { operations, verdict: Verdict::Allowed }.into()),
+            phase: Phase::Closed,
+            ..Call::inner(watch.operation, Some(error), watch.since.elapsed())
+        };
+        self.telemetry.log_open_call(&self.holder(), &call);
     }
 
     fn lease_renewed(&self, operation: Operation, renewal: Renewal, duration: Option<Duration>) {

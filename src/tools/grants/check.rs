@@ -6,9 +6,10 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::log;
+use super::calls;
 use crate::etcd::Method;
 use crate::guard::PolicyFile;
+use crate::policy::Policy;
 
 /// Further denials are only counted.
 const MAX_LISTED: usize = 200;
@@ -27,32 +28,46 @@ pub enum PolicyCommand {
 }
 
 pub fn policy(PolicyCommand::Check { file, against }: &PolicyCommand) -> Result<ExitCode, Box<dyn Error>> {
-    let (policy, mut output) = (PolicyFile::open(file)?.policy, io::stdout().lock());
-    if against.is_empty() {
-        let rules = if policy.rule_count == 1 { "1 rule".to_owned() } else { format!("{} rules", policy.rule_count) };
-        writeln!(output, "The policy is valid. It has {rules}, and its mode is {}.", policy.mode.label())?;
-        return Ok(ExitCode::SUCCESS);
+    let policy = PolicyFile::open(file)?.policy;
+    for warning in &policy.warnings {
+        _ = writeln!(io::stderr(), "etcd-sidecar: the policy {file:?} allows less than it seems to: {warning}");
     }
-    let (mut listed, mut denied, mut unlisted) = (BTreeMap::<_, u64>::new(), 0_u64, 0_u64);
-    let totals = log::read(against, |line, needs| {
-        let method = line.method();
-        let missing: Vec<_> = needs.iter().filter(|need| !policy.allows(line.uid, method, need)).collect();
-        denied += u64::from(!missing.is_empty());
+    let mut passes = policy.warnings.is_empty();
+    if !against.is_empty() {
+        passes &= allows_logs(&policy, against)?;
+    } else if passes {
+        let rules = if policy.rule_count == 1 { "1 rule".to_owned() } else { format!("{} rules", policy.rule_count) };
+        writeln!(io::stdout(), "The policy is valid. It has {rules}, and its mode is {}.", policy.mode.label())?;
+    }
+    Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Prints the calls that the policy would deny. Those that etcd refuses anyway do not count.
+fn allows_logs(policy: &Policy, logs: &[PathBuf]) -> Result<bool, Box<dyn Error>> {
+    let mut listed = BTreeMap::<_, u64>::new();
+    let mut denied = 0;
+    let mut unlisted = 0;
+    let (totals, refused) = calls::read(logs, |call, count| {
+        let missing: Vec<_> = call.needs.iter().filter(|need| !policy.allows(call.uid, call.method, need)).collect();
+        if !missing.is_empty() {
+            denied += count;
+        }
         for need in missing {
-            let denial = (need.to_string(), method.map_or("other", Method::name), line.uid);
-            match listed.len() < MAX_LISTED || listed.contains_key(&denial) {
-                true => *listed.entry(denial).or_default() += 1,
-                false => unlisted += 1,
+            let denial = (need.to_string(), call.method.map_or("other", Method::name), call.uid);
+            if listed.len() < MAX_LISTED || listed.contains_key(&denial) {
+                *listed.entry(denial).or_default() += count;
+            } else {
+                unlisted += count;
             }
         }
     })?;
-    match denied {
-        0 => writeln!(output, "The policy allows all {} calls.", totals.calls)?,
-        _ => writeln!(
-            output,
-            "The policy would deny {denied} of {} calls:\n{:>8} {:>6} {:15} DENIED",
-            totals.calls, "CALLS", "UID", "METHOD"
-        )?,
+    let calls = totals.calls - refused;
+    let mut output = io::stdout().lock();
+    if denied == 0 {
+        writeln!(output, "The policy allows all {calls} calls.")?;
+    } else {
+        writeln!(output, "The policy would deny {denied} of {calls} calls:")?;
+        writeln!(output, "{:>8} {:>6} {:15} DENIED", "CALLS", "UID", "METHOD")?;
     }
     for ((need, method, uid), count) in listed {
         writeln!(output, "{count:8} {:>6} {method:15} {need}", uid.map_or("?".to_owned(), |uid| uid.to_string()))?;
@@ -60,6 +75,11 @@ pub fn policy(PolicyCommand::Check { file, against }: &PolicyCommand) -> Result<
     if unlisted > 0 {
         writeln!(output, "{unlisted:8} more are not listed")?;
     }
-    totals.gaps().inspect(|gaps| _ = writeln!(io::stderr(), "etcd-sidecar: warning: {gaps}"));
-    Ok(if denied == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    if refused > 0 {
+        writeln!(output, "{refused} calls that etcd refused are left out.")?;
+    }
+    if let Some(gaps) = totals.gaps() {
+        _ = writeln!(io::stderr(), "etcd-sidecar: warning: {gaps}");
+    }
+    Ok(denied == 0)
 }

@@ -6,9 +6,9 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use super::fold::Needs;
-use super::{log, output};
-use crate::etcd::access::{Need, Right, Verdict};
+use super::needs::Needs;
+use super::{calls, output};
+use crate::etcd::access::Right;
 
 /// With more users than this, the rules are for every process.
 const MAX_UIDS: usize = 8;
@@ -39,42 +39,65 @@ enum Format {
 }
 
 pub fn grants(settings: &GrantsSettings) -> Result<(), Box<dyn Error>> {
-    let (depth, mut denied) = (settings.depth.map(NonZeroUsize::get), 0_u64);
-    // `by_uid` is given up if some call's user is not known.
-    let (mut all, mut by_uid) = (Needs::default(), Some(BTreeMap::<_, Needs>::new()));
-    let totals = log::read(&settings.files, |line, needs| {
-        if line.verdict == Verdict::Denied {
-            return denied += 1;
+    let depth = settings.depth.map(NonZeroUsize::get);
+    let mut denied = 0;
+    let mut all = Needs::new(depth);
+    let mut by_uid = BTreeMap::new();
+    let mut splits_by_uid = settings.output == Format::Policy;
+    let (totals, refused) = calls::read(&settings.files, |call, count| {
+        if call.is_denied {
+            denied += count;
+            return;
         }
-        for need in needs {
-            // A lease call is granted by its name, since `lease` also lets an app revoke other clients' leases.
-            let call = (need.op == Right::Lease).then(|| line.method().filter(|method| method.service() == "Lease"));
-            let call = call.flatten().map(|method| Need::keyless(Right::Call(method)));
-            let need = call.as_ref().unwrap_or(need);
-            all.add(need, depth);
-            by_uid.iter_mut().for_each(|by_uid| by_uid.entry(line.uid).or_default().add(need, depth));
-            by_uid.take_if(|by_uid| line.uid.is_none() || by_uid.len() > MAX_UIDS);
+        all.add(call);
+        if splits_by_uid && !call.needs.is_empty() {
+            by_uid.entry(call.uid).or_insert_with(|| Needs::new(depth)).add(call);
+            splits_by_uid = call.uid.is_some() && by_uid.len() <= MAX_UIDS;
         }
     })?;
-    let warnings = [
-        totals.gaps(),
-        (denied > 0).then(|| format!("{denied} calls that a policy denied are left out")),
-        all.was_cut.then(|| "there were too many keys to fold by their folders, so some prefixes end inside a name".to_owned()),
-        all.widened.as_ref().map(|need| format!("a rule cannot name a range, so a wider prefix stands for the {need}")),
-        all.keyless.contains(&Right::Unknown).then(|| "no rule can allow the lines whose op is \"unknown\", such as a real v2 store or an app's own TLS: try --translate v2 or --app-tls terminate".to_owned()),
-    ];
-    let mut by_uid = by_uid
-        .filter(|by_uid| by_uid.len() > 1 && settings.output == Format::Policy)
-        .unwrap_or_else(|| [(None, all)].into());
-    by_uid.values_mut().filter(|_| depth.is_none()).for_each(Needs::fold);
+
+    let mut warnings = Vec::from_iter(totals.gaps());
+    if denied > 0 {
+        warnings.push(format!("{denied} calls that a policy denied are left out"));
+    }
+    if refused > 0 {
+        warnings.push(format!("{refused} calls that etcd refused are left out"));
+    }
+    warnings.extend(warnings_about(&all));
     let mut text = String::new();
-    for warning in warnings.into_iter().flatten() {
+    for warning in warnings {
         _ = writeln!(io::stderr(), "etcd-sidecar: warning: {warning}");
         text += &format!("# Warning: {warning}.\n");
+    }
+
+    if !splits_by_uid || by_uid.len() < 2 {
+        by_uid = BTreeMap::from([(None, all)]);
+    }
+    for needs in by_uid.values_mut() {
+        needs.finish();
     }
     text += &match settings.output {
         Format::Policy => output::policy(&by_uid),
         Format::Etcdctl => output::etcdctl(&by_uid[&None], &settings.role),
     };
     Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn warnings_about(needs: &Needs) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if needs.keyed.was_cut {
+        warnings
+            .push("there were too many keys to fold by their folders, so some prefixes end inside a name".to_owned());
+    }
+    if let Some(need) = &needs.keyed.widened {
+        warnings.push(format!("a rule cannot name a range, so a wider prefix stands for the {need}"));
+    }
+    if needs.keyless.contains_key(&Right::Unknown) {
+        warnings.push(
+            "no rule can allow the lines whose op is \"unknown\", such as a real v2 store or an app's own TLS: \
+             try --translate v2 or --app-tls terminate"
+                .to_owned(),
+        );
+    }
+    warnings
 }

@@ -18,13 +18,20 @@ const MAX_LINE: u64 = 64 * 1024 * 1024;
 pub struct Line {
     pub uid: Option<u32>,
     #[serde(default)]
+    pub api: String,
+    #[serde(default)]
     pub method: String,
+    #[serde(default)]
+    pub request_bytes: u64,
+    #[serde(default)]
+    pub code: String,
+    pub error: Option<String>,
     pub operations: Option<Vec<Need>>,
     #[serde(default)]
     pub verdict: Verdict,
     /// `open` or `closed`, for a call that has two lines.
     #[serde(default)]
-    state: String,
+    pub state: String,
     #[serde(default)]
     lost: u64,
 }
@@ -32,6 +39,11 @@ pub struct Line {
 impl Line {
     pub fn method(&self) -> Option<Method> {
         Method::ALL.iter().copied().find(|method| method.name() == self.method)
+    }
+
+    /// Whether it only tells how an earlier line's call has ended.
+    pub fn is_closing(&self) -> bool {
+        self.state == "closed"
     }
 }
 
@@ -54,9 +66,10 @@ pub enum LogError {
     NoCalls,
 }
 
-/// Gives every call to `each`. `-`, or no file at all, is standard input.
+/// Gives every line of a call to `each`. `-`, or no file at all, is standard input.
 pub fn read(files: &[PathBuf], mut each: impl FnMut(&Line, &[Need])) -> Result<Totals, LogError> {
-    let (mut totals, standard_input) = (Totals::default(), [PathBuf::from("-")]);
+    let mut totals = Totals::default();
+    let standard_input = [PathBuf::from("-")];
     for path in if files.is_empty() { &standard_input } else { files } {
         let unreadable = |error| LogError::Unreadable(path.clone(), error);
         let source: Box<dyn Read> = if path == Path::new("-") {
@@ -64,7 +77,8 @@ pub fn read(files: &[PathBuf], mut each: impl FnMut(&Line, &[Need])) -> Result<T
         } else {
             Box::new(File::open(path).map_err(unreadable)?)
         };
-        let (mut source, mut text) = (BufReader::with_capacity(64 * 1024, source), Vec::new());
+        let mut source = BufReader::with_capacity(64 * 1024, source);
+        let mut text = Vec::new();
         while (&mut source).take(MAX_LINE).read_until(b'\n', &mut text).map_err(unreadable)? > 0 {
             if text.len() as u64 == MAX_LINE {
                 source.skip_until(b'\n').map_err(unreadable)?;
@@ -89,10 +103,9 @@ impl Totals {
         match serde_json::from_slice::<Line>(json) {
             Ok(line) => {
                 self.lost = self.lost.saturating_add(line.lost);
-                // A call that stayed open was counted by its first line.
-                if let Some(needs) = line.operations.as_ref().filter(|_| line.state != "closed") {
+                if let Some(needs) = &line.operations {
                     each(&line, needs);
-                    self.calls += 1;
+                    self.calls += u64::from(!line.is_closing());
                 }
             }
             Err(_) => {

@@ -6,57 +6,131 @@ use std::fmt::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use super::fold::{Keys, Needs};
+use super::fold::{Keys, Rule};
+use super::needs::Needs;
+use crate::etcd::Method;
 use crate::etcd::access::{KeyText, Right, is_printable};
+
+/// What a role in etcd gives for one key or prefix.
+#[derive(Default)]
+struct Permission {
+    reads: bool,
+    writes: bool,
+    comments: String,
+}
 
 /// `by_uid` has `None` for every process.
 pub fn policy(by_uid: &BTreeMap<Option<u32>, Needs>) -> String {
     let mut rules = String::new();
     for (uid, needs) in by_uid {
-        let is_needed = |right: &Right| {
-            *right != Right::Unknown && !(is_lease_call(*right) && needs.keyless.contains(&Right::Lease))
-        };
-        let keyless: Vec<_> = needs.keyless.iter().copied().filter(is_needed).collect();
-        let keyed = needs.rules().into_iter().map(|(keys, rights)| (Some(keys), rights));
-        for (keys, rights) in keyed.chain([(None, keyless)]).filter(|(_, rights)| !rights.is_empty()) {
-            _ = writeln!(rules, "  - allow: [{}]", Vec::from_iter(rights.iter().map(Right::to_string)).join(", "));
-            if let Some(Keys { bytes, is_prefix }) = keys {
-                _ = writeln!(rules, "    {}: {}", if is_prefix { "prefix" } else { "key" }, in_yaml(&bytes));
-            }
-            uid.inspect(|uid| _ = writeln!(rules, "    uids: [{uid}]"));
+        for (keys, rule) in needs.keyed.rules() {
+            rules += &policy_rule(Some(&keys), &rule, *uid);
+        }
+        let keyless = keyless_rule(needs);
+        if !keyless.rights.is_empty() {
+            rules += &policy_rule(None, &keyless, *uid);
         }
     }
-    format!("mode: audit\nrules:{}{rules}", if rules.is_empty() { " []\n" } else { "\n" })
+    let mut text = String::new();
+    if by_uid.values().any(|needs| needs.has_health_probe) {
+        text += "# Reads of the key \"health\" are taken for health checks, which need no rule.\n";
+    }
+    text + if rules.is_empty() { "mode: audit\nrules: []\n" } else { "mode: audit\nrules:\n" } + &rules
 }
 
 pub fn etcdctl(needs: &Needs, role: &str) -> String {
     let role = in_shell(role.as_bytes());
-    let mut granted = BTreeMap::<Keys, (bool, bool)>::new();
     let mut commands = format!("etcdctl role add -- {role}\n");
-    for (keys, rights) in needs.rules() {
-        if keys.bytes.contains(&0) {
-            _ = writeln!(commands, "# No argument can hold a zero byte, so this is left out: {}", KeyText(keys.bytes));
+    for (Keys { bytes, is_prefix }, permission) in permissions(needs) {
+        if bytes.contains(&0) {
+            _ = writeln!(commands, "# No argument can hold a zero byte, so this is left out: {}", KeyText(bytes));
             continue;
         }
-        let (reads, writes) = granted.entry(keys).or_default();
-        *reads |= rights.iter().any(|right| matches!(right, Right::Read | Right::Watch | Right::Lock));
-        *writes |= rights.iter().any(|right| !matches!(right, Right::Read | Right::Watch));
-    }
-    for (Keys { bytes, is_prefix }, (reads, writes)) in granted {
-        let (flag, kind) = (
-            if is_prefix { " --prefix" } else { "" },
-            [if reads { "read" } else { "" }, if writes { "write" } else { "" }].concat(),
-        );
+        let flag = if is_prefix { " --prefix" } else { "" };
+        let kind = match permission {
+            Permission { writes: false, .. } => "read",
+            Permission { reads: false, .. } => "write",
+            Permission { .. } => "readwrite",
+        };
+        commands += &permission.comments;
         _ = writeln!(commands, "etcdctl role grant-permission{flag} -- {role} {kind} {}", in_shell(&bytes));
     }
-    for right in needs.keyless.iter().filter(|right| matches!(right, Right::Call(_)) && !is_lease_call(**right)) {
-        _ = writeln!(commands, "# The app also calls {right}, which etcd may allow only to the role root.");
+    let mut methods = needs.methods.clone();
+    for right in needs.keyless.keys() {
+        if let Right::Call(method) = right {
+            methods.insert(*method);
+        }
+    }
+    for method in methods {
+        if let Some(condition) = etcds_condition(method) {
+            _ = writeln!(commands, "# etcd may allow the app's {} only {condition}.", Right::Call(method));
+        }
     }
     commands
 }
 
-fn is_lease_call(right: Right) -> bool {
-    matches!(right, Right::Call(method) if method.service() == "Lease")
+fn policy_rule(keys: Option<&Keys>, rule: &Rule, uid: Option<u32>) -> String {
+    let mut text = comments(rule, "  ");
+    if keys.is_some_and(Keys::has_generated_folder) {
+        text += "  # A folder's name looks generated. If it differs next time, shorten this to a prefix.\n";
+    }
+    _ = writeln!(text, "  - allow: [{}]", Vec::from_iter(rule.rights.iter().map(Right::to_string)).join(", "));
+    if let Some(Keys { bytes, is_prefix }) = keys {
+        _ = writeln!(text, "    {}: {}", if *is_prefix { "prefix" } else { "key" }, in_yaml(bytes));
+    }
+    if let Some(uid) = uid {
+        _ = writeln!(text, "    uids: [{uid}]");
+    }
+    text
+}
+
+fn keyless_rule(needs: &Needs) -> Rule {
+    let mut rule = Rule::default();
+    for (right, widening) in &needs.keyless {
+        let is_lease_call = matches!(right, Right::Call(method) if method.service() == "Lease");
+        if *right != Right::Unknown && !(is_lease_call && needs.keyless.contains_key(&Right::Lease)) {
+            rule.rights.push(*right);
+            rule.reasons.extend(widening.reasons());
+        }
+    }
+    rule
+}
+
+fn comments(rule: &Rule, indent: &str) -> String {
+    rule.reasons.iter().map(|reason| format!("{indent}# Wider than the log: {}.\n", reason.text())).collect()
+}
+
+fn permissions(needs: &Needs) -> BTreeMap<Keys, Permission> {
+    let mut permissions = BTreeMap::new();
+    for (keys, rule) in needs.keyed.rules() {
+        let permission = Permission {
+            reads: rule.rights.iter().any(|right| matches!(right, Right::Read | Right::Watch | Right::Lock)),
+            writes: rule.rights.iter().any(|right| !matches!(right, Right::Read | Right::Watch)),
+            comments: comments(&rule, ""),
+        };
+        permissions.insert(keys, permission);
+    }
+    for keys in needs.leased.rules().into_keys() {
+        if !needs.keyed.covers(Right::Read, &keys) {
+            let permission = permissions.entry(keys).or_default();
+            permission.reads = true;
+            permission.comments +=
+                "# Wider than the log: read, since etcd lists a lease's keys only to a user who may read them.\n";
+        }
+    }
+    permissions
+}
+
+/// What some releases of etcd ask of a call, besides the keys that it names.
+fn etcds_condition(method: Method) -> Option<&'static str> {
+    match method {
+        Method::MemberList | Method::Authenticate | Method::LeaseGrant => None,
+        Method::LeaseKeepAlive | Method::LeaseRevoke => Some("for a lease whose keys this role may all write"),
+        Method::LeaseTimeToLive => Some("for a lease whose keys this role may all read"),
+        Method::LeaseLeases => Some("to a role that may read the keys of every lease"),
+        _ if method.has_keys() => None,
+        _ => Some("to the role root"),
+    }
 }
 
 fn in_yaml(key: &[u8]) -> String {

@@ -16,19 +16,20 @@ fn run_under_its_own_grants(sidecar: &Sidecar, app: &str, last_call: &str) -> St
 }
 
 #[test]
-fn two_holders_of_a_lock_take_turns() {
+fn two_holders_take_turns_at_a_lock_that_was_free_in_the_log() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
     let sidecar = sidecar_under(&lab, "mode: audit\nrules: []", "");
+    let policy = run_under_its_own_grants(&sidecar, "etcdctl --endpoints $M0 lock /locks/job true", "\"delete\"");
+    assert!(policy.contains("[read, watch, write, delete]\n    prefix: /locks/job/"), "{policy}");
     // The first holder leaves only once the second is watching its key.
-    let app = r#"watches() { grep -c '"op":"watch"' state/access.log || true; }; before=$(watches); rm -f held free
-        etcdctl --endpoints $M0 lock /locks/job -- sh -c 'touch held; until test -e free; do sleep 0.05; done' &
+    sh(r#"etcdctl --endpoints $M0 lock /locks/job -- sh -c 'touch held; until test -e free; do sleep 0.05; done' &
         until test -e held; do sleep 0.05; done
         etcdctl --endpoints $M0 lock /locks/job -- test -e free & second=$!
-        until (($(watches) > before)); do sleep 0.05; done
-        touch free; wait $second; wait; etcdctl --endpoints $M0 endpoint status"#;
-    let policy = run_under_its_own_grants(&sidecar, app, "\"Status\"");
-    assert!(policy.contains("[read, watch, write, delete]\n    prefix: /locks/job/"), "{policy}");
+        until grep -q '"op":"watch"' state/access.log; do sleep 0.05; done
+        touch free; wait $second; wait"#)
+    .ok();
+    sidecar.expect("policy_decisions_total verdict=denied", 0);
     assert!(sh("etcdctl --endpoints $M0 lock /locks/other true").fails().contains("the policy denies"));
 }
 

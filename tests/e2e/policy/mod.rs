@@ -3,6 +3,9 @@
 mod access_log;
 mod apps;
 mod bypasses;
+mod grants;
+mod health;
+mod leases;
 mod limits;
 mod one_path;
 mod property;

@@ -14,7 +14,9 @@ fn a_log_becomes_a_policy_that_is_audited_and_then_enforced() {
     sh(APP).ok();
     logged("\"delete\"");
     let policy = sh(&format!("etcd-sidecar grants {LOG}")).ok();
-    let rules = "  - allow: [read]\n    prefix: /config/\n  - allow: [write, delete]\n    prefix: /jobs/";
+    let rules = "  - allow: [read]\n    prefix: /config/
+  # Wider than the log: the app used several keys in this folder.
+  - allow: [write, delete]\n    prefix: /jobs/";
     assert_eq!(policy, format!("mode: audit\nrules:\n{rules}"));
 
     change_policy(&sidecar, &policy);
@@ -56,6 +58,17 @@ fn a_bad_policy_stops_the_start_and_does_not_replace_a_good_one() {
     }
     assert!(sidecar.wait_for("policy_not_reloaded").contains("line 2"));
     sidecar.expect("policy_reloads_total result=error", 2);
+}
+
+#[test]
+fn a_rule_with_a_prefix_gives_no_snapshot_and_fails_the_check() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = sidecar_under(&lab, "rules:\n  - {allow: [read, Maintenance.Snapshot], prefix: /app/}", "");
+    assert!(sidecar.wait_for("allows less than it seems to").contains("line 2: Maintenance.Snapshot has no keys"));
+    sh("etcdctl --endpoints $M0 get /app/a").ok();
+    assert!(sh("etcdctl --endpoints $M0 snapshot save backup.db").fails().contains("the policy denies"));
+    sh("etcd-sidecar policy check policy.yaml").fails_with_one_line(&["line 2", "a rule of its own"]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::lab::{Lab, Process, sh, spawn, within, write};
+use crate::lab::{Lab, Process, read, sh, spawn, within, write};
 use crate::policy::change_policy;
 
 const RECIPES: &str = include_str!("../../../docs/recipes.md");
@@ -33,7 +33,7 @@ postgresql:
 }
 
 #[test]
-fn patroni_bootstraps_outlives_its_member_and_fails_over_under_its_own_policy() {
+fn patroni_switches_over_outlives_its_member_and_fails_over_under_the_policy_from_a_quiet_log() {
     let lab = Lab::new();
     let mut cluster = lab.cluster(3);
     cluster.enable_auth();
@@ -49,14 +49,19 @@ fn patroni_bootstraps_outlives_its_member_and_fails_over_under_its_own_policy() 
     let second = patroni(1);
     soon(&sql(0, "create table rows as select 1 as n"));
     soon(&sql(1, "select * from rows"));
+
+    // The rest runs under the policy from the quietest of logs: that of a replica which has only joined.
+    let log = read("state/access.log");
+    let is_quiet = |line: &&str| !line.contains(r#""op":"write""#) || line.contains("/members/pg1");
+    write("quiet.log", Vec::from_iter(log.lines().filter(is_quiet)).join("\n"));
+    assert!(!read("quiet.log").contains("/leader") && !read("quiet.log").contains(r#""op":"delete"#));
+    let policy = sh("etcd-sidecar grants quiet.log").ok();
+    assert!(policy.contains("prefix: /app/main/\n") && !policy.contains("/app/\n"), "{policy}");
+    change_policy(&sidecar, &policy.replace("audit", "enforce"));
+
     soon("patronictl -c pg0.yml switchover --candidate pg1 --force | grep Successfully");
     soon("curl -fsS 127.0.0.1:8001/primary && curl -fsS 127.0.0.1:8000/replica");
     soon(&sql(1, "insert into rows values (2)"));
-
-    // The rest runs under the policy that Patroni's own log calls for.
-    let policy = sh("etcd-sidecar grants state/access.log").ok();
-    assert!(policy.contains("prefix: /app/main/\n") && !policy.contains("/app/\n"), "{policy}");
-    change_policy(&sidecar, &policy.replace("audit", "enforce"));
 
     let renewals = |number: usize| {
         sidecar.metrics().sum(&format!("requests_total member=etcd-{number} method=LeaseKeepAlive code=200"))

@@ -76,6 +76,7 @@ podMonitor:
   interval: 30s
   labels: {}
   relabelings: []
+  # These do not apply to the webhook's metrics.
   metricRelabelings: []
 prometheusRule:
   enabled: false

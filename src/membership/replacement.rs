@@ -1,4 +1,7 @@
 //! Whether a cluster that no longer answers is gone for good, or only down.
+//!
+//! It is gone if a new cluster that is no twin advertises most of its URLs, or if other clusters answer at all of its
+//! addresses. Having most of its member names counts too, at one of its addresses or after a long silence.
 
 use std::time::Duration;
 

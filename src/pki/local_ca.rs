@@ -1,4 +1,7 @@
-//! The pod's own CA, which signs the certificates that apps are shown. Its file's format is in docs/app-tls.md.
+//! The pod's own CA, which signs the certificates that apps are shown.
+//!
+//! It is kept in `app-ca.json`, as `{"version": 1, "certificate": PEM, "key": PEM}` with a P-256 key. A file that is
+//! damaged or has an unknown version is renamed to `app-ca.json.damaged-N`.
 
 use std::fs::{self, Permissions};
 use std::io;

@@ -1,4 +1,15 @@
-//! The file that keeps aliases across restarts. Its format is in docs/members.md.
+//! The file that keeps aliases across restarts. A file that is damaged or has an unknown version is renamed to
+//! `aliases.json.damaged-N`. The format is:
+//!
+//! ```json
+//! {"version": 1, "aliases": [{
+//!   "port": 15777,
+//!   "member": {"id": 1, "name": "etcd-0", "peer_urls": ["…"], "client_urls": ["…"], "is_learner": false},
+//!   "cluster_id": 2, "from_endpoints": false, "twin": 0
+//! }]}
+//! ```
+//!
+//! `from_endpoints` is true for the cluster that `--listen` serves, and `twin` numbers clones that share a cluster id.
 
 use std::io;
 use std::path::{Path, PathBuf};

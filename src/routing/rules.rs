@@ -1,4 +1,4 @@
-//! The rules of docs/routing.md: may this server have the connection of an app that meant that?
+//! The name checks of docs/certificates.md: may this server have the connection of an app that meant that?
 //!
 //! They do no I/O and read no clock. Where they need DNS or a probe they return the question, and the caller runs
 //! them again with its answer among the facts. A certificate that has the name or the address needs no question.

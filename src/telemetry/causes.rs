@@ -1,4 +1,6 @@
 //! Everything that can go wrong, each with its label, its cause and its fix.
+//!
+//! After a change, regenerate docs/reasons.md: `UPDATE_DOCS=1 cargo test --lib reasons_page`.
 
 use serde::{Deserialize, Serialize};
 
@@ -511,7 +513,6 @@ causes! {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::telemetry::Place;
 
     #[test]
     fn the_dashboard_explains_every_tls_error_and_finding() {
@@ -519,36 +520,6 @@ mod tests {
         let reasons = TlsReason::ALL.iter().map(|reason| reason.cause());
         for Cause { label, .. } in reasons.chain(Finding::ALL.iter().map(|kind| kind.cause())) {
             assert!(dashboard.contains(&format!(r#""{label}": {{"text": "{label}: "#)), "the dashboard lacks {label}");
-        }
-    }
-
-    #[test]
-    fn the_troubleshooting_page_has_exactly_one_row_for_every_cause() {
-        let page = include_str!("../../docs/troubleshooting.md");
-        let sections: [(&str, Vec<Cause>); 8] = [
-            ("What `check` finds", FleetProblem::ALL.iter().map(|problem| problem.cause()).collect()),
-            ("etcd's errors", EtcdError::ALL.iter().map(|error| error.cause()).collect()),
-            ("TLS errors", TlsReason::ALL.iter().map(|reason| reason.cause()).collect()),
-            ("Connect errors", ConnectReason::ALL.iter().map(|reason| reason.cause()).collect()),
-            ("Lost connections", Loss::ALL.iter().map(|reason| reason.cause()).collect()),
-            ("Refused connections", Refusal::ALL.iter().map(|reason| reason.cause()).collect()),
-            ("Findings", Finding::ALL.iter().map(|kind| kind.cause()).collect()),
-            ("Other causes", Diagnosis::ALL.iter().map(|reason| reason.cause()).collect()),
-        ];
-        for (heading, causes) in sections {
-            let section = page.split("\n## ").find(|section| section.starts_with(heading)).expect(heading);
-            let plain = section.replace('`', "");
-            let rows: Vec<_> = plain.lines().filter(|line| line.starts_with("| ")).skip(1).collect();
-            assert_eq!(rows.len(), causes.len(), "{heading} needs a row for each of {causes:#?}");
-            for Cause { label, cause, fix } in causes {
-                let cause = cause.text_in(Place::Host);
-                let fix = fix.text_in(Place::Host);
-                // A command has a block of its own, since a table would break it.
-                let (fix, command) = fix.split_once(": curl ").unwrap_or((&fix, ""));
-                let row = format!("| {label} | {cause} | {fix}").replace('`', "");
-                assert!(rows.iter().any(|line| line.starts_with(&row)), "{heading} lacks: {row}");
-                assert!(section.contains(command), "{heading} lacks: curl {command}");
-            }
         }
     }
 }

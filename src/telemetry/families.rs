@@ -1,4 +1,4 @@
-//! The metrics' names, labels and help. They are a public contract: see docs/metrics.md.
+//! The metrics' names, labels and help. They are a public contract: see docs/monitoring.md.
 
 use std::collections::BTreeMap;
 
@@ -337,7 +337,9 @@ mod tests {
             .into_iter()
             .flat_map(|call| source.split(call).skip(1));
         let declared: BTreeSet<_> = calls.filter_map(|rest| rest.split('"').next()).collect();
-        let page = include_str!("../../docs/metrics.md").lines().skip_while(|line| !line.starts_with("| metric |"));
+        let page = include_str!("../../docs/monitoring.md")
+            .lines()
+            .skip_while(|line| !line.starts_with("| metric | labels |"));
         let first_cells = page.take_while(|line| line.starts_with('|')).filter_map(|line| line.split('|').nth(1));
         assert_eq!(first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).collect::<BTreeSet<_>>(), declared);
     }

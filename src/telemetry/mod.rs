@@ -20,6 +20,8 @@ mod old_identity;
 mod phrase;
 mod problems;
 mod proof;
+#[cfg(test)]
+mod reasons_page;
 mod setting;
 mod steering;
 mod text;

@@ -28,7 +28,7 @@ enum Both {
     Accept,
     /// With these words in the sidecar's log.
     Refuse(&'static str),
-    /// As docs/identity.md lists.
+    /// As docs/certificates.md lists.
     OnlySidecarRefuses(&'static str),
     /// With a finding.
     OnlyEtcdctlRefuses(&'static str),

@@ -1,8 +1,8 @@
 //! Picks series out of a scrape. A name that the docs do not have is refused, since it would match
 //! nothing, and so pass for a count of 0.
 
-const METRICS: &str = include_str!("../../../docs/metrics.md");
-const CAUSES: &str = include_str!("../../../docs/troubleshooting.md");
+const MONITORING: &str = include_str!("../../../docs/monitoring.md");
+const CAUSES: &str = include_str!("../../../docs/reasons.md");
 /// Their values are a closed list.
 const DOCUMENTED_LABELS: [&str; 9] =
     ["error", "reason", "kind", "api", "protocol", "direction", "path", "role", "result"];
@@ -35,14 +35,15 @@ fn check(selector: &str) -> Result<(), String> {
     let (name, labels) = selector.split_once(' ').unwrap_or((selector, ""));
     let quotes = |text: &str, word: &str| text.contains(&format!("`{word}`"));
     let histogram = ["_bucket", "_count", "_sum"].iter().find_map(|suffix| name.strip_suffix(suffix));
-    let mut rows = METRICS.lines().map(|line| line.split('|').collect::<Vec<_>>()).filter(|cells| cells.len() == 5);
+    let metrics = MONITORING.split("\n## ").find(|section| section.starts_with("Metrics\n")).unwrap();
+    let mut rows = metrics.lines().map(|line| line.split('|').collect::<Vec<_>>()).filter(|cells| cells.len() == 5);
     let row = rows.find(|cells| quotes(cells[1], histogram.filter(|_| cells[1].contains("histogram")).unwrap_or(name)));
-    let row = row.ok_or(format!("docs/metrics.md has no {name}"))?;
+    let row = row.ok_or(format!("docs/monitoring.md has no {name}"))?;
     for (label, value) in labels.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, ""))) {
         if !(quotes(row[2], label) || label == "le" && name.ends_with("_bucket")) {
             return Err(format!("{name} has no label {label}"));
         }
-        if DOCUMENTED_LABELS.contains(&label) && !quotes(METRICS, value) && !quotes(CAUSES, value) {
+        if DOCUMENTED_LABELS.contains(&label) && !quotes(metrics, value) && !quotes(CAUSES, value) {
             return Err(format!("the docs have no {label} {value}"));
         }
     }

@@ -1,11 +1,11 @@
-//! Real Patroni and PostgreSQL, with the configuration in docs/recipes.md. Run by `make test-patroni`.
+//! Real Patroni and PostgreSQL, with the configuration in docs/translate.md. Run by `make test-patroni`.
 
 use std::time::Duration;
 
 use crate::lab::{Lab, Process, read, sh, spawn, within, write};
 use crate::policy::change_policy;
 
-const RECIPES: &str = include_str!("../../../docs/recipes.md");
+const RECIPES: &str = include_str!("../../../docs/translate.md");
 const AS_POSTGRES: &str = "setpriv --reuid postgres --regid postgres --clear-groups";
 
 fn patroni(number: usize) -> Process {

@@ -134,7 +134,8 @@ fn the_recipes_for_curl_and_v2_run_as_written() {
     cluster.enable_auth();
     lab.set_hosts("10.79.0.10 etcd-0.example");
     let _sidecar = lab.sidecar("--translate=auto,v2");
-    let blocks = include_str!("../../../docs/recipes.md").split("```sh\n").filter_map(|rest| rest.split("```").next());
+    let blocks =
+        include_str!("../../../docs/translate.md").split("```sh\n").filter_map(|rest| rest.split("```").next());
     let run = |start: &str| sh(blocks.clone().find(|block| block.starts_with(start)).unwrap()).ok();
     assert!(run("curl").contains(r#""value":"hello""#));
     assert_eq!(run("ETCDCTL_API=2"), "/app/a");

@@ -87,12 +87,17 @@ groups:
           ) and on (job, instance, reason) etcd_sidecar_app_failing == 1
       - record: member_reason:etcd_sidecar_member_fault:active
         expr: member_reason:etcd_sidecar_obstacle:active unless member_reason:etcd_sidecar_pod_fault:active
+      # An app that was steered off a member with no leader may no longer use it.
+      - record: member:etcd_sidecar_has_leader:seen
+        expr: |
+          0 * max without (reason) (etcd_sidecar_member_avoided{reason="no_leader"} == 1)
+          or etcd_sidecar_member_has_leader
       - record: member:etcd_sidecar_has_leader:min
         expr: |
           min by (cluster_id, member) (
-            etcd_sidecar_member_has_leader
+            member:etcd_sidecar_has_leader:seen
               * on (job, instance, member) group_left (cluster_id) member:etcd_sidecar_cluster:info
-            or on (job, instance, member) etcd_sidecar_member_has_leader
+            or on (job, instance, member) member:etcd_sidecar_has_leader:seen
           )
       # A call that is lost with a refused client certificate is not the member's failure.
       - record: member_code:etcd_sidecar_requests:sum_increase5m

@@ -85,10 +85,13 @@ tests:
     input_series:
       - {series: 'etcd_sidecar_member_avoided{member="hung", reason="no_reply"}', values: 1x20}
       - {series: 'etcd_sidecar_member_avoided{member="back", reason="no_reply"}', values: 1x2 0x18}
+      - {series: 'etcd_sidecar_member_avoided{member="cut", reason="no_leader"}', values: 1x20}
     promql_expr_test:
       - expr: count by (alertname, member) (ALERTS)
         eval_time: 10m
-        exp_samples: [{labels: '{alertname="EtcdSidecarMemberUnreachable", member="hung"}', value: 1}]
+        exp_samples:
+          - {labels: '{alertname="EtcdSidecarMemberUnreachable", member="hung"}', value: 1}
+          - {labels: '{alertname="EtcdSidecarMemberHasNoLeader", member="cut"}', value: 1}
 
   - name: calls fail above one in a hundred, and the caller's mistakes do not count
     interval: 1m

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::lab::grpc::Client;
+use crate::lab::steady::{self, App, AppPlan, Library};
 use crate::lab::{Cluster, Lab, Leaf, POD_IP, Process, eventually, http_get, sh, spawn, write};
 
 const ALERTS: &str = include_str!("../../../deploy/chart/files/alerts.yaml");
@@ -85,7 +86,7 @@ async fn every_query_has_data_and_one_error_of_each_kind_is_noticed() {
 
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     let panels = dashboard["panels"].as_array().unwrap();
-    assert_panels_have_data(&lab, split_at_policy_row(panels).0);
+    assert_panels_have_data(&lab, rows(panels, panels[0]["title"].as_str().unwrap(), Some("Policy")));
     let variables = dashboard["templating"]["list"].as_array().unwrap()[1..].iter().map(|variable| {
         let arguments = variable["query"].as_str().unwrap().strip_prefix("label_values(").unwrap();
         let (selector, label) = arguments.trim_end_matches(')').rsplit_once(", ").unwrap();
@@ -117,8 +118,9 @@ async fn every_query_has_data_and_one_error_of_each_kind_is_noticed() {
         "ALERTS{alertstate='firing'}",
         "EtcdSidecarCertificateExpiring -, EtcdSidecarMemberCertificateExpiring etcd-0",
     );
+    // etcd-1 may have been avoided while it was frozen.
     alerts(
-        "last_over_time(ALERTS{alertstate='pending', alertname=~'.*(Leases|Unreachable|Reload).*'}[10m])",
+        "last_over_time(ALERTS{alertstate='pending', alertname=~'.*(Leases|Unreach|Reload).*', member!='etcd-1'}[10m])",
         "EtcdSidecarLeasesAtRisk -, EtcdSidecarMemberUnreachable etcd-2, EtcdSidecarReloadFailed -",
     );
 }
@@ -136,8 +138,27 @@ fn denials_and_delays_show_on_the_dashboard_and_a_denial_raises_its_alert() {
         query(&lab, "rate(etcd_sidecar_call_delay_seconds_count[5m]) > 0")
     });
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
-    assert_panels_have_data(&lab, split_at_policy_row(dashboard["panels"].as_array().unwrap()).1);
+    assert_panels_have_data(&lab, rows(dashboard["panels"].as_array().unwrap(), "Policy", Some("Steering")));
     eventually(|| query(&lab, "ALERTS{alertname='EtcdSidecarPolicyDenials', alertstate='firing'}"));
+}
+
+#[test]
+fn a_hung_member_that_apps_are_steered_off_shows_on_the_dashboard_and_starts_its_alert() {
+    let lab = Lab::new();
+    steady::install();
+    let cluster = lab.cluster(3);
+    let sidecar = lab.sidecar("");
+    let _prometheus = start_prometheus(&lab);
+    let urls = (0..3).map(|member| format!("http://{}", Cluster::address(member))).collect();
+    let _app = App::start(&AppPlan { library: Library::Go, urls, deadline: Duration::from_secs(2), slow_watches: 0 });
+    for member in 0..3 {
+        sidecar.expect_some(&format!("requests_total member=etcd-{member} code=OK"));
+    }
+    let hung = (cluster.leader() + 1) % 3;
+    cluster.freeze(hung);
+    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+    assert_panels_have_data(&lab, rows(dashboard["panels"].as_array().unwrap(), "Steering", None));
+    eventually(|| query(&lab, &format!("ALERTS{{alertname='EtcdSidecarMemberUnreachable', member='etcd-{hung}'}}")));
 }
 
 fn start_prometheus(lab: &Lab) -> Process {
@@ -153,8 +174,10 @@ fn start_prometheus(lab: &Lab) -> Process {
     lab.outside(|| spawn("prometheus --config.file prometheus.yml --storage.tsdb.path tsdb"))
 }
 
-fn split_at_policy_row(panels: &[Value]) -> (&[Value], &[Value]) {
-    panels.split_at(panels.iter().position(|panel| panel["title"] == "Policy").unwrap())
+/// The panels from the row `first` up to the row `end`, or to the last.
+fn rows<'a>(panels: &'a [Value], first: &str, end: Option<&str>) -> &'a [Value] {
+    let position = |title: &str| panels.iter().position(|panel| panel["title"] == title).unwrap();
+    &panels[position(first)..end.map_or(panels.len(), position)]
 }
 
 fn assert_panels_have_data(lab: &Lab, panels: &[Value]) {

@@ -30,6 +30,8 @@ cni:
   # These replace the platform's folders, which by default are /opt/cni/bin and /etc/cni/net.d.
   binDir: ""
   confDir: ""
+  # Pods that need the plugin, and the webhook, run only on nodes that its installer has labelled etcd-sidecar/cni=true.
+  labelNodes: true
   # Gives their rules to pods that started before the plugin, as after a reboot. The installer needs SYS_ADMIN for it.
   repair: true
   resources:

@@ -9,4 +9,6 @@ pub const STATE_DIR: &str = "/var/lib/etcd-sidecar";
 pub const TOKEN_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// Written by injection, for the CNI plugin.
 pub const CNI_POLICY: &str = "etcd-sidecar/cni-policy";
+/// Set by the CNI installer, on a node that has the plugin.
+pub const CNI_NODE_LABEL: &str = "etcd-sidecar/cni";
 pub const POLICY: &str = "etcd-sidecar/policy";

@@ -473,7 +473,13 @@ causes! {
             "check the webhook's pods and their log, and that the API server may reach their port";
         CniMissing = "cni_missing",
             "the CNI plugin is not in place on every node",
-            "read the log of its installer there, and check cni.binDir, cni.confDir and cni.tolerations";
+            "read the log of that installer, and check cni.binDir and cni.confDir";
+        CniNotStarted = "cni_not_started",
+            "the CNI plugin's installer has not started",
+            "see `kubectl describe` of it, and correct the chart's image, cni.binDir, cni.confDir or cni.nodeSelector";
+        CniUninstalled = "cni_uninstalled",
+            "a pod relies on the CNI plugin, which nothing keeps on its node any more",
+            "create the pod anew, as with `kubectl rollout restart`";
         NotInjected = "not_injected",
             "a pod opted in and has no sidecar: it is older than its label, or was created while the webhook was ignored",
             "create the pod anew, as with `kubectl rollout restart`";

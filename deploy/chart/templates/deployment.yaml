@@ -1,4 +1,8 @@
 {{- $image := required "set `image`: none is published, so build deploy/Containerfile and push it" .Values.image -}}
+{{- $cniNodes := dict -}}
+{{- if and (.Values.cni).enabled (dig "labelNodes" true .Values.cni) -}}
+{{- $cniNodes = dict "etcd-sidecar/cni" "true" -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "etcd-sidecar.metadata" (dict "root" .) }}
@@ -15,7 +19,8 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.webhook.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.webhook.nodeSelector }}
+      {{- /* Until some node has the plugin, an upgrade leaves the old replicas to inject as they did. */}}
+      nodeSelector: {{ merge (dict) (.Values.webhook.nodeSelector | default dict) $cniNodes | toJson }}
       tolerations: {{ toJson .Values.webhook.tolerations }}
       affinity: {{ toJson .Values.webhook.affinity }}
       priorityClassName: {{ .Values.webhook.priorityClassName | quote }}
@@ -45,6 +50,9 @@ spec:
             {{- range $name, $value := .Values.sidecar.defaults }}
             {{- /* As JSON, a large number keeps its digits. The kubelet reads `$$` as `$`. */}}
             - {{ printf "--default=%s=%s" $name (kindIs "string" $value | ternary $value (toJson $value)) | replace "$" "$$" | quote }}
+            {{- end }}
+            {{- if $cniNodes }}
+            - --select-cni-nodes
             {{- end }}
             - --bind={{ .Values.webhook.port }}
             - --log-format={{ .Values.webhook.logFormat }}

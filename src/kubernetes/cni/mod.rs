@@ -1,8 +1,9 @@
 //! Capture with no privilege in the pod: the binary as a chained CNI plugin, and what installs it.
 
+mod api;
 mod conflist;
-mod daemon_set;
 mod installer;
+mod node_label;
 mod plugin;
 mod repair;
 
@@ -10,6 +11,7 @@ use std::io;
 use std::path::PathBuf;
 
 pub use installer::{InstallSettings, install};
+pub use node_label::select_nodes_with_plugin;
 pub use plugin::{is_called, plugin};
 
 /// The plugin's `type` in a network configuration, which is also the name of its binary.

@@ -3,7 +3,7 @@
 //! The runtime records every pod's network set-up, with its annotations and its namespace, so this needs no API access.
 //! It is safe at any moment, since the sidecar holds the app back until it sees the rules.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -34,15 +34,30 @@ pub fn keep_repairing(folder: &Path) {
                 continue;
             }
             // The runtime may be writing it still.
-            let Some(record) = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()) else {
-                continue;
-            };
+            let Some(record) = read_record(&path) else { continue };
             let repaired = repair(&record)
                 .inspect_err(|error| tracing::warn!(pod = pod_name(&record), %error, "a pod lacks its rules"));
             due.insert(path, repaired.err().map(|_| Instant::now() + RETRY_INTERVAL));
         }
         std::thread::sleep(POLL_INTERVAL);
     }
+}
+
+/// The pods on this node whose rules come from the plugin.
+pub fn dependent_pods(folder: &Path) -> BTreeSet<String> {
+    let mut pods = BTreeSet::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if let Some(record) = read_record(&entry.path())
+            && !record["capabilityArgs"][ANNOTATIONS][CNI_POLICY].is_null()
+        {
+            pods.insert(pod_name(&record));
+        }
+    }
+    pods
+}
+
+fn read_record(path: &Path) -> Option<Value> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
 fn repair(record: &Value) -> io::Result<()> {

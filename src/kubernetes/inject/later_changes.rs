@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::containers::{INIT, SIDECAR, is_copier};
 use super::pod::{check_sidecars_uid, inject, sidecar_of};
 use super::{PodError, SidecarSettings, locks, mesh, pod_resources, writer};
+use crate::kubernetes::cni::select_nodes_with_plugin;
 use crate::kubernetes::flags::entries;
 use crate::kubernetes::json::{containers_of, items};
 use crate::kubernetes::keys::CNI_POLICY;
@@ -20,6 +21,9 @@ pub fn follow_later_changes(pod: &mut Value, settings: &SidecarSettings) -> Resu
     let mut warnings =
         if settings.locked.is_empty() { keep_sidecar(pod, settings)? } else { replace_sidecar(pod, settings)? };
     warnings.extend(pod_resources::cover_requests(pod));
+    if settings.select_cni_nodes {
+        select_nodes_with_plugin(pod);
+    }
     Ok(warnings)
 }
 

@@ -13,6 +13,7 @@ use super::resources::is_guaranteed;
 use super::settings::{CaptureBy, SidecarSettings};
 use super::{app_ca, locks, mesh, pod_resources, proxies, ways_round, writer};
 use crate::config::{AppTls, InitSettings, RunSettings};
+use crate::kubernetes::cni::select_nodes_with_plugin;
 use crate::kubernetes::flags::{self, Flags};
 use crate::kubernetes::json::{containers_of, items, run_as_user};
 use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, INJECTED_LABEL, POLICY, PREFIX};
@@ -30,6 +31,9 @@ pub fn inject(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String>
     warnings.extend(writer::start_after_writer(&mut injected)?);
     warnings.extend(pod_resources::cover_requests(&mut injected));
     ways_round::check_injected(&injected, settings)?;
+    if settings.select_cni_nodes {
+        select_nodes_with_plugin(&mut injected);
+    }
     *pod = injected;
     Ok(warnings)
 }

@@ -24,6 +24,10 @@ pub struct SidecarSettings {
     #[arg(long, value_enum, default_value_t = CaptureBy::Init)]
     pub capture_by: CaptureBy,
 
+    /// Send pods that rely on the CNI plugin only to nodes with the label etcd-sidecar/cni=true
+    #[arg(long)]
+    pub select_cni_nodes: bool,
+
     /// An annotation's value for the pods that lack it, such as translate=json; may be repeated
     #[arg(long = "default", value_name = "NAME=VALUE", value_parser = default_of)]
     pub defaults: Vec<(String, String)>,

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use super::api::{Api, ApiError, text, title};
 use super::installation::Installation;
 use super::pods::{self, Fleet};
-use super::{refusals, scrape};
+use super::{plugin, refusals, scrape};
 use crate::config::{Output, timeout};
 use crate::kubernetes::inject::secret_name;
 use crate::kubernetes::keys::INJECT_LABEL;
@@ -81,6 +81,7 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
     let (installation, mut checks) =
         Installation::examine(api, settings.namespace.as_deref().unwrap_or("default")).await;
     let pods = api.list(&format!("/api/v1{scope}/pods"), "", |pod| pods::is_of_interest(pod, &labels)).await?;
+    checks.extend(plugin::checks(api, installation.uses_cni, &pods).await);
     let events = api
         .list(&format!("/api/v1{scope}/events"), "fieldSelector=type%3DWarning&", |event| {
             event["reason"] == "FailedMount" || text(&event["message"]).contains("etcd-sidecar")

@@ -1,9 +1,9 @@
-//! Whether the webhook and the CNI plugin work.
+//! Whether the webhook works.
 
 use http::Method;
 use serde_json::{Value, json};
 
-use super::api::{Api, ApiError, text, title};
+use super::api::{Api, ApiError, text};
 use crate::kubernetes::inject::{INIT, sidecar_of};
 use crate::kubernetes::json::items;
 use crate::kubernetes::keys::{CNI_POLICY, INJECT_LABEL, PREFIX};
@@ -12,7 +12,6 @@ use crate::tools::report::{Check, Topic};
 
 const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 const WEBHOOK_SUFFIX: &str = ".inject.etcd-sidecar.internal";
-const SELECTOR: &str = "labelSelector=app.kubernetes.io%2Fname%3Detcd-sidecar-cni&";
 
 #[derive(Default)]
 pub struct Installation {
@@ -20,7 +19,8 @@ pub struct Installation {
     pub image: Option<String>,
     /// The webhook leaves these alone.
     pub excluded_namespaces: Vec<String>,
-    uses_cni: bool,
+    /// Whether new pods rely on the CNI plugin.
+    pub uses_cni: bool,
 }
 
 impl Installation {
@@ -53,7 +53,6 @@ impl Installation {
                 Check::new(Topic::Webhook, "image", "without a dry run, old images cannot be told").not_checked(),
             );
         }
-        checks.extend(installation.plugin_checks(api).await);
         (installation, checks)
     }
 
@@ -99,24 +98,6 @@ impl Installation {
                     .warning(FleetProblem::PodSecurity.cause())
             }
             Err(problem) => check(&format!("a dry run was refused: {problem}")).not_checked(),
-        }
-    }
-
-    async fn plugin_checks(&self, api: &Api) -> Vec<Check> {
-        let check = |detail: &str| Check::new(Topic::Cni, "", detail);
-        let of_installer = |installer: &Value| {
-            let count = |name: &str| installer["status"][name].as_u64().unwrap_or(0);
-            let (ready, wanted) = (count("numberReady"), count("desiredNumberScheduled"));
-            let check = Check::new(Topic::Cni, &title(installer), format!("is in place on {ready} of {wanted} nodes"));
-            if ready < wanted.max(1) { check.failing(FleetProblem::CniMissing.cause()) } else { check }
-        };
-        match api.list("/apis/apps/v1/daemonsets", SELECTOR, |_| true).await {
-            Err(problem) => vec![check(&problem.to_string()).not_checked()],
-            Ok(none) if none.is_empty() && self.uses_cni => {
-                vec![check("pods rely on it, and it has no installer").failing(FleetProblem::CniMissing.cause())]
-            }
-            Ok(none) if none.is_empty() => vec![check("not installed: init containers make the rules")],
-            Ok(installers) => installers.iter().map(of_installer).collect(),
         }
     }
 }

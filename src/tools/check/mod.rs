@@ -4,6 +4,7 @@ mod api;
 mod command;
 mod exposition;
 mod installation;
+mod plugin;
 mod pods;
 mod refusals;
 mod scrape;

@@ -7,5 +7,6 @@ mod status;
 pub mod tap;
 
 pub use probe::probe;
+pub use readiness::check_at_start;
 pub use server::serve;
 pub use status::Status;

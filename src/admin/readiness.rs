@@ -17,6 +17,14 @@ pub struct NotReady {
     fix: Phrase,
 }
 
+/// It tries twice, since on a busy node one canary may time out.
+pub async fn check_at_start(proxy: &Proxy) -> Result<(), NotReady> {
+    match check(proxy).await {
+        Ok(()) => Ok(()),
+        Err(_) => check(proxy).await,
+    }
+}
+
 /// Checks only capture: the admin port is not served until the identity is loaded and the listeners are bound.
 pub async fn check(proxy: &Proxy) -> Result<(), NotReady> {
     if proxy.settings.no_capture {

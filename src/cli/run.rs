@@ -111,6 +111,10 @@ async fn serve(
     let app_server = app_ca.map(|ca| AppServer::new(ca, ktls));
     let proxy = Proxy::new(settings.clone(), telemetry, membership, aliases, app_server, guard);
     listeners.start(&proxy, alias_listeners)?;
+    // After a crash the app is running, and needs whatever still works.
+    if settings.exit_unless_ready && crash.is_none() {
+        admin::check_at_start(&proxy).await?;
+    }
     crash.iter().for_each(|crash| proxy.telemetry.finding(Finding::SidecarCrashed, crash));
     settings.state_dir.iter().for_each(|state_dir| admin::tap::start(state_dir, &proxy.telemetry));
     proxy.telemetry.health.spawn("admin", admin::serve(admin_listener, proxy.clone(), doctor::checkup));

@@ -103,6 +103,10 @@ pub struct RunSettings {
     #[arg(long)]
     pub restart_on_crash: bool,
 
+    /// Exit at the start if capture does not work, instead of running unready
+    #[arg(long)]
+    pub exit_unless_ready: bool,
+
     /// Threads that relay
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub threads: u16,

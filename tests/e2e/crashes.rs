@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::lab::{Cluster, Lab, connect, eventually, keep_alive_call, sh};
+use crate::lab::{Cluster, Lab, connect, eventually, keep_alive_call, sh, spawn};
 
 #[test]
 fn an_app_that_connects_during_a_crash_is_served_and_no_other_process_gets_the_port() {
@@ -38,4 +38,19 @@ fn a_failed_start_is_not_repeated_and_the_child_does_not_outlive_its_parent() {
     sh("etcd-sidecar run --restart-on-crash --cert absent").fails_with_one_line(&["no such file"]);
     lab.sidecar("--restart-on-crash").signal(Signal::SIGKILL);
     eventually(|| std::net::TcpListener::bind("127.0.0.1:15379").map_err(|error| error.to_string()));
+}
+
+#[test]
+fn a_pods_sidecar_does_not_run_until_capture_works_and_its_hook_waits_for_it() {
+    let _lab = Lab::new();
+    let run =
+        "setpriv --reuid 2379 --regid 2379 --clear-groups etcd-sidecar run --restart-on-crash --exit-unless-ready";
+    let mut refused = spawn(run);
+    refused.wait_for("etcd-sidecar: capture is not in effect");
+    assert_eq!(refused.wait().code(), Some(1));
+
+    let mut hook = spawn("etcd-sidecar probe 15380 /readyz");
+    sh("etcd-sidecar init").ok();
+    let _sidecar = spawn(run);
+    assert!(hook.wait().success());
 }

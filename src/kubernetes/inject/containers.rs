@@ -90,22 +90,34 @@ pub fn sidecar(common: &Common<'_>, sidecar: Sidecar<'_>) -> Value {
             "failureThreshold": failures,
         })
     };
-    json!({
+    // A pod's worker in the kubelet does nothing else while a hook runs, not even restart the identity's writer.
+    let waits_for_identity = flags.contains_key("identity-from");
+    if !waits_for_identity {
+        env.push(variable("exit-unless-ready", "true"));
+    }
+    let mut sidecar = json!({
         "name": SIDECAR,
         "image": common.image,
         "args": ["run"],
         "restartPolicy": "Always",
         "env": env,
         "ports": [{"name": SIDECAR, "containerPort": admin_port, "protocol": "TCP"}],
-        // Holds the app back, its init containers too, until capture is seen to work.
-        "startupProbe": probe("/readyz", 1, 120),
         "readinessProbe": probe("/readyz", 10, 3),
         "livenessProbe": probe("/healthz", 10, 6),
         "resources": common.resources,
         "securityContext": security_context(uid),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
-    })
+    });
+    // Either holds the app back, its init containers too, until capture is seen to work. The hook takes one round of
+    // the kubelet less. A kubelet that restarts forgets a hook, which is why a sidecar that is not ready also exits.
+    if waits_for_identity {
+        sidecar["startupProbe"] = probe("/readyz", 1, 120);
+    } else {
+        let command = json!(["etcd-sidecar", "probe", admin_port.to_string(), "/readyz"]);
+        sidecar["lifecycle"] = json!({"postStart": {"exec": {"command": command}}});
+    }
+    sidecar
 }
 
 /// An init container that reads the app's CA file as `app` would. It runs the sidecar's static binary, because the

@@ -122,6 +122,10 @@ fn variables(pod: &Value) -> BTreeMap<&str, BTreeSet<&str>> {
     let env = sidecar_of(pod).map_or(&[][..], |sidecar| items(&sidecar["env"]));
     let own = env.iter().filter_map(|entry| {
         let name = entry["name"].as_str().filter(|name| name.starts_with("ETCD_SIDECAR_"))?;
+        // It is no choice of the pod's, and manifests that release 0.3.0 injected lack it.
+        if name == "ETCD_SIDECAR_EXIT_UNLESS_READY" {
+            return None;
+        }
         Some((name, entries(entry["value"].as_str().unwrap_or_default()).collect()))
     });
     own.collect()

@@ -104,7 +104,7 @@ fn beside_istio_root_stays_captured_and_the_probes_need_no_proxy() {
     let pod = inject_with("--capture-by cni", &pod);
     let policy = &pod["metadata"]["annotations"]["etcd-sidecar/cni-policy"];
     assert_eq!(policy, r#"{"exempt-marks":"0x539/0xfff","proxy-uid":"2379"}"#);
-    let probe = &pod["spec"]["initContainers"][0]["startupProbe"];
+    let probe = &pod["spec"]["initContainers"][0]["readinessProbe"];
     assert!(probe["httpGet"].is_null());
     assert_eq!(probe["exec"]["command"], json!(["etcd-sidecar", "probe", "9000", "/readyz"]));
 }

@@ -58,7 +58,8 @@ fn names(list: &Value) -> Vec<&str> {
 /// The variables of an added container, as `NAME=value` with no prefix. Those that every sidecar has are left out.
 fn variables(pod: &Value, container: usize) -> Vec<String> {
     let env = pod["spec"]["initContainers"][container]["env"].as_array().unwrap().iter();
-    env.filter(|entry| entry["name"] != "ETCD_SIDECAR_RESTART_ON_CRASH" && entry["name"] != "ETCD_SIDECAR_INJECTED")
+    let usual = ["ETCD_SIDECAR_RESTART_ON_CRASH", "ETCD_SIDECAR_INJECTED", "ETCD_SIDECAR_EXIT_UNLESS_READY"];
+    env.filter(|entry| usual.iter().all(|name| entry["name"] != *name))
         .filter_map(|entry| {
             Some(format!("{}={}", entry["name"].as_str()?.strip_prefix("ETCD_SIDECAR_")?, entry["value"].as_str()?))
         })

@@ -19,7 +19,11 @@ fn the_added_containers_go_first_and_the_sidecar_alone_mounts_the_secret() {
     assert_eq!(names(&init["volumeMounts"]), ["etcd-sidecar-state", "etcd-sidecar-no-token"]);
     assert_eq!(names(&sidecar["volumeMounts"]), names(&spec["volumes"]));
     assert_eq!(sidecar["restartPolicy"], "Always");
-    assert_eq!(sidecar["startupProbe"]["httpGet"], json!({"path": "/readyz", "port": 15380}));
+    assert_eq!(
+        sidecar["lifecycle"]["postStart"]["exec"]["command"],
+        json!(["etcd-sidecar", "probe", "15380", "/readyz"])
+    );
+    assert!(names(&sidecar["env"]).contains(&"ETCD_SIDECAR_EXIT_UNLESS_READY"));
     assert_eq!(sidecar["resources"], json!({"requests": {"cpu": "50m", "memory": "32Mi"}}));
     assert_eq!(secret["secretName"], "bitnami");
     let files = [("ca.crt", "ca.crt"), ("cert.pem", "tls.crt"), ("key.pem", "tls.key")];

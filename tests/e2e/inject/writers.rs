@@ -21,6 +21,15 @@ fn order(pod: &Value) -> String {
 }
 
 #[test]
+fn a_sidecar_that_waits_for_its_writer_holds_the_app_back_with_a_probe() {
+    let _lab = Lab::new();
+    let pod = inject(&written_by("agent"));
+    let sidecar = &pod["spec"]["initContainers"][3];
+    assert_eq!(sidecar["startupProbe"]["httpGet"]["path"], "/readyz");
+    assert!(sidecar["lifecycle"].is_null());
+}
+
+#[test]
 fn the_sidecar_starts_after_its_writer_and_nothing_before_it_needs_its_files() {
     let _lab = Lab::new();
     for (writer, expected) in [

@@ -35,10 +35,7 @@ fn main() -> Result<()> {
             ..rounds::run(&options)?
         },
     };
-    // A sidecar that counts what it runs is slow, so its figures would mislead.
-    if options.train.is_none() {
-        println!("\n{}", report::in_full(&results));
-    }
+    println!("\n{}", report::in_full(&results));
     let failures = results.failures();
     if options.system_calls {
         // The emulated machine has no other way out.
@@ -48,7 +45,7 @@ fn main() -> Result<()> {
     }
 
     let docs = options.repository.join("docs");
-    if !options.check && options.train.is_none() {
+    if !options.check {
         report::save(&results, &options.output.clone().unwrap_or(options.repository.join("target/bench")))?;
     }
     ensure!(failures.is_empty(), "some measurements failed:\n{}", failures.join("\n"));

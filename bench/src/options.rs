@@ -48,9 +48,6 @@ pub struct Options {
     pub system_calls: bool,
 
     // What `bench/run` found.
-    /// For `deploy/build-optimised`: where a sidecar that counts what it runs leaves its counts.
-    #[arg(long, hide = true, conflicts_with_all = ["peers", "workloads", "rounds"])]
-    pub train: Option<PathBuf>,
     /// The results of `--system-calls`.
     #[arg(long, hide = true)]
     pub emulated: Option<PathBuf>,
@@ -77,9 +74,6 @@ pub struct Options {
 
 impl Options {
     pub fn peers(&self) -> Vec<Kind> {
-        if self.train.is_some() {
-            return vec![Kind::Sidecar, Kind::SidecarAccessLog];
-        }
         match self.system_calls && self.peers.is_empty() {
             true if self.check => vec![Kind::SidecarKtls],
             true => vec![Kind::Sidecar, Kind::SidecarAutoKtls, Kind::SidecarKtls, Kind::SidecarL4Ktls],
@@ -88,9 +82,6 @@ impl Options {
     }
 
     pub fn workloads(&self) -> Vec<Workload> {
-        if self.train.is_some() {
-            return [&Workload::OF_CALLS[..], &[Workload::LargeReads, Workload::BesideWatchers]].concat();
-        }
         match (self.workloads.is_empty(), self.system_calls) {
             (false, _) => chosen_or_all(&self.workloads),
             (true, true) if self.check => vec![Workload::Queued],
@@ -100,7 +91,7 @@ impl Options {
     }
 
     pub fn rounds(&self) -> u32 {
-        if self.check || self.train.is_some() { 1 } else { self.rounds }
+        if self.check { 1 } else { self.rounds }
     }
 
     pub fn time(&self) -> Duration {

@@ -6,7 +6,6 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use nix::sys::signal::{Signal, kill};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
@@ -17,15 +16,13 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Process {
     child: Child,
     log: String,
-    /// For a sidecar that writes its counts as it exits.
-    pub must_exit_cleanly: bool,
 }
 
 impl Process {
     pub fn spawn(command: &mut Command, log: String) -> Result<Self> {
         let file = File::create(&log)?;
         let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
-        Ok(Self { child: child.with_context(|| format!("starting {command:?}"))?, log, must_exit_cleanly: false })
+        Ok(Self { child: child.with_context(|| format!("starting {command:?}"))?, log })
     }
 
     /// Retries until `attempt` succeeds, the process exits or patience runs out.
@@ -90,11 +87,6 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if self.must_exit_cleanly && matches!(self.child.try_wait(), Ok(None)) {
-            // The second signal ends the sidecar's drain.
-            _ = kill(self.pid(), Signal::SIGTERM).and_then(|()| kill(self.pid(), Signal::SIGINT));
-            _ = eventually(|| self.child.try_wait()?.context("it still runs"));
-        }
         _ = self.child.kill();
         _ = self.child.wait();
     }

@@ -14,8 +14,6 @@ use crate::process::{output, sh};
 pub struct Programs {
     pub sidecars: Vec<Program>,
     pub last_release: Option<Program>,
-    /// With `--train`, the directory for the sidecar's counts.
-    pub counts: Option<String>,
     pub stand_in: Option<Program>,
     /// The Go app.
     pub steady: Option<Program>,
@@ -45,7 +43,6 @@ impl Programs {
                 .as_deref()
                 .map(|file| Program::native(file, "last-release"))
                 .transpose()?,
-            counts: options.train.as_deref().map(|directory| expose(directory, "counts")).transpose()?,
             stand_in: options.stand_in.as_deref().map(|file| Program::native(file, "stand-in")).transpose()?,
             steady: options.steady.as_deref().map(|file| Program::native(file, "steady")).transpose()?,
             floor: Program::native(&std::env::current_exe()?.with_file_name("floor"), "floor")?,

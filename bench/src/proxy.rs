@@ -37,8 +37,7 @@ pub struct Setup<'a> {
 impl Setup<'_> {
     /// Returns once it listens. `None` for the app that needs no proxy.
     pub fn start(&self, peer: &Peer) -> Result<Option<Process>> {
-        let Programs { sidecars, last_release, counts, stand_in, floor, etcd, haproxy, nginx, envoy, .. } =
-            self.programs;
+        let Programs { sidecars, last_release, stand_in, floor, etcd, haproxy, nginx, envoy, .. } = self.programs;
         let app_tls = if self.wire == Wire::Https { "--app-tls terminate --state-dir scratch" } else { "" };
         let translate = if self.translates { "--translate json" } else { "" };
         let sidecar =
@@ -54,7 +53,7 @@ impl Setup<'_> {
                 stand_in.as_ref().context("no stand-in was built")?.command(&format!("{CAPTURE} {PLAIN_ETCD} {path}")),
             )
         };
-        let mut command = match (peer.kind, self.wire) {
+        let command = match (peer.kind, self.wire) {
             (Kind::Sidecar, _) => sidecar("--ktls off"),
             (Kind::SidecarL4, _) => sidecar("--ktls off --mode l4"),
             (Kind::SidecarAutoKtls, _) => sidecar("--ktls auto"),
@@ -93,9 +92,7 @@ impl Setup<'_> {
             }
             (Kind::Direct, _) => return Ok(None),
         };
-        command.envs(counts.iter().map(|counts| ("LLVM_PROFILE_FILE", format!("{counts}/%m.profraw"))));
         let mut proxy = spawn(command)?;
-        proxy.must_exit_cleanly = counts.is_some();
         proxy.wait_until(|| Ok(TcpStream::connect(CAPTURE)?))?;
         // It binds before it writes the CA for apps.
         if matches!(peer.kind.class(), Class::Sidecar | Class::LastRelease) {

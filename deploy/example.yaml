@@ -3,7 +3,7 @@
 # With the chart installed:
 #   kubectl apply -f deploy/example.yaml
 # Without it:
-#   etcd-sidecar inject --image registry.example/etcd-sidecar:0.3.0 deploy/example.yaml | kubectl apply -f -
+#   etcd-sidecar inject --image registry.example/etcd-sidecar:0.4.0 deploy/example.yaml | kubectl apply -f -
 apiVersion: apps/v1
 kind: Deployment
 metadata:

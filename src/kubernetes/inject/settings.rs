@@ -69,7 +69,7 @@ pub struct InjectSettings {
 pub fn image(text: &str) -> Result<String, BadValue> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
     if text.is_empty() || !text.chars().all(allowed) {
-        return Err(BadValue::Expected("an image such as registry.example/etcd-sidecar:0.3.0"));
+        return Err(BadValue::Expected("an image such as registry.example/etcd-sidecar:0.4.0"));
     }
     Ok(text.to_owned())
 }

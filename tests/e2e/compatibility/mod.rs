@@ -62,3 +62,21 @@ fn a_released_state_file_opens_and_stays_readable_by_that_release() {
         assert_eq!(after.pointer(field), before.pointer(field));
     }
 }
+
+#[test]
+fn a_released_access_log_and_released_policies_load() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let log = include_str!("0.3.0/access.jsonl");
+    write("access.log", log);
+    write("granted.yaml", include_str!("0.3.0/granted.yaml"));
+    write("documented.yaml", include_str!("0.3.0/documented.yaml"));
+    sh("etcd-sidecar grants access.log >new.yaml").ok();
+    for policy in ["granted.yaml", "new.yaml"] {
+        let report = sh(&format!("etcd-sidecar policy check {policy} --against access.log")).ok();
+        assert_eq!(report, format!("The policy allows all {} calls.", log.lines().count()));
+    }
+    let _sidecar = lab.sidecar("--policy=documented.yaml");
+    sh("etcdctl --endpoints $M0 get /config/a").ok();
+    assert!(sh("etcdctl --endpoints $M0 put /config/a b").fails().contains("the policy denies write"));
+}

@@ -1,0 +1,7 @@
+mode: audit
+rules:
+  - allow: [read, watch]
+    prefix: /config/
+  - allow: [write, delete]
+    prefix: /jobs/
+  - allow: [Lease.LeaseGrant]

@@ -1,6 +1,7 @@
 //! Parses the command line and the environment, and runs the chosen command.
 
 mod run;
+mod short_help;
 mod supervisor;
 
 use std::error::Error;
@@ -132,7 +133,12 @@ fn completion(shell: clap_complete::Shell) -> Result<ExitCode, Box<dyn Error>> {
 }
 
 fn parser() -> clap::Command {
-    Command::command().mut_subcommands(|command| command.mut_args(with_variable))
+    let parser = Command::command().mut_subcommands(|command| command.mut_args(with_variable));
+    // clap cannot hide a flag's variable and default from the short help alone.
+    if std::env::args_os().any(|argument| argument == "-h") {
+        return parser.mut_subcommand("run", short_help::shorten);
+    }
+    parser
 }
 
 fn parse() -> Result<Command, Box<dyn Error>> {

@@ -81,3 +81,15 @@ fn bash_completes_a_commands_flags() {
         $(complete -p etcd-sidecar | grep -oP -- '-F \\K\\S+') etcd-sidecar --fen run; echo $COMPREPLY";
     assert_eq!(sh(script).ok(), "--fence-leaderless");
 }
+
+#[test]
+fn the_short_help_of_run_fits_a_screen_and_the_long_one_has_the_rest() {
+    let _lab = Lab::new();
+    let short = sh("etcd-sidecar run -h").ok();
+    assert!(short.lines().count() <= 30 && short.lines().all(|line| line.len() <= 80), "{short}");
+    assert!(
+        short.contains("--cacert") && short.contains("--state-dir") && !short.contains("--app-ca-copier"),
+        "{short}"
+    );
+    assert!(sh("etcd-sidecar run --help").ok().contains("ETCD_SIDECAR_DRAIN_TIMEOUT"));
+}

@@ -53,7 +53,25 @@ impl Sidecar {
     /// Waits until the series that match add up to `expected`. See [`Metrics::sum`].
     #[track_caller]
     pub fn expect(&self, selector: &str, expected: u64) {
+        let family = selector.split(' ').next().unwrap();
+        // A counter starts at 0, so that would hold at once.
+        if expected == 0 && (family.ends_with("_total") || family.ends_with("_count")) {
+            self.settle();
+        }
         self.expect_that(selector, |sum| sum == expected as f64);
+    }
+
+    /// Waits until the sidecar's tasks have stopped coming and going, since a connection is counted as its task ends.
+    /// Under a running app they may never, so it waits at most two seconds.
+    fn settle(&self) {
+        let mut last = Vec::new();
+        for _ in 0..40 {
+            last.push(self.metrics().sum("tasks"));
+            if last.last_chunk::<4>().is_some_and(|recent| recent.iter().all(|tasks| *tasks == recent[0])) {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
     }
 
     #[track_caller]

@@ -13,6 +13,9 @@ TEST_PACKAGES := $(DEMO_PACKAGES) nftables prometheus tcpdump strace dnsmasq-bas
   $(GO_PACKAGES)
 SHELL_SCRIPTS = $(shell git grep -lE '^\#!/usr/bin/env (ba)?sh$$')
 
+# etcd 3.6 dropped the v2 store, so there its tests stay ignored. The shell decides, once etcd is installed.
+V2_STORE_TESTS = $$($(or $(ETCD_BIN),/usr/bin)/etcd --help 2>&1 | grep -q -e --enable-v2 && echo --include-ignored --skip differential::soak)
+
 # Builds as the user, and runs the tests behind the given script.
 e2e = cargo test --locked --test e2e --config 'target."cfg(unix)".runner = ["$(SCRIPTS)/$(1)"]' --
 
@@ -42,7 +45,7 @@ dist:
 # seeds keep the cores busy, which would upset the tests that measure time, so they run afterwards.
 test-e2e:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
-	$(call e2e,isolate) --test-threads 4 --skip ktls:: --skip patroni:: $(or $(TESTS),--skip differential::seed)
+	$(call e2e,isolate) --test-threads 4 --skip ktls:: --skip patroni:: $(V2_STORE_TESTS) $(or $(TESTS),--skip differential::seed)
 	$(if $(TESTS),,$(call e2e,isolate) --test-threads 4 --show-output differential::seed)
 
 soak:

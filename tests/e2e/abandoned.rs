@@ -38,8 +38,8 @@ async fn a_grpc_call_that_was_cancelled_before_its_member_was_reached_is_never_s
 }
 
 #[test]
+#[ignore = "needs etcd's v2 store: `make test` runs it where there is one"]
 fn a_closed_apps_request_is_dropped_and_a_half_closed_ones_is_answered() {
-    crate::lab::needs_v2_store!();
     for flags in ["", "--mode=l4", "--translate=json"] {
         let lab = Lab::new();
         let cluster = lab.cluster(1);

@@ -43,7 +43,7 @@ fn etcdctl_fails_alone_and_does_everything_through_the_sidecar() {
 }
 
 #[test]
-fn curl_reaches_the_json_gateway_and_v2() {
+fn curl_reaches_the_json_gateway() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
     let sidecar = lab.sidecar("");
@@ -59,8 +59,14 @@ fn curl_reaches_the_json_gateway_and_v2() {
     sidecar.expect("requests_total member=etcd-0 api=json method=Put code=200", 1);
     sidecar.expect("requests_total member=etcd-0 api=json method=Range code=200", 2);
     sidecar.expect("requests_total api=json method=Watch code=200", 1);
+}
 
-    crate::lab::needs_v2_store!();
+#[test]
+#[ignore = "needs etcd's v2 store: `make test` runs it where there is one"]
+fn curl_reaches_v2() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = lab.sidecar("");
     let long_poll = spawn("curl -s $M0/v2/keys/a?wait=true");
     sidecar.expect("streams_active method=GET", 1);
     sh("curl -fsS -X PUT -H 'Expect: 100-continue' -H 'Transfer-Encoding: chunked' $M0/v2/keys/a -d value=hello").ok();

@@ -45,8 +45,8 @@ fn a_start_with_nothing_wrong_logs_nothing_that_looks_wrong() {
 }
 
 #[test]
+#[ignore = "needs etcd's v2 store: `make test` runs it where there is one"]
 fn a_v2_client_is_told_the_gateway_call_that_finds_its_v3_keys() {
-    crate::lab::needs_v2_store!();
     let lab = Lab::new();
     let cluster = lab.cluster(1);
     let long = format!("/registry/secret-pods/{}", "x".repeat(80));
@@ -80,8 +80,8 @@ fn a_v2_client_is_told_the_gateway_call_that_finds_its_v3_keys() {
 }
 
 #[test]
+#[ignore = "needs etcd's v2 store: `make test` runs it where there is one"]
 fn the_v3_check_is_rate_limited_and_a_polled_key_does_not_take_every_turn() {
-    crate::lab::needs_v2_store!();
     let lab = Lab::new();
     let cluster = lab.cluster(1);
     cluster.admin(0, "put /registry/a b").ok();

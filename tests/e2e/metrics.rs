@@ -97,8 +97,15 @@ fn behind_a_service_each_call_is_counted_under_the_member_that_answered() {
         sidecar.expect(&format!("requests_total member=etcd-{member} method=Range"), calls);
         sidecar.expect(&format!("connections_total member=etcd-{member}"), calls);
     }
-    crate::lab::needs_v2_store!();
-    // v2 replies name no member.
+}
+
+#[test]
+#[ignore = "needs etcd's v2 store: `make test` runs it where there is one"]
+fn a_v2_reply_names_no_member_so_a_service_keeps_its_address() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(3);
+    cluster.add_service();
+    let sidecar = lab.sidecar("");
     sh(&format!("curl -fsS http://{SERVICE}/v2/keys")).ok();
     sidecar.expect(&format!("requests_total member={SERVICE} api=v2"), 1);
 }

@@ -28,16 +28,6 @@ pub use process::{Process, has_v2_store, sh, spawn};
 pub use sidecar::Sidecar;
 pub use tls_server::{ServerStream, TLS12, TLS13};
 
-/// Ends a test that is about etcd's own v2 store, if this etcd has none.
-macro_rules! needs_v2_store {
-    () => {
-        if !crate::lab::has_v2_store() {
-            return eprintln!("skipped, since this etcd has no v2 store");
-        }
-    };
-}
-pub(crate) use needs_v2_store;
-
 /// Every command's working directory. Each lab has its own.
 pub const DIR: &str = "/run/lab";
 pub const POD_IP: &str = "10.79.0.2";

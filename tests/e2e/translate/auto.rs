@@ -85,8 +85,8 @@ fn v2_reads_v3_data_only_if_that_is_asked_for() {
 }
 
 #[test]
+#[ignore = "needs etcd's v2 store: `make test` runs it where there is one"]
 fn a_real_v2_store_is_not_hidden_even_at_a_member_that_does_not_serve_it() {
-    crate::lab::needs_v2_store!();
     let lab = Lab::new();
     let flags = "--enable-grpc-gateway=false --enable-v2=#";
     let cluster = lab.cluster_with(ClusterPlan { size: 2, flags, ..ClusterPlan::default() });

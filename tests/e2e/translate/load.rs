@@ -127,8 +127,8 @@ fn a_connection_keeps_no_large_buffer_after_a_large_request() {
 }
 
 #[test]
+#[ignore = "needs etcd's v2 store: `make test` runs it where there is one"]
 fn a_connection_keeps_no_large_buffer_after_a_large_reply_that_was_sent_on() {
-    crate::lab::needs_v2_store!();
     let lab = Lab::new();
     let _cluster = lab.cluster_with(ClusterPlan { size: 1, ..ClusterPlan::default() });
     let sidecar = lab.sidecar("--translate=json");

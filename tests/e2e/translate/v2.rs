@@ -37,8 +37,8 @@ fn without_indexes(value: &mut Value) {
 }
 
 #[tokio::test]
+#[ignore = "needs etcd's v2 store: `make test` runs it where there is one"]
 async fn it_answers_as_a_v2_store_with_the_same_tree() {
-    crate::lab::needs_v2_store!();
     const TREE: [&str; 10] =
         ["/a/x", "/a/y/z", "/a/y/_z", "/a/_h/i", "/a-b", "/a.b/c", "/a0", "/é/sp ace", "/empty", "/a/x"];
     let lab = Lab::new();

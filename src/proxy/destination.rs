@@ -1,7 +1,7 @@
 //! Dials the app's destination, fails over to other addresses, and returns a link with a member.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::pin::pin;
+use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -20,6 +20,8 @@ use crate::net::{Dialled, NamedAddress, Signature};
 use crate::protocol::Protocol;
 use crate::routing::{DefaultCluster, Expected, Intent, STAGGER, UnnamedClient};
 use crate::telemetry::{Failure, MemberLabel, Reason, Refusal};
+
+const VERDICT_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub enum Destination {
@@ -49,6 +51,7 @@ pub struct Route<'a> {
     is_detour: bool,
 }
 
+#[derive(Clone)]
 enum Name {
     /// From the app's SNI or `Host` header, if it gave one.
     Early(Option<String>),
@@ -212,21 +215,22 @@ impl<'a> Route<'a> {
     async fn secure(&mut self, alpn: &[Vec<u8>], takes_http1: bool) -> Result<Upstream, Setback> {
         let proxy = self.proxy;
         let at = NamedAddress::from(self.first_address());
-        let is_steered = proxy.settings.steer == Steer::On && self.listener().is_none();
-        if is_steered
-            && proxy.health.avoided_at(at.address).is_some()
-            && let Some(secured) = Box::pin(self.take_detour(&at, alpn, takes_http1)).await
-        {
-            return secured;
-        }
-        let mut securing = pin!(self.secure_in_turn(alpn, takes_http1));
-        if is_steered {
-            match timeout(SUSPICIOUS_WAIT, &mut securing).await {
-                Ok(secured) => return secured,
-                Err(_) => proxy.health.suspect_at(&at),
+        if proxy.settings.steer == Steer::On && self.listener().is_none() {
+            if proxy.health.avoided_at(at.address).is_none() {
+                let known_dead = self.tried.len() - usize::from(self.dialled.is_some());
+                let name = self.name.clone();
+                tokio::select! {
+                    biased;
+                    secured = self.secure_in_turn(alpn, takes_http1) => return secured,
+                    () = until_detour(proxy, &at, &name) => {}
+                }
+                self.tried.truncate(known_dead);
+            }
+            if let Some(secured) = Box::pin(self.take_detour(&at, alpn, takes_http1)).await {
+                return secured;
             }
         }
-        securing.await
+        self.secure_in_turn(alpn, takes_http1).await
     }
 
     /// `None` if the handshake is still to be made.
@@ -400,5 +404,22 @@ impl<'a> Route<'a> {
 
     fn no_server(&self) -> Setback {
         Setback::NoServer(self.first_obstacle.unwrap_or(Obstacle::Other))
+    }
+}
+
+/// Runs beside a handshake, which may hang at a member that has only just fallen sick. Ends once there is a way round it.
+async fn until_detour(proxy: &Proxy, at: &NamedAddress, name: &Name) {
+    sleep(SUSPICIOUS_WAIT).await;
+    let names = match name {
+        Name::Early(name) => Intent::of_host(name.as_deref()).names().to_vec(),
+        Name::Awaited(client) => proxy.router.likely_names(*client),
+        Name::Late(intent) => intent.names().to_vec(),
+    };
+    loop {
+        proxy.health.suspect_at(at);
+        if Box::pin(proxy.steering.detour(at, &names)).await.is_some() {
+            return;
+        }
+        sleep(VERDICT_INTERVAL).await;
     }
 }

@@ -144,3 +144,21 @@ fn by_a_name_with_several_addresses_or_a_listener() {
     }
     sidecar.expect_that("connections_steered_total member=etcd-0", |count| count >= 2.0);
 }
+
+#[test]
+fn a_handshake_that_hangs_before_any_verdict_is_given_up_for_another_member() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(3);
+    cluster.add_service();
+    // Only a detour can end that handshake in time.
+    let sidecar = lab.sidecar("--connect-timeout=120s");
+    let sick = follower(&cluster);
+    pin_service(&lab, sick);
+    sh(&format!("etcdctl --endpoints {SERVICE} get a")).ok();
+    sidecar.expect(&format!("member_has_leader member=etcd-{sick}"), 1);
+    cluster.freeze(sick);
+    let call = spawn(&format!(r#"curl -sS {SERVICE}/v3/kv/range -d '{{"key":"YQ=="}}'"#));
+    sidecar.expect(&format!("member_avoided member=etcd-{sick}"), 1);
+    unpin_service(&lab);
+    call.wait_for("revision");
+}

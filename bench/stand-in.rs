@@ -1,4 +1,4 @@
-//! `stand-in LISTEN MEMBER splice|copy`: the sidecar's relay with no cipher. docs/performance.md says what it is for.
+//! `stand-in LISTEN MEMBER splice|copy`: the sidecar's relay with no cipher. bench/README.md says what it is for.
 
 use std::error::Error;
 

@@ -1,4 +1,4 @@
-//! Runs etcd-sidecar and its peers on the same work. `bench/run` starts it; `docs/performance.md` has the method.
+//! Runs etcd-sidecar and its peers on the same work. `bench/run` starts it; `bench/README.md` has the method.
 
 mod host;
 mod lab;
@@ -44,7 +44,6 @@ fn main() -> Result<()> {
         return Ok(());
     }
 
-    let docs = options.repository.join("docs");
     if !options.check {
         report::save(&results, &options.output.clone().unwrap_or(options.repository.join("target/bench")))?;
     }
@@ -52,11 +51,15 @@ fn main() -> Result<()> {
     if options.check {
         // Publishing is tried too, on a copy.
         let scratch = Path::new(lab::DIR);
-        fs::copy(docs.join(report::PAGE), scratch.join(report::PAGE))?;
+        for page in report::PAGES {
+            let copy = scratch.join(page);
+            fs::create_dir_all(copy.parent().unwrap_or(scratch))?;
+            fs::copy(options.repository.join(page), copy)?;
+        }
         report::publish(&results, scratch)?;
         println!("Every workload ran. These figures are too brief to mean anything.");
     } else if options.publish {
-        report::publish(&results, &docs)?;
+        report::publish(&results, &options.repository)?;
     }
     Ok(())
 }

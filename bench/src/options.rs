@@ -33,7 +33,7 @@ pub struct Options {
     /// Where the JSON and the chart go [default: target/bench]
     #[arg(long, value_name = "DIR")]
     pub output: Option<PathBuf>,
-    /// Also write them to docs/, and regenerate the figures in docs/performance.md
+    /// Also regenerate the figures in docs/performance.md and bench/README.md
     #[arg(long)]
     pub publish: bool,
     /// Report an earlier run's JSON, and measure nothing

@@ -14,7 +14,8 @@ pub use self::tables::in_full;
 use crate::results::Results;
 use crate::targets::{self, Verdict};
 
-pub const PAGE: &str = "performance.md";
+/// In the repository. The first has the headline figures, and the second all of them.
+pub const PAGES: [&str; 2] = ["docs/performance.md", "bench/README.md"];
 const CHART: &str = "performance.svg";
 const JSON: &str = "performance.json";
 const BEGIN: &str = "<!-- figures: written by `bench/run --publish` -->\n";
@@ -22,31 +23,42 @@ const END: &str = "<!-- end of figures -->";
 
 /// Writes the JSON and the chart.
 pub fn save(results: &Results, directory: &Path) -> Result<()> {
+    if !directory.exists() {
+        fs::create_dir_all(directory)?;
+        give_to_parents_owner(directory)?;
+    }
+    write(&directory.join(JSON), &json(results)?)?;
+    write(&directory.join(CHART), &chart::draw(results))
+}
+
+/// Replaces the figures of both pages, and the files that they link to.
+pub fn publish(results: &Results, repository: &Path) -> Result<()> {
+    let [manual, readme] = PAGES.map(|page| repository.join(page));
+    write(&manual.with_file_name(CHART), &chart::draw(results))?;
+    let chart = format!("![CPU, latency and memory of each proxy]({CHART})");
+    replace_figures(&manual, &format!("{chart}\n\n{}", tables::headlines(results)))?;
+    write(&readme.with_file_name(JSON), &json(results)?)?;
+    replace_figures(&readme, &format!("Every round is in [{JSON}]({JSON}).\n\n{}", tables::in_brief(results)))
+}
+
+fn replace_figures(page: &Path, figures: &str) -> Result<()> {
+    let name = page.display();
+    let text = fs::read_to_string(page).with_context(|| name.to_string())?;
+    let (before, rest) = text.split_once(BEGIN).with_context(|| format!("{name} lacks {BEGIN}"))?;
+    let (_, after) = rest.split_once(END).with_context(|| format!("{name} lacks {END}"))?;
+    write(page, &format!("{before}{BEGIN}\n{figures}\n{END}{after}"))
+}
+
+fn json(results: &Results) -> Result<String> {
     #[derive(Serialize)]
     struct Document<'a> {
         #[serde(flatten)]
         results: &'a Results,
         targets: Vec<Verdict>,
     }
-    if !directory.exists() {
-        fs::create_dir_all(directory)?;
-        give_to_parents_owner(directory)?;
-    }
     let json = serde_json::to_string(&Document { results, targets: targets::judge(results) })?;
     // A line for each cell and target keeps the file short, and its diffs readable.
-    let json = json.replace("{\"workload\"", "\n{\"workload\"").replace("{\"sidecar\"", "\n{\"sidecar\"") + "\n";
-    write(&directory.join(JSON), &json)?;
-    write(&directory.join(CHART), &chart::draw(results))
-}
-
-/// Saves them beside the page, and replaces the page's figures.
-pub fn publish(results: &Results, docs: &Path) -> Result<()> {
-    let page = fs::read_to_string(docs.join(PAGE)).context(PAGE)?;
-    let (before, rest) = page.split_once(BEGIN).with_context(|| format!("{PAGE} lacks {BEGIN}"))?;
-    let (_, after) = rest.split_once(END).with_context(|| format!("{PAGE} lacks {END}"))?;
-    save(results, docs)?;
-    let links = format!("![CPU, latency and memory of each proxy]({CHART})\n\nEvery round is in [{JSON}]({JSON}).");
-    write(&docs.join(PAGE), &format!("{before}{BEGIN}\n{links}\n\n{}\n{END}{after}", tables::in_brief(results)))
+    Ok(json.replace("{\"workload\"", "\n{\"workload\"").replace("{\"sidecar\"", "\n{\"sidecar\"") + "\n")
 }
 
 /// Three significant digits, or the whole number with separators.

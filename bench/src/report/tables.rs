@@ -23,7 +23,37 @@ const MORE_ROWS: [(Workload, Metric); 13] = [
     (Workload::SickMember, Metric::LostServiceCutOff),
 ];
 
-/// For the page.
+/// The columns of the manual's table.
+const HEADLINES: [(&str, Workload, Metric); 5] = [
+    ("one call, µs", Workload::Serial, Metric::ProxyCpuUs),
+    ("busy, µs", Workload::Busy, Metric::ProxyCpuUs),
+    ("1 MiB, µs", Workload::Bulk, Metric::ProxyCpuUs),
+    ("new connection, µs", Workload::Connect, Metric::ProxyCpuUs),
+    ("memory, MiB", Workload::Bulk, Metric::PeakRssMib),
+];
+
+/// For the manual.
+pub fn headlines(results: &Results) -> String {
+    let mut headings = vec!["proxy".to_owned()];
+    headings.extend(HEADLINES.map(|(heading, ..)| heading.to_owned()));
+    let mut rows = vec![headings];
+    for peer in results.peers().into_iter().filter(|peer| is_compared(peer) && peer.kind != Kind::LastRelease) {
+        let mut row = vec![peer.name.clone()];
+        for (_, workload, metric) in HEADLINES {
+            row.extend(results.series(peer, workload, metric).map(|series| number(series.median)));
+        }
+        if row.len() == HEADLINES.len() + 1 {
+            rows.push(row);
+        }
+    }
+    table(&rows, 1)
+}
+
+fn is_compared(peer: &Peer) -> bool {
+    !matches!(peer.kind.class(), Class::Sidecar | Class::StandIn) || peer.kind.is_l7_sidecar()
+}
+
+/// For the benchmark's own page.
 pub fn in_brief(results: &Results) -> String {
     let mut sections = vec![conditions(results)];
     sections.extend(target_tables(results));
@@ -85,9 +115,7 @@ fn finding_cells(Finding { series, unit, against, standing }: &Finding) -> [Stri
 
 /// All workloads in one table. The stand-in is among the targets.
 fn overview(results: &Results) -> String {
-    let is_shown =
-        |peer: &&Peer| !matches!(peer.kind.class(), Class::Sidecar | Class::StandIn) || peer.kind.is_l7_sidecar();
-    let peers: Vec<_> = results.peers().into_iter().filter(is_shown).collect();
+    let peers: Vec<_> = results.peers().into_iter().filter(|peer| is_compared(peer)).collect();
     let names = peers.iter().map(|peer| peer.name.clone());
     let mut rows = vec![["workload", "figure"].map(String::from).into_iter().chain(names).collect::<Vec<_>>()];
     let cpu = results.workloads().into_iter().map(|workload| (workload, Metric::ProxyCpuUs));

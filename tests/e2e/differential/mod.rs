@@ -1,5 +1,5 @@
 //! Runs one seeded script twice, with the app's own mTLS and behind the sidecar, and fails wherever the
-//! sidecar made the app worse off. `docs/differential-test.md` has the method and the slack.
+//! sidecar made the app worse off. `contributing/differential-test.md` has the method and the slack.
 
 mod apps;
 mod client;

@@ -165,10 +165,11 @@ mod tests {
     }
 
     #[test]
-    fn the_docs_list_every_flag_that_an_annotation_sets() {
-        let page = include_str!("../../docs/injection.md");
-        let row = page.lines().find(|line| line.contains("the [flags](configuration.md) of those names")).unwrap();
-        let listed: Vec<_> = row.split('`').skip(1).step_by(2).collect();
-        assert_eq!(listed, super::names());
+    fn the_docs_mark_every_flag_that_an_annotation_sets_and_no_other() {
+        let page = include_str!("../../docs/configuration.md");
+        let rows = page.lines().filter_map(|line| line.strip_prefix("| `--"));
+        let mut marked: Vec<_> = rows.filter_map(|row| row.split_once("`† |")).map(|(name, _)| name).collect();
+        marked.sort();
+        assert_eq!(marked, super::names());
     }
 }

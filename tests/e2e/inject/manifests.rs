@@ -127,7 +127,7 @@ fn a_bad_file_gives_one_line_and_no_output() {
     let _lab = Lab::new();
     write("good.yaml", POD);
     for (text, words) in [
-        (format!("{POD}---\nkind: Pod\n\tspec: {{}}\n").into_bytes(), &["bad.yaml", "line 8", "not valid YAML"][..]),
+        (format!("{POD}---\nkind: Pod\n\tspec: {{}}\n").into_bytes(), &["bad.yaml", "line 8", "a tab"][..]),
         (format!("{POD}---\nname: {{{{ .Values.name }}}}\n").into_bytes(), &["line 7", "not been rendered"]),
         (format!("{POD}---\n- a list\n").into_bytes(), &["line 6", "Kubernetes object"]),
         (POD.repeat(2).into_bytes(), &["second `kind`", "`---`"]),

@@ -144,7 +144,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
     fn take_first_call(&mut self) -> Option<Box<FirstCall>> {
         let mut first_call = self.first_call.take()?;
         SCRATCH.with_borrow_mut(|scratch| {
-            // Until the member has seen a call, flow control keeps what the app may send well below one read.
+            // One read is enough, unless the held call is large and the member has opened its window wide.
             let app = &self.links.app;
             if let Some(Ok(length)) = (!app.is_encrypted()).then(|| app.socket().try_read(&mut scratch.wire)) {
                 let input = &scratch.wire[..length];

@@ -64,7 +64,8 @@ pub fn gate(input: &[u8]) {
         protocol::http2::hpack::encode_literal(name.as_bytes(), value.as_bytes(), &mut block);
     }
     let headers = [&[0, 0, block.len() as u8, 1, 4, 0, 0, 0, 1], &block[..]].concat();
-    let opening = vec![(Side::Member, EMPTY_SETTINGS.into()), (Side::App, [PREFACE, EMPTY_SETTINGS, &headers].concat())];
+    let opening =
+        vec![(Side::Member, EMPTY_SETTINGS.into()), (Side::App, [PREFACE, EMPTY_SETTINGS, &headers].concat())];
     let script = [opening, turns].concat();
     let rules = gated::Rules::default();
     if let Ok(enforced) = Harness::new(rules.observer()).play(&script, &sizes) {

@@ -7,7 +7,7 @@ use crate::config::Published;
 use crate::membership::Listing;
 use crate::proxy::Proxy;
 use crate::relay::splice_trial;
-use crate::telemetry::{ProblemCount, printable};
+use crate::telemetry::{PolicyInfo, ProblemCount, printable};
 
 /// What `/status` shows. Its form may change between releases.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -28,6 +28,7 @@ pub struct Status {
     pub avoided: BTreeMap<String, String>,
     pub old_identity_connections: usize,
     pub counted: Vec<ProblemCount>,
+    pub policy: Option<PolicyInfo>,
 }
 
 /// An entry of `/members`.
@@ -61,6 +62,7 @@ impl Status {
             has_served: proxy.telemetry.problems.since_last_answered().is_some(),
             enforces_policy: proxy.enforces_policy(),
             counted: proxy.telemetry.counted(),
+            policy: proxy.telemetry.policy(),
         }
     }
 

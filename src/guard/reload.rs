@@ -10,8 +10,8 @@ use tokio::sync::watch;
 
 use crate::config::FIRST_POLICY;
 use crate::pki::on_change;
-use crate::policy::{BadPolicy, MAX_FILE, Policy};
-use crate::telemetry::{Finding, Telemetry};
+use crate::policy::{BadPolicy, MAX_FILE, Policy, digest};
+use crate::telemetry::{Finding, PolicyInfo, Telemetry};
 
 /// `policy check` lists them all.
 const MAX_WARNINGS: usize = 10;
@@ -19,6 +19,7 @@ const MAX_WARNINGS: usize = 10;
 pub struct PolicyFile {
     path: PathBuf,
     bytes: Vec<u8>,
+    digest: String,
     pub policy: Policy,
 }
 
@@ -33,15 +34,18 @@ pub enum PolicyFileError {
 impl PolicyFile {
     pub fn open(path: &Path) -> Result<Self, PolicyFileError> {
         let contents = read(path);
-        Ok(Self { policy: parse(path, &contents)?, path: path.to_owned(), bytes: contents.unwrap_or_default() })
+        let policy = parse(path, &contents)?;
+        let bytes = contents.unwrap_or_default();
+        Ok(Self { policy, path: path.to_owned(), digest: digest(&bytes), bytes })
     }
 
     /// A copy of a pod lacks the annotation that fills the file, and then has the policy that the pod started with.
     pub fn open_for_run(path: &Path) -> Result<Self, PolicyFileError> {
         match (Self::open(path), std::env::var(FIRST_POLICY)) {
             (Err(PolicyFileError::Invalid(_, BadPolicy::Empty)), Ok(text)) => {
+                let digest = digest(text.as_bytes());
                 let policy = parse(path, &Ok(text.into_bytes()))?;
-                Ok(Self { policy, path: path.to_owned(), bytes: read(path).unwrap_or_default() })
+                Ok(Self { policy, digest, path: path.to_owned(), bytes: read(path).unwrap_or_default() })
             }
             (opened, _) => opened,
         }
@@ -49,14 +53,22 @@ impl PolicyFile {
 
     /// A change that cannot be used leaves the last good policy in force.
     pub(super) fn keep_loaded(self, telemetry: &Arc<Telemetry>) -> io::Result<watch::Receiver<Arc<Policy>>> {
-        let (Self { path, bytes, policy }, health, telemetry) = (self, &telemetry.health, telemetry.clone());
-        announce(&policy);
+        let Self { path, bytes, digest: first_digest, policy } = self;
+        let health = &telemetry.health;
+        let telemetry = telemetry.clone();
+        announce(&policy, first_digest, &telemetry);
         telemetry.policy_reloaded(None);
-        let ((sender, current), watched) = (watch::channel(policy.into()), path.clone());
-        let reload = move |contents: &Result<Vec<u8>, io::ErrorKind>| {
-            let loaded = parse(&path, contents).inspect(announce).map(|policy| sender.send_replace(policy.into()));
-            telemetry.policy_reloaded(Some(loaded.is_ok()));
-            if let Err(error) = loaded {
+        let (sender, current) = watch::channel(Arc::new(policy));
+        let watched = path.clone();
+        let reload = move |contents: &Result<Vec<u8>, io::ErrorKind>| match parse(&path, contents) {
+            Ok(policy) => {
+                let policy = Arc::new(policy);
+                sender.send_replace(policy.clone());
+                announce(&policy, digest(contents.as_deref().unwrap_or_default()), &telemetry);
+                telemetry.policy_reloaded(Some(true));
+            }
+            Err(error) => {
+                telemetry.policy_reloaded(Some(false));
                 telemetry.finding(Finding::PolicyNotReloaded, &error.to_string());
             }
         };
@@ -76,9 +88,10 @@ fn parse(path: &Path, contents: &Result<Vec<u8>, io::ErrorKind>) -> Result<Polic
     Policy::parse(bytes).map_err(|problem| PolicyFileError::Invalid(path.to_owned(), problem))
 }
 
-fn announce(policy: &Policy) {
-    tracing::info!(mode = policy.mode.label(), rules = policy.rule_count, "policy loaded");
+fn announce(policy: &Policy, digest: String, telemetry: &Telemetry) {
+    tracing::info!(mode = policy.mode.label(), rules = policy.rule_count, digest, "policy loaded");
     for warning in policy.warnings.iter().take(MAX_WARNINGS) {
         tracing::warn!("the policy allows less than it seems to: {warning}");
     }
+    telemetry.set_policy(PolicyInfo { mode: policy.mode.label().to_owned(), digest });
 }

@@ -52,6 +52,7 @@ pub struct Families {
     problem_info: IntGaugeVec,
     pub gateway_memory: IntGauge,
     pub policy_decisions: IntCounterVec,
+    pub policy_info: IntGaugeVec,
     pub policy_reloads: IntCounterVec,
     pub calls_delayed: IntCounterVec,
     pub call_delay: HistogramVec,
@@ -185,6 +186,11 @@ impl Families {
                 "policy_decisions_total",
                 "Calls and watches that the policy has judged.",
                 &["method", "verdict"],
+            ),
+            policy_info: gauge(
+                "policy_info",
+                "Always 1, with the loaded policy's mode and digest.",
+                &["mode", "digest"],
             ),
             policy_reloads: counter("policy_reloads_total", "Changes to the policy file.", &["result"]),
             calls_delayed: counter(

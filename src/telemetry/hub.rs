@@ -14,6 +14,7 @@ use super::in_use::MembersInUse;
 use super::labels::LabelSet;
 use super::limiter::Limiter;
 use super::occurrences::{ProblemCount, ProblemKey, failing_by_reason};
+use super::policy_info::PolicyInfo;
 use super::problems::Problems;
 use super::proof::Proof;
 use super::{
@@ -52,6 +53,7 @@ struct Labels {
     addresses: LabelSet,
     current_names: Vec<String>,
     member_info: Vec<MemberInfo>,
+    policy: Option<PolicyInfo>,
     gone: Vec<String>,
 }
 
@@ -145,6 +147,18 @@ impl Telemetry {
                 self.finding_in(Some(method), Finding::PolicyWouldDeny, method);
             }
         }
+    }
+
+    pub fn set_policy(&self, policy: PolicyInfo) {
+        // So that no scrape sees two policies, or none.
+        let _rendering = self.rendering.lock();
+        self.families.policy_info.reset();
+        self.families.policy_info.with_label_values(&[&policy.mode, &policy.digest]).set(1);
+        self.labels.lock().policy = Some(policy);
+    }
+
+    pub fn policy(&self) -> Option<PolicyInfo> {
+        self.labels.lock().policy.clone()
     }
 
     /// `None` when the first policy is loaded, so that `rate()` sees the first change.

@@ -18,6 +18,7 @@ mod log;
 mod occurrences;
 mod old_identity;
 mod phrase;
+mod policy_info;
 mod problems;
 mod proof;
 #[cfg(test)]
@@ -41,6 +42,7 @@ pub use occurrences::{ProblemCount, ProblemState};
 pub use old_identity::OldIdentity;
 pub use phrase::Phrase;
 pub(crate) use phrase::phrase;
+pub use policy_info::PolicyInfo;
 pub use setting::{Place, Setting};
 pub use steering::Sickness;
 pub use text::printable;

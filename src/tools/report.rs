@@ -51,6 +51,7 @@ pub enum Topic {
     Ktls,
     Proxy,
     Identity,
+    Policy,
     Members,
     Dns,
     Tcp,
@@ -215,6 +216,9 @@ impl fmt::Display for Text<'_> {
         if form == Form::EveryCheck {
             report.write_table(f)?;
             writeln!(f)?;
+        } else if let Some(policy) = report.checks.iter().find(|check| check.topic == Topic::Policy) {
+            // A verdict means little without knowing what the app is held to.
+            writeln!(f, "policy: {}", policy.detail)?;
         }
         let [failed, warned, passed, unchecked] =
             [Status::Fail, Status::Warn, Status::Ok, Status::NotChecked].map(|status| report.with(status).count());

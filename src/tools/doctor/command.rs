@@ -73,6 +73,9 @@ async fn diagnose(settings: &DoctorSettings) -> Vec<Check> {
     checks.extend(proxy_variables::checks(&checkup.hosts, &pod));
     checks.extend(checkup.checks);
     let status = sidecar.ok().map(|sidecar| &sidecar.status);
+    if let Some(policy) = status.and_then(|status| status.policy.as_ref()) {
+        checks.push(Check::new(Topic::Policy, "", policy));
+    }
     let counted = status.map(|status| &status.counted[..]);
     // That a member is gone says all that its own checks would.
     for gone in counters::gone_members(counted.unwrap_or_default()) {

@@ -126,3 +126,23 @@ fn a_copy_of_a_pod_starts_with_its_first_policy_and_follows_the_file_once_that_i
     change_policy(&sidecar, "rules: [{allow: write, prefix: /a}]");
     sh("etcdctl --endpoints 127.0.0.1:2400 put /a b").ok();
 }
+
+#[test]
+fn a_metric_and_doctor_name_the_policy_that_is_in_force() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = sidecar_under(&lab, "mode: audit\nrules: []", "");
+    let digest = || sh("sha256sum policy.yaml | cut -c -16").ok();
+    let assert_shows = |mode: &str, digest: &str| {
+        sidecar.expect(&format!("policy_info mode={mode} digest={digest}"), 1);
+        sidecar.expect("policy_info", 1);
+        let report = sh("etcd-sidecar doctor").stdout;
+        assert!(report.contains(&format!("policy: mode {mode}, digest {digest}")), "{report}");
+    };
+    assert_shows("audit", &digest());
+    change_policy(&sidecar, "rules: []");
+    let last_good = digest();
+    assert_shows("enforce", &last_good);
+    change_policy(&sidecar, "mode: audit\nrulez: []");
+    assert_shows("enforce", &last_good);
+}

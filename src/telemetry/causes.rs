@@ -501,6 +501,18 @@ causes! {
         NotReady = "not_ready",
             "the sidecar is not Ready, so the app cannot start",
             "correct what the message names, and create the pod anew";
+        NamespaceAnnotated = "namespace_annotated",
+            "a Namespace has etcd-sidecar/ annotations, which do nothing there",
+            "move them to the chart's sidecar.namespaces, or to the pods";
+        NoPolicy = "no_policy",
+            "a pod uses the identity with no policy, though new pods in its namespace get one",
+            "take the Secret out of its own containers, and create the pod anew with a sidecar";
+        PolicyUnusable = "policy_unusable",
+            "a policy's ConfigMap is missing or has a mistake, so no new sidecar can start with it",
+            "correct what the message names; running sidecars keep their last good policy";
+        PolicyMisleading = "policy_misleading",
+            "a policy's ConfigMap loads, and allows less than it seems to",
+            "correct the rule that the message names";
         OldImage = "old_image",
             "a pod runs another sidecar image than new pods get",
             "create the pod anew, as with `kubectl rollout restart`";

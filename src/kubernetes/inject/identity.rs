@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use super::PodError;
+use super::pod::sidecar_of;
 use crate::kubernetes::flags::Flags;
-use crate::kubernetes::json::items;
+use crate::kubernetes::json::{items, secrets_in_volume};
 
 pub const TLS_VOLUME: &str = "etcd-sidecar-tls";
 pub const TRUST_VOLUME: &str = "etcd-sidecar-trust";
@@ -109,6 +110,13 @@ impl Mounted {
         self.volumes.push(json!({"name": name, kind: source}));
         self.mounts.push(read_only(name, path));
     }
+}
+
+/// The names of the Secrets from which an injected pod's sidecar has its identities.
+pub fn identity_secrets(pod: &Value) -> Vec<&str> {
+    let own = sidecar_of(pod).map(volumes_of).unwrap_or_default();
+    let volumes = items(&pod["spec"]["volumes"]).iter();
+    volumes.filter(|volume| own.iter().any(|name| volume["name"] == *name)).flat_map(secrets_in_volume).collect()
 }
 
 /// The names of the volumes from which a sidecar has its identities.

@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
+use super::containers::setting;
+use super::pod::sidecar_of;
 use crate::config::FIRST_POLICY;
+use crate::kubernetes::json::items;
 use crate::kubernetes::keys::POLICY;
 
 pub const VOLUME: &str = "etcd-sidecar-policy";
@@ -41,4 +44,13 @@ impl PolicySource {
             }
         }
     }
+}
+
+pub fn has_policy(pod: &Value) -> bool {
+    sidecar_of(pod).is_some_and(|sidecar| setting(sidecar, "policy").is_some())
+}
+
+/// The ConfigMap from which an injected pod has its policy.
+pub fn policy_configmap(pod: &Value) -> Option<&str> {
+    items(&pod["spec"]["volumes"]).iter().find(|volume| volume["name"] == VOLUME)?["configMap"]["name"].as_str()
 }

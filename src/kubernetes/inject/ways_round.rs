@@ -28,11 +28,7 @@ pub fn check_injected(pod: &Value, settings: &SidecarSettings) -> Result<(), Loc
     let sidecar = sidecar_of(pod).unwrap_or(&Value::Null);
     let own_volumes = identity::volumes_of(sidecar);
     let mut secrets = platforms_secrets(settings);
-    for volume in items(&pod["spec"]["volumes"]) {
-        if own_volumes.iter().any(|name| volume["name"] == *name) {
-            secrets.extend(secrets_in_volume(volume));
-        }
-    }
+    secrets.extend(identity::identity_secrets(pod));
     for volume in items(&pod["spec"]["volumes"]) {
         let name = volume["name"].as_str().unwrap_or_default();
         if name != TLS_VOLUME && !name.starts_with(EXTRA_VOLUME) && !own_volumes.contains(&name) {

@@ -108,14 +108,19 @@ impl Api {
     }
 
     /// The `wanted` items, page by page. `query` is empty, or ends in `&`.
-    pub async fn list(&self, path: &str, query: &str, wanted: impl Fn(&Value) -> bool) -> Result<Vec<Value>, ApiError> {
+    pub async fn list(
+        &self,
+        path: &str,
+        query: &str,
+        mut wanted: impl FnMut(&Value) -> bool,
+    ) -> Result<Vec<Value>, ApiError> {
         let (mut kept, mut token) = (Vec::new(), String::new());
         loop {
             let mut page = self
                 .object(Method::GET, &format!("{path}?{query}limit={PAGE}&continue={token}"), String::new())
                 .await?;
             if let Value::Array(items) = page["items"].take() {
-                kept.extend(items.into_iter().filter(&wanted));
+                kept.extend(items.into_iter().filter(&mut wanted));
             }
             token =
                 form_urlencoded::byte_serialize(page["metadata"]["continue"].as_str().unwrap_or_default().as_bytes())

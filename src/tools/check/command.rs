@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use super::api::{Api, ApiError, text, title};
 use super::installation::Installation;
 use super::pods::{self, Fleet};
+use super::policies::{self, SecretReaders};
 use super::{plugin, refusals, scrape};
 use crate::config::{Output, timeout};
 use crate::kubernetes::inject::secret_name;
@@ -78,9 +79,16 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
         Some((text(&metadata["name"]).to_owned(), metadata["labels"][INJECT_LABEL].as_str()?.to_owned()))
     };
     let labels: HashMap<_, _> = namespaces.iter().filter_map(label).collect();
-    let (installation, mut checks) =
+    let (mut installation, mut checks) =
         Installation::examine(api, settings.namespace.as_deref().unwrap_or("default")).await;
-    let pods = api.list(&format!("/api/v1{scope}/pods"), "", |pod| pods::is_of_interest(pod, &labels)).await?;
+    let mut readers = SecretReaders::default();
+    let is_wanted = |pod: &Value| {
+        readers.note(pod);
+        pods::is_of_interest(pod, &labels)
+    };
+    let pods = api.list(&format!("/api/v1{scope}/pods"), "", is_wanted).await?;
+    let in_use = pods.iter().map(policies::namespace_of).chain(readers.namespaces());
+    installation.try_namespaces(api, in_use.collect()).await;
     checks.extend(plugin::checks(api, installation.uses_cni, &pods).await);
     let events = api
         .list(&format!("/api/v1{scope}/events"), "fieldSelector=type%3DWarning&", |event| {
@@ -96,6 +104,9 @@ async fn examine(api: &Api, settings: &CheckSettings) -> Result<Vec<Check>, ApiE
     let events = events.unwrap_or_default();
     checks.extend(refusals::checks(api, &events).await);
     checks.extend(namespaces.iter().filter_map(pods::misspelt_namespace));
+    checks.extend(namespaces.iter().filter_map(pods::annotated_namespace));
+    checks.extend(policies::configmaps(api, &pods, &installation).await);
+    checks.extend(policies::missing(&pods, &readers, &installation));
 
     let fleet = Fleet { namespace_labels: &labels, installation: &installation, events: &events };
     let (deadline, total) = (Instant::now() + settings.timeout, pods.len());

@@ -6,6 +6,7 @@ mod exposition;
 mod installation;
 mod plugin;
 mod pods;
+mod policies;
 mod refusals;
 mod scrape;
 

@@ -56,6 +56,19 @@ pub fn misspelt_namespace(namespace: &Value) -> Option<Check> {
     )
 }
 
+/// Other injectors read a namespace's annotations, so these are easily taken for defaults.
+pub fn annotated_namespace(namespace: &Value) -> Option<Check> {
+    let metadata = &namespace["metadata"];
+    let keys = metadata["annotations"].as_object()?.keys().map(String::as_str);
+    let own: Vec<_> = keys.filter(|key| key.starts_with(PREFIX) && *key != INJECT_LABEL).collect();
+    if own.is_empty() {
+        return None;
+    }
+    let subject = format!("namespace {}", text(&metadata["name"]));
+    let check = Check::new(Topic::Workload, &subject, format!("it has {}", own.join(", ")));
+    Some(check.warning(FleetProblem::NamespaceAnnotated.cause()))
+}
+
 impl Fleet<'_> {
     pub fn checks(&self, pod: &Value) -> Vec<Check> {
         let check = |detail: &str| Check::new(Topic::Pod, &title(pod), detail);
@@ -96,7 +109,8 @@ impl Fleet<'_> {
                 );
             }
         }
-        if let Some(image) = self.installation.image.as_ref().filter(|image| sidecar["image"] != **image) {
+        let image = self.installation.image_in(text(&pod["metadata"]["namespace"]));
+        if let Some(image) = image.filter(|image| sidecar["image"] != *image) {
             checks.push(
                 check(&format!("it runs {}, and new pods get {image}", text(&sidecar["image"])))
                     .warning(FleetProblem::OldImage.cause()),

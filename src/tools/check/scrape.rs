@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::api::{Api, ApiError, text, title};
 use super::exposition::{label, series};
 use super::pods::is_unready;
+use super::policies;
 use crate::kubernetes::inject::sidecar_of;
 use crate::pki::{format_time, unix_now};
 use crate::telemetry::{Diagnosis, Finding, FleetProblem, MemberLabel, Place, Problem, ProblemState, TlsReason};
@@ -37,6 +38,7 @@ pub async fn examine(api: &Api, pod: &Value) -> Result<Scraped, ApiError> {
         return Err(ApiError::Refused(message));
     }
     let mut checks = judge(&title(pod), &metrics.body, unix_now());
+    checks.extend(policies::loaded(pod, &metrics.body));
     if is_unready(pod) {
         let reply = get("readyz").await?;
         let check =

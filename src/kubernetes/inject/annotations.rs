@@ -27,6 +27,7 @@ pub struct Annotations {
     pub no_capture: bool,
     pub app_ca_path: AppCaPath,
     pub policy: Option<PolicySource>,
+    pub policy_warnings: Vec<String>,
     /// Replaces what the app's variables say, even if it is empty.
     pub http_proxies: Option<Vec<ProxyAddress>>,
     pub init_flags: Flags,
@@ -151,8 +152,8 @@ impl Annotations {
             "policy-configmap" => self.policy = optional(text, secret_name)?.map(PolicySource::ConfigMap),
             // Its indentation counts, so it is not trimmed.
             "policy" => {
-                self.policy =
-                    Some(Policy::parse(untrimmed.as_bytes()).map(|_| PolicySource::Text(untrimmed.to_owned()))?)
+                self.policy_warnings = Policy::parse(untrimmed.as_bytes())?.warnings;
+                self.policy = Some(PolicySource::Text(untrimmed.to_owned()));
             }
             // The container has no other place to write to.
             "access-log" if text == "-" || optional(text, boolean)? == Some(true) => {

@@ -53,6 +53,9 @@ fn add_sidecar(pod: &mut Value, settings: &SidecarSettings) -> Result<Vec<String
     let mut annotations = Annotations::read(&locks::unlocked_annotations(pod, settings)?, &defaults)?;
     let mut app = App::of(pod);
     let mut warnings = Vec::new();
+    for warning in &annotations.policy_warnings {
+        warnings.push(format!("{POLICY}: {warning}"));
+    }
     let proxies = match annotations.http_proxies.take() {
         Some(literal) => Proxies { literal, variables: Vec::new() },
         None if annotations.no_capture => Proxies::default(),

@@ -66,6 +66,14 @@ fn a_pod_with_its_own_resources_gets_no_requests_and_a_guaranteed_one_a_warning(
 }
 
 #[test]
+fn a_policy_that_allows_less_than_it_seems_to_gets_a_warning() {
+    let _lab = Lab::new();
+    inject(&annotated(&[("policy", "rules: [{allow: Maintenance.Snapshot, prefix: /app/}]")]));
+    let warnings = sh(&format!("{INJECT} in.json")).stderr;
+    assert!(warnings.contains("etcd-sidecar/policy: line 1") && warnings.contains("Snapshot"), "{warnings}");
+}
+
+#[test]
 fn the_uid_is_left_out_with_no_capture_and_is_in_openshifts_range() {
     let _lab = Lab::new();
     let listening = inject(&annotated(&[("capture", "false"), ("endpoints", "etcd")]));

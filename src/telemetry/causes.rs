@@ -346,7 +346,7 @@ causes! {
             "a client sent HTTP/1 to a port that serves only gRPC, since etcd has --listen-client-http-urls",
             ["have the client dial the HTTP port, with discovery off, and add that to ", EtcdPorts, "; JSON calls also work here with ", TranslateJson];
         UnparsedTraffic = "unparsed_traffic",
-            "traffic could not be parsed: on the way to etcd it is relayed untimed inside mTLS, on the way to an HTTP proxy it is reset",
+            "traffic could not be parsed: it is relayed untimed inside mTLS, or reset if a policy is enforced or it goes to an HTTP proxy",
             ["check that only etcd clients use ", EtcdPorts, ", and only HTTP/1 clients use the proxy in ", HttpProxy];
         MemberListUnchanged = "member_list_unchanged",
             "a member list went through as it was, so a client that uses its URLs will bypass the identity",

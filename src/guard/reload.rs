@@ -10,8 +10,8 @@ use tokio::sync::watch;
 
 use crate::config::FIRST_POLICY;
 use crate::pki::on_change;
-use crate::policy::{BadPolicy, MAX_FILE, Policy, digest};
-use crate::telemetry::{Finding, PolicyInfo, Telemetry};
+use crate::policy::{BadPolicy, MAX_FILE, Policy};
+use crate::telemetry::{Finding, PolicyInfo, Telemetry, policy_digest};
 
 /// `policy check` lists them all.
 const MAX_WARNINGS: usize = 10;
@@ -36,14 +36,14 @@ impl PolicyFile {
         let contents = read(path);
         let policy = parse(path, &contents)?;
         let bytes = contents.unwrap_or_default();
-        Ok(Self { policy, path: path.to_owned(), digest: digest(&bytes), bytes })
+        Ok(Self { policy, path: path.to_owned(), digest: policy_digest(&bytes), bytes })
     }
 
     /// A copy of a pod lacks the annotation that fills the file, and then has the policy that the pod started with.
     pub fn open_for_run(path: &Path) -> Result<Self, PolicyFileError> {
         match (Self::open(path), std::env::var(FIRST_POLICY)) {
             (Err(PolicyFileError::Invalid(_, BadPolicy::Empty)), Ok(text)) => {
-                let digest = digest(text.as_bytes());
+                let digest = policy_digest(text.as_bytes());
                 let policy = parse(path, &Ok(text.into_bytes()))?;
                 Ok(Self { policy, digest, path: path.to_owned(), bytes: read(path).unwrap_or_default() })
             }
@@ -64,7 +64,7 @@ impl PolicyFile {
             Ok(policy) => {
                 let policy = Arc::new(policy);
                 sender.send_replace(policy.clone());
-                announce(&policy, digest(contents.as_deref().unwrap_or_default()), &telemetry);
+                announce(&policy, policy_digest(contents.as_deref().unwrap_or_default()), &telemetry);
                 telemetry.policy_reloaded(Some(true));
             }
             Err(error) => {

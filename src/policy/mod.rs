@@ -1,10 +1,8 @@
 //! The key policy: a call's needs in, a verdict out. It has no sockets and no clock.
 
-mod digest;
 mod file;
 mod ranges;
 mod rules;
 
-pub use digest::digest;
 pub use file::{BadPolicy, MAX_FILE};
 pub use rules::{Mode, Policy};

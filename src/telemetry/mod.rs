@@ -42,7 +42,7 @@ pub use occurrences::{ProblemCount, ProblemState};
 pub use old_identity::OldIdentity;
 pub use phrase::Phrase;
 pub(crate) use phrase::phrase;
-pub use policy_info::PolicyInfo;
+pub use policy_info::{PolicyInfo, policy_digest};
 pub use setting::{Place, Setting};
 pub use steering::Sickness;
 pub use text::printable;

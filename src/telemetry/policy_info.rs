@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use aws_lc_rs::digest::{SHA256, digest};
+
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct PolicyInfo {
     pub mode: String,
@@ -16,4 +18,9 @@ impl fmt::Display for PolicyInfo {
         }
         Ok(())
     }
+}
+
+/// The start of what `sha256sum` prints, so that anyone can tell which file a sidecar has loaded.
+pub fn policy_digest(file: &[u8]) -> String {
+    digest(&SHA256, file).as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }

@@ -11,8 +11,8 @@ use super::exposition::{label, series};
 use super::installation::Installation;
 use crate::kubernetes::inject::{SIDECAR, has_policy, identity_secrets, policy_configmap, sidecar_of};
 use crate::kubernetes::json::{containers_of, items, secrets_in_variables, secrets_in_volume};
-use crate::policy::{self, Policy};
-use crate::telemetry::{FleetProblem, PolicyInfo};
+use crate::policy::Policy;
+use crate::telemetry::{FleetProblem, PolicyInfo, policy_digest};
 use crate::tools::report::{Check, Topic};
 
 /// The Secrets that containers other than a sidecar can read. It keeps no pods, since it sees all of a cluster's.
@@ -131,7 +131,7 @@ fn judge_configmap(subject: &str, configmap: Result<Value, ApiError>) -> Check {
             check(&parsed.warnings.join("; ")).warning(FleetProblem::PolicyMisleading.cause())
         }
         Ok(parsed) => {
-            check(&PolicyInfo { mode: parsed.mode.label().to_owned(), digest: policy::digest(&bytes) }.to_string())
+            check(&PolicyInfo { mode: parsed.mode.label().to_owned(), digest: policy_digest(&bytes) }.to_string())
         }
         Err(problem) => unusable(&problem.to_string()),
     }

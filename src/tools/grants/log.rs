@@ -8,7 +8,6 @@ use serde::Deserialize;
 
 use crate::etcd::Method;
 use crate::etcd::access::{Need, Verdict};
-use crate::telemetry::Setting;
 
 /// Longer than the line of any call that the gateway takes from an etcd with default limits. A longer one is cut.
 const MAX_LINE: u64 = 64 * 1024 * 1024;
@@ -60,8 +59,7 @@ pub enum LogError {
     #[error("{0:?} cannot be read: {1}")]
     Unreadable(PathBuf, io::Error),
     #[error(
-        "the input has no line of an access log: run the sidecar with {}, and give its file, unpacked and in UTF-8",
-        Setting::AccessLog
+        "the input has no line of an access log: run the sidecar with --access-log, and give its file, unpacked and in UTF-8"
     )]
     NoCalls,
 }

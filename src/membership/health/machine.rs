@@ -68,6 +68,8 @@ pub struct Health {
     due: Instant,
     pause: Duration,
     usual_latency: Duration,
+    /// How long the member was given for the read that the witness is compared with.
+    allowance: Duration,
 }
 
 impl Health {
@@ -79,6 +81,7 @@ impl Health {
             due: now,
             pause: MIN_PAUSE,
             usual_latency: Duration::ZERO,
+            allowance: MIN_GRACE,
         }
     }
 
@@ -139,7 +142,11 @@ impl Health {
             // A follower hears of a new leader a moment after the others.
             (Reply::NoLeader, Stage::Trial(until)) if now < until => self.due = until,
             (_, Stage::Glance) if self.verdict.sickness.is_none() => self.stage = Stage::Baseline(reply),
-            _ => self.stage = Stage::Witness(reply),
+            (_, Stage::Trial(_)) => self.stage = Stage::Witness(reply),
+            _ => {
+                self.allowance = self.grace(Duration::ZERO);
+                self.stage = Stage::Witness(reply);
+            }
         }
     }
 
@@ -147,11 +154,20 @@ impl Health {
     pub fn note_others(&mut self, latency: Option<Duration>, now: Instant) {
         self.due = now;
         match (self.stage, latency) {
-            (Stage::Baseline(_), Some(latency)) => self.stage = Stage::Trial(now + self.grace(latency)),
+            (Stage::Baseline(_), Some(latency)) => self.start_trial(latency, now),
+            // The others have become slow too, so the member was not given a fair time.
+            (Stage::Witness(Reply::TimedOut), Some(latency)) if self.grace(latency) > self.allowance => {
+                self.start_trial(latency, now);
+            }
             (Stage::Witness(reply), Some(_)) => self.condemn(reply, now),
             (Stage::Baseline(reply) | Stage::Witness(reply), None) => self.acquit(reply, now, MAX_PAUSE),
             (Stage::Resting | Stage::Glance | Stage::Trial(_), _) => {}
         }
+    }
+
+    fn start_trial(&mut self, others_latency: Duration, now: Instant) {
+        self.allowance = self.grace(others_latency);
+        self.stage = Stage::Trial(now + self.allowance);
     }
 
     fn grace(&self, others_latency: Duration) -> Duration {

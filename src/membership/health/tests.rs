@@ -108,6 +108,25 @@ fn nobody_is_avoided_when_all_are_slow_or_hang_or_have_no_leader() {
 }
 
 #[test]
+fn nobody_is_avoided_when_all_become_slow_during_a_trial() {
+    let others = |now| if now < 200 { Takes(2) } else { Takes(700) };
+    assert_eq!(run(20_000, |_| true, |_| Takes(700), others).changes, []);
+}
+
+#[test]
+fn a_member_that_comes_back_to_a_slow_cluster_is_used_again() {
+    let own = |now| if now < 2000 { Hangs } else { Takes(700) };
+    let run = run(20_000, |_| true, own, |now| if now < 2000 { Takes(2) } else { Takes(700) });
+    assert!(matches!(run.changes[..], [(_, Some(_)), (2000..7000, None)]), "{:?}", run.changes);
+}
+
+#[test]
+fn a_member_that_hangs_in_a_slow_cluster_is_still_avoided() {
+    let run = run(20_000, |_| true, |_| Hangs, |now| Takes(300 + now % 7 * 50));
+    assert!(matches!(run.changes[..], [(..10_000, Some(Sickness::NoReply))]), "{:?}", run.changes);
+}
+
+#[test]
 fn a_follower_that_hears_of_the_new_leader_last_is_not_avoided() {
     let own = |now| if now < 2050 { Says(Reply::NoLeader) } else { Takes(2) };
     let others = |now| if now < 1750 { Says(Reply::NoLeader) } else { Takes(2) };

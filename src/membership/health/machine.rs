@@ -62,6 +62,8 @@ enum Stage {
 
 pub struct Health {
     verdict: Verdict,
+    /// When the member was last condemned after being in use.
+    condemned: Instant,
     has_leader: Option<bool>,
     stage: Stage,
     /// The next check comes no sooner.
@@ -76,6 +78,7 @@ impl Health {
     pub fn new(now: Instant) -> Self {
         Self {
             verdict: Verdict::default(),
+            condemned: now,
             has_leader: None,
             stage: Stage::Resting,
             due: now,
@@ -87,6 +90,11 @@ impl Health {
 
     pub fn verdict(&self) -> Verdict {
         self.verdict
+    }
+
+    /// Only of use while the member is avoided.
+    pub fn avoided_since(&self) -> Instant {
+        self.condemned
     }
 
     pub fn has_leader(&self) -> Option<bool> {
@@ -177,6 +185,7 @@ impl Health {
     fn condemn(&mut self, reply: Reply, now: Instant) {
         if self.verdict.sickness.is_none() {
             self.pause = MIN_PAUSE * 2;
+            self.condemned = now;
         }
         let sickness = if reply == Reply::NoLeader { Sickness::NoLeader } else { Sickness::NoReply };
         if sickness == Sickness::NoLeader {

@@ -48,6 +48,7 @@ pub struct Avoided {
     pub member: MemberKey,
     pub label: MemberLabel,
     pub sickness: Sickness,
+    pub since: Instant,
 }
 
 struct Followed {
@@ -131,7 +132,8 @@ impl HealthWatch {
         let mut avoided = Vec::new();
         for (member, followed) in self.followed.lock().iter() {
             if let Some(sickness) = followed.health.verdict().sickness {
-                avoided.push(Avoided { member: *member, label: followed.label.clone(), sickness });
+                let since = followed.health.avoided_since();
+                avoided.push(Avoided { member: *member, label: followed.label.clone(), sickness, since });
             }
         }
         avoided

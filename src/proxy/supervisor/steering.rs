@@ -140,20 +140,20 @@ impl Supervisor<'_> {
         path.sink().signs.presence = None;
         self.proxy.telemetry.steered(&avoided.label, avoided.sickness);
         path.end_streams(Streams::LeasesWaiting(RENEWAL_PATIENCE), REASON);
-        self.look_at_watches_later();
+        self.look_at_watches_after(WATCH_PATIENCE);
     }
 
-    /// Ends the watches of a steered connection if its member is still sick. The member may also fall sick again.
+    /// Ends the watches of a steered connection if its member has been sick all along. It may also fall sick again.
     pub(super) fn on_watches_overdue(&mut self, path: &mut impl DataPath<Sink = Recorder>) {
-        if self.avoided().is_some() {
-            path.end_streams(Streams::Resumable, REASON);
-        } else {
-            self.look_at_watches_later();
+        let sick_for = self.avoided().map_or(Duration::ZERO, |avoided| avoided.since.elapsed());
+        match WATCH_PATIENCE.checked_sub(sick_for) {
+            Some(left) => self.look_at_watches_after(left),
+            None => path.end_streams(Streams::Resumable, REASON),
         }
     }
 
-    fn look_at_watches_later(&self) {
-        self.interruptions.push(sleep(WATCH_PATIENCE).map(|()| Some(Interruption::WatchesOverdue)).boxed());
+    fn look_at_watches_after(&self, pause: Duration) {
+        self.interruptions.push(sleep(pause).map(|()| Some(Interruption::WatchesOverdue)).boxed());
     }
 
     /// Behind a Service, a member that has not replied yet is taken for the avoided one. A wrong GOAWAY does no harm.

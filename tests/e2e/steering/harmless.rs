@@ -1,6 +1,9 @@
 //! What steering must leave alone.
 
-use super::{expect_successes, follower, pin_service, start};
+use std::thread::sleep;
+use std::time::Duration;
+
+use super::{expect_successes, follower, pin_service, start, unpin_service};
 use crate::lab::steady::{self, App, Library, now};
 use crate::lab::{Cluster, Lab, SERVICE, eventually, sh};
 
@@ -52,6 +55,35 @@ fn a_client_that_was_wrongly_thought_to_have_other_members_gets_its_own_back() {
     expect_failures(&mut app, 20);
     sh(&format!("etcdctl --endpoints $M{sick} get --consistency s a")).ok();
     sidecar.expect("connections_steered_total", 1);
+}
+
+#[test]
+fn a_watch_outlives_two_short_hangs_that_are_15_s_apart() {
+    let lab = Lab::new();
+    steady::install();
+    let cluster = lab.cluster(3);
+    cluster.add_service();
+    let sidecar = lab.sidecar("");
+    let sick = follower(&cluster);
+    pin_service(&lab, sick);
+    let _app = start(Library::Grpcio, &[SERVICE.to_owned()]);
+    unpin_service(&lab);
+    let watches = format!("watches_active member=etcd-{sick}");
+    sidecar.expect_some(&watches);
+    let before = sidecar.metrics().sum(&watches);
+
+    cluster.freeze(sick);
+    sidecar.expect("connections_steered_total", 1);
+    let steered = now();
+    let sleep_until = |second: f64| sleep(Duration::from_secs_f64((steered + second - now()).max(0.0)));
+    cluster.thaw(sick);
+    sidecar.expect("member_avoided", 0);
+    sleep_until(11.0);
+    cluster.freeze(sick);
+    sh(&format!("curl --max-time 2 $M{sick}/v3/kv/range -d {{}}")).fails();
+    sidecar.expect("member_avoided", 1);
+    sleep_until(17.0);
+    assert_eq!(sidecar.metrics().sum(&watches), before);
 }
 
 #[test]

@@ -42,6 +42,8 @@ struct Ticket {
     issued: Instant,
     /// The count of calls on the other members at the GOAWAY. `None` once the client is known to use them.
     calls_before: Option<u64>,
+    /// Otherwise the calls on the other members may be another client's, and this one may know no other member.
+    is_same_client: bool,
 }
 
 impl Tickets {
@@ -88,6 +90,7 @@ impl Steering {
             authority: stuck.authority.clone(),
             issued: Instant::now(),
             calls_before: (!others.is_same_client).then_some(others.calls),
+            is_same_client: others.is_same_client,
         });
     }
 
@@ -111,6 +114,10 @@ impl Steering {
             }
             if app_socket::has_left(app.socket()) {
                 return Err(Setback::AppClosed);
+            }
+            // If the member can answer some of its calls, it is not steered again.
+            if waited > MAX_STAY && !ticket.is_same_client {
+                break;
             }
             if waited > MAX_STAY && protocol == Protocol::Http2 {
                 self.tickets.issue(Ticket { issued: Instant::now(), ..ticket });

@@ -29,6 +29,7 @@ pub struct Steerable {
     client: UnnamedClient,
     authority: String,
     presence: Option<Arc<Presence>>,
+    opened: Instant,
     last_stuck: Option<Instant>,
     stage: Stage,
 }
@@ -53,8 +54,9 @@ impl Supervisor<'_> {
         if self.stalls.is_none() {
             return;
         }
-        let stage = Stage::Staying(Instant::now());
-        let steerable = Steerable { client, authority: String::new(), presence: None, last_stuck: None, stage };
+        let opened = Instant::now();
+        let stage = Stage::Staying(opened);
+        let steerable = Steerable { client, authority: String::new(), presence: None, opened, last_stuck: None, stage };
         self.steerable = Some(steerable.into());
         self.join_clients(recorder);
     }
@@ -96,7 +98,9 @@ impl Supervisor<'_> {
         let (Some(steerable), Traffic::Grpc) = (&mut self.steerable, &self.traffic) else { return };
         let now = Instant::now();
         let signs = &mut path.sink().signs;
-        if steerable.last_stuck.replace(now).is_none_or(|last| now > last + STALL_GAP) {
+        let is_new_stall = steerable.last_stuck.replace(now).is_none_or(|last| now > last + STALL_GAP);
+        let was_sick_all_along = avoided.as_ref().is_some_and(|avoided| avoided.since < steerable.opened);
+        if is_new_stall && !was_sick_all_along {
             signs.read_was_served = false;
         }
         let Some(avoided) = avoided else { return };

@@ -57,6 +57,45 @@ fn a_client_that_was_wrongly_thought_to_have_other_members_gets_its_own_back() {
     sidecar.expect("connections_steered_total", 1);
 }
 
+/// Two clients with one member each. The first keeps reading, and the second writes until that fails.
+const TWO_CLIENTS: &str = r#"
+import sys, threading, time, etcd3
+busy, pinned = (etcd3.client(host, timeout=2) for host in sys.argv[1:])
+def works(call, *arguments, **options):
+    time.sleep(0.1)
+    try:
+        call(*arguments, **options)
+        return True
+    except Exception:
+        return False
+def keep_busy():
+    while True:
+        works(busy.get, "a")
+threading.Thread(target=keep_busy, daemon=True).start()
+pinned.put("a", "b")
+print("started", flush=True)
+while works(pinned.put, "a", "b"):
+    pass
+while not works(pinned.get, "a", serializable=True):
+    pass
+works(pinned.put, "a", "b")
+print("still served:", works(pinned.get, "a", serializable=True), flush=True)
+"#;
+
+#[test]
+fn a_client_with_one_member_gets_it_back_although_another_client_is_busy() {
+    let lab = Lab::new();
+    let cluster = lab.cluster(3);
+    let _sidecar = lab.sidecar("");
+    let sick = follower(&cluster);
+    crate::lab::write("clients.py", TWO_CLIENTS);
+    let clients =
+        crate::lab::spawn(&format!("/usr/bin/python3 clients.py 10.79.0.1{} 10.79.0.1{sick}", (sick + 1) % 3));
+    clients.wait_for("started");
+    cluster.cut_off_from_peers(sick);
+    assert_eq!(clients.wait_for("still served"), "still served: True");
+}
+
 #[test]
 fn a_watch_outlives_two_short_hangs_that_are_15_s_apart() {
     let lab = Lab::new();

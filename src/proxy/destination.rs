@@ -47,6 +47,7 @@ pub struct Route<'a> {
     tried: Vec<NamedAddress>,
     dialled: Option<Box<Dialled>>,
     first_obstacle: Option<Obstacle>,
+    may_steer: bool,
     /// Set if the addresses of avoided members are tried last.
     is_detour: bool,
 }
@@ -70,6 +71,7 @@ impl<'a> Route<'a> {
             tried: Vec::new(),
             dialled: None,
             first_obstacle: None,
+            may_steer: proxy.settings.steer == Steer::On,
             is_detour: false,
         }
     }
@@ -99,6 +101,11 @@ impl<'a> Route<'a> {
     /// Leaves out an address that is known to be dead.
     pub fn skip(&mut self, address: SocketAddr) {
         self.tried.push(address.into());
+    }
+
+    /// Goes where the app's own dialler would, even if that member is avoided.
+    pub fn forgo_steering(&mut self) {
+        self.may_steer = false;
     }
 
     /// Opens a TCP connection for the next step to use.
@@ -215,7 +222,7 @@ impl<'a> Route<'a> {
     async fn secure(&mut self, alpn: &[Vec<u8>], takes_http1: bool) -> Result<Upstream, Setback> {
         let proxy = self.proxy;
         let at = NamedAddress::from(self.first_address());
-        if proxy.settings.steer == Steer::On && self.listener().is_none() {
+        if self.may_steer && self.listener().is_none() {
             if proxy.health.avoided_at(at.address).is_none() {
                 let known_dead = self.tried.len() - usize::from(self.dialled.is_some());
                 let name = self.name.clone();

@@ -42,15 +42,22 @@ enum Start {
 /// How one member's part in the connection has ended.
 enum Turn {
     Done(Outcome),
-    /// The first call needs another handshake at this address.
-    Redial(SocketAddr, Intent, Box<Takeover>),
+    Redial(Redial, Box<Takeover>),
+}
+
+/// The first call needs another handshake.
+struct Redial {
+    dialled: SocketAddr,
+    intent: Intent,
+    /// Such a call is never steered: some clients give their first endpoint's name with it, whichever member they mean.
+    is_about_member: bool,
 }
 
 /// What is done with the first call.
 enum Course {
     Send,
     Gateway(Box<ReachedMember>),
-    Redial(SocketAddr, Intent),
+    Redial(Redial),
 }
 
 /// For a plaintext connection that the rules have brought here.
@@ -77,8 +84,11 @@ pub async fn serve(
 ) -> Result<Outcome, Setback> {
     match take_turn(proxy, app, upstream, client, Start::Fresh(first_bytes)).await? {
         Turn::Done(outcome) => Ok(outcome),
-        Turn::Redial(dialled, intent, takeover) => {
-            let route = Route::new(proxy, Destination::Address(dialled));
+        Turn::Redial(Redial { dialled, intent, is_about_member }, takeover) => {
+            let mut route = Route::new(proxy, Destination::Address(dialled));
+            if is_about_member {
+                route.forgo_steering();
+            }
             Box::pin(redial(proxy, app, route, client, intent, takeover)).await
         }
     }
@@ -197,8 +207,8 @@ async fn relay(
             let too_much = || Unserved::BeforeFirstCall(Setback::Harmless);
             match course.map_err(Unserved::BeforeFirstCall)? {
                 Course::Send => supervisor.run_to_end(&mut relay).await,
-                Course::Redial(dialled, intent) => {
-                    return Ok(Turn::Redial(dialled, intent, relay.hand_over().ok_or_else(too_much)?.into()));
+                Course::Redial(redial) => {
+                    return Ok(Turn::Redial(redial, relay.hand_over().ok_or_else(too_much)?.into()));
                 }
                 Course::Gateway(member) => {
                     // A member that has had the app's SETTINGS cannot be given the sidecar's own preface.
@@ -235,16 +245,21 @@ async fn choose_course(
         if dialled != address && !proxy.router.may_move(client, address, &intent).await {
             return Err(Setback::refused(Refusal::MemberDown, dialled));
         }
-        if api == Api::Grpc && dialled == address && proxy.router.needs_own_handshake(&intent, candidate).await {
-            return Ok(Course::Redial(dialled, intent));
-        }
-        if api == Api::Grpc
-            && dialled == address
-            && proxy.settings.steer == Steer::On
-            && proxy.health.avoids_address(address)
-            && proxy.steering.detour(&address.into(), intent.names()).await == Some(Detour::OtherAddress)
-        {
-            return Ok(Course::Redial(dialled, intent));
+        let is_about_member = relay.first_call_is_about_member();
+        let is_avoided = proxy.settings.steer == Steer::On && proxy.health.avoids_address(dialled);
+        let needs_redial = if api != Api::Grpc {
+            false
+        } else if dialled != address {
+            is_avoided && is_about_member
+        } else if proxy.router.needs_own_handshake(&intent, candidate).await {
+            true
+        } else if is_avoided && !is_about_member {
+            proxy.steering.detour(&address.into(), intent.names()).await == Some(Detour::OtherAddress)
+        } else {
+            false
+        };
+        if needs_redial {
+            return Ok(Course::Redial(Redial { dialled, intent, is_about_member }));
         }
         let admitted = proxy.router.admit_first_call(&intent, candidate).await;
         admitted.map_err(|failure| Setback::failed(address, failure))?;

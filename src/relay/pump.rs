@@ -126,6 +126,10 @@ impl<'a, S: EventSink> Relay<'a, S> {
         self.first_call.as_ref()?.api()
     }
 
+    pub fn first_call_is_about_member(&self) -> bool {
+        self.first_call.as_ref().is_some_and(|call| call.is_about_member())
+    }
+
     /// Answers [`Progress::FirstCall`] by giving up the app's connection to another server.
     pub fn hand_over(&mut self) -> Option<Takeover> {
         self.take_first_call()?.into_takeover()

@@ -4,7 +4,7 @@
 use super::frame::{CONTINUATION, END_HEADERS, GOAWAY, HEAD, HEADERS, Head, PREFACE, RST_STREAM, SETTINGS, frames};
 use super::hpack::Decoder;
 use super::takeover::Takeover;
-use crate::etcd::{Api, Operation};
+use crate::etcd::{Api, Method, Operation};
 use crate::protocol::{MAX_HEAD, Side, Sides};
 
 /// Room for SETTINGS and about 200 pings.
@@ -71,6 +71,13 @@ impl FirstCall {
         Some(
             Operation::of(&field(&block, &[b":method"])?, &field(&block, &[b":path"]).unwrap_or_default(), false).api(),
         )
+    }
+
+    /// Whether the call is about whichever member gets it, as `defrag` is.
+    pub fn is_about_member(&self) -> bool {
+        let path = self.block().and_then(|block| field(&block, &[b":path"]));
+        path.and_then(|path| Method::at_grpc_path(&path))
+            .is_some_and(|method| method.service().ends_with("Maintenance"))
     }
 
     /// Whether the app has cancelled a call that is still held.

@@ -143,6 +143,9 @@ fn by_a_name_with_several_addresses_or_a_listener() {
         expect_successes(app, since, 12);
     }
     sidecar.expect_that("connections_steered_total member=etcd-0", |count| count >= 2.0);
+    // A call about the member itself goes where the app's own TLS would take it.
+    let status = sh("etcdctl --endpoints etcd.lab:2379 endpoint status").ok();
+    assert!(status.contains(&format!("{:x}", cluster.id(0))), "{status}");
 }
 
 #[test]

@@ -90,14 +90,24 @@ impl HealthWatch {
     async fn knock(&self, member: MemberKey) -> Option<Reply> {
         let watched_at = self.followed.lock().get(&member).and_then(|followed| followed.watched_at);
         let own = self.membership.snapshot().get(member.cluster).map(|cluster| cluster.addresses_of(member.member));
-        let Some(address) = watched_at.or_else(|| own?.first().copied()) else { return Some(Reply::Unclear) };
-        match self.membership.connector.dialer.dial(address, DIAL_TIMEOUT).await {
-            Ok(_) => None,
-            // The pod may never have had a route to the member's own address.
-            Err(_) if watched_at.is_none() => Some(Reply::Unclear),
-            Err(DialError::Timeout) => Some(Reply::HostSilent),
-            Err(DialError::Io(error)) if error.kind() != ErrorKind::ConnectionRefused => Some(Reply::HostSilent),
-            Err(_) => Some(Reply::Unclear),
+        let own = own.unwrap_or_default();
+        let dialer = &self.membership.connector.dialer;
+        let mut reply = Reply::Unclear;
+        if let Some(address) = watched_at {
+            reply = match dialer.dial(address, DIAL_TIMEOUT).await {
+                Ok(_) => return None,
+                Err(DialError::Timeout) => Reply::HostSilent,
+                Err(DialError::Io(error)) if error.kind() != ErrorKind::ConnectionRefused => Reply::HostSilent,
+                Err(_) => Reply::Unclear,
+            };
+            if own.contains(&address) {
+                return Some(reply);
+            }
+        }
+        // The member may have moved. Silence at this address proves nothing: the pod may never have had a route to it.
+        match own.first() {
+            Some(address) if dialer.dial(*address, DIAL_TIMEOUT).await.is_ok() => None,
+            _ => Some(reply),
         }
     }
 }

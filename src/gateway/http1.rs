@@ -50,7 +50,8 @@ pub async fn serve(app: Box<AppStream<'_>>, session: &Session<'_>) -> CloseReaso
         if app_status.has_ended() && session.events.has_only(Operation::waits_for_events) {
             return Poll::Ready(Ok(()));
         }
-        diverts = is_diverted.load(Ordering::Relaxed) && session.events.is_quiet(|_| false);
+        let needs_other_upstream = is_diverted.load(Ordering::Relaxed) || session.is_retired.load(Ordering::Relaxed);
+        diverts = needs_other_upstream && session.events.is_quiet(|_| false);
         is_closing = diverts || !session.backend.channel.is_open() && session.events.is_quiet(|_| true);
         if !is_closing {
             return served;
@@ -101,7 +102,7 @@ async fn after_last_request(
     }
 }
 
-/// Closing an idle connection could cross the app's next request, so the app is told with a reply.
+/// An app that pipelines its requests is never idle, so it is told with a reply.
 fn close_if_retired(mut reply: Reply, session: &Session<'_>) -> Reply {
     if session.is_retired.load(Ordering::Relaxed) && reply.status() != StatusCode::SWITCHING_PROTOCOLS {
         reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::destination::Route;
-use super::first_bytes::read_until;
+use super::first_bytes::{await_next_request, read_until};
 use super::plan::{Plan, Scrutiny};
 use super::setback::Setback;
 use super::supervisor::Supervisor;
@@ -32,7 +32,7 @@ pub enum Outcome {
     Close,
     /// The sidecar never answers for a member: a reset is what makes an app fail over.
     Reset,
-    /// These bytes start a request that needs another upstream.
+    /// The next request needs another upstream. These bytes are what has come of it.
     Divert(Vec<u8>),
 }
 
@@ -46,7 +46,9 @@ pub async fn serve(
     let destination = route.destination().clone();
     loop {
         match serve_on_one_upstream(proxy, app, route, first_bytes).await? {
-            Outcome::Divert(rest) if app.flush().await.is_ok() => first_bytes = rest,
+            Outcome::Divert(rest) if app.flush().await.is_ok() => {
+                first_bytes = Box::pin(await_next_request(app, rest)).await?
+            }
             Outcome::Divert(_) => return Ok(Outcome::Reset),
             outcome => return Ok(outcome),
         }

@@ -7,7 +7,8 @@ use tokio::io::{AsyncReadExt, sink};
 use tokio::time;
 
 use super::setback::Setback;
-use crate::relay::Link;
+use crate::protocol::{Side, request_host};
+use crate::relay::{Link, LinkStream};
 use crate::telemetry::Refusal;
 
 /// Enough for most first requests, and little enough that a large payload is still spliced.
@@ -42,6 +43,23 @@ pub async fn read_until<T>(
         Err(_) if bytes.is_empty() => Err(Setback::Refused(Refusal::FirstByteTimeout, None)),
         Err(_) => Err(Setback::Harmless),
     }
+}
+
+/// Waits, for as long as the app keeps its HTTP/1 connection, until its next request has said where it goes. Closing an
+/// idle connection could cross that request.
+pub async fn await_next_request(app: &mut Link, mut bytes: Vec<u8>) -> Result<Vec<u8>, Setback> {
+    // The app's TLS may end here.
+    let (mut stream, _) = LinkStream::to(Side::App, app);
+    stream.set_read_size(FIRST_READ);
+    while request_host(&bytes).is_none() {
+        match stream.read_buf(&mut bytes).await {
+            Ok(0) => return Err(Setback::AppClosed),
+            Ok(_) => {}
+            Err(_) => return Err(Setback::Harmless),
+        }
+    }
+    bytes.extend(stream.take_unread());
+    Ok(bytes)
 }
 
 /// Sends `last_words`, and waits a moment for the app to close.

@@ -10,7 +10,7 @@ use tokio::time;
 
 use super::connection::{Outcome, exchange};
 use super::destination::{Destination, Route};
-use super::first_bytes::read_until;
+use super::first_bytes::{await_next_request, read_until};
 use super::setback::Setback;
 use super::{Proxy, connection};
 use crate::capture::Verdict;
@@ -33,7 +33,9 @@ pub async fn serve(proxy: &Arc<Proxy>, app: &mut Link, address: SocketAddr) -> R
     }
     loop {
         match serve_leg(proxy, app, address, bytes).await? {
-            Outcome::Divert(rest) if app.flush().await.is_ok() => bytes = rest,
+            Outcome::Divert(rest) if app.flush().await.is_ok() => {
+                bytes = Box::pin(await_next_request(app, rest)).await?
+            }
             outcome => return Ok(outcome),
         }
     }

@@ -16,7 +16,7 @@ const GRACE: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub enum CloseReason {
     Closed,
-    /// These bytes start a proxy request that belongs to another upstream.
+    /// The next request belongs to another upstream. These bytes are what has come of it.
     Diverted(Vec<u8>),
     /// The member closed right after the handshake, and sent neither data nor an alert.
     ClosedAfterHandshake,

@@ -209,6 +209,7 @@ impl<'a, S: EventSink> Relay<'a, S> {
             KeyState::Exhausted => Poll::Ready(Err(CloseReason::KeyExhausted)),
             _ if moved => Poll::Ready(Ok(())),
             KeyState::NearLimit if self.is_quiet() => Poll::Ready(Err(CloseReason::KeyNearLimit)),
+            _ if self.is_retired_and_idle() => Poll::Ready(Err(CloseReason::Diverted(Vec::new()))),
             _ if self.closes_between_calls && self.observer.is_between_calls().is_some() && self.is_quiet() => {
                 Poll::Ready(Err(CloseReason::Closed))
             }
@@ -226,6 +227,11 @@ impl<'a, S: EventSink> Relay<'a, S> {
             has_news = true;
         }
         Ok(has_news)
+    }
+
+    fn is_retired_and_idle(&self) -> bool {
+        let is_idle = matches!(&self.observer, Observer::Http1(observer) if observer.is_retired_and_idle());
+        is_idle && self.lifecycle.first_closed().is_none() && self.is_quiet()
     }
 
     fn is_quiet(&self) -> bool {

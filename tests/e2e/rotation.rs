@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use crate::lab::steady::{self, App, AppPlan, Library, MARKER, now};
-use crate::lab::{Ca, ClusterPlan, Lab, Leaf, Sidecar, connect, eventually, http_get, keep_alive_call, sh, within};
+use crate::lab::{
+    Ca, ClusterPlan, Lab, Leaf, Sidecar, connect, eventually, http_get, keep_alive_call, sh, spawn, within,
+};
 
 const MEMBER: &str = "10.79.0.10:2379";
 const PROMISED: Duration = Duration::from_secs(5);
@@ -169,6 +171,7 @@ fn running_apps_move_to_a_new_user_with_no_failed_call_and_the_old_one_can_be_de
     lab.ca.issue("next", Leaf::client("next"));
     swap_secret(2);
     sidecar.expect_some("connections_old_identity");
+    assert!(sh("etcd-sidecar doctor").stdout.contains("WARN old_identity"));
     within(Duration::from_secs(60), || match sidecar.metrics().sum("connections_old_identity") {
         0.0 => Ok(()),
         left => Err(format!("{left} connections have the old user")),
@@ -182,19 +185,39 @@ fn running_apps_move_to_a_new_user_with_no_failed_call_and_the_old_one_can_be_de
 }
 
 #[test]
-fn a_relayed_http_1_connection_stays_open_and_its_next_request_has_the_new_user() {
+fn an_idle_http_1_connection_stays_open_and_gives_up_the_old_user_at_once() {
+    for flags in ["--translate=off", "--translate=json"] {
+        let lab = Lab::new();
+        let _cluster = lab.cluster(1);
+        let sidecar = lab.sidecar(&format!("{flags} --first-byte-timeout=500ms"));
+        let open = connect(MEMBER);
+        keep_alive_call(&open).unwrap();
+        lab.ca.issue("next", Leaf::client("next"));
+        swap_secret(0);
+        await_reloads(&sidecar, "ok", 1);
+        sidecar.expect("connections_active", 0);
+        sidecar.expect("connections_old_identity", 0);
+        std::thread::sleep(Duration::from_secs(1));
+        keep_alive_call(&open).unwrap();
+        keep_alive_call(&open).unwrap();
+        sidecar.expect("connections_total", 2);
+    }
+}
+
+#[test]
+fn so_does_one_in_tls() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
-    let sidecar = lab.sidecar("");
-    let open = connect(MEMBER);
-    keep_alive_call(&open).unwrap();
+    let sidecar = crate::app_tls::terminating(&lab, "");
+    let request = r"printf 'GET /version HTTP/1.1\r\nHost: 10.79.0.10\r\n\r\n'";
+    let requests = format!("{request}; until [[ -e go ]]; do sleep 0.1; done; {request}");
+    let _app = spawn(&format!("openssl s_client -quiet -connect {MEMBER} < <({requests})"));
+    sidecar.expect("requests_total code=200", 1);
     lab.ca.issue("next", Leaf::client("next"));
     swap_secret(0);
-    sidecar.expect("connections_old_identity", 1);
-    assert!(sh("etcd-sidecar doctor").stdout.contains("WARN old_identity"));
-    keep_alive_call(&open).unwrap();
-    sidecar.expect("connections_old_identity", 0);
-    sidecar.expect("connections_total", 2);
+    sidecar.expect("connections_active", 0);
+    sh("touch go").ok();
+    sidecar.expect("requests_total code=200", 2);
 }
 
 #[test]

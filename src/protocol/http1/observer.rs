@@ -148,6 +148,12 @@ impl Http1 {
         self.is_retired = true;
     }
 
+    /// Whether the member has no more to do for the app, after [`Self::divert_next_request`].
+    pub fn is_retired_and_idle(&self) -> bool {
+        let is_in_request = self.bodies.app.is_some_and(|body| body != Body::EMPTY);
+        self.is_retired && self.exchanges.is_empty() && !is_in_request && self.is_between_calls() == Some(true)
+    }
+
     /// Gives back the start of the request that was [`Flow::Diverted`].
     pub fn diverted(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.heads.app).into_held()

@@ -9,7 +9,7 @@ use super::Proxy;
 use super::destination::Route;
 use super::first_bytes::read_until;
 use super::setback::Setback;
-use super::upstream::Upstream;
+use super::upstream::{Peer, Upstream};
 use crate::config::AppIdentity;
 use crate::pki::Certificate;
 use crate::protocol::{Protocol, hello_random};
@@ -37,12 +37,15 @@ pub async fn terminate(
     // Like etcd, the sidecar prefers HTTP/2, since an app that offers both may be a gRPC client.
     let http1 = offered(Protocol::Http1).filter(|_| offered(Protocol::Http2).is_none());
     let takes_http1 = http1.is_some() || hello.alpn.is_empty();
-    let upstream = route.connect_for_tls(hello.server_name.as_deref(), &hello.alpn, takes_http1).await?;
-    answer(proxy, server, app, bytes, &hello, &upstream, http1).await?;
+    let mut upstream = route.connect_for_tls(hello.server_name.as_deref(), &hello.alpn, takes_http1).await?;
+    let has_shown_user = answer(proxy, server, app, bytes, &hello, &upstream, http1).await?;
+    if let Peer::Member(member) = &mut upstream.peer {
+        member.app_insists_on_user = has_shown_user && proxy.settings.app_identity == AppIdentity::Keep;
+    }
     Ok(upstream)
 }
 
-/// `http1` is the name by which the app has offered HTTP/1, if it has.
+/// `http1` is the name by which the app has offered HTTP/1, if it has. Returns whether the app's own certificate names a user.
 async fn answer(
     proxy: &Proxy,
     server: &AppServer,
@@ -51,7 +54,7 @@ async fn answer(
     hello: &ClientHello,
     upstream: &Upstream,
     http1: Option<Vec<u8>>,
-) -> Result<(), Setback> {
+) -> Result<bool, Setback> {
     let reached = upstream.peer.member().ok_or(Setback::Harmless)?;
     let member = &reached.server;
     let alpn = if reached.speaks_http2_for_gateway { http1 } else { member.alpn.clone() };
@@ -90,10 +93,14 @@ async fn answer(
         (Err(Fault::Io(_)), _) => return Err(failed(&"it closed the connection, with no alert")),
         (Err(fault), _) => return Err(failed(&fault)),
     }
+    let mut has_shown_user = false;
     if let Some(own) = connection.peer_certificates().and_then(<[_]>::first) {
-        check_user(proxy, Certificate::parse(own), member.trusted.identity.user())?;
+        let own = Certificate::parse(own);
+        has_shown_user = own.as_ref().is_some_and(|own| own.common_name.is_some());
+        check_user(proxy, own, member.trusted.identity.user())?;
     }
-    app.encrypt(Session::Server(connection), proxy.membership.connector.handover).map_err(|fault| failed(&fault))
+    app.encrypt(Session::Server(connection), proxy.membership.connector.handover).map_err(|fault| failed(&fault))?;
+    Ok(has_shown_user)
 }
 
 /// etcd sees the mounted user, so an app that asks to be another must not be served: it could gain rights.

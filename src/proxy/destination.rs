@@ -303,6 +303,7 @@ impl<'a> Route<'a> {
                 name: target.at.name.clone().filter(|name| !is_default(name)),
                 is_nameless: intent == Intent::Address && self.captured_address().is_some(),
                 speaks_http2_for_gateway: is_for_gateway,
+                app_insists_on_user: false,
                 awaits_name,
                 dialer: Dialer { connector: membership.connector.clone(), router: router.clone(), intent, target },
             };

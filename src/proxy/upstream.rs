@@ -35,6 +35,9 @@ pub struct ReachedMember {
     pub is_nameless: bool,
     /// Set for an HTTP/1 app that is known to need the gateway.
     pub speaks_http2_for_gateway: bool,
+    /// Set if the app has shown the user's certificate itself. It would be refused if it came back with that after the
+    /// user has changed.
+    pub app_insists_on_user: bool,
     /// Set if the app says whom it meant only with its first call. The server has not been
     /// checked against that name yet.
     pub awaits_name: Option<UnnamedClient>,

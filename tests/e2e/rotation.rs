@@ -8,6 +8,9 @@ use crate::lab::{
 };
 
 const MEMBER: &str = "10.79.0.10:2379";
+/// A script that prints one request at once, and another when the file `go` exists.
+const TWO_REQUESTS: &str = r"request() { printf 'GET /version HTTP/1.1\r\nHost: 10.79.0.10\r\n\r\n'; }
+    request; until [[ -e go ]]; do sleep 0.1; done; request";
 const PROMISED: Duration = Duration::from_secs(5);
 
 /// Publishes `next.crt` and `next.key` as the kubelet does: a new directory, then one rename.
@@ -209,15 +212,30 @@ fn so_does_one_in_tls() {
     let lab = Lab::new();
     let _cluster = lab.cluster(1);
     let sidecar = crate::app_tls::terminating(&lab, "");
-    let request = r"printf 'GET /version HTTP/1.1\r\nHost: 10.79.0.10\r\n\r\n'";
-    let requests = format!("{request}; until [[ -e go ]]; do sleep 0.1; done; {request}");
-    let _app = spawn(&format!("openssl s_client -quiet -connect {MEMBER} < <({requests})"));
+    let _app = spawn(&format!("openssl s_client -quiet -connect {MEMBER} < <({TWO_REQUESTS})"));
     sidecar.expect("requests_total code=200", 1);
     lab.ca.issue("next", Leaf::client("next"));
     swap_secret(0);
     sidecar.expect("connections_active", 0);
     sh("touch go").ok();
     sidecar.expect("requests_total code=200", 2);
+}
+
+#[test]
+fn an_app_that_shows_the_old_users_certificate_keeps_its_connection() {
+    let lab = Lab::new();
+    let _cluster = lab.cluster(1);
+    let sidecar = crate::app_tls::terminating(&lab, "");
+    let _app = spawn(&format!(
+        "openssl s_client -quiet -connect {MEMBER} -cert tls/tls.crt -key tls/tls.key < <({TWO_REQUESTS})"
+    ));
+    sidecar.expect("requests_total code=200", 1);
+    lab.ca.issue("next", Leaf::client("next"));
+    swap_secret(0);
+    sidecar.expect("connections_old_identity", 1);
+    sh("touch go").ok();
+    sidecar.expect("requests_total code=200", 2);
+    sidecar.expect("connections_total", 1);
 }
 
 #[test]

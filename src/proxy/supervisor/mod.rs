@@ -60,6 +60,7 @@ pub struct Supervisor<'a> {
     /// Set with `--steer on`, if calls are followed.
     stalls: Option<Stalls>,
     steerable: Option<Box<Steerable>>,
+    app_insists_on_user: bool,
     old_identity: Option<OldIdentity>,
     rewrites: FuturesUnordered<BoxFuture<'a, (ListId, ClientUrls)>>,
     /// Each of these may come to a reason to end the connection, or to send its client elsewhere.
@@ -296,6 +297,7 @@ impl<'a> Supervisor<'a> {
             verdicts: None,
             stalls: is_steered.then(Stalls::default),
             steerable: None,
+            app_insists_on_user: member.is_some_and(|member| member.app_insists_on_user),
             old_identity: None,
             rewrites: FuturesUnordered::new(),
             interruptions,

@@ -31,7 +31,7 @@ impl Supervisor<'_> {
     pub(super) fn on_user_changed(&mut self, path: &mut impl DataPath<Sink = Recorder>) {
         self.old_identity = Some(self.proxy.telemetry.hold_old_identity());
         // Where calls cannot be seen, there is no safe moment to end the connection.
-        if !matches!(self.traffic, Traffic::Uncounted) {
+        if !matches!(self.traffic, Traffic::Uncounted) && !self.app_insists_on_user {
             path.retire(REASON);
             self.interruptions.push(sleep(GRACE).map(|()| Some(Interruption::GraceOver)).boxed());
         }

@@ -135,7 +135,11 @@ mod tests {
             ("--http-proxy 10.0.0.9:3128", "10.0.0.1:3128", "Exempt"),
         ] {
             let verdict = policy(flags).verdict(destination.parse().unwrap(), &["10.0.0.2".parse().unwrap()]);
-            assert!(format!("{verdict:?}").contains(expected), "{flags} {destination}: {verdict:?}");
+            let said = match verdict {
+                Verdict::Exempt(reason) => format!("Exempt: {reason}"),
+                captured => format!("{captured:?}"),
+            };
+            assert!(said.contains(expected), "{flags} {destination}: {said}");
         }
     }
 

@@ -41,10 +41,22 @@ async fn a_stalled_log_stalls_no_call_and_grants_tells_of_the_gap() {
         client.get(&key).await.unwrap();
     }
     sidecar.expect_some("access_log_lines_dropped_total");
-    let dropped = sidecar.metrics().sum("access_log_lines_dropped_total") as usize;
+    sidecar.expect("requests_total method=Range", 60);
+    let dropped = sidecar.metrics().sum("access_log_lines_dropped_total") as u64;
     let mut lines = BufReader::new(pipe).lines().map(Result::unwrap);
-    let text = Vec::from_iter(lines.by_ref().take(60 - dropped + 1)).join("\n");
-    assert!(text.contains(&format!("{{\"lost\":{dropped}}}")));
+    let mut text = String::new();
+    let mut logged = 0;
+    let mut lost = 0;
+    // There may be more than one gap.
+    while logged + lost < 60 {
+        let line = lines.next().unwrap();
+        match serde_json::from_str::<serde_json::Value>(&line).unwrap()["lost"].as_u64() {
+            Some(count) => lost += count,
+            None => logged += 1,
+        }
+        text += &(line + "\n");
+    }
+    assert_eq!((logged, lost), (60 - dropped, dropped));
     write("log", text);
     let warning = sh("etcd-sidecar grants log").stderr;
     assert!(warning.contains(&format!("{dropped} lines were dropped")), "{warning}");

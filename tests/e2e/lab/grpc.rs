@@ -98,7 +98,8 @@ impl Client {
             request = request.header(name, value);
         }
         let (response, mut requests) = self.connection.clone().ready().await?.send_request(request.body(())?, false)?;
-        requests.send_data(framed(has("grpc-encoding"), message), end)?;
+        // This fails if the call was refused for its headers alone, and then the response says why.
+        _ = requests.send_data(framed(has("grpc-encoding"), message), end);
         let (head, body) = response.await?.into_parts();
         Ok(Replies { body, status: head.headers, buffer: Vec::new(), requests })
     }

@@ -189,7 +189,7 @@ fn running_apps_move_to_a_new_user_with_no_failed_call_and_the_old_one_can_be_de
 
 #[test]
 fn an_idle_http_1_connection_stays_open_and_gives_up_the_old_user_at_once() {
-    for flags in ["--translate=off", "--translate=json"] {
+    for flags in ["--translate=none", "--translate=json"] {
         let lab = Lab::new();
         let _cluster = lab.cluster(1);
         let sidecar = lab.sidecar(&format!("{flags} --first-byte-timeout=500ms"));

@@ -137,6 +137,7 @@ fn by_a_name_with_several_addresses_or_a_listener() {
     for _ in 0..3 {
         apps.push(start(Library::Go, &["127.0.0.1:2379".to_owned()]));
     }
+    let id = format!("{:x}", cluster.id(0));
     cluster.cut_off_from_peers(0);
     let since = now();
     for app in &mut apps {
@@ -145,7 +146,7 @@ fn by_a_name_with_several_addresses_or_a_listener() {
     sidecar.expect_that("connections_steered_total member=etcd-0", |count| count >= 2.0);
     // A call about the member itself goes where the app's own TLS would take it.
     let status = sh("etcdctl --endpoints etcd.lab:2379 endpoint status").ok();
-    assert!(status.contains(&format!("{:x}", cluster.id(0))), "{status}");
+    assert!(status.contains(&id), "{status}");
 }
 
 #[test]

@@ -79,7 +79,7 @@ async fn respond(request: &Request<Incoming>, is_local: bool, admin: &Admin) -> 
         "/healthz" => verdict(proxy.telemetry.health.check()),
         "/readyz" => verdict(readiness::check(proxy).await),
         path @ ("/members" | "/settings" | "/status" | "/checkup") if !is_local => {
-            text(StatusCode::FORBIDDEN, &format!("{path} answers on loopback only"))
+            text(StatusCode::FORBIDDEN, &format!("{path} answers only callers at 127.0.0.1 and ::1"))
         }
         "/members" => (StatusCode::OK, JSON, members(proxy)),
         "/settings" => (StatusCode::OK, JSON, pretty(&Published::of(&proxy.settings))),

@@ -22,7 +22,9 @@ fn the_probe_passes_under_any_policy_while_etcd_is_healthy_and_gains_no_right() 
     sh(&format!("etcd-sidecar policy check policy.yaml --against {LOG}")).ok();
     let read = sh("etcdctl --endpoints $M0 get health").fails();
     assert!(read.contains("permission denied") && !read.contains("hidden"), "{read}");
-    assert_eq!(sidecar.metrics().sum("findings_total"), 0.0);
+    for alerting in ["findings_total", "etcd_errors_total", "app_failing"] {
+        sidecar.expect(alerting, 0);
+    }
 
     cluster.members[1].kill();
     sh(&format!("{PROBE} --command-timeout 2s")).fails();

@@ -45,7 +45,7 @@ dist:
 # seeds keep the cores busy, which would upset the tests that measure time, so they run afterwards.
 test-e2e:
 	@$(SCRIPTS)/install-packages $(TEST_PACKAGES)
-	$(call e2e,isolate) --test-threads 4 --skip ktls:: --skip patroni:: $(V2_STORE_TESTS) $(or $(TESTS),--skip differential::seed)
+	$(call e2e,isolate) --test-threads 6 --skip ktls:: --skip patroni:: $(V2_STORE_TESTS) $(or $(TESTS),--skip differential::seed)
 	$(if $(TESTS),,$(call e2e,isolate) --test-threads 4 --show-output differential::seed)
 
 soak:

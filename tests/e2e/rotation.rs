@@ -255,6 +255,8 @@ fn the_steps_for_a_new_ca_fail_no_call_but_at_the_members_own_restarts() {
         }
         cluster.restart(0);
         eventually(|| sh("etcdctl --endpoints $M0 put a b").result());
+        // An HTTP client learns of the restart only from its next call.
+        apps.iter_mut().for_each(await_calls);
         now()
     };
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::lab::{Ca, ClusterPlan, Lab, Leaf, SERVICE, eventually, read, sh, write};
+use crate::lab::{Ca, ClusterPlan, Lab, Leaf, SERVICE, eventually, read, sh, with_v2, write};
 
 const PEER_NAMES: &str = "10.79.0.10 etcd-0.etcd-discovery.ns.svc\n10.79.0.11 etcd-1.etcd-discovery.ns.svc\n10.79.0.12 etcd-2.etcd-discovery.ns.svc";
 
@@ -66,7 +66,7 @@ fn members_that_advertise_localhost_or_one_service_are_told_apart() {
         let lab = Lab::new();
         let cluster = lab.cluster_with(advertising(advertise));
         cluster.add_service();
-        let _sidecar = lab.sidecar("");
+        let _sidecar = lab.sidecar(&with_v2(""));
         assert_eq!(distinct_members(&format!("etcdctl --endpoints http://{SERVICE}")), 3, "{advertise}");
 
         let machines = sh("curl -fsS $M0/v2/machines").ok();

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
 use crate::aliases::distinct_members;
-use crate::lab::{Ca, ClusterPlan, Lab, Leaf, Sidecar, TLS13, connect, eventually, read, sh, spawn, write};
+use crate::lab::{Ca, ClusterPlan, Lab, Leaf, Sidecar, TLS13, connect, eventually, read, sh, spawn, with_v2, write};
 
 const NAMES: &str = "10.79.0.10 etcd-0.lab wrong.lab\n10.79.0.11 etcd-1.lab\n10.79.0.12 etcd-2.lab";
 const ETCDCTL: &str = "etcdctl --cacert state/app-ca.crt";
@@ -33,7 +33,7 @@ fn every_client_works_by_name_and_by_address_beside_plaintext_apps() {
     let lab = Lab::new();
     lab.set_hosts(NAMES);
     let _cluster = lab.cluster_with(named(1));
-    let sidecar = terminating(&lab, "");
+    let sidecar = terminating(&lab, &with_v2(""));
     for host in ["etcd-0.lab", "10.79.0.10"] {
         let url = format!("https://{host}:2379");
         sh(&format!("{ETCDCTL} --endpoints {url} put a b")).ok();
@@ -78,7 +78,7 @@ fn listeners_aliases_and_connect_lead_to_each_member() {
     let lab = Lab::new();
     lab.set_hosts(NAMES);
     let _cluster = lab.cluster_with(named(3));
-    let sidecar = terminating(&lab, "--http-proxy=10.79.0.200:3128");
+    let sidecar = terminating(&lab, &with_v2("--http-proxy=10.79.0.200:3128"));
     assert_eq!(distinct_members(&format!("{ETCDCTL} --endpoints https://etcd-0.lab:2379")), 3);
     sh(&format!("https_proxy=http://10.79.0.200:3128 {CURL} https://etcd-1.lab:2379/health")).ok();
     sidecar.expect("requests_total member=etcd-1 method=/health", 1);
@@ -86,7 +86,7 @@ fn listeners_aliases_and_connect_lead_to_each_member() {
     drop(sidecar);
 
     sh("etcd-sidecar init --remove").ok();
-    let _sidecar = terminating(&lab, "--no-capture --listen=127.0.0.1:2379 --endpoints=etcd-0.lab");
+    let _sidecar = terminating(&lab, &with_v2("--no-capture --listen=127.0.0.1:2379 --endpoints=etcd-0.lab"));
     for host in ["localhost", "127.0.0.1"] {
         assert_eq!(distinct_members(&format!("{ETCDCTL} --endpoints https://{host}:2379")), 3);
     }

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
 
-use crate::lab::{Lab, POD_IP, Sidecar, connect, exchange, http_get, keep_alive_call, sh, spawn, write};
+use crate::lab::{Lab, POD_IP, Sidecar, connect, exchange, http_get, keep_alive_call, sh, spawn, with_v2, write};
 
 pub const BACKENDS: [&str; 3] = ["nftables", "nft", "legacy"];
 /// Between them, these call for every kind of rule.
@@ -372,7 +372,7 @@ fn while_the_rules_are_not_known_to_match_apps_are_given_aliases() {
     let lab = Lab::new();
     let _cluster = lab.cluster(2);
     sh("etcd-sidecar init --exclude-cidrs 10.79.0.11").ok();
-    let sidecar = Sidecar::run_as(2379, "", "--listen 127.0.0.1:2379 --endpoints $M0");
+    let sidecar = Sidecar::run_as(2379, "", &with_v2("--listen 127.0.0.1:2379 --endpoints $M0"));
     let only_aliases = |list: String| assert_eq!(list.matches("http://127.0.0.1:15").count(), 2, "{list}");
     only_aliases(sh("curl -fsS $M0/v2/members").ok());
     sidecar.wait_for("capture_flags_differ");

@@ -3,7 +3,7 @@
 use futures_util::StreamExt;
 
 use crate::lab::grpc::{Client, WatchReply};
-use crate::lab::{ClusterPlan, Lab, noise, sh, write};
+use crate::lab::{ClusterPlan, Lab, noise, sh, with_v2, write};
 
 /// Asks one member for the list, and then each member for its version.
 pub const PYTHON_GRPC: &str = r#"python3 -c '
@@ -32,14 +32,14 @@ fn discovery_undoes_a_plain_tunnel_and_works_once_lists_are_rewritten() {
         PYTHON_GRPC,
         PYTHON_V2,
     ];
-    let sidecar = lab.sidecar("--no-rewrite");
+    let sidecar = lab.sidecar(&with_v2("--no-rewrite"));
     sh("etcdctl --endpoints $M0 put a b; ETCDCTL_API=2 etcdctl --endpoints $M0 --no-sync ls").ok();
     for command in commands {
         sh(&format!("quickly='--command-timeout 400ms'; {command}")).fails();
     }
     drop(sidecar);
 
-    let sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar(&with_v2(""));
     for command in commands {
         sh(&format!("quickly=; {command}")).ok();
     }

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::sync::{Arc, Mutex};
 
-use crate::lab::{ClusterPlan, Lab, TLS13, connect, exchange, noise, sh};
+use crate::lab::{ClusterPlan, Lab, TLS13, connect, exchange, noise, sh, with_v2};
 
 const PROXY: &str = "10.79.0.200:3128";
 const FLAG: &str = "--http-proxy=http://user:secret@10.79.0.200:3128";
@@ -63,7 +63,7 @@ fn clients_behind_a_proxy_reach_etcd_and_the_proxy_is_never_dialled() {
         crate::discovery::PYTHON_GRPC,
         r#"python3 -c 'import etcd3gw; assert etcd3gw.Etcd3Client("10.79.0.10", api_path="/v3/").put("a", "b")'"#,
     ];
-    let sidecar = lab.sidecar("");
+    let sidecar = lab.sidecar(&with_v2(""));
     for client in clients {
         sh(&with_proxy(PROXY, client)).fails();
     }
@@ -71,7 +71,7 @@ fn clients_behind_a_proxy_reach_etcd_and_the_proxy_is_never_dialled() {
     seen.lock().unwrap().clear();
 
     // The second proxy does not exist.
-    let sidecar = lab.sidecar(&format!("{FLAG},10.79.0.201:8080"));
+    let sidecar = lab.sidecar(&with_v2(&format!("{FLAG},10.79.0.201:8080")));
     for proxy in [PROXY, "10.79.0.201:8080"] {
         for client in clients.iter().chain(&["etcdctl --endpoints $M0 put a b"]) {
             sh(&with_proxy(proxy, client)).ok();
@@ -90,7 +90,7 @@ fn one_proxy_connection_is_routed_request_by_request() {
     let names = &["10.79.0.1#", "etcd-#.lab"];
     let _cluster = lab.cluster_with(ClusterPlan { size: 2, names, ..ClusterPlan::default() });
     let seen = start_proxy(&lab);
-    let sidecar = lab.sidecar("--http-proxy=proxy.lab:3128");
+    let sidecar = lab.sidecar(&with_v2("--http-proxy=proxy.lab:3128"));
 
     let other = "GET http://example.lab/a HTTP/1.1\r\nHost: example.lab\r\nProxy-Authorization: Basic eDp5\r\n\r\n";
     let etcd =
@@ -179,7 +179,7 @@ fn aliases_work_through_the_proxy_and_the_sidecar_ignores_proxy_variables() {
     let seen = start_proxy(&lab);
     sh(&format!("etcd-sidecar init {FLAG}")).ok();
     let variables = format!("env HTTP_PROXY=http://{PROXY} HTTPS_PROXY=http://{PROXY} https_proxy=http://{PROXY}");
-    let sidecar = crate::lab::Sidecar::run_as(2379, &variables, FLAG);
+    let sidecar = crate::lab::Sidecar::run_as(2379, &variables, &with_v2(FLAG));
 
     sh(&with_proxy(PROXY, "alias=$(curl -fsS $M0/v2/machines); [[ $alias = http://127.* ]]; curl -fsS $alias/health"))
         .ok();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::aliases::distinct_members;
-use crate::lab::{Lab, eventually, http_get, sh};
+use crate::lab::{Lab, eventually, http_get, sh, with_v2};
 
 const LISTEN: &str = "--listen=127.0.0.1:2379 --endpoints=https://10.79.0.10:2379";
 
@@ -34,7 +34,7 @@ fn localhost_leads_to_etcd_and_cluster_commands_reach_each_member() {
     sh("etcdctl --command-timeout 400ms put a b").fails();
 
     for capture in ["--no-capture", "", "--capture-local"] {
-        let sidecar = lab.sidecar(&format!("{LISTEN} {capture}"));
+        let sidecar = lab.sidecar(&with_v2(&format!("{LISTEN} {capture}")));
         assert_eq!(sh("etcdctl put a b").ok(), "OK");
         assert_eq!(distinct_members("etcdctl"), 3, "{capture}");
         sh("ETCDCTL_API=2 etcdctl --endpoints http://127.0.0.1:2379 cluster-health").ok();

@@ -25,7 +25,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 pub use cluster::{Cluster, ClusterPlan};
 pub use pki::{Ca, Leaf};
 pub use process::{Process, has_v2_store, sh, spawn};
-pub use sidecar::Sidecar;
+pub use sidecar::{Sidecar, with_v2};
 pub use tls_server::{ServerStream, TLS12, TLS13};
 
 /// Every command's working directory. Each lab has its own.

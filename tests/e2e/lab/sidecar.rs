@@ -31,6 +31,11 @@ impl Lab {
     }
 }
 
+/// For a test with v2 clients: adds the view of v3 data to these flags, if etcd has no v2 store.
+pub fn with_v2(flags: &str) -> String {
+    if super::has_v2_store() { flags.to_owned() } else { format!("{flags} --translate=auto,v2") }
+}
+
 impl Sidecar {
     /// Runs `run` alone, with no capability, behind any `wrapper` command.
     pub fn run_as(uid: u32, wrapper: &str, flags: &str) -> Self {

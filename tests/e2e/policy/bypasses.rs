@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{change_policy, client, field, is_denied, number, range, sidecar_under};
 use crate::lab::http1::{Http1, base64};
-use crate::lab::{Cluster, ClusterPlan, Lab, exchange, keep_alive_call, sh, spawn};
+use crate::lab::{Cluster, ClusterPlan, Lab, exchange, keep_alive_call, sh, spawn, with_v2};
 
 const POLICY: &str = "rules:
   - {allow: [read, watch, write, delete, lock], prefix: /app/}
@@ -106,7 +106,7 @@ async fn a_lease_does_not_list_keys_that_may_not_be_read() {
 async fn no_other_encoding_or_path_is_let_through_unjudged() {
     let lab = Lab::new();
     let cluster = cluster_with_a_secret(&lab);
-    let _sidecar = sidecar_under(&lab, POLICY, "");
+    let _sidecar = sidecar_under(&lab, POLICY, &with_v2(""));
     let (client, address) = (client().await, Cluster::address(0));
     let (path, put) = ("/etcdserverpb.KV/Put", range("/secret", "changed"));
     let gzip = |message: &[u8]| {

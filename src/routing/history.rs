@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::net::{HostPort, NamedAddress};
-use crate::pki::{Certificate, Trusted};
+use crate::pki::Trusted;
 use crate::protocol::Greeting;
 use crate::telemetry::Failure;
 
@@ -68,11 +68,6 @@ impl History {
 
     pub fn has_accepted(&self, fingerprint: u64) -> bool {
         self.visits.iter().any(|(_, visit)| visit.server.chain.leaf().fingerprint == fingerprint)
-    }
-
-    /// The same, for a certificate that may have been renewed since.
-    pub fn has_accepted_one_like(&self, certificate: &Certificate) -> bool {
-        self.visits.iter().any(|(_, visit)| visit.server.chain.leaf().is_like(certificate))
     }
 
     /// Newest first.

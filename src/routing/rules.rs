@@ -98,13 +98,11 @@ impl Case<'_> {
         claims
     }
 
-    /// The sidecar may have read a stranger's list too. So a list counts only if an app has been let through to one
-    /// of its members, or `--endpoints` name one.
+    /// A list counts only if `--endpoints` name one of its members. That some app has reached its cluster by name is
+    /// not enough: that cluster may have inherited the address from the one that this app means.
     fn is_verified(&self, cluster: &Cluster) -> bool {
-        cluster.certificates().any(|(shown, _)| {
-            self.history.has_accepted_one_like(shown)
-                || self.settings.endpoints.iter().any(|endpoint| proves(shown, &endpoint.host))
-        })
+        let is_named = |shown| self.settings.endpoints.iter().any(|endpoint| proves(shown, &endpoint.host));
+        cluster.certificates().any(|(shown, _)| is_named(shown))
     }
 
     fn by_name(&self, intent: &Intent) -> Ruling<AcceptedAs> {

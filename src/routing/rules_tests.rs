@@ -95,13 +95,12 @@ fn an_address_needs_the_certificate_or_the_operator() {
 }
 
 #[test]
-fn a_member_list_vouches_for_an_address_only_if_its_cluster_was_wanted() {
+fn a_member_list_vouches_for_an_address_only_if_the_endpoints_name_its_cluster() {
     let listed = |flags| World::new("m1.lab", flags).dns("m1.lab", HERE).knows(answer(1, 2, "m2.lab", "m1.lab m2.lab"));
     for (world, verdict) in [
         (listed(""), "ServerNameMismatch [proof]"),
         (listed("--endpoints=m2.lab"), "address m1.lab [proof]"),
-        (listed("").visited("m2.lab", server("m2.lab", "")), "address m1.lab [proof]"),
-        (listed("").visited("other.lab", server("other.lab", "")), "ServerNameMismatch [proof]"),
+        (listed("").visited("m2.lab", server("m2.lab", "")), "ServerNameMismatch [proof]"),
     ] {
         assert_eq!(world.decide(&Intent::Address), verdict);
     }

@@ -92,10 +92,13 @@ impl History {
         self.first_calls.iter().any(|(known, _)| *known == client)
     }
 
-    /// Whether its library has been met at this address, and at no other.
-    pub fn has_only_one_address(&self, client: UnnamedClient) -> bool {
-        let mut same_library = self.first_calls.iter().filter(|(known, _)| known.greeting == client.greeting);
-        self.has_met(client) && same_library.all(|(known, _)| known.dialled == client.dialled)
+    /// Whether its library has been met here, and always at this address or always under one name. A member's address
+    /// changes when its pod is replaced.
+    pub fn has_only_one_endpoint(&self, client: UnnamedClient) -> bool {
+        let Some((_, name)) = self.first_calls.iter().find(|(known, _)| *known == client) else { return false };
+        let same_library = || self.first_calls.iter().filter(|(known, _)| known.greeting == client.greeting);
+        same_library().all(|(known, _)| known.dialled == client.dialled)
+            || name.is_some() && same_library().all(|(_, given)| given == name)
     }
 
     /// The names that clients with this library have given, at any address.
@@ -128,5 +131,22 @@ impl History {
         let until = now + REFUSAL_LIFETIME;
         self.refusals.retain(|_, (_, until)| now < *until);
         self.refusals.insert(address, (refusal, until));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_has_one_endpoint_still_after_its_member_has_moved() {
+        let at = |host| UnnamedClient { greeting: Greeting::default(), dialled: ([10, 0, 0, host], 2379).into() };
+        let mut history = History::default();
+        assert!(!history.has_only_one_endpoint(at(1)));
+        history.add_first_call(at(1), Some("m1.lab"));
+        history.add_first_call(at(2), Some("m1.lab"));
+        assert!(history.has_only_one_endpoint(at(2)));
+        history.add_first_call(at(3), Some("m3.lab"));
+        assert!(!history.has_only_one_endpoint(at(2)));
     }
 }

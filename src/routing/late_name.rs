@@ -25,7 +25,7 @@ impl Router {
         if history.was_just_guessed_wrong(client, Instant::now()) {
             return Vec::new();
         }
-        if history.has_only_one_address(client) {
+        if history.has_only_one_endpoint(client) {
             return history.names_given_by(client.greeting).take(MAX_GUESSES).map(str::to_owned).collect();
         }
         let name = |endpoint: &HostPort| {

@@ -63,12 +63,24 @@ fn a_grpc_client_with_several_endpoints_loses_no_write_to_the_stranger_among_the
 }
 
 #[test]
+fn a_cluster_that_one_app_has_reached_by_name_does_not_get_anothers_write_to_its_address() {
+    let lab = Lab::new();
+    let mut cluster = named(&lab, 3);
+    recycle(&lab, &mut cluster, &["stranger.lab"]);
+    let sidecar = lab.sidecar("");
+    sh("curl -fsS http://stranger.lab:2379/version").ok();
+    sidecar.expect_some("member_info");
+    sh("etcdctl --endpoints $M2 --command-timeout 500ms put stray v").fails();
+    sidecar.expect_some("tls_errors_total reason=server_name_mismatch");
+    assert_stranger_is_empty(&lab, &cluster);
+}
+
+#[test]
 fn an_address_stays_with_its_cluster_unless_the_certificate_proves_it() {
     let lab = Lab::new();
     let mut cluster = named(&lab, 3);
-    let sidecar = lab.sidecar("");
-    // The member list, which this call has the sidecar read, ties the address to the certificate.
-    sh("curl -fsS http://etcd-2.lab:2379/version").ok();
+    // The member lists of these two clusters tie addresses to certificates.
+    let sidecar = lab.sidecar("--endpoints=etcd-0.lab:2379,stranger.lab:2379");
     sidecar.expect("member_info member=etcd-2", 1);
     sh("etcdctl --endpoints $M2 get a").ok();
     recycle(&lab, &mut cluster, &["stranger.lab"]);
@@ -106,7 +118,8 @@ fn grpc_may_name_any_member_of_the_cluster_and_http_1_only_the_one_that_it_reach
     let mut cluster = named(&lab, 3);
     // The name that such a client sends may be a dead member's.
     cluster.members[0].kill();
-    let sidecar = lab.sidecar("");
+    // The certificates have no address, so only this lets through a client that gives no name.
+    let sidecar = lab.sidecar("--endpoints=etcd-1.lab:2379");
     let call = |version: &str, host: &str| sh(&format!("curl -fsS {version} -H 'Host: {host}' $M1/version"));
     for host in ["etcd-0.lab:2379", "etcd", "10.79.0.10:2379"] {
         call("--http2-prior-knowledge", host).ok();

@@ -67,7 +67,10 @@ fn an_app_that_gives_a_name_reaches_that_member_and_one_that_gives_none_is_told_
         sidecar.expect(&format!("requests_total member=etcd-{number} method=Status"), 3);
     }
     sidecar.expect("findings_total kind=ambiguous_address", 0);
-    // The member list has given the names by now.
+    drop(sidecar);
+
+    let sidecar = lab.sidecar("--endpoints=etcd-0.lab:2379");
+    sidecar.expect("member_info", 3);
     sh("etcdctl --endpoints http://10.79.0.200:2379 get a").ok();
     sidecar.expect("findings_total kind=ambiguous_address", 1);
 }

@@ -65,8 +65,12 @@ impl Steering {
             return None;
         }
         let last = self.shared_addresses.results.lock().get(&at.address).copied();
+        // The healthy member that it found may be the one that has fallen sick since.
+        let is_outdated = |search: &Search| {
+            search.found.is_some() && self.health.avoided().iter().any(|now| now.since > search.ended)
+        };
         let found = match last {
-            Some(search) if search.ended.elapsed() < search.stands_for => search.found,
+            Some(search) if search.ended.elapsed() < search.stands_for && !is_outdated(&search) => search.found,
             _ => {
                 let search = || self.clone().search(at.clone(), avoided.member.cluster, last);
                 self.shared_addresses.searching.join_or_start(at.address, search).await

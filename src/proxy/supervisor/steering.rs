@@ -31,6 +31,7 @@ pub struct Steerable {
     presence: Option<Arc<Presence>>,
     opened: Instant,
     last_stuck: Option<Instant>,
+    has_gone_away: bool,
     stage: Stage,
 }
 
@@ -39,7 +40,8 @@ enum Stage {
     /// No search for another way starts before this time.
     Staying(Instant),
     Searching,
-    Steered,
+    /// The client had another way at this time. That says nothing of a later sickness.
+    Steered(Instant),
 }
 
 /// The result of a search for another way.
@@ -56,7 +58,15 @@ impl Supervisor<'_> {
         }
         let opened = Instant::now();
         let stage = Stage::Staying(opened);
-        let steerable = Steerable { client, authority: String::new(), presence: None, opened, last_stuck: None, stage };
+        let steerable = Steerable {
+            client,
+            authority: String::new(),
+            presence: None,
+            opened,
+            last_stuck: None,
+            has_gone_away: false,
+            stage,
+        };
         self.steerable = Some(steerable.into());
         self.join_clients(recorder);
     }
@@ -72,7 +82,7 @@ impl Supervisor<'_> {
     /// Call it whenever the member may have become known.
     pub(super) fn join_clients(&mut self, recorder: &mut Recorder) {
         let (Some(steerable), Some(verdicts)) = (&mut self.steerable, &self.verdicts) else { return };
-        if matches!(steerable.stage, Stage::Steered) {
+        if steerable.has_gone_away {
             return;
         }
         let presence = self.proxy.steering.join(steerable.client.greeting, verdicts.member);
@@ -104,6 +114,9 @@ impl Supervisor<'_> {
             signs.read_was_served = false;
         }
         let Some(avoided) = avoided else { return };
+        if matches!(steerable.stage, Stage::Steered(at) if at < avoided.since) {
+            steerable.stage = Stage::Staying(now);
+        }
         match steerable.stage {
             Stage::Staying(until) if now >= until => {
                 steerable.stage = Stage::Searching;
@@ -123,7 +136,7 @@ impl Supervisor<'_> {
                 self.interruptions.push(searching.boxed());
             }
             Stage::Staying(_) | Stage::Searching => {}
-            Stage::Steered => path.end_streams(Streams::LeasesWaiting(RENEWAL_PATIENCE), REASON),
+            Stage::Steered(_) => path.end_streams(Streams::LeasesWaiting(RENEWAL_PATIENCE), REASON),
         }
     }
 
@@ -132,32 +145,29 @@ impl Supervisor<'_> {
         let Some(steerable) = &mut self.steerable else { return };
         steerable.stage = Stage::Staying(Instant::now() + SEARCH_PAUSE);
         let (Some(way), Some(avoided)) = (way, avoided) else { return };
-        if !path.go_away(REASON) {
-            return;
+        if !steerable.has_gone_away {
+            if !path.go_away(REASON) {
+                return;
+            }
+            if matches!(way, Way::OtherConnections) {
+                self.proxy.steering.expect_replacement(&stuck);
+            }
+            steerable.has_gone_away = true;
+            // The client makes no more calls here, so this is no longer a place for it to go.
+            steerable.presence = None;
+            path.sink().signs.presence = None;
+            self.proxy.telemetry.steered(&avoided.label, avoided.sickness);
         }
-        if matches!(way, Way::OtherConnections) {
-            self.proxy.steering.expect_replacement(&stuck);
-        }
-        steerable.stage = Stage::Steered;
-        // The client makes no more calls here, so this is no longer a place for it to go.
-        steerable.presence = None;
-        path.sink().signs.presence = None;
-        self.proxy.telemetry.steered(&avoided.label, avoided.sickness);
+        steerable.stage = Stage::Steered(Instant::now());
         path.end_streams(Streams::LeasesWaiting(RENEWAL_PATIENCE), REASON);
-        self.look_at_watches_after(WATCH_PATIENCE);
+        self.interruptions.push(sleep(WATCH_PATIENCE).map(|()| Some(Interruption::WatchesOverdue)).boxed());
     }
 
-    /// Ends the watches of a steered connection if its member has been sick all along. It may also fall sick again.
+    /// Ends the watches of a steered connection if its member has been sick ever since.
     pub(super) fn on_watches_overdue(&mut self, path: &mut impl DataPath<Sink = Recorder>) {
-        let sick_for = self.avoided().map_or(Duration::ZERO, |avoided| avoided.since.elapsed());
-        match WATCH_PATIENCE.checked_sub(sick_for) {
-            Some(left) => self.look_at_watches_after(left),
-            None => path.end_streams(Streams::Resumable, REASON),
+        if self.avoided().is_some_and(|avoided| avoided.since.elapsed() >= WATCH_PATIENCE) {
+            path.end_streams(Streams::Resumable, REASON);
         }
-    }
-
-    fn look_at_watches_after(&self, pause: Duration) {
-        self.interruptions.push(sleep(pause).map(|()| Some(Interruption::WatchesOverdue)).boxed());
     }
 
     /// Behind a Service, a member that has not replied yet is taken for the avoided one. A wrong GOAWAY does no harm.

@@ -33,7 +33,7 @@ fn every_client_works_by_name_and_by_address_beside_plaintext_apps() {
     let lab = Lab::new();
     lab.set_hosts(NAMES);
     let _cluster = lab.cluster_with(named(1));
-    let sidecar = terminating(&lab, &with_v2(""));
+    let sidecar = terminating(&lab, &with_v2("--endpoints=etcd-0.lab:2379"));
     for host in ["etcd-0.lab", "10.79.0.10"] {
         let url = format!("https://{host}:2379");
         sh(&format!("{ETCDCTL} --endpoints {url} put a b")).ok();

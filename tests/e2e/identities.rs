@@ -78,7 +78,7 @@ fn one_clusters_list_does_not_vouch_for_a_server_of_another_ca() {
     let _cluster = lab.cluster_with(plan);
     second_ca().issue("other", Leaf::server(&["claimed.lab"]));
     let _other = other_cluster(&lab, "");
-    let sidecar = lab.sidecar("--extra-identities=events");
+    let sidecar = lab.sidecar("--extra-identities=events --endpoints=10.79.0.10:2379");
     sh("etcdctl --endpoints $M0 get a").ok();
     sidecar.expect_some("member_info member=etcd-0");
     http_get(OTHER, "/version").unwrap_err();

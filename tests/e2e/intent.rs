@@ -79,8 +79,10 @@ fn a_cluster_that_one_app_has_reached_by_name_does_not_get_anothers_write_to_its
 fn an_address_stays_with_its_cluster_unless_the_certificate_proves_it() {
     let lab = Lab::new();
     let mut cluster = named(&lab, 3);
-    // The member lists of these two clusters tie addresses to certificates.
+    // These endpoints tie the address to both clusters' certificates, so only its history tells them apart.
+    lab.set_hosts(&format!("10.79.0.12 stranger.lab\n{NAMES}"));
     let sidecar = lab.sidecar("--endpoints=etcd-0.lab:2379,stranger.lab:2379");
+    sh("curl -fsS http://etcd-0.lab:2379/version").ok();
     sidecar.expect("member_info member=etcd-2", 1);
     sh("etcdctl --endpoints $M2 get a").ok();
     recycle(&lab, &mut cluster, &["stranger.lab"]);

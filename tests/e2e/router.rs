@@ -70,7 +70,8 @@ fn an_app_that_gives_a_name_reaches_that_member_and_one_that_gives_none_is_told_
     drop(sidecar);
 
     let sidecar = lab.sidecar("--endpoints=etcd-0.lab:2379");
-    sidecar.expect("member_info", 3);
+    sh("curl -fsS http://etcd-0.lab:2379/version").ok();
+    sidecar.expect("member_info address=10.79.0.200:2379", 3);
     sh("etcdctl --endpoints http://10.79.0.200:2379 get a").ok();
     sidecar.expect("findings_total kind=ambiguous_address", 1);
 }

@@ -1,6 +1,7 @@
 //! Real etcd members that demand client certificates. Member N is `etcd-N`, at `10.79.0.1N`.
 
 use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
@@ -172,9 +173,15 @@ impl Cluster<'_> {
     }
 
     /// Ends a member as Kubernetes would. It finishes the calls that it has, and waits some seconds for streams.
+    /// It is killed if that takes longer than a pod's default grace period.
     pub fn stop_gracefully(&mut self, number: usize) {
-        self.members[number].signal(Signal::SIGTERM);
-        self.members[number].wait();
+        let member = &mut self.members[number];
+        let deadline = Instant::now() + Duration::from_secs(30);
+        member.signal(Signal::SIGTERM);
+        while member.exit_status().is_none() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(40));
+        }
+        member.kill();
     }
 
     pub fn restart(&mut self, number: usize) {

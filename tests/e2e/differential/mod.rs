@@ -14,6 +14,7 @@ mod verdict;
 
 use std::panic::{catch_unwind, resume_unwind};
 
+use crate::lab::steady::GrpcioCrashed;
 use client::Transport;
 use script::Script;
 
@@ -42,12 +43,12 @@ fn soak() {
 
 fn compare(seed: u64) {
     let script = &Script::new(seed);
-    // A lab belongs to a thread, so the two runs share nothing and can go side by side.
-    let [own, captured] = std::thread::scope(|scope| {
-        [Transport::OwnTls, Transport::Captured]
-            .map(|transport| scope.spawn(move || run::run(script, transport)))
-            .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-    });
+    let [own, captured] = match catch_unwind(|| run_both(script)) {
+        Ok(runs) => runs,
+        // There is nothing to compare. A second crash fails the seed.
+        Err(panic) if panic.is::<GrpcioCrashed>() => run_both(script),
+        Err(panic) => resume_unwind(panic),
+    };
     let transcript = verdict::transcript(script, &own, &captured);
     let lost = verdict::steady_calls_lost(&own, &captured);
     let violations = verdict::violations(script, &own, &captured);
@@ -58,6 +59,15 @@ fn compare(seed: u64) {
         violations.join("\n"),
     );
     println!("seed {seed}: {}\n{lost}", verdict::summary(&own, &captured));
+}
+
+/// A lab belongs to a thread, so the two runs share nothing and can go side by side.
+fn run_both(script: &Script) -> [run::Run; 2] {
+    std::thread::scope(|scope| {
+        [Transport::OwnTls, Transport::Captured]
+            .map(|transport| scope.spawn(move || run::run(script, transport)))
+            .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })
 }
 
 fn parse_seeds(list: &str) -> impl Iterator<Item = u64> {

@@ -5,10 +5,12 @@
 //! It uses the pod's certificate if its URLs are `https`. It prints one JSON [`Line`] for all that happens.
 
 use std::collections::BTreeMap;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::sync::OnceLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use nix::sys::signal::Signal;
 use serde::Deserialize;
 
 use super::{Process, path, sh, spawn, write};
@@ -75,6 +77,10 @@ pub struct StreamEnd {
     pub error: String,
 }
 
+/// What [`App::record`] panics with if grpcio has hit an assertion of its own. Release 1.51 does so when a call ends
+/// with no status, as one can while etcd shuts down. It happens with the app's own TLS too.
+pub struct GrpcioCrashed;
+
 /// Since 1970, which is a clock that all three languages share.
 pub type Seconds = f64;
 
@@ -126,7 +132,13 @@ impl App {
     /// All that the app has seen so far.
     pub fn record(&mut self) -> &Record {
         let output = self.process.output();
-        assert!(self.process.exit_status().is_none(), "the {:?} app has exited", self.library);
+        if let Some(status) = self.process.exit_status() {
+            eprintln!("the {:?} app has exited with {status}", self.library);
+            if self.library == Library::Grpcio && status.signal() == Some(Signal::SIGILL as i32) {
+                std::panic::panic_any(GrpcioCrashed);
+            }
+            panic!("a steady app must run until it is stopped");
+        }
         let whole_lines = output.rfind('\n').map_or(0, |newline| newline + 1);
         self.record.add(&output[self.parsed..whole_lines]);
         self.parsed = whole_lines;

@@ -18,7 +18,7 @@ use crate::gateway::Dialer;
 use crate::membership::ClusterKey;
 use crate::net::{Dialled, NamedAddress, Signature};
 use crate::protocol::Protocol;
-use crate::routing::{DefaultCluster, Expected, Intent, STAGGER, UnnamedClient};
+use crate::routing::{DefaultCluster, Expected, Guess, Intent, STAGGER, UnnamedClient};
 use crate::telemetry::{Failure, MemberLabel, Reason, Refusal};
 
 const VERDICT_INTERVAL: Duration = Duration::from_millis(100);
@@ -56,7 +56,7 @@ pub struct Route<'a> {
 enum Name {
     /// From the app's SNI or `Host` header, if it gave one.
     Early(Option<String>),
-    Awaited(UnnamedClient),
+    Awaited(Guess),
     Late(Intent),
 }
 
@@ -167,7 +167,7 @@ impl<'a> Route<'a> {
 
     /// For a captured HTTP/2 app, which gives its name only with its first call.
     pub async fn connect_on_guess(mut self, client: UnnamedClient) -> Result<Upstream, Setback> {
-        self.name = Name::Awaited(client);
+        self.name = Name::Awaited(self.proxy.router.begin_guess(client));
         let upstream = self.secure(&Protocol::Http2.alpn(), false).await?;
         Ok(Upstream { protocol: Protocol::Http2, ..upstream })
     }
@@ -279,7 +279,7 @@ impl<'a> Route<'a> {
     async fn secure_in_turn(&mut self, alpn: &[Vec<u8>], takes_http1: bool) -> Result<Upstream, Setback> {
         let Proxy { membership, router, .. } = self.proxy;
         let awaits_name = match self.name {
-            Name::Awaited(client) => Some(client),
+            Name::Awaited(guess) => Some(guess.client),
             Name::Early(_) | Name::Late(_) => None,
         };
         loop {
@@ -357,7 +357,7 @@ impl<'a> Route<'a> {
             (Destination::HttpProxy(_), _) => {
                 self.proxy.settings.capture.http_proxy.iter().map(|proxy| proxy.0.host.clone()).collect()
             }
-            (_, Name::Awaited(client)) => self.proxy.router.likely_names(*client),
+            (_, Name::Awaited(guess)) => self.proxy.router.likely_names(*guess),
             _ => self.intent().names().to_vec(),
         }
     }
@@ -420,7 +420,7 @@ async fn until_detour(proxy: &Proxy, at: &NamedAddress, name: &Name) {
     sleep(SUSPICIOUS_WAIT).await;
     let names = match name {
         Name::Early(name) => Intent::of_host(name.as_deref()).names().to_vec(),
-        Name::Awaited(client) => proxy.router.likely_names(*client),
+        Name::Awaited(guess) => proxy.router.likely_names(*guess),
         Name::Late(intent) => intent.names().to_vec(),
     };
     loop {

@@ -13,8 +13,10 @@ use crate::telemetry::Failure;
 const MAX_VISITS: usize = 512;
 /// How long a refusal affects the next connections to its address.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(5);
-/// Only until the client has backed off. Meanwhile, other apps with the same library cannot fail over from that address.
+/// A client that was turned away has dialled again by then.
 const WRONG_GUESS_LIFETIME: Duration = Duration::from_millis(500);
+/// With this many in one lifetime, the client does not back off, and each guess costs a healthy member a handshake.
+const MAX_WRONG_GUESSES: usize = 8;
 
 #[derive(Default)]
 pub struct History {
@@ -25,8 +27,14 @@ pub struct History {
     late_names: HashMap<SocketAddr, String>,
     /// The names that each kind of gRPC client has given at each address, newest first.
     first_calls: VecDeque<(UnnamedClient, Option<String>)>,
-    /// Until when a client's connections are not failed over from an address.
-    wrong_guesses: HashMap<UnnamedClient, Instant>,
+    wrong_guesses: Vec<WrongGuess>,
+}
+
+/// A connection that was failed over, and then turned away because its call was for the member that it had dialled.
+struct WrongGuess {
+    client: UnnamedClient,
+    until: Instant,
+    has_held_one_back: bool,
 }
 
 /// A server that an app was let through to.
@@ -114,13 +122,23 @@ impl History {
         }
     }
 
-    pub fn was_just_guessed_wrong(&self, client: UnnamedClient, now: Instant) -> bool {
-        self.wrong_guesses.get(&client).is_some_and(|until| now < *until)
+    /// Whether a new connection must not be failed over. A client that was turned away dials again at once, and backs
+    /// off only after a failure. One failure is enough, and more would hit other apps with the same library.
+    pub fn hold_back(&mut self, client: UnnamedClient, now: Instant) -> bool {
+        self.wrong_guesses.retain(|guess| now < guess.until);
+        let mut count = 0;
+        for guess in self.wrong_guesses.iter_mut().filter(|guess| guess.client == client) {
+            if !guess.has_held_one_back {
+                guess.has_held_one_back = true;
+                return true;
+            }
+            count += 1;
+        }
+        count >= MAX_WRONG_GUESSES
     }
 
     pub fn add_wrong_guess(&mut self, client: UnnamedClient, now: Instant) {
-        self.wrong_guesses.retain(|_, until| now < *until);
-        self.wrong_guesses.insert(client, now + WRONG_GUESS_LIFETIME);
+        self.wrong_guesses.push(WrongGuess { client, until: now + WRONG_GUESS_LIFETIME, has_held_one_back: false });
     }
 
     pub fn refusal(&self, address: SocketAddr, now: Instant) -> Option<&LateRefusal> {
@@ -138,9 +156,35 @@ impl History {
 mod tests {
     use super::*;
 
+    fn at(host: u8) -> UnnamedClient {
+        UnnamedClient { greeting: Greeting::default(), dialled: ([10, 0, 0, host], 2379).into() }
+    }
+
+    #[test]
+    fn a_wrong_guess_holds_back_only_the_next_connection_to_that_address() {
+        let now = Instant::now();
+        let mut history = History::default();
+        history.add_wrong_guess(at(1), now);
+        assert!(!history.hold_back(at(2), now));
+        assert!(history.hold_back(at(1), now));
+        assert!(!history.hold_back(at(1), now));
+    }
+
+    #[test]
+    fn a_client_that_does_not_back_off_is_held_back_until_its_wrong_guesses_are_old() {
+        let now = Instant::now();
+        let mut history = History::default();
+        for _ in 0..MAX_WRONG_GUESSES {
+            assert!(!history.hold_back(at(1), now));
+            history.add_wrong_guess(at(1), now);
+            assert!(history.hold_back(at(1), now));
+        }
+        assert!(history.hold_back(at(1), now));
+        assert!(!history.hold_back(at(1), now + WRONG_GUESS_LIFETIME));
+    }
+
     #[test]
     fn a_client_has_one_endpoint_still_after_its_member_has_moved() {
-        let at = |host| UnnamedClient { greeting: Greeting::default(), dialled: ([10, 0, 0, host], 2379).into() };
         let mut history = History::default();
         assert!(!history.has_only_one_endpoint(at(1)));
         history.add_first_call(at(1), Some("m1.lab"));

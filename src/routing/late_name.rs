@@ -17,14 +17,26 @@ const DNS_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many of the names that apps have dialled lately are tried.
 const MAX_GUESSES: usize = 8;
 
+/// A connection whose name has to be guessed if its address fails.
+#[derive(Clone, Copy)]
+pub struct Guess {
+    pub client: UnnamedClient,
+    is_held_back: bool,
+}
+
 impl Router {
+    /// To be called once for each connection.
+    pub fn begin_guess(&self, client: UnnamedClient) -> Guess {
+        Guess { client, is_held_back: self.history.lock().hold_back(client, Instant::now()) }
+    }
+
     /// The names that the client may have dialled, for when its address fails. After a wrong guess, a client with several
     /// members sends its call to another. One with a single member would lose the call, so only its own names count.
-    pub fn likely_names(&self, client: UnnamedClient) -> Vec<String> {
-        let history = self.history.lock();
-        if history.was_just_guessed_wrong(client, Instant::now()) {
+    pub fn likely_names(&self, Guess { client, is_held_back }: Guess) -> Vec<String> {
+        if is_held_back {
             return Vec::new();
         }
+        let history = self.history.lock();
         if history.has_only_one_endpoint(client) {
             return history.names_given_by(client.greeting).take(MAX_GUESSES).map(str::to_owned).collect();
         }

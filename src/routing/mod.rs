@@ -30,5 +30,6 @@ pub use election::DefaultCluster;
 pub use expected::Expected;
 pub use history::UnnamedClient;
 pub use intent::Intent;
+pub use late_name::Guess;
 pub use locator::Locator;
 pub use urls::{Origin, UrlChooser};

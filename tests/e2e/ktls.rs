@@ -152,7 +152,7 @@ fn auto_measures_both_paths_at_the_first_bulk_and_follows_its_figures() {
     let is_cheaper = splice <= 0.9 * copy;
     sidecar.expect("bulk_path_chosen path=splice", is_cheaper.into());
     let choice = if is_cheaper { "and in use for bulk transfers" } else { "and not in use" };
-    let report = sh("etcd-sidecar doctor || true").ok();
+    let report = sh("etcd-sidecar doctor --verbose || true").ok();
     let words = Vec::from_iter(report.split_whitespace()).join(" ");
     assert!(words.contains(&format!("{choice}: a MiB takes")), "{report}");
     // The trial's own bytes are no app's.

@@ -122,7 +122,7 @@ async fn serve_by_name(
         }
     };
     let intent = timeout(FIRST_CALL_TIMEOUT, reading).await.unwrap_or(Err(Setback::Harmless))?;
-    proxy.router.note_first_call(client, &intent);
+    let _open = proxy.router.note_first_call(client, &intent);
     let is_grpc = first_call.api() == Some(Api::Grpc);
     let takeover = match first_call.into_takeover() {
         Some(takeover) if is_grpc && proxy.router.leads_to(&intent, dialled).await => takeover,
@@ -240,7 +240,7 @@ async fn choose_course(
     if let Some(client) = member.awaits_name {
         let dialled = client.dialled;
         let intent = Intent::of_authority(authority);
-        proxy.router.note_first_call(client, &intent);
+        supervisor.open_mark = Some(proxy.router.note_first_call(client, &intent));
         let candidate = Candidate { target: &member.dialer.target, server: &member.server };
         if dialled != address && !proxy.router.may_move(client, address, &intent).await {
             return Err(Setback::refused(Refusal::MemberDown, dialled));

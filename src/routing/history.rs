@@ -26,8 +26,24 @@ pub struct History {
     /// The name that the last gRPC call at each address needed as SNI.
     late_names: HashMap<SocketAddr, String>,
     /// The names that each kind of gRPC client has given at each address, newest first.
-    first_calls: VecDeque<(UnnamedClient, Option<String>)>,
+    first_calls: VecDeque<FirstCall>,
     wrong_guesses: Vec<WrongGuess>,
+}
+
+struct FirstCall {
+    client: UnnamedClient,
+    name: Option<String>,
+    open: OpenMark,
+}
+
+/// A connection holds a clone from its first call until it ends.
+#[derive(Clone, Default)]
+pub struct OpenMark(Arc<()>);
+
+impl OpenMark {
+    fn is_held(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
 }
 
 /// A connection that was failed over, and then turned away because its call was for the member that it had dialled.
@@ -97,29 +113,35 @@ impl History {
 
     /// Whether such a client has made a call before.
     pub fn has_met(&self, client: UnnamedClient) -> bool {
-        self.first_calls.iter().any(|(known, _)| *known == client)
+        self.first_calls.iter().any(|call| call.client == client)
     }
 
-    /// Whether its library has been met here, and always at this address or always under one name. A member's address
-    /// changes when its pod is replaced.
+    /// Whether its library has been met here, and anywhere else only under the same name and on connections that have
+    /// ended. That is how a client looks whose only member has moved. One with several members may also give one name
+    /// to all of them, but it stays connected to the others.
     pub fn has_only_one_endpoint(&self, client: UnnamedClient) -> bool {
-        let Some((_, name)) = self.first_calls.iter().find(|(known, _)| *known == client) else { return false };
-        let same_library = || self.first_calls.iter().filter(|(known, _)| known.greeting == client.greeting);
-        same_library().all(|(known, _)| known.dialled == client.dialled)
-            || name.is_some() && same_library().all(|(_, given)| given == name)
+        let Some(here) = self.first_calls.iter().find(|call| call.client == client) else { return false };
+        let is_elsewhere = |call: &&FirstCall| call.client.greeting == client.greeting && call.client != client;
+        let was_before_a_move =
+            |call: &FirstCall| call.name.is_some() && call.name == here.name && !call.open.is_held();
+        self.first_calls.iter().filter(is_elsewhere).all(was_before_a_move)
     }
 
     /// The names that clients with this library have given, at any address.
     pub fn names_given_by(&self, greeting: Greeting) -> impl Iterator<Item = &str> {
-        let own = self.first_calls.iter().filter(move |(client, _)| client.greeting == greeting);
-        own.filter_map(|(_, name)| name.as_deref())
+        let own = self.first_calls.iter().filter(move |call| call.client.greeting == greeting);
+        own.filter_map(|call| call.name.as_deref())
     }
 
-    pub fn add_first_call(&mut self, client: UnnamedClient, name: Option<&str>) {
-        if !self.first_calls.iter().any(|(known, given)| *known == client && given.as_deref() == name) {
-            self.first_calls.truncate(MAX_VISITS - 1);
-            self.first_calls.push_front((client, name.map(str::to_owned)));
+    pub fn add_first_call(&mut self, client: UnnamedClient, name: Option<&str>) -> OpenMark {
+        if let Some(known) = self.first_calls.iter().find(|call| call.client == client && call.name.as_deref() == name)
+        {
+            return known.open.clone();
         }
+        let open = OpenMark::default();
+        self.first_calls.truncate(MAX_VISITS - 1);
+        self.first_calls.push_front(FirstCall { client, name: name.map(str::to_owned), open: open.clone() });
+        open
     }
 
     /// Whether a new connection must not be failed over. A client that was turned away dials again at once, and backs
@@ -181,6 +203,16 @@ mod tests {
         }
         assert!(history.hold_back(at(1), now));
         assert!(!history.hold_back(at(1), now + WRONG_GUESS_LIFETIME));
+    }
+
+    #[test]
+    fn a_client_that_is_connected_to_another_address_has_several_endpoints_whatever_name_it_gave() {
+        let mut history = History::default();
+        history.add_first_call(at(1), Some("m1.lab"));
+        let other = history.add_first_call(at(2), Some("m1.lab"));
+        assert!(!history.has_only_one_endpoint(at(1)));
+        drop(other);
+        assert!(history.has_only_one_endpoint(at(1)));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
 
-use super::history::{LateRefusal, UnnamedClient};
+use super::history::{LateRefusal, OpenMark, UnnamedClient};
 use super::{Candidate, Intent, Router};
 use crate::client::Target;
 use crate::net::{Age, HostPort, NamedAddress};
@@ -47,14 +47,14 @@ impl Router {
         history.dialled().filter_map(name).take(MAX_GUESSES).chain(given).collect()
     }
 
-    pub fn note_first_call(&self, client: UnnamedClient, intent: &Intent) {
+    pub fn note_first_call(&self, client: UnnamedClient, intent: &Intent) -> OpenMark {
         let mut history = self.history.lock();
-        if intent.names().is_empty() {
-            history.add_first_call(client, None);
-        }
-        for name in intent.names() {
+        let mut names = intent.names().iter().map(String::as_str);
+        let open = history.add_first_call(client, names.next());
+        for name in names {
             history.add_first_call(client, Some(name));
         }
+        open
     }
 
     /// Whether the call may go to `reached`, though the app dialled another address. A call for a member's own name or

@@ -28,7 +28,7 @@ pub use balancer::{Balancer, STAGGER};
 pub use decision::{Candidate, Router};
 pub use election::DefaultCluster;
 pub use expected::Expected;
-pub use history::UnnamedClient;
+pub use history::{OpenMark, UnnamedClient};
 pub use intent::Intent;
 pub use late_name::Guess;
 pub use locator::Locator;

@@ -1,5 +1,8 @@
 //! One name with an address for each member. An app's own dialler goes on to the next address, and so does the sidecar.
 
+use std::time::Duration;
+
+use crate::lab::steady::{self, App, AppPlan, Library};
 use crate::lab::{Cluster, ClusterPlan, Lab, eventually, sh};
 
 fn behind_one_name(lab: &Lab) -> Cluster<'_> {
@@ -63,6 +66,22 @@ fn an_address_that_the_name_has_only_just_got_is_failed_over_from() {
     sh(call).fails();
     lab.set_hosts("10.79.0.10 all.lab\n10.79.0.11 all.lab");
     sh(call).ok();
+}
+
+#[test]
+fn a_new_app_fails_over_beside_one_that_has_its_library_and_dials_every_member() {
+    let lab = Lab::new();
+    steady::install();
+    let mut cluster = behind_one_name(&lab);
+    let sidecar = lab.sidecar("--endpoints=all.lab");
+    let urls = (0..3).map(|number| format!("http://etcd-{number}.lab:2379")).collect();
+    let _app = App::start(&AppPlan { library: Library::Go, urls, deadline: Duration::from_secs(5), slow_watches: 0 });
+    for number in 0..3 {
+        sidecar.expect_some(&format!("requests_total member=etcd-{number}"));
+    }
+    cluster.members[0].kill();
+    eventually(|| cluster.admin(1, "put a b").result());
+    sh("etcdctl --endpoints http://all.lab:2379 --command-timeout 20s get a").ok();
 }
 
 #[test]

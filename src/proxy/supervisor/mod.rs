@@ -35,7 +35,7 @@ use crate::net::NamedAddress;
 use crate::pki::Trusted;
 use crate::protocol::{ListId, Notice, Protocol, Side};
 use crate::relay::{DataPath, Link, Progress, Relay};
-use crate::routing::{Expected, Intent};
+use crate::routing::{Expected, Intent, OpenMark};
 use crate::telemetry::activity::{Caller, Holder};
 use crate::telemetry::{Finding, Handshake, Loss, MemberLabel, OldIdentity, Refusal, Sickness};
 use ending::Ending;
@@ -44,6 +44,8 @@ use steering::{Search, Steerable};
 
 pub struct Supervisor<'a> {
     pub proxy: &'a Arc<Proxy>,
+    /// Tells the router that a captured gRPC connection is still open.
+    pub open_mark: Option<OpenMark>,
     at: NamedAddress,
     /// Unless the sidecar adds no TLS.
     trusted: Option<Arc<Trusted>>,
@@ -297,6 +299,7 @@ impl<'a> Supervisor<'a> {
             verdicts: None,
             stalls: is_steered.then(Stalls::default),
             steerable: None,
+            open_mark: None,
             app_insists_on_user: member.is_some_and(|member| member.app_insists_on_user),
             old_identity: None,
             rewrites: FuturesUnordered::new(),

@@ -105,6 +105,8 @@ async fn a_call_that_waits_when_its_member_shuts_down_may_be_sent_again() {
         calls.push(tokio::spawn(async move { client.put("a", b"b").await }));
     }
     sidecar.expect_that("calls_delayed_total", |delayed| delayed >= 25.0);
+    // A member that has not yet taken up the connection would close it with no GOAWAY.
+    sidecar.expect_some("requests_total method=Put code=OK");
     cluster.members[0].signal(nix::sys::signal::Signal::SIGTERM);
     let error = calls.pop().unwrap().await.unwrap().unwrap_err();
     assert_eq!(error.downcast_ref::<h2::Error>().unwrap().reason(), Some(h2::Reason::REFUSED_STREAM));

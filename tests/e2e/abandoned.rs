@@ -62,7 +62,7 @@ fn a_closed_apps_request_is_dropped_and_a_half_closed_ones_is_answered() {
         cluster.restore_network();
 
         assert!(std::io::read_to_string(waiting).unwrap().contains("201 Created"), "{flags}");
-        assert!(std::io::read_to_string(half_closed).unwrap().contains("etcdserver"), "{flags}");
+        assert!(std::io::read_to_string(half_closed).expect(flags).contains("etcdserver"), "{flags}");
         sidecar.expect("connections_refused_total reason=app_left", 3);
         assert_eq!(cluster.admin(0, "get late").ok(), "");
         assert!(sh("curl -sS $M0/v2/keys/late").ok().contains("Key not found"));

@@ -1,6 +1,6 @@
 //! Plays a script once, in a lab of its own, and records what the app saw and what the clusters hold.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::apps::{Apps, Goal, History};
 use super::client::{Call, Outcome, Transport};
@@ -54,6 +54,9 @@ pub fn run(script: &Script, transport: Transport) -> Run {
             Step::Recovers(_) => {
                 let repaired_at = steady::now() - last_event.elapsed().as_secs_f64();
                 apps.end_episode(&Goal { repaired_at, revision: servers.mark() });
+                if let Some(sidecar) = &sidecar {
+                    wait_until_none_is_avoided(sidecar);
+                }
             }
         }
     }
@@ -92,6 +95,14 @@ fn start_sidecar(lab: &Lab, setup: &Setup) -> Sidecar {
         }
     };
     lab.sidecar(&format!("{} {feature}", setup.sidecar_flags))
+}
+
+/// Otherwise the next fault could hit the member that calls are still being steered to.
+fn wait_until_none_is_avoided(sidecar: &Sidecar) {
+    let deadline = Instant::now() + Duration::from_secs(10);
+    while sidecar.metrics().sum("member_avoided") > 0.0 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(100));
+    }
 }
 
 fn make_together(calls: &[Call], transport: Transport) -> Vec<Outcome> {

@@ -7,7 +7,7 @@ use super::client::{Call, Outcome, Transport};
 use super::script::{Features, Script, Setup, Step};
 use super::servers::Servers;
 use super::store::{Store, steady_keys_in_b};
-use crate::lab::{Lab, Sidecar, sh, steady, write};
+use crate::lab::{Lab, Sidecar, sh, steady, wait_at_most, write};
 
 const ALLOW_EVERYTHING: &str = r#"
 rules:
@@ -99,10 +99,7 @@ fn start_sidecar(lab: &Lab, setup: &Setup) -> Sidecar {
 
 /// Otherwise the next fault could hit the member that calls are still being steered to.
 fn wait_until_none_is_avoided(sidecar: &Sidecar) {
-    let deadline = Instant::now() + Duration::from_secs(10);
-    while sidecar.metrics().sum("member_avoided") > 0.0 && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(100));
-    }
+    wait_at_most(Duration::from_secs(10), || sidecar.metrics().sum("member_avoided") == 0.0);
 }
 
 fn make_together(calls: &[Call], transport: Transport) -> Vec<Outcome> {

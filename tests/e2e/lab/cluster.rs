@@ -1,12 +1,12 @@
 //! Real etcd members that demand client certificates. Member N is `etcd-N`, at `10.79.0.1N`.
 
 use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
 use super::process::Output;
-use super::{Lab, Leaf, Process, SERVICE, eventually, path, patience, sh, spawn};
+use super::{Lab, Leaf, Process, SERVICE, eventually, path, patience, sh, spawn, wait_at_most};
 
 /// In every text here, `#` stands for the member's number.
 #[derive(Clone)]
@@ -176,11 +176,8 @@ impl Cluster<'_> {
     /// It is killed if that takes longer than a pod's default grace period.
     pub fn stop_gracefully(&mut self, number: usize) {
         let member = &mut self.members[number];
-        let deadline = Instant::now() + Duration::from_secs(30);
         member.signal(Signal::SIGTERM);
-        while member.exit_status().is_none() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(40));
-        }
+        wait_at_most(Duration::from_secs(30), || member.exit_status().is_some());
         member.kill();
     }
 

@@ -127,6 +127,14 @@ pub fn within<T>(limit: Duration, mut attempt: impl FnMut() -> Result<T, String>
     }
 }
 
+/// Waits until `is_done`, or until the limit has passed. Unlike [`within`], it does not fail then.
+pub fn wait_at_most(limit: Duration, mut is_done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + limit;
+    while !is_done() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(40));
+    }
+}
+
 pub fn connect(address: &str) -> TcpStream {
     let socket = TcpStream::connect(address).unwrap();
     socket.set_read_timeout(Some(patience())).unwrap();

@@ -26,11 +26,11 @@ pub struct History {
     /// The name that the last gRPC call at each address needed as SNI.
     late_names: HashMap<SocketAddr, String>,
     /// The names that each kind of gRPC client has given at each address, newest first.
-    first_calls: VecDeque<FirstCall>,
+    first_calls: VecDeque<GivenName>,
     wrong_guesses: Vec<WrongGuess>,
 }
 
-struct FirstCall {
+struct GivenName {
     client: UnnamedClient,
     name: Option<String>,
     open: OpenMark,
@@ -121,9 +121,9 @@ impl History {
     /// to all of them, but it stays connected to the others.
     pub fn has_only_one_endpoint(&self, client: UnnamedClient) -> bool {
         let Some(here) = self.first_calls.iter().find(|call| call.client == client) else { return false };
-        let is_elsewhere = |call: &&FirstCall| call.client.greeting == client.greeting && call.client != client;
+        let is_elsewhere = |call: &&GivenName| call.client.greeting == client.greeting && call.client != client;
         let was_before_a_move =
-            |call: &FirstCall| call.name.is_some() && call.name == here.name && !call.open.is_held();
+            |call: &GivenName| call.name.is_some() && call.name == here.name && !call.open.is_held();
         self.first_calls.iter().filter(is_elsewhere).all(was_before_a_move)
     }
 
@@ -140,7 +140,7 @@ impl History {
         }
         let open = OpenMark::default();
         self.first_calls.truncate(MAX_VISITS - 1);
-        self.first_calls.push_front(FirstCall { client, name: name.map(str::to_owned), open: open.clone() });
+        self.first_calls.push_front(GivenName { client, name: name.map(str::to_owned), open: open.clone() });
         open
     }
 
